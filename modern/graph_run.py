@@ -1,0 +1,263 @@
+"""A captured graph, made ready to step: initialised or restored, distributed, and fed."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tpu_compat import scopes
+from tpu_compat.checkpoints import state
+from tpu_compat.errors import UnsupportedError
+from tpu_compat.graph import walk
+from tpu_compat.graph.blame import blaming, origin
+from tpu_compat.graph.captured import CapturedGraph
+from tpu_compat.graph.walk import Tensor
+from tpu_compat.modern import feeding, strategies
+from tpu_compat.modern.controller import Call
+from tpu_compat.modern.graph_step import GraphStep
+from tpu_compat.modern.loop import Loop
+from tpu_compat.modern.runtime import GraphRuntime
+from tpu_compat.modern.session import GraphSession
+
+_V1_CONTROL_FLOW = ("Switch", "Enter", "RefSwitch", "RefEnter")
+
+
+class GraphRun:
+    def __init__(
+        self, captured: CapturedGraph, strategy: Any, jit: bool | str, training: bool = False
+    ) -> None:
+        _refuse_tf1_only_ops(captured.graph)
+        self.captured = captured
+        self.strategy = strategy
+        self.runtime = GraphRuntime(captured.graph, strategy)
+        self.session = GraphSession(captured.graph, self._compute)
+        self.step = GraphStep(captured, self.runtime)
+        self.coordinator = tf.train.Coordinator()
+        self._jit = jit
+        self._training = training
+        self._global_step = tf.compat.v1.train.get_global_step(captured.graph)
+        self._input_names = {tensor.name for tensor in captured.inputs.tensors}
+        self._single_steps: dict[Any, Any] = {}
+        self._plans: dict[Any, Any] = {}
+
+    def open(self, checkpoint: str | None) -> None:
+        """Restore or initialise in the order of TF1's SessionManager, and start the input."""
+        with scopes.building(self.captured.graph):
+            scaffold = self.captured.scaffold.finalize()
+            self.load(checkpoint)
+            self.session.run(scaffold.local_init_op, scaffold.local_init_feed_dict)
+            self._require_initialized(scaffold)
+            self.runtime.distribute(self.step.order)
+            for runner in self.captured.graph.get_collection("queue_runners"):
+                runner.create_threads(self.session, self.coordinator, daemon=True, start=True)
+
+    def load(self, checkpoint: str | None) -> None:
+        scaffold = self.captured.scaffold
+        with scopes.building(self.captured.graph):
+            if checkpoint is None:
+                self.session.run(scaffold.init_op, scaffold.init_feed_dict)
+                if scaffold.init_fn:
+                    scaffold.init_fn(self.session)
+                return
+            try:
+                scaffold.saver.restore(self.session, checkpoint)
+            except tf.errors.OpError:
+                if problem := state.damage(checkpoint):
+                    raise state.damaged(checkpoint, problem) from None
+                raise
+            self.session.run(self.captured.graph.get_collection("saved_model_initializers"))
+
+    def restart(self, checkpoint: str | None) -> None:
+        """Go back to a checkpoint and to the start of the input."""
+        self.load(checkpoint)
+        self._forget_traces()
+
+    def close(self) -> None:
+        self.coordinator.request_stop()
+        try:
+            self.coordinator.join(ignore_live_threads=True, stop_grace_period_secs=10)
+        finally:
+            self._forget_traces()
+            self.runtime.close()
+
+    def _forget_traces(self) -> None:
+        for cached in ("feed", "loop", "_next_batch"):
+            vars(self).pop(cached, None)
+        self._single_steps.clear()
+
+    def global_step(self) -> int:
+        with scopes.eager():
+            return int(self.runtime.read(self._global_step.op))
+
+    def write_checkpoint(self, prefix: str, with_graph: bool) -> None:
+        with scopes.building(self.captured.graph):
+            saver = self.captured.scaffold.saver
+            saver.save(self.session, prefix, write_meta_graph=with_graph, write_state=False)
+
+    def trainable_values(self) -> Mapping[str, Tensor]:
+        variables = self.captured.graph.get_collection("trainable_variables")
+        return {variable.op.name: self.runtime.read(variable.op) for variable in variables}
+
+    def advance(self, call: Call) -> None:
+        """Take the call's steps. What it fetches is fetched in the last of them."""
+
+        def compute(extras: Sequence[Any], feeds: Mapping[str, Any]) -> list[Tensor]:
+            early, late = self._plan(extras, feeds)
+            values = self._named(early, self.runtime.run(early, feeds) if early else [])
+            alone = bool(late or feeds)
+            if call.count > alone:
+                outcome = self.loop.run(call.count - alone, call.stop_at)
+                call.steps, call.loss = outcome.steps, outcome.loss
+            if alone:
+                loss, _, found = self.step_once(late, [feeds], index=call.steps)[0]
+                call.steps, call.loss = call.steps + 1, float(tf.reshape(loss, []))
+                values.update(self._named(late, found))
+            self.loop.settle()
+            return [values[extra.name] for extra in extras if extra.name in values]
+
+        self.coordinator.raise_requested_exception()
+        with scopes.eager(), blaming(self.captured.graph):
+            if call.fetches or call.feeds:
+                call.results = self.session.run_with(compute, call.fetches, call.feeds)
+            else:
+                compute([], {})
+
+    def step_once(
+        self,
+        extras: Sequence[Any],
+        feeds: Sequence[Mapping[str, Any]] = ({},),
+        batch: Any = None,
+        index: int = 0,
+    ) -> list[Any]:
+        """One step, on `batch` or else on the feed's next.
+
+        `feeds` has one entry for all replicas, or one for each. Returns, for each local replica,
+        the loss, the host's tensors and the values of `extras`.
+        """
+        fed = [self.captured.graph.get_tensor_by_name(name) for name in feeds[0]]
+        key = (tuple(extra.name for extra in extras), tuple(feeds[0]), batch is None)
+        if key not in self._single_steps:
+            self._single_steps[key] = self._trace_single_step(extras, fed)
+        with scopes.eager(), blaming(self.captured.graph):
+            values = [tuple(tf.convert_to_tensor(f[t.name], t.dtype) for t in fed) for f in feeds]
+            return self._single_steps[key](batch, values, tf.constant(index, tf.int64))
+
+    @functools.cached_property
+    def loop(self) -> Loop:
+        counted = self._training and not self.captured.for_tpu
+        program = self.step.program(self._global_step if counted else None)
+        fed = walk.uses(self.step.order, self.step.roots, self.captured.inputs.tensors)
+        feed = self.feed if fed or self.captured.for_tpu else feeding.NoInput()
+        return Loop(self.strategy, program, feed, self._jit is True)
+
+    @functools.cached_property
+    def feed(self) -> feeding.Feed:
+        inputs = self.captured.inputs
+        if not inputs.datasets:
+            return feeding.PulledFeed(self.strategy, self._pull)
+        if self.strategy.num_replicas_in_sync == 1:
+            return feeding.DatasetFeed.split(self.strategy, self.dataset(0))
+        return feeding.DatasetFeed.consecutive(self.strategy, self.dataset)
+
+    def dataset(self, host: int) -> Any:
+        inputs = self.captured.inputs
+        with tf.init_scope(), scopes.eager():
+            [variant] = self.runtime.run([inputs.datasets[host % len(inputs.datasets)]])
+            return feeding.dataset_from_variant(variant, inputs.tensors)
+
+    def _pull(self) -> list[tuple[Tensor, ...]]:
+        pulled = self.captured.inputs.pulled
+        if self.captured.for_tpu:
+            replay = self.runtime.replay({})
+            return [tuple(replay(tensors)) for tensors in pulled]
+        local = self.strategy.extended.worker_devices
+        return [tuple(self.runtime.replay({})(pulled[0])) for _ in local]
+
+    def _trace_single_step(self, extras: Sequence[Any], fed: Sequence[Tensor]) -> Any:
+        wanted = [*self.step.roots, *extras]
+        pulls = self.captured.for_tpu or self._needs_input(wanted, [t.name for t in fed])
+
+        def step(batch: Any, values: Sequence[Tensor]) -> Any:
+            return self.step(batch, {t.name: value for t, value in zip(fed, values)}, extras)
+
+        def single_step(batch: Any, values: Sequence[Any], index: Tensor) -> list[Any]:
+            if batch is None:
+                batch = self.feed.next() if pulls else ()
+            per_replica = feeding.PulledFeed(self.strategy, lambda: values).next()
+            return self.loop.take_step(step, batch, index, per_replica)
+
+        return tf.function(single_step, autograph=False, reduce_retracing=True)
+
+    def _plan(self, extras: Sequence[Any], feeds: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:
+        """Split fetches into those that only read variables, and those that need the step."""
+        key = (tuple(extra.name for extra in extras), tuple(feeds))
+        if key not in self._plans:
+            early, late = [], []
+            for extra in extras:
+                order = walk.ancestors([extra], {*feeds, *self._input_names})
+                needs_step = walk.uses(order, [extra], self.captured.inputs.tensors)
+                (late if needs_step or any(map(_has_effect, order)) else early).append(extra)
+            self._plans[key] = early, late
+        return self._plans[key]
+
+    def _needs_input(self, elements: Sequence[Any], fed: Any) -> bool:
+        key = ("input", tuple(element.name for element in elements), tuple(fed))
+        if key not in self._plans:
+            order = walk.ancestors(elements, {*fed, *self._input_names})
+            unfed = [t for t in self.captured.inputs.tensors if t.name not in fed]
+            self._plans[key] = walk.uses(order, elements, unfed)
+        return self._plans[key]
+
+    def _compute(self, elements: Sequence[Any], feeds: Mapping[str, Any]) -> Sequence[Tensor]:
+        """What a hook's own session.run does. Like a Session, it may use up a batch."""
+        if not elements:
+            return []
+        if self._needs_input(elements, feeds):
+            if self.strategy.num_replicas_in_sync > 1 or strategies.is_tpu(self.strategy):
+                raise UnsupportedError(
+                    f"A hook runs {elements[0].name} by itself, which needs a batch. That works on "
+                    "one replica only: fetch it from before_run instead, or train on one replica."
+                )
+            with scopes.eager():
+                batch = self._next_batch()
+            feeds = {**self._named(self.captured.inputs.tensors, batch), **feeds}
+        return self.runtime.run(elements, feeds)
+
+    @functools.cached_property
+    def _next_batch(self) -> Any:
+        return tf.function(lambda: self.feed.next(), autograph=False).get_concrete_function()
+
+    def _require_initialized(self, scaffold: Any) -> None:
+        missing = self.session.run(scaffold.ready_op)
+        if missing is not None and len(missing):
+            names = ", ".join(map(tf.compat.as_str, missing))
+            raise RuntimeError(
+                f"These variables are not initialized: {names}. The Scaffold's saver or init_op "
+                "must cover every variable."
+            )
+
+    @staticmethod
+    def _named(elements: Sequence[Any], values: Sequence[Any]) -> dict[str, Any]:
+        tensors = (e.name for e in elements if not isinstance(e, tf.Operation))
+        return dict(zip(tensors, values))
+
+
+def _has_effect(op: walk.Op) -> bool:
+    """Whether running `op` outside the step could change anything, or draw another number."""
+    if not op._is_stateful or op.type in ("VarHandleOp", "ReadVariableOp", "VarIsInitializedOp"):
+        return False
+    inner = {node.op for node in walk.inner_nodes(op)}
+    return not inner or not inner <= {"ReadVariableOp", "Identity", "Const"}
+
+
+def _refuse_tf1_only_ops(graph: Any) -> None:
+    for op in graph.get_operations():
+        if op.type in _V1_CONTROL_FLOW or op.type in ("VariableV2", "Variable"):
+            raise UnsupportedError(
+                f"{op.name} (built at {origin(op)}) is a {op.type} op, which only a Session can "
+                "run. It usually comes from an imported GraphDef or a hand-built switch. Rebuild "
+                "it with tf.get_variable, tf.cond or tf.while_loop, or use the legacy backend."
+            )

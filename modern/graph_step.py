@@ -1,0 +1,128 @@
+"""One step of a captured model_fn: forward under the tape, gradients, then the user's update."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tpu_compat import internals, log
+from tpu_compat.graph import gradients, walk
+from tpu_compat.graph.captured import CapturedGraph
+from tpu_compat.graph.gradients import GradientCall
+from tpu_compat.graph.replay import Replay
+from tpu_compat.graph.walk import Tensor
+from tpu_compat.modern import collectives, strategies
+from tpu_compat.modern.loop import Program
+from tpu_compat.modern.runtime import GraphRuntime
+
+
+class GraphStep:
+    def __init__(self, captured: CapturedGraph, runtime: GraphRuntime) -> None:
+        self._captured = captured
+        self._runtime = runtime
+        self._replicas = runtime.strategy.num_replicas_in_sync
+        # A graph built for one TPU core sums its own gradients. Any other is averaged at the cut.
+        self._averaged = self._replicas > 1 and not captured.for_tpu
+        self.roots = walk.elements(
+            [captured.loss, captured.step_ops, captured.host.sent, captured.predictions]
+        )
+        self.order = walk.ancestors(self.roots, {t.name for t in captured.inputs.tensors})
+        self.calls = gradients.used_by(captured.gradient_calls, self.order)
+        self._writes = {op for op in self.order if any(w for _, w in walk.accesses(op))}
+        collectives.refuse_unsupported(self.order, runtime.strategy)
+
+    def program(self, global_step: Any = None) -> Program:
+        """Call this once the runtime's variables are distributed."""
+        return Program(
+            step=lambda batch: self(batch)[:2],
+            host_step=self.host_step if self._captured.host.ops else None,
+            global_step=None if global_step is None else lambda: self._runtime.read(global_step.op),
+            diverging=self._diverging() if self._replicas > 1 else [],
+        )
+
+    def __call__(
+        self, batch: Any, feeds: Mapping[str, Tensor] | None = None, extras: Sequence[Any] = ()
+    ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        """Run on a replica. Returns the loss, the host's tensors, and the values of `extras`."""
+        captured = self._captured
+        given = {tensor.name: value for tensor, value in zip(captured.inputs.tensors, batch)}
+        replay = self._runtime.replay({**given, **(feeds or {})}, on_replica=True)
+        for call in self.calls:
+            self._differentiate(call, replay)
+        # What a hook fetches shows the state before the update, unless it depends on the update.
+        replay(e for e in extras if self._writes.isdisjoint(walk.ancestors([e], replay.values)))
+        replay(self.roots)
+        loss = tf.zeros([]) if captured.loss is None else replay([captured.loss])[0]
+        if self._averaged:
+            loss = self._combine(loss)
+        return loss, replay(captured.host.sent), replay(extras)
+
+    def host_step(self, sent: Sequence[Sequence[Tensor]], index: Tensor) -> None:
+        host = self._captured.host
+        joined = sent[0] if host.first_replica_only else [tf.concat(x, 0) for x in zip(*sent)]
+
+        def call_host() -> None:
+            given = {tensor.name: value for tensor, value in zip(host.received, joined)}
+            self._runtime.replay(given)(host.ops)
+
+        if host.every_n_steps == 1:
+            call_host()
+        else:
+            tf.cond(tf.equal(index % host.every_n_steps, 0), call_host, lambda: None)
+
+    def _differentiate(self, call: GradientCall, replay: Replay) -> None:
+        """Have the tape compute the gradients that the rest of the graph then consumes.
+
+        The tape's backward function is the graph's own gradient subgraph, so custom gradients and
+        overrides mean what they meant, and sparse gradients stay sparse.
+        """
+
+        def backward(*upstream: Tensor) -> list[Any]:
+            replay.values.update((seed.name, value) for seed, value in zip(call.seeds, upstream))
+            return [_assemble(replay(gradients.parts(gradient))) for gradient in call.gradients]
+
+        handles = replay(variable.handle for variable in call.variables)
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(handles)
+            with tape.stop_recording():
+                objectives = [tf.identity(value) for value in replay(call.objectives)]
+            internals.record.record_operation("model_fn", objectives, handles, backward)
+        for source, found in zip(call.gradients, tape.gradient(objectives, handles)):
+            if self._averaged:
+                found = self._combine(found)
+            if not isinstance(source, tf.IndexedSlices):
+                found = tf.convert_to_tensor(found)
+            elif not isinstance(found, tf.IndexedSlices):
+                found = tf.IndexedSlices(found, tf.range(tf.shape(found, source.indices.dtype)[0]))
+            for part, value in zip(gradients.parts(source)[:2], gradients.parts(found)):
+                replay.values[part.name] = value
+
+    def _combine(self, value: Any) -> Any:
+        """Estimator's rule under a strategy: the mean, unless tf.losses was told to sum."""
+        total = strategies.sum_over_replicas(value)
+        if getattr(self._captured.graph, "_last_loss_reduction", None) in ("weighted_sum", "sum"):
+            return total
+        if isinstance(total, tf.IndexedSlices):
+            return tf.IndexedSlices(total.values / self._replicas, total.indices, total.dense_shape)
+        return total / self._replicas
+
+    def _diverging(self) -> list[Any]:
+        cut = [part for call in self.calls for g in call.gradients for part in gradients.parts(g)]
+        inputs = self._captured.inputs.tensors
+        found = collectives.diverging(self.order, inputs, cut if self._averaged else [])
+        trainable = {v.op for v in self._captured.graph.get_collection("trainable_variables")}
+        if unsummed := [op.name for op in found if op in trainable]:
+            log.once(
+                f"{self._replicas} replicas train {unsummed[0]} and {len(unsummed) - 1} other "
+                "variables with no gradient sum, so only replica 0's share of the data counts. "
+                "Wrap the optimizer in tf.tpu.CrossShardOptimizer.",
+                logging.WARNING,
+            )
+        return [self._runtime.variables[op] for op in found if op in self._runtime.variables]
+
+
+def _assemble(parts: list[Tensor]) -> Any:
+    return parts[0] if len(parts) == 1 else tf.IndexedSlices(*parts)

@@ -1,0 +1,110 @@
+"""The inner loop: several steps of any program in one tf.function call."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tpu_compat import scopes
+from tpu_compat.graph.walk import Tensor
+from tpu_compat.modern import strategies
+from tpu_compat.modern.feeding import Feed
+
+NEVER = 2**62
+
+
+@dataclasses.dataclass
+class Program:
+    """What the loop runs. A captured model_fn and a native Task each make one."""
+
+    # One replica's step: from its batch to its loss and the tensors that the host wants.
+    step: Callable[[Any], tuple[Tensor, Any]]
+    # Runs after each step, outside the replicas: (each replica's tensors, index in the call).
+    host_step: Callable[[Sequence[Any], Tensor], None] | None = None
+    # Reads the global step. If given, the loop stops by its value, and at a NaN loss.
+    global_step: Callable[[], Tensor] | None = None
+    # Variables whose copies drift apart, and of which replica 0's is kept.
+    diverging: list[Any] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    steps: int
+    loss: float  # of the last step, on replica 0
+
+
+class Loop:
+    def __init__(self, strategy: Any, program: Program, feed: Feed, jit: bool = False) -> None:
+        self.strategy = strategy
+        self.program = program
+        self.feed = feed
+        self.jit = jit
+
+    def run(self, count: int, stop_at: int = NEVER) -> Outcome:
+        """Take up to `count` steps. At the end of input, raises OutOfRangeError between steps."""
+        with scopes.eager():
+            steps, loss = self.traced(tf.constant(count, tf.int64), tf.constant(stop_at, tf.int64))
+            return Outcome(int(steps), float(loss))
+
+    def take_step(self, step: Callable[..., Any], batch: Any, index: Any, *more: Any) -> list[Any]:
+        """While tracing: one step on all replicas, then the host's part.
+
+        Returns what `step` returned on each local replica.
+        """
+        if self.jit:
+            step = tf.function(step, jit_compile=True, autograph=False)
+        # Without this, ops that ignore the batch would run even though the input has ended.
+        with tf.control_dependencies(tf.nest.flatten(batch, expand_composites=True)):
+            results = self.strategy.run(step, args=(batch, *more))
+        results = list(self.strategy.experimental_local_results(results))
+        if self.program.host_step:
+            self.program.host_step([result[1] for result in results], index)
+        return results
+
+    def settle(self) -> None:
+        """End a TPU loop: from here on, all replicas hold replica 0's variables."""
+        if self.program.diverging and self.strategy.num_replicas_in_sync > 1:
+            with scopes.eager():
+                self._keep_first_replica()
+
+    @functools.cached_property
+    def traced(self) -> Any:
+        def steps_in_a_loop(count: Tensor, stop_at: Tensor) -> tuple[Tensor, Tensor]:
+            def one_step(index: Tensor) -> Tensor:
+                return self.take_step(self.program.step, self.feed.next(), index)[0][0]
+
+            return repeat(one_step, count, stop_at, self.program.global_step)
+
+        scalar = tf.TensorSpec([], tf.int64)
+        return tf.function(steps_in_a_loop, autograph=False).get_concrete_function(scalar, scalar)
+
+    @functools.cached_property
+    def _keep_first_replica(self) -> Any:
+        def keep_first_replica() -> None:
+            strategies.keep_first_replica(self.strategy, self.program.diverging)
+
+        return tf.function(keep_first_replica, autograph=False)
+
+
+def repeat(
+    one_step: Callable[[Tensor], Tensor],
+    count: Tensor,
+    stop_at: Tensor,
+    global_step: Callable[[], Tensor] | None,
+) -> tuple[Tensor, Tensor]:
+    """Call `one_step(index)` in a graph loop. Returns the number of steps and the last loss."""
+
+    def body(index: Tensor, loss: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        loss = tf.reshape(tf.cast(one_step(index), tf.float64), [])
+        wanted = index + 1 < count
+        if global_step:
+            wanted &= (tf.cast(global_step(), tf.int64) < stop_at) & ~tf.math.is_nan(loss)
+        return index + 1, loss, wanted
+
+    start = (tf.zeros([], tf.int64), tf.zeros([], tf.float64), count > 0)
+    # With overlapping iterations, the end of input would cancel a step in mid-flight.
+    return tf.while_loop(lambda *state: state[2], body, start, parallel_iterations=1)[:2]

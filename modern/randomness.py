@@ -1,0 +1,83 @@
+"""Gives each seeded random op one stream, the one that it would have under a Session.
+
+A stateful kernel starts afresh in every function that it is traced into, so a step that is traced
+twice (with and without summaries, say) would draw the same dropout masks twice.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tpu_compat.graph import walk
+from tpu_compat.graph.replay import copy_op
+from tpu_compat.graph.walk import Op, Tensor
+
+_PHILOX = 1
+_STATELESS = {
+    "RandomUniform": "StatelessRandomUniformV2",
+    "RandomUniformInt": "StatelessRandomUniformIntV2",
+    "RandomStandardNormal": "StatelessRandomNormalV2",
+    "TruncatedNormal": "StatelessTruncatedNormalV2",
+}
+
+
+def is_seeded(node: Any) -> bool:
+    return "seed2" in node.attr and bool(node.attr["seed"].i or node.attr["seed2"].i)
+
+
+def hidden_streams(order: Iterable[Op]) -> list[Op]:
+    """Seeded ops whose state we cannot hold in a variable: samplers, and draws inside loops."""
+    return [
+        op
+        for op in order
+        if op.type not in _STATELESS
+        and op._is_stateful
+        and not op.type.endswith("Dataset")
+        and any(map(is_seeded, [op.node_def, *walk.inner_nodes(op)]))
+    ]
+
+
+class Streams:
+    """Construct it under the strategy's scope."""
+
+    def __init__(self, order: Sequence[Op]) -> None:
+        # A Philox state as the stateful kernels set it up: counter (low, high), then key.
+        self.states = {
+            op: tf.Variable([0, op.get_attr("seed2"), op.get_attr("seed")], False, dtype=tf.int64)
+            for op in order
+            if op.type in _STATELESS and is_seeded(op.node_def)
+        }
+        self._shared: dict[Op, Any] = dict.fromkeys(hidden_streams(order))
+
+    def __contains__(self, op: Op) -> bool:
+        return op in self.states or op in self._shared
+
+    def draw(self, op: Op, inputs: list[Tensor], state: Tensor, replica: Any) -> list[Tensor]:
+        shape = inputs[0]
+        size = tf.cast(tf.reduce_prod(shape), tf.uint64)
+        words = tf.raw_ops.RngReadAndSkip(resource=state, alg=_PHILOX, delta=size)
+        arguments = dict(
+            shape=shape,
+            counter=tf.bitcast(words[:2], tf.uint64),
+            key=tf.bitcast(words[2:3] + tf.cast(replica, tf.int64) * (1 << 32), tf.uint64),
+            alg=_PHILOX,
+        )
+        if op.type == "RandomUniformInt":
+            arguments.update(minval=inputs[1], maxval=inputs[2])
+        else:
+            arguments.update(dtype=op.outputs[0].dtype)
+        return [getattr(tf.raw_ops, _STATELESS[op.type])(**arguments)]
+
+    def call_shared(self, op: Op, inputs: list[Tensor]) -> list[Tensor]:
+        """Run `op` in a function that is never inlined, so that all callers share its kernel."""
+        if self._shared[op] is None:
+
+            @tf.function(autograph=False, experimental_attributes={"_noinline": True})
+            def shared_stream(*arguments: Tensor) -> list[Tensor]:
+                return list(copy_op(op, arguments).outputs)
+
+            self._shared[op] = shared_stream.get_concrete_function(*inputs)
+        return self._shared[op](*inputs)

@@ -1,0 +1,30 @@
+"""Run TF1 Estimator projects on current TensorFlow, and prove that the training is unchanged.
+
+Importing this package patches nothing and does not import TensorFlow.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "install": "tf1.install",
+    "define_flags": "options",
+    "Estimator": "estimator.front",
+    "TPUEstimator": "estimator.front",
+    "UnsupportedError": "errors",
+}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tpu_compat' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"tpu_compat.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,5 @@
+import sys
+
+from tpu_compat.cli.main import main
+
+sys.exit(main())

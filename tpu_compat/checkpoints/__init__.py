@@ -1,0 +1,1 @@
+"""Estimator's name-based checkpoints: finding, reading and writing them."""

@@ -1,0 +1,76 @@
+"""Parses the command line. TensorFlow is imported only once a command needs it."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from tpu_compat import __version__
+from tpu_compat.errors import TpuCompatError
+
+_SCRIPT_HELP = "Options come before the script. All that follows it belongs to the script."
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    arguments = parser.parse_args(words)
+    if arguments.script[:1] == ["--"]:
+        del arguments.script[0]
+    if not (arguments.module or arguments.script):
+        parser.error(f"{arguments.command} needs a script, or -m and a module")
+    try:
+        return importlib.import_module(f"tpu_compat.cli.{arguments.command}").main(arguments)
+    except TpuCompatError as error:
+        from tpu_compat.cli.script import report
+
+        report(error)
+        return 1 if arguments.command == "run" else 2
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tpu-compat", description="Run TF1 Estimator projects on current TensorFlow."
+    )
+    parser.add_argument("--version", action="version", version=f"tpu-compat {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(
+            name, help=summary, description=summary, epilog=_SCRIPT_HELP, allow_abbrev=False
+        )
+        sub.add_argument(
+            "--api",
+            choices=["auto", "tf1", "tf2"],
+            default="auto",
+            help="what plain `import tensorflow` means in the project (default: ask each module)",
+        )
+        sub.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module instead")
+        sub.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
+        return sub
+
+    run = command("run", "Run a script unedited.")
+    run.add_argument("--backend", choices=["legacy", "modern"], help="default: modern")
+
+    parity = command("parity", "Compare the backends. Exit 0: same, 1: different, 2: no result.")
+    parity.add_argument("--steps", type=_positive, default=20, help="default: %(default)s")
+
+    for sub in (run, parity):
+        sub.add_argument(
+            "--replicas", type=_positive, metavar="N", help="run TPU code on N local devices"
+        )
+        sub.add_argument(
+            "--jit", choices=["auto", "on", "off"], help="compile modern's step with XLA"
+        )
+    return parser
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, got {text!r}")
+    return int(text)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

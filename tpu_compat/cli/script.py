@@ -1,0 +1,125 @@
+"""Runs the user's script as `python` would, with TF1's names in place."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import os
+import runpy
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from tpu_compat import options
+from tpu_compat.errors import InputFileError, TpuCompatError
+
+
+class _Intercepted(BaseException):
+    """Ends a script. It is no Exception, so that the script's own handlers let it pass."""
+
+
+def run(arguments: argparse.Namespace) -> None:
+    by_module = bool(arguments.module)
+    target, *words = (arguments.module or []) + arguments.script
+    if not by_module and not os.path.exists(target):
+        raise InputFileError(f"There is no script at {target!r}. To run a module, use -m {target}.")
+    _take_options(arguments)
+    # TensorFlow is loaded before the project's folder joins the path, where a file might shadow
+    # one of TensorFlow's own imports.
+    from tpu_compat import devices
+    from tpu_compat.tf1 import dialects, era
+
+    era.restore_python_names()
+    if replicas := options.process_defaults.get("replicas"):
+        devices.reserve(replicas)
+    sys.path[0] = os.getcwd() if by_module else os.path.dirname(os.path.realpath(target))
+    sys.argv = [target, *words]
+    if by_module:
+        dialects.adopt({"__file__": _top_level_file(target)}, arguments.api)
+        entry = {"__name__": "__main__", "__file__": _module_file(target)}
+        dialects.choose_execution_mode(entry, owns_process=True)
+        runpy.run_module(target, run_name="__main__", alter_sys=True)
+    else:
+        entry = {"__name__": "__main__", "__file__": target}
+        dialects.adopt(entry, arguments.api)
+        dialects.choose_execution_mode(entry, owns_process=True)
+        runpy.run_path(target, run_name="__main__")
+
+
+def intercept(arguments: argparse.Namespace, handle: Callable[[Any], Any]) -> Any:
+    """Run the script up to its first train, evaluate or predict, and return `handle(request)`."""
+    from tpu_compat.estimator import switch
+
+    outcome: dict[str, Any] = {}
+
+    def interceptor(request: switch.Request) -> None:
+        try:
+            outcome["value"] = handle(request)
+        except Exception as error:
+            outcome["error"] = error
+        raise _Intercepted
+
+    switch.watch.interceptor = interceptor
+    try:
+        run(arguments)
+    except _Intercepted:
+        pass
+    except SystemExit as stop:
+        if stop.code and not outcome:
+            raise InputFileError(f"The script ended early, with status {stop.code!r}.") from None
+    if "error" in outcome:
+        raise outcome["error"]
+    if "value" not in outcome:
+        raise InputFileError(
+            "The script ended without calling an Estimator's train, evaluate or predict. Pass the "
+            "flags that make it do so (such as --do_train), and iterate over what predict returns."
+        )
+    return outcome["value"]
+
+
+def report(error: BaseException) -> None:
+    """Print an error. For ours, the only frames shown are the user's."""
+    if not isinstance(error, TpuCompatError):
+        traceback.print_exception(error)
+        return
+    if "tensorflow" in sys.modules:
+        from tpu_compat.graph.blame import users_frames
+
+        frames = users_frames(traceback.extract_tb(error.__traceback__))
+        sys.stderr.writelines(traceback.format_list(frames))
+    print(f"tpu_compat: error: {error}", file=sys.stderr)
+
+
+def _take_options(arguments: argparse.Namespace) -> None:
+    given = {
+        "backend": getattr(arguments, "backend", None),
+        "replicas": getattr(arguments, "replicas", None),
+        "jit": {"on": True, "off": False, "auto": "auto"}.get(getattr(arguments, "jit", "")),
+    }
+    options.process_defaults.update({k: v for k, v in given.items() if v is not None})
+    try:
+        options.Options().resolved()
+    except ValueError as error:
+        raise InputFileError(str(error)) from None
+    from tpu_compat.tf1.install import ensure_installed
+
+    ensure_installed()
+
+
+def _top_level_file(module: str) -> str | None:
+    """Looks at the top-level package only: finding a submodule would import its parents."""
+    spec = importlib.util.find_spec(module.partition(".")[0])
+    return spec.origin if spec else None
+
+
+def _module_file(module: str) -> str | None:
+    try:
+        spec = importlib.util.find_spec(module)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise
+        spec = None
+    if spec is None:
+        raise InputFileError(f"There is no module {module!r}. Install it, or add it to PYTHONPATH.")
+    return spec.origin

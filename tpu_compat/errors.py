@@ -1,0 +1,41 @@
+"""Errors that tpu_compat raises on its own account. Each names a cause and a next step."""
+
+
+class TpuCompatError(Exception):
+    """Base class. The command line prints these without a traceback of our own frames."""
+
+
+class UnsupportedError(TpuCompatError, NotImplementedError):
+    """The project asks for something that the chosen backend does not do."""
+
+
+class AmbiguousDialectError(TpuCompatError, RuntimeError):
+    """A call means different things in TF1 and TF2, and its module gives no hint."""
+
+
+class InstallError(TpuCompatError, RuntimeError):
+    """install() cannot do its work in this process."""
+
+
+class DeviceError(TpuCompatError, RuntimeError):
+    """The requested TPU, replicas or cluster cannot be had."""
+
+
+class CheckpointError(TpuCompatError, ValueError):
+    """A checkpoint is missing, damaged, or does not fit the model."""
+
+
+class ModelDirBusyError(TpuCompatError, RuntimeError):
+    """Another process is training in the same model_dir."""
+
+
+class ConversionError(TpuCompatError, ValueError):
+    """A model_fn or optimizer cannot be turned into its Keras counterpart."""
+
+
+class ComparisonError(TpuCompatError, ValueError):
+    """The two sides of a parity run could not be compared."""
+
+
+class InputFileError(TpuCompatError, ValueError):
+    """A file handed to us is unreadable, too large or of the wrong form."""

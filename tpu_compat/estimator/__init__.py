@@ -1,0 +1,1 @@
+"""Google's Estimator classes, with a choice of engine underneath."""

@@ -1,0 +1,136 @@
+"""Builds an estimator's graph for one mode, as Estimator does, and stops short of a Session."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from tpu_compat import internals, scopes
+from tpu_compat.estimator import building
+from tpu_compat.graph import walk
+from tpu_compat.graph.captured import CapturedGraph, Inputs
+from tpu_compat.graph.gradients import noting_gradients
+
+
+def capture(estimator: Any, input_fn: Any, mode: str, warm_start: bool) -> CapturedGraph:
+    with new_graph(estimator, mode) as graph:
+        if _runs_on_tpu(estimator, mode):
+            from tpu_compat.estimator.capture_tpu import capture_core
+
+            captured = capture_core(estimator, input_fn, mode)
+        else:
+            captured = _capture_whole(estimator, input_fn, mode)
+        if warm_start and estimator._warm_start_settings:
+            tf.train.warm_start(*estimator._warm_start_settings)
+        if mode == "eval":
+            _finish_evaluation(captured, tf.train.get_global_step(graph))
+    return captured
+
+
+@contextlib.contextmanager
+def new_graph(estimator: Any, mode: str) -> Iterator[Any]:
+    graph = tf.Graph()
+    control_flow = scopes.replaced(internals.control_flow_util, "ENABLE_CONTROL_FLOW_V2", True)
+    with scopes.building(graph), control_flow, building.resource_variables():
+        tf.set_random_seed(estimator._config.tf_random_seed)
+        estimator._create_and_assert_global_step(graph)
+        if mode == "train":
+            internals.training_util._get_or_create_global_step_read(graph)
+        yield graph
+
+
+def _runs_on_tpu(estimator: Any, mode: str) -> bool:
+    if not hasattr(estimator, "_ctx"):
+        return False
+    with estimator._ctx.with_mode(mode) as context:
+        return not context.is_running_on_cpu()
+
+
+def _capture_whole(estimator: Any, input_fn: Any, mode: str) -> CapturedGraph:
+    result = estimator._call_input_fn(input_fn, mode)
+    features, labels, input_hooks = internals.estimator_util.parse_input_fn_result(result)
+    if mode == "infer":
+        labels = None
+        estimator._validate_features_in_predict_input(features)
+    inputs = _inputs(input_hooks, [features, labels])
+    # The model_fn may take entries out of its dicts.
+    seen = tf.nest.map_structure(lambda leaf: leaf, (features, labels))
+    with noting_gradients() as calls:
+        spec = estimator._call_model_fn(features, labels, mode, estimator.config)
+    captured = CapturedGraph(
+        tf.get_default_graph(), inputs, *seen, spec.scaffold, gradient_calls=calls
+    )
+    if mode == "train":
+        captured.loss, captured.step_ops = spec.loss, walk.elements(spec.train_op)
+        captured.hooks, captured.chief_hooks = [*spec.training_hooks], [*spec.training_chief_hooks]
+    elif mode == "eval":
+        captured.loss, captured.hooks = spec.loss, [*spec.evaluation_hooks]
+        captured.step_ops = add_metrics(captured, spec.eval_metric_ops, spec.loss)
+    else:
+        captured.predictions, captured.hooks = spec.predictions, [*spec.prediction_hooks]
+    _absorb_stock_hooks(captured)
+    return captured
+
+
+def add_metrics(captured: CapturedGraph, metric_ops: Any, loss: Any) -> list[Any]:
+    """Note how to read the metrics, the mean loss among them. Returns their update ops."""
+    metric_ops = internals.estimator._verify_and_create_loss_metric(dict(metric_ops), loss)
+    update, captured.metrics = internals.estimator._extract_metric_update_ops(metric_ops)
+    return [update]
+
+
+def _inputs(input_hooks: list[Any], values: Any) -> Inputs:
+    if input_hooks:
+        iterator, variant = reversed(input_hooks[0]._iterator.initializer.inputs)
+        [pull] = [op for op in iterator.consumers() if op.type.startswith("IteratorGetNext")]
+        return Inputs(list(pull.outputs), datasets=[variant])
+    order = walk.ancestors(walk.elements(values))
+    pulls = [op for op in order if op.type.startswith(walk.INPUT_OPS)]
+    # A batching queue has a reader or another queue behind it. Only the last one is the step's.
+    behind = set(walk.ancestors(tensor for op in pulls for tensor in op.inputs))
+    tensors = [tensor for op in pulls if op not in behind for tensor in op.outputs]
+    return Inputs(tensors, pulled=[tensors])
+
+
+def _absorb_stock_hooks(captured: CapturedGraph) -> None:
+    """Take over the work of TPUEstimator's own hooks, which would hold calls to one step."""
+    tpu = internals.tpu_estimator
+    kept = []
+    for hook in captured.hooks:
+        if type(hook) is tpu._OutfeedHostCallHook:
+            captured.step_ops += walk.elements(hook._tensors)
+            kept.append(SummaryWriters())
+        elif type(hook) is not tpu.ExamplesPerSecondHook:
+            kept.append(hook)
+    captured.hooks = kept
+
+
+class SummaryWriters(tf.train.SessionRunHook):
+    """Opens and flushes the writers that a host_call creates."""
+
+    def begin(self) -> None:
+        summaries = internals.summary_ops_v2
+        self._open = summaries.summary_writer_initializer_op()
+        self._flush = [summaries.legacy_raw_flush(writer=op.inputs[0]) for op in self._open]
+
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        session.run(self._open)
+
+    def end(self, session: Any) -> None:
+        session.run(self._flush)
+
+
+def _finish_evaluation(captured: CapturedGraph, global_step: Any) -> None:
+    if "global_step" in captured.metrics:
+        raise ValueError("A metric may not be named `global_step`: Estimator reports that itself.")
+    captured.metrics["global_step"] = global_step
+    counter = tf.assign_add(internals.evaluation._get_or_create_eval_step(), 1).op
+    (captured.host.ops if captured.for_tpu else captured.step_ops).append(counter)
+    if captured.scaffold.local_init_op is not None:
+        both = tf.group(captured.scaffold.local_init_op, tf.train.Scaffold.default_local_init_op())
+        captured.scaffold = tf.train.Scaffold(local_init_op=both, copy_from_scaffold=captured.scaffold)
+
+

@@ -1,0 +1,1 @@
+"""Reading, ordering, cutting and replaying TF1 graphs. Nothing here runs a training step."""

@@ -1,0 +1,63 @@
+"""Points from an op back to the line of the user's code that built it."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import os
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from tpu_compat.graph.walk import Op
+
+_LIBRARIES = re.compile(
+    r"[/\\](tensorflow|tensorflow_estimator|tf_keras|keras|tf_slim|absl)[/\\]"
+    r"|^<|(runpy|contextlib|functools)\.py$|tpu-compat$"
+)
+
+
+def users_frames(frames: Iterable[Any]) -> list[Any]:
+    """The stack frames that are neither TensorFlow's nor ours."""
+    ours = [os.path.dirname(os.path.dirname(__file__))]
+    for backend in ("legacy", "modern"):
+        ours.append(os.path.dirname(importlib.util.find_spec(f"tpu_compat.{backend}").origin))  # type: ignore
+    folders = tuple(folder + os.sep for folder in ours)
+    return [
+        frame
+        for frame in frames
+        if not _LIBRARIES.search(frame.filename) and not frame.filename.startswith(folders)
+    ]
+
+
+def origin(op: Op) -> str | None:
+    """`file:line` of the innermost of the user's frames."""
+    frames = users_frames(op.traceback or ())
+    return f"{frames[-1].filename}:{frames[-1].lineno}" if frames else None
+
+
+def find_op(graph: Any, rebuilt_name: str) -> Op | None:
+    """The source of a replayed op, whose name has gained the scopes of loops and replicas."""
+    parts = rebuilt_name.split("/")
+    for start in range(len(parts)):
+        for end in range(len(parts), start, -1):
+            with contextlib.suppress(KeyError, ValueError):
+                return graph.get_operation_by_name("/".join(parts[start:end]))
+    return None
+
+
+@contextlib.contextmanager
+def blaming(graph: Any) -> Iterator[None]:
+    """Add the user's file and line to an op's error at run time."""
+    try:
+        yield
+    except tf.errors.OpError as error:
+        named = re.search(r"\{\{node ([^}]+)\}\}|Detected at node '?([^\s']+)", error.message)
+        op = named and find_op(graph, named.group(1) or named.group(2))
+        where = op and origin(op)
+        if not where:
+            raise
+        cause = error.message.split("\n\n")[-1].strip()
+        raise type(error)(None, None, f"{cause}\nThe op {op.name} was built at {where}") from None

@@ -1,0 +1,55 @@
+"""A model_fn and its input, built once in a TF1 graph: all that modern needs to know of them."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from tpu_compat.graph.gradients import GradientCall
+from tpu_compat.graph.walk import Tensor
+
+
+@dataclasses.dataclass
+class Inputs:
+    """Where each step's batch comes from. One of `datasets` and `pulled` is filled."""
+
+    # The tensors that a batch stands in for.
+    tensors: list[Tensor]
+    # For each host, a dataset variant. Consecutive elements go to consecutive replicas.
+    datasets: list[Tensor] = dataclasses.field(default_factory=list)
+    # For each replica, tensors that yield its next batch when they are computed.
+    pulled: list[list[Tensor]] = dataclasses.field(default_factory=list)
+    # In padded prediction: how many rows of this replica's batch are real.
+    real_rows: Tensor | None = None
+
+
+@dataclasses.dataclass
+class HostWork:
+    """Ops that run outside the replicated step, on tensors joined from all replicas."""
+
+    sent: list[Tensor] = dataclasses.field(default_factory=list)
+    received: list[Tensor] = dataclasses.field(default_factory=list)
+    ops: list[Any] = dataclasses.field(default_factory=list)
+    first_replica_only: bool = False
+    every_n_steps: int = 1
+
+
+@dataclasses.dataclass
+class CapturedGraph:
+    graph: Any
+    inputs: Inputs
+    features: Any
+    labels: Any
+    scaffold: Any
+    loss: Tensor | None = None
+    # What each step runs: the train_op, or the metric updates.
+    step_ops: list[Any] = dataclasses.field(default_factory=list)
+    predictions: Any = None
+    # What an evaluation reads once its steps are done.
+    metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
+    gradient_calls: list[GradientCall] = dataclasses.field(default_factory=list)
+    host: HostWork = dataclasses.field(default_factory=HostWork)
+    hooks: list[Any] = dataclasses.field(default_factory=list)
+    chief_hooks: list[Any] = dataclasses.field(default_factory=list)
+    # Built for one TPU core: TPUEstimator's rules apply, and the graph holds its own sums.
+    for_tpu: bool = False

@@ -1,0 +1,87 @@
+"""Notes where a model_fn asks for gradients: the place where its graph is cut.
+
+This module also runs on Python 3.7 with TF 1.15, for the parity recorder.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from tpu_compat import internals, scopes
+from tpu_compat.graph import walk
+from tpu_compat.graph.walk import Tensor
+
+
+@dataclasses.dataclass
+class GradientCall:
+    """One tf.gradients call with respect to variables, directly or through an optimizer."""
+
+    objectives: list[Tensor]
+    seeds: list[Tensor]  # the ones that the backward pass starts from
+    variables: list[Any]
+    gradients: list[Any]  # tensors or IndexedSlices, one for each variable
+
+
+@contextlib.contextmanager
+def noting_gradients() -> Iterator[list[GradientCall]]:
+    """Collect the gradient calls made in the current graph."""
+    calls: list[GradientCall] = []
+    graph = tf.get_default_graph()
+    differentiate = internals.gradients_util._GradientsHelper
+
+    def noted(ys: Any, xs: Any, grad_ys: Any = None, *args: Any, **kwargs: Any) -> Any:
+        targets, sources = _as_list(ys), _as_list(xs)
+        if (
+            grad_ys is not None
+            or tf.get_default_graph() is not graph
+            or graph._control_flow_context is not None
+            or not all(isinstance(x, tf.Variable) for x in sources)
+            or not all(isinstance(y, tf.Tensor) and y.dtype.is_floating for y in targets)
+        ):
+            return differentiate(ys, xs, grad_ys, *args, **kwargs)
+        with tf.name_scope("cut"):
+            seeds = [tf.ones_like(y) for y in targets]
+        found = differentiate(targets, sources, seeds, *args, **kwargs)
+        with tf.name_scope("cut"):
+            found = [None if gradient is None else _separate(gradient) for gradient in found]
+        pairs = {id(x): (x, g) for x, g in zip(sources, found) if g is not None}.values()
+        calls.append(GradientCall(targets, seeds, [x for x, _ in pairs], [g for _, g in pairs]))
+        return found
+
+    with scopes.replaced(internals.gradients_util, "_GradientsHelper", noted):
+        yield calls
+
+
+def used_by(calls: Iterable[GradientCall], order: Iterable[walk.Op]) -> list[GradientCall]:
+    """The calls, and of each only the gradients, that the ops in `order` include."""
+    present = set(order)
+    kept = []
+    for call in calls:
+        pairs = [(x, g) for x, g in zip(call.variables, call.gradients) if parts(g)[0].op in present]
+        if pairs:
+            variables, gradients = map(list, zip(*pairs))
+            kept.append(dataclasses.replace(call, variables=variables, gradients=gradients))
+    return kept
+
+
+def parts(gradient: Any) -> list[Tensor]:
+    if not isinstance(gradient, tf.IndexedSlices):
+        return [gradient]
+    return [t for t in (gradient.values, gradient.indices, gradient.dense_shape) if t is not None]
+
+
+def _separate(gradient: Any) -> Any:
+    """Give a gradient a tensor of its own: two variables may otherwise share one."""
+    if isinstance(gradient, tf.IndexedSlices):
+        values, indices = tf.identity(gradient.values), tf.identity(gradient.indices)
+        return tf.IndexedSlices(values, indices, gradient.dense_shape)
+    return tf.identity(gradient)
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, (list, tuple)) else [value]  # noqa: UP038

@@ -1,0 +1,91 @@
+"""Settles the races in a TF1 training step, so that it gives the same numbers every time.
+
+This module also runs on Python 3.7 with TF 1.15, for the parity recorder.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable
+from typing import Any
+
+from tpu_compat.graph import walk
+from tpu_compat.graph.walk import Op
+
+
+def order_accesses(roots: Iterable[Any]) -> None:
+    """Add control edges among the ops that computing `roots` runs.
+
+    A write waits for the reads and writes of its variable that were built before it. A read built
+    later, with no dependency on the write, also goes first: that is what a Session did in practice,
+    since such a read waits for nothing. A write waits for the batch too, so that the end of input
+    never leaves half a step behind. Edges only ever point at writes, so fetching a read by itself
+    still changes nothing.
+    """
+    order = walk.ancestors(roots)
+    reads, writes = collections.defaultdict(list), collections.defaultdict(list)
+    for op in sorted(filter(_is_top_level, order), key=_position):
+        for variable, written in walk.accesses(op):
+            (writes if written else reads)[variable].append(op)
+    pulls = [op for op in order if op.type.startswith(walk.INPUT_OPS) and _is_top_level(op)]
+    edges = _Edges(order, [op for ops in writes.values() for op in ops])
+    late = []
+    for variable, variable_writes in writes.items():
+        variable_reads = reads[variable] + _loose_reads(variable, reads[variable])
+        for index, write in enumerate(variable_writes):
+            for earlier in pulls + variable_writes[index - 1 : index]:
+                edges.add(earlier, write)
+            for read in variable_reads:
+                if _position(read) < _position(write):
+                    edges.add(read, write)
+                else:
+                    late.append((read, write))
+    for read, write in late:
+        edges.add(read, write)
+
+
+def _position(op: Op) -> int:
+    return op._id
+
+
+def _is_top_level(op: Op) -> bool:
+    """An edge may not cross into a TF1 cond or while loop."""
+    return op._control_flow_context is None
+
+
+def _loose_reads(variable: Op, known: list[Op]) -> list[Op]:
+    """Reads of a scalar, such as the global step, that only summaries and hooks fetch."""
+    if variable.type != "VarHandleOp" or variable.get_attr("shape").dim:
+        return []
+    return [
+        op
+        for op in variable.outputs[0].consumers()
+        if op.type == "ReadVariableOp"
+        and op not in known
+        and not op.control_inputs
+        and _is_top_level(op)
+    ]
+
+
+class _Edges:
+    """Adds an edge unless it would close a cycle. Each op's mask has a bit for each write above."""
+
+    def __init__(self, order: list[Op], writes: list[Op]) -> None:
+        self._bits = {op: 1 << index for index, op in enumerate(writes)}
+        self._masks: dict[Op, int] = {}
+        for op in order:
+            mask = self._bits.get(op, 0)
+            for other in walk.needs(op):
+                mask |= self._masks.get(other, 0)
+            if mask:
+                self._masks[op] = mask
+
+    def add(self, first: Op, write: Op) -> None:
+        above, bit = self._masks.get(first, 0), self._bits[write]
+        if above & bit:
+            return
+        write._add_control_input(first)
+        if above & ~self._masks[write]:
+            for op, mask in self._masks.items():
+                if mask & bit:
+                    self._masks[op] = mask | above

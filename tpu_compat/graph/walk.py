@@ -1,0 +1,149 @@
+"""Questions about a TF1 graph: what an op needs, what it feeds, which variables it touches.
+
+This module also runs on Python 3.7 with TF 1.15, for the parity recorder.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+Op = Any
+Tensor = Any
+
+VARIABLE_OPS = ("VarHandleOp", "VariableV2", "Variable")
+INPUT_OPS = ("IteratorGetNext", "QueueDequeue", "ReaderRead")
+DRAW_OPS = ("RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal")
+_READS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd")
+_NEITHER = ("Identity", "IdentityN", "VariableShape", "VarIsInitializedOp", "ZerosLike")
+
+
+def op_of(element: Any) -> Op:
+    return element if isinstance(element, tf.Operation) else element.op
+
+
+def elements(structure: Any) -> list[Any]:
+    """Flatten specs' fields into tensors and ops, as Session.run would read them."""
+    found = []
+    for item in tf.nest.flatten(structure):
+        if hasattr(item, "_as_graph_element") and item._as_graph_element() is not None:
+            found.append(item._as_graph_element())
+        elif item is not None:
+            found.extend(tf.nest.flatten(item, expand_composites=True))
+    return [item for item in found if isinstance(item, (tf.Tensor, tf.Operation))]  # noqa: UP038
+
+
+def needs(op: Op, given: Collection[str] = ()) -> list[Op]:
+    """The ops that must run before `op`, when the tensors named in `given` are fed."""
+    found = [tensor.op for tensor in op.inputs if tensor.name not in given]
+    for control in op.control_inputs:
+        if not control.outputs or any(out.name not in given for out in control.outputs):
+            found.append(control)
+    return found
+
+
+def ancestors(
+    roots: Iterable[Any], given: Collection[str] = (), done: Collection[Op] = ()
+) -> list[Op]:
+    """The ops that computing `roots` runs, each after those that it needs."""
+    order = []
+    seen = set()
+    wanted = [op_of(root) for root in roots if root.name not in given]
+    stack = [(op, False) for op in reversed(wanted)]
+    while stack:
+        op, expanded = stack.pop()
+        if expanded:
+            order.append(op)
+        elif op not in seen and op not in done:
+            seen.add(op)
+            stack.append((op, True))
+            stack.extend((other, False) for other in reversed(needs(op, given)))
+    return order
+
+
+def reached(order: Iterable[Op], sources: Iterable[Any], barriers: Collection[str] = ()) -> set[str]:
+    """Names of the tensors in `order` whose value depends on `sources`.
+
+    Nothing flows on from the tensors named in `barriers`.
+    """
+    names = {source.name for source in sources}
+    for op in order:
+        if any(tensor.name in names for tensor in op.inputs):
+            names.update(out.name for out in op.outputs if out.name not in barriers)
+    return names
+
+
+def uses(order: Iterable[Op], roots: Iterable[Any], tensors: Iterable[Tensor]) -> bool:
+    """Whether any of `tensors` is one of `roots` or an input of an op in `order`."""
+    names = {tensor.name for tensor in tensors}
+    return any(root.name in names for root in roots) or any(
+        tensor.name in names for op in order for tensor in op.inputs
+    )
+
+
+def variable_behind(tensor: Tensor) -> Op | None:
+    """The op that creates the variable for which `tensor` is a handle."""
+    while tensor.dtype == tf.resource:
+        op = tensor.op
+        if op.type == "VarHandleOp" or op.type == "Placeholder":
+            return op
+        if op.type not in ("Identity", "IdentityN", "While"):
+            return None
+        tensor = op.inputs[tensor.value_index]
+    return None
+
+
+def accesses(op: Op) -> Iterator[tuple[Op, bool]]:
+    """Yield (variable's op, whether it is written) for each variable that `op` touches."""
+    if op.type in _NEITHER:
+        return
+    for index, tensor in enumerate(op.inputs):
+        variable = variable_behind(tensor)
+        if variable is not None:
+            yield variable, op.type not in _READS and index not in _read_only_inputs(op)
+
+
+def _read_only_inputs(op: Op) -> Collection[int]:
+    try:
+        return op.get_attr("_read_only_resource_inputs")
+    except ValueError:
+        return ()
+
+
+def handle_of(variable: Any) -> Tensor:
+    """The tensor that stands for a variable in its graph, resource or ref."""
+    return variable.handle if hasattr(variable, "handle") else variable.op.outputs[0]
+
+
+def called_functions(node: Any) -> list[str]:
+    """Names of the library functions in a NodeDef's attributes."""
+    names = []
+    for value in node.attr.values():
+        kind = value.WhichOneof("value")
+        if kind == "func":
+            names.append(value.func.name)
+        elif kind == "list":
+            names.extend(function.name for function in value.list.func)
+    return names
+
+
+def functions_below(graph: Any, node: Any) -> dict[str, Any]:
+    """Every library function that a NodeDef calls, directly or not, by name."""
+    found: dict[str, Any] = {}
+    todo = [node.op, *called_functions(node)]
+    while todo:
+        name = todo.pop()
+        if name not in found and name in graph._functions:
+            found[name] = graph._functions[name]
+            for inner in found[name].definition.node_def:
+                todo += [inner.op, *called_functions(inner)]
+    return found
+
+
+def inner_nodes(op: Op) -> Iterator[Any]:
+    """The NodeDefs inside the branches, loop bodies and functions that `op` calls."""
+    if op.type in op.graph._functions or op.type.endswith(("If", "While", "Case", "Call")):
+        for function in functions_below(op.graph, op.node_def).values():
+            yield from function.definition.node_def

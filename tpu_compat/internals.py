@@ -1,0 +1,58 @@
+"""Every private TensorFlow module that we use, imported on first use.
+
+When a TensorFlow release moves one, this table is the only place to mend.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import Any
+
+_MODULES = {
+    "atomic_function": "tensorflow.python.eager.polymorphic_function.atomic_function",
+    "checkpoint_management": "tensorflow.python.checkpoint.checkpoint_management",
+    "checkpoint_state": "tensorflow.python.training.checkpoint_state_pb2",
+    "context": "tensorflow.python.eager.context",
+    "control_flow_util": "tensorflow.python.ops.control_flow_util",
+    "dataset_ops": "tensorflow.python.data.ops.dataset_ops",
+    "deprecation": "tensorflow.python.util.deprecation",
+    "evaluation": "tensorflow.python.training.evaluation",
+    "func_graph": "tensorflow.python.framework.func_graph",
+    "function_utils": "tensorflow.python.util.function_utils",
+    "gradients_util": "tensorflow.python.ops.gradients_util",
+    "graph_io": "tensorflow.python.framework.graph_io",
+    "handle_data_util": "tensorflow.python.ops.handle_data_util",
+    "keras_backend": "tf_keras.src.backend",
+    "lookup_ops": "tensorflow.python.ops.lookup_ops",
+    "meta_graph": "tensorflow.python.framework.meta_graph",
+    "op_callbacks": "tensorflow.python.framework.op_callbacks",
+    "ops": "tensorflow.python.framework.ops",
+    "record": "tensorflow.python.eager.record",
+    "resource_variable_ops": "tensorflow.python.ops.resource_variable_ops",
+    "save_context": "tensorflow.python.saved_model.save_context",
+    "session": "tensorflow.python.client.session",
+    "summary_ops_v2": "tensorflow.python.ops.summary_ops_v2",
+    "tf2": "tensorflow.python.tf2",
+    "tf_export": "tensorflow.python.util.tf_export",
+    "tpu": "tensorflow.python.tpu.tpu",
+    "tpu_function": "tensorflow.python.tpu.tpu_function",
+    "tpu_ops": "tensorflow.python.tpu.ops.tpu_ops",
+    "tpu_replication": "tensorflow.python.tpu.tpu_replication",
+    "tpu_system_metadata": "tensorflow.python.tpu.tpu_system_metadata",
+    "training_util": "tensorflow.python.training.training_util",
+    # Google's Estimator. Modern must not touch these.
+    "estimator": "tensorflow_estimator.python.estimator.estimator",
+    "estimator_model_fn": "tensorflow_estimator.python.estimator.model_fn",
+    "estimator_training": "tensorflow_estimator.python.estimator.training",
+    "estimator_util": "tensorflow_estimator.python.estimator.util",
+    "tpu_config": "tensorflow_estimator.python.estimator.tpu.tpu_config",
+    "tpu_context": "tensorflow_estimator.python.estimator.tpu.tpu_context",
+    "tpu_estimator": "tensorflow_estimator.python.estimator.tpu.tpu_estimator",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(name)
+    module = globals()[name] = importlib.import_module(_MODULES[name])
+    return module
