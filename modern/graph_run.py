@@ -221,10 +221,12 @@ class GraphRun:
                     f"A hook runs {elements[0].name} by itself, which needs a batch. That works on "
                     "one replica only: fetch it from before_run instead, or train on one replica."
                 )
-            with scopes.eager():
-                batch = self._next_batch()
-            feeds = {**self._named(self.captured.inputs.tensors, batch), **feeds}
+            feeds = {**self._named(self.captured.inputs.tensors, self.next_batch()), **feeds}
         return self.runtime.run(elements, feeds)
+
+    def next_batch(self) -> Any:
+        with scopes.eager():
+            return self._next_batch()
 
     @functools.cached_property
     def _next_batch(self) -> Any:

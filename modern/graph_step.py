@@ -31,6 +31,8 @@ class GraphStep:
         )
         self.order = walk.ancestors(self.roots, {t.name for t in captured.inputs.tensors})
         self.calls = gradients.used_by(captured.gradient_calls, self.order)
+        cut = [part for call in self.calls for g in call.gradients for part in gradients.parts(g)[:2]]
+        self._cut = {part.name: part for part in cut}
         self._writes = {op for op in self.order if any(w for _, w in walk.accesses(op))}
         collectives.refuse_unsupported(self.order, runtime.strategy)
 
@@ -49,16 +51,24 @@ class GraphStep:
         """Run on a replica. Returns the loss, the host's tensors, and the values of `extras`."""
         captured = self._captured
         given = {tensor.name: value for tensor, value in zip(captured.inputs.tensors, batch)}
-        replay = self._runtime.replay({**given, **(feeds or {})}, on_replica=True)
+        # A fed gradient replaces the tape's in the update, while a fetch still shows the tape's.
+        fed = {name: value for name, value in (feeds or {}).items() if name not in self._cut}
+        imposed = {name: value for name, value in (feeds or {}).items() if name in self._cut}
+        replay = self._runtime.replay({**given, **fed}, on_replica=True)
         for call in self.calls:
             self._differentiate(call, replay)
+        from_tape = {name: replay.values[name] for name in imposed}
+        replay.values.update(imposed)
         # What a hook fetches shows the state before the update, unless it depends on the update.
         replay(e for e in extras if self._writes.isdisjoint(walk.ancestors([e], replay.values)))
         replay(self.roots)
         loss = tf.zeros([]) if captured.loss is None else replay([captured.loss])[0]
         if self._averaged:
             loss = self._combine(loss)
-        return loss, replay(captured.host.sent), replay(extras)
+        sent = replay(captured.host.sent)
+        replay(extras)
+        replay.values.update(from_tape)
+        return loss, sent, replay(extras)
 
     def host_step(self, sent: Sequence[Sequence[Tensor]], index: Tensor) -> None:
         host = self._captured.host
@@ -110,9 +120,8 @@ class GraphStep:
         return total / self._replicas
 
     def _diverging(self) -> list[Any]:
-        cut = [part for call in self.calls for g in call.gradients for part in gradients.parts(g)]
-        inputs = self._captured.inputs.tensors
-        found = collectives.diverging(self.order, inputs, cut if self._averaged else [])
+        summed = self._cut.values() if self._averaged else []
+        found = collectives.diverging(self.order, self._captured.inputs.tensors, summed)
         trainable = {v.op for v in self._captured.graph.get_collection("trainable_variables")}
         if unsummed := [op.name for op in found if op in trainable]:
             log.once(

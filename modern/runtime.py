@@ -50,6 +50,14 @@ class GraphRuntime:
     def read(self, op: Op) -> Tensor:
         return tf.raw_ops.ReadVariableOp(resource=self.handle(op), dtype=op.get_attr("dtype"))
 
+    def write(self, op: Op, value: Any) -> None:
+        with scopes.eager():
+            value = tf.convert_to_tensor(value, op.get_attr("dtype"))
+            if op not in self.variables:
+                tf.raw_ops.AssignVariableOp(resource=self.handle(op), value=value)
+            for each in strategies.copies(self.variables[op]) if op in self.variables else ():
+                each.assign(value)
+
     def handle(self, op: Op) -> Tensor:
         """The eager resource behind a variable, table, queue or iterator, as the host sees it."""
         if op in self.variables:

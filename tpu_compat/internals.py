@@ -23,6 +23,7 @@ _MODULES = {
     "graph_io": "tensorflow.python.framework.graph_io",
     "handle_data_util": "tensorflow.python.ops.handle_data_util",
     "keras_backend": "tf_keras.src.backend",
+    "keras_versions": "tf_keras.src.utils.version_utils",
     "lookup_ops": "tensorflow.python.ops.lookup_ops",
     "meta_graph": "tensorflow.python.framework.meta_graph",
     "op_callbacks": "tensorflow.python.framework.op_callbacks",

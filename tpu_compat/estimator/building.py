@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from tpu_compat import internals
+from tpu_compat import internals, scopes
 from tpu_compat.graph import walk
 from tpu_compat.graph.ordering import order_accesses
 
@@ -53,7 +53,7 @@ def model_fn_scope() -> Iterator[None]:
         seeds.generator = random.Random(graph.seed)
     graph._tpu_compat_building = True
     try:
-        with resource_variables():
+        with resource_variables(), _keras_classes_restored():
             yield
     finally:
         seeds.generator = earlier
@@ -63,3 +63,24 @@ def model_fn_scope() -> Iterator[None]:
 def resource_variables() -> Any:
     """A ref variable's reads alias its buffer, so no ordering could make them repeatable."""
     return tf.variable_creator_scope(lambda create, **kw: create(**{**kw, "use_resource": True}))
+
+
+@contextlib.contextmanager
+def _keras_classes_restored() -> Iterator[None]:
+    """In a TF1 graph, tf-keras rebases each layer class it meets onto a TF1 Layer, for good.
+
+    That would change the eager models which this process already holds.
+    """
+    swap = internals.keras_versions.swap_class
+    swapped = []
+
+    def noting_swap(cls: type, v2_class: type, v1_class: type, use_v2: bool) -> type:
+        swapped.append((cls, v2_class, v1_class))
+        return swap(cls, v2_class, v1_class, use_v2)
+
+    try:
+        with scopes.replaced(internals.keras_versions, "swap_class", noting_swap):
+            yield
+    finally:
+        for classes in dict.fromkeys(swapped):
+            swap(*classes, True)

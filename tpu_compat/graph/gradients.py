@@ -40,7 +40,7 @@ def noting_gradients() -> Iterator[list[GradientCall]]:
             grad_ys is not None
             or tf.get_default_graph() is not graph
             or graph._control_flow_context is not None
-            or not all(isinstance(x, tf.Variable) for x in sources)
+            or not all(isinstance(x, tf.compat.v2.Variable) for x in sources)
             or not all(isinstance(y, tf.Tensor) and y.dtype.is_floating for y in targets)
         ):
             return differentiate(ys, xs, grad_ys, *args, **kwargs)

@@ -15,7 +15,6 @@ Tensor = Any
 
 VARIABLE_OPS = ("VarHandleOp", "VariableV2", "Variable")
 INPUT_OPS = ("IteratorGetNext", "QueueDequeue", "ReaderRead")
-DRAW_OPS = ("RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal")
 _READS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd")
 _NEITHER = ("Identity", "IdentityN", "VariableShape", "VarIsInitializedOp", "ZerosLike")
 
@@ -92,6 +91,18 @@ def variable_behind(tensor: Tensor) -> Op | None:
         if op.type not in ("Identity", "IdentityN", "While"):
             return None
         tensor = op.inputs[tensor.value_index]
+    return None
+
+
+def variable_name(op: Op) -> str | None:
+    """The name of the variable that `op` creates, or that it brings into a function's graph."""
+    if op.type in VARIABLE_OPS:
+        return op.name
+    if op.type == "Placeholder" and op.outputs[0].dtype == tf.resource:
+        for outer, inner in getattr(op.graph, "captures", ()):
+            if inner is op.outputs[0]:
+                source = variable_behind(outer)
+                return source and variable_name(source)
     return None
 
 

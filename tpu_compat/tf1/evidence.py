@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import inspect
 import itertools
+import types
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -76,10 +77,11 @@ def package_root(path: Path) -> Path | None:
 
 
 def lookup(root: Any, parts: Iterable[str]) -> Any:
+    """Follow `parts` through modules only: reading an attribute of FLAGS would parse sys.argv."""
     for part in parts:
-        root = getattr(root, part, MISSING)
-        if root is MISSING:
+        if not isinstance(root, types.ModuleType):
             break
+        root = getattr(root, part, MISSING)
     return root
 
 

@@ -69,6 +69,7 @@ _move(f"{_C}.tpu", f"{_PY}.tpu.ops.tpu_ops", "outfeed_enqueue outfeed_enqueue_tu
 
 # Members that private modules have lost, and that tf-slim and TF1 projects still import.
 RESTORED: dict[str, str] = {
+    f"{_PY}.feature_column.feature_column_lib.DenseFeatures": f"{_V1}.keras.layers.DenseFeatures",
     f"{_PY}.framework.ops.IndexedSlices": f"{_V1}.IndexedSlices",
     f"{_PY}.framework.ops.Tensor": f"{_V1}.Tensor",
     f"{_PY}.ops.control_flow_ops.cond": f"{_V1}.cond",

@@ -1,0 +1,28 @@
+import os
+
+import pytest
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+for name in ("TPU_COMPAT_BACKEND", "TF_CONFIG"):
+    os.environ.pop(name, None)
+
+import tpu_compat  # noqa: E402
+
+tpu_compat.install()
+
+from tpu_compat import devices, log, options  # noqa: E402
+
+devices.reserve(8)
+
+
+@pytest.fixture(autouse=True)
+def fresh_process_state():
+    yield
+    options.process_defaults.clear()
+    options._absl_flags.clear()
+    log._said.clear()
+
+
+@pytest.fixture(params=options.BACKENDS)
+def backend(request):
+    return request.param

@@ -1,0 +1,151 @@
+"""Plain `import tensorflow` means TF1 in one module and TF2 in the next."""
+
+import importlib
+import sys
+
+import numpy as np
+import pytest
+from support import write
+
+import tpu_compat
+from tpu_compat.errors import AmbiguousDialectError
+
+DROPOUT = """
+import tensorflow as tf
+def kept():
+    return float(tf.math.count_nonzero(tf.nn.dropout(tf.ones([4000]), 0.9))) / 4000
+"""
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    before = set(sys.modules)
+
+    def load_module(text, name="subject"):
+        write(tmp_path / (name.replace(".", "/") + ".py"), text)
+        importlib.invalidate_caches()
+        return importlib.import_module(name.removesuffix(".__init__"))
+
+    yield load_module
+    for name in set(sys.modules) - before:
+        if str(tmp_path) in str(getattr(sys.modules[name], "__dict__", {}).get("__file__")):
+            del sys.modules[name]
+
+
+@pytest.mark.parametrize(
+    ("evidence", "share"),
+    [
+        ("tf.get_variable", 0.9),
+        ("tf.contrib.layers.layer_norm", 0.9),
+        ("tf.nn.dropout(x, keep_prob=0.5)", 0.9),
+        ("x.shape[0].value", 0.9),
+        ("x.make_one_shot_iterator()", 0.9),
+        ("tf.log, tf.data.AUTOTUNE", 0.9),
+        ("tf.random.set_seed", 0.1),
+        ("tf.data.AUTOTUNE", 0.1),
+        ("tf.optimizers, tf.log if tf.__version__ < '2' else 0", 0.1),
+    ],
+)
+def test_dropout_keeps_its_meaning(load, evidence, share):
+    module = load(f"{DROPOUT}\ndef unused(x):\n    return {evidence}\n")
+    assert module.kept() == pytest.approx(share, abs=0.05)
+    assert module.tf.__version__.startswith("1.15" if share == 0.9 else "2.")
+
+
+def test_without_evidence_only_calls_that_differ_are_refused(load):
+    tf = (module := load(DROPOUT)).tf
+    with pytest.raises(AmbiguousDialectError, match="keep_prob.*subject.py.*--api"):
+        module.kept()
+    with pytest.raises(AmbiguousDialectError, match="half-pixel"):
+        tf.image.resize(np.ones((1, 2, 2, 1)), [4, 4])
+    with pytest.raises(AmbiguousDialectError, match="selects rows"):
+        tf.where([True, False], np.ones((2, 2)), np.zeros((2, 2)))
+    with pytest.raises(AmbiguousDialectError, match="sums the loss"):
+        tf.estimator.LinearRegressor([])
+    assert float(tf.reduce_sum(tf.nn.dropout(tf.ones([3]), rate=0.0), 0)) == 3
+    assert int(tf.argmax(tf.nn.softmax([[1.0, 2.0]], 1), 1)[0]) == 1
+
+
+def test_a_module_without_evidence_follows_its_package(load):
+    load("", "old.__init__")
+    load("import tensorflow as tf\nlog = tf.log", "old.model")
+    assert load(DROPOUT, "old.helper").kept() > 0.8
+
+
+def test_api_overrides_the_evidence(load):
+    module = load(f"import tpu_compat\ntpu_compat.install(api='tf2')\n{DROPOUT}\nf = lambda: tf.log")
+    try:
+        assert module.kept() < 0.2
+    finally:
+        from tpu_compat.tf1 import dialects
+
+        dialects._project.api = "auto"
+
+
+def test_dimensions_have_a_value_in_tf1_modules_only(load):
+    size = "def size(x):\n    return x.shape[0]\n"
+    old = load(f"import tensorflow as tf\nlog = tf.log\n{size}", "old")
+    new = load(f"import tensorflow as tf\nseed = tf.random.set_seed\n{size}", "new")
+    assert old.size(old.tf.TensorSpec([3])).value == 3
+    assert old.size(old.tf.TensorSpec([None])).value is None
+    assert type(new.size(old.tf.TensorSpec([3]))) is int
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "from tensorflow import estimator; x = estimator.Estimator",
+        "import tensorflow.estimator as e; x = e.Estimator",
+        "from tensorflow.estimator import Estimator as x",
+        "from tensorflow.compat.v1 import estimator; x = estimator.tpu.TPUEstimator",
+        "from tensorflow.compat.v1.estimator.tpu import TPUEstimator as x",
+        "import tensorflow.compat.v2 as tf; x = tf.estimator.Estimator",
+        "from tensorflow.python.estimator import estimator; x = estimator.Estimator",
+        "from tensorflow.python.estimator.canned.dnn import DNNClassifier as x",
+        "from tensorflow.python.tpu import tpu_estimator; x = tpu_estimator.TPUEstimator",
+        "from tensorflow.contrib import tpu; x = tpu.TPUEstimator",
+        "from tensorflow.contrib.tpu import *; x = TPUEstimator",
+        "from tensorflow.contrib.tpu.python.tpu import tpu_estimator; x = tpu_estimator.TPUEstimator",
+        "from tensorflow.contrib.tpu.python.tpu.tpu_estimator import TPUEstimator as x",
+        "from tensorflow_estimator.python.estimator.tpu.tpu_estimator import TPUEstimator as x",
+    ],
+)
+def test_estimator_under_every_spelling(load, statement):
+    assert issubclass(load(statement).x, tpu_compat.Estimator.__base__)
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "import tensorflow.contrib.slim as slim; x = slim.batch_norm",
+        "from tensorflow.contrib.slim.nets import resnet_v2; x = resnet_v2.resnet_v2_50",
+        "from tensorflow.contrib.slim.python.slim.nets.vgg import vgg_16 as x",
+        "from tensorflow.contrib.framework.python.ops import arg_scope as x",
+        "from tensorflow.contrib.layers.python.layers import utils; x = utils.collect_named_outputs",
+        "from tensorflow.contrib.training.python.training import evaluation; x = evaluation.checkpoints_iterator",
+        "from tensorflow.contrib.tpu.python.ops import tpu_ops; x = tpu_ops.cross_replica_sum",
+        "from tensorflow.contrib import data; x = data.map_and_batch",
+        "from tensorflow.contrib import metrics; x = metrics.streaming_concat",
+        "from tensorflow.contrib.cluster_resolver import TPUClusterResolver as x",
+        "from tensorflow.train import AdamOptimizer as x",
+        "from tensorflow.keras.layers import Dense as x; assert 'tf_keras' in x.__module__",
+    ],
+)
+def test_other_import_spellings(load, statement):
+    assert callable(load(statement).x)
+
+
+def test_a_missing_contrib_name_says_what_to_use(load):
+    with pytest.raises(AttributeError, match=r"tf.contrib.distributions is not.*tensorflow_probability"):
+        load("import tensorflow as tf\ntf.contrib.distributions.Normal", "first")
+    with pytest.raises(ImportError, match=r"tf.contrib.gan is not.*tensorflow-gan"):
+        load("from tensorflow.contrib import gan", "second")
+
+
+def test_removed_modules_refuse_by_name():
+    tf = importlib.import_module("tensorflow.compat.v1")
+    with pytest.raises(tpu_compat.UnsupportedError, match="TPU embeddings"):
+        importlib.import_module("tensorflow.python.tpu.tpu_embedding").AdamParameters(0.1)
+    with pytest.raises(tpu_compat.UnsupportedError, match="experimental_distribute"):
+        tf.estimator.RunConfig(experimental_distribute=object())

@@ -1,0 +1,211 @@
+"""Runs the reference on Google's Estimator and reports each step to a sink.
+
+The sink is a recording's Writer, or the comparison itself. It is handed these messages:
+
+    start     the TensorFlow version
+    phase     train, eval or infer begins: facts about the graph, and its variables' values
+    step      what each replica saw and computed, and in training the variables afterwards
+    result    an evaluation's metrics
+    skipped   a phase that the model does not accept, and why
+    end
+
+This module also runs on Python 3.7 with TF 1.15, and needs only TensorFlow and NumPy there.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import json
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from tpu_compat import internals, scopes
+from tpu_compat.errors import ComparisonError
+from tpu_compat.graph import anatomy, walk
+from tpu_compat.graph.gradients import noting_gradients
+from tpu_compat.graph.ordering import order_accesses
+from tpu_compat.parity import conditions, curves, probes
+
+MODES = ("train", "eval", "infer")
+_CLOSING_BATCHES = 2
+Sink = Callable[..., None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    mode: str = "train"  # the first phase; those after it follow
+    steps: int = 20
+    checkpoint: str | None = None
+    start_step: int | None = None
+    planned_steps: int | None = None  # where the whole run would end
+    added_steps: int | None = None  # or how many steps it would add
+    hooks: Sequence[Any] = ()
+
+
+class _SinkFailed(BaseException):
+    """Carries the sink's error past Estimator's handlers, which would retry or swallow it."""
+
+
+def record(estimator: Any, input_fn: Any, plan: Plan, sink: Sink) -> None:
+    def send(kind: str, **content: Any) -> None:
+        try:
+            sink({"kind": kind, **content})
+        except Exception as error:
+            raise _SinkFailed from error
+
+    try:
+        with tempfile.TemporaryDirectory() as scratch, conditions.redirected(estimator, scratch):
+            with conditions.unshuffled() as shuffles:
+                _record_phases(_Reference(estimator, input_fn, plan, send, shuffles))
+    except _SinkFailed as failure:
+        raise failure.__cause__ or failure from None
+
+
+def _record_phases(reference: _Reference) -> None:
+    plan = reference.plan
+    reference.send("start", tensorflow=tf.__version__)
+    if plan.checkpoint:
+        with open(os.path.join(reference.estimator.model_dir, "checkpoint"), "w") as file:
+            prefix = plan.checkpoint if "://" in plan.checkpoint else os.path.abspath(plan.checkpoint)
+            quoted = json.dumps(prefix, ensure_ascii=False)
+            file.buffer.write(f"model_checkpoint_path: {quoted}\n".encode())
+    for mode in MODES[MODES.index(plan.mode) :]:
+        try:
+            reference.run(mode, plan.steps if mode == plan.mode else _CLOSING_BATCHES)
+        except Exception as error:
+            if mode == plan.mode:
+                raise
+            reference.send("skipped", mode=mode, why=conditions.brief(error))
+    reference.send("end")
+
+
+class _Reference(tf.train.SessionRunHook):
+    def __init__(self, estimator: Any, input_fn: Any, plan: Plan, send: Sink, shuffles: Any) -> None:
+        self.estimator, self.input_fn, self.plan, self.send = estimator, input_fn, plan, send
+        self._shuffles = shuffles
+        self._prediction = conditions.predict_graph(estimator, input_fn)
+        self._boundary: list[str] = []
+
+    def run(self, mode: str, steps: int) -> None:
+        self._mode, self._left, self._tap = mode, steps, None
+        self._shuffles.clear()
+        hooks = [*conditions.steering(self.plan.hooks if mode == self.plan.mode else ()), self]
+        with self._probing():
+            if mode == "train":
+                # A step limit is required on a TPU. This hook is what ends the run.
+                self.estimator.train(self.input_fn, hooks=hooks, max_steps=2**62)
+            elif mode == "eval":
+                metrics = self.estimator.evaluate(self.input_fn, steps=steps, hooks=hooks)
+                self.send("result", metrics=metrics)
+            else:
+                batches = self.estimator.predict(self.input_fn, None, hooks, None, False)
+                for _ in itertools.islice(batches, steps + 1):
+                    pass
+
+    @contextlib.contextmanager
+    def _probing(self) -> Iterator[None]:
+        """See the model_fn's call: on a TPU, inside the replicated code."""
+        on_tpu = conditions.runs_on_tpu(self.estimator, self._mode)
+        owner = internals.tpu_estimator._ModelFnWrapper if on_tpu else type(self.estimator)
+        call_model_fn = owner._call_model_fn
+        pending = [True]
+
+        def probed(caller: Any, features: Any, labels: Any, *args: Any, **kwargs: Any) -> Any:
+            if not pending:  # the candidate's turn, or a model_fn that calls another
+                return call_model_fn(caller, features, labels, *args, **kwargs)
+            pending.clear()
+            inputs = anatomy.input_leaves(features, labels)
+            seen = tf.nest.map_structure(lambda leaf: leaf, features)
+            with noting_gradients() as calls:
+                spec = call_model_fn(caller, features, labels, *args, **kwargs)
+            self._find_probes(spec, seen, inputs, calls)
+            if on_tpu:
+                from tpu_compat.legacy.stand_in import taps
+
+                self._tap = taps.Tap(self._probes.fetches)
+            return conditions.without_side_effects(spec)
+
+        with scopes.replaced(owner, "_call_model_fn", probed):
+            yield
+
+    def _find_probes(self, spec: Any, features: Any, inputs: Any, calls: Any) -> None:
+        if self._mode == "train":
+            roots = walk.elements([spec.loss, spec.train_op])
+            order_accesses(roots)
+            self._probes = probes.find(inputs, roots, spec.loss, calls, self._prediction)
+            self._boundary = self._probes.boundary
+        elif self._mode == "eval":
+            metrics = getattr(spec, "eval_metric_ops", None) or getattr(spec, "eval_metrics", None)
+            self._probes = probes.find(inputs, walk.elements([spec.loss, metrics]))
+        else:
+            found = probes.Prediction.of(spec.predictions, features)
+            self._probes = probes.find(found.inputs, list(found.outputs.values()))
+            inner = {t.name: t for op in found.lineage.order for t in op.outputs}
+            ends = {name[:-2]: inner[name] for name in self._boundary if name in inner}
+            self._probes.fetches.update(tail=found.outputs, outputs=ends)
+        self._probes.facts["random_input"] = conditions.input_is_random(inputs)
+
+    def begin(self) -> None:
+        graph = tf.get_default_graph()
+        self._variables = probes.variables_of(graph)
+        self._described = probes.describe_variables(graph)
+        self._rate = getattr(graph, "_tpu_compat_rate", None)
+        self._started = False
+        if self._mode == "train":
+            # Not the user's Saver, which would prune the user's checkpoints.
+            named = getattr(graph, "_tpu_compat_variables", None)
+            self._saver = tf.train.Saver(named, name="parity_save")
+
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        if self._started:
+            raise ComparisonError("The reference restarted after a transient error. Run again.")
+        self._started = True
+        step = tf.train.get_global_step()
+        facts = dict(self._probes.facts, shuffles=len(self._shuffles), variables=self._described)
+        if self._mode == "train":
+            if self.plan.start_step is not None:
+                conditions.jump_to(session, self._variables, self.plan.start_step)
+            facts["rate"] = self._rate_curve(session, step)
+        facts["first_step"] = int(session.run(step))
+        self.send("phase", mode=self._mode, facts=facts, variables=session.run(self._variables))
+
+    def before_run(self, run_context: Any) -> Any:
+        return None if self._tap else tf.train.SessionRunArgs(self._probes.fetches)
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        if self._tap is None:
+            steps = [[run_values.results]]
+        else:
+            steps = self._tap.collect(self._left if self._mode == "eval" else 1)
+        for replicas in steps[: self._left]:
+            values = run_context.session.run(self._variables) if self._mode == "train" else {}
+            self.send("step", replicas=replicas, variables=values)
+        self._left = max(self._left - len(steps), 0)
+        if not self._left and (self._mode == "train" or self._tap is None):
+            run_context.request_stop()
+
+    def end(self, session: Any) -> None:
+        if self._mode == "train":
+            path = os.path.join(self.estimator.model_dir, "final")
+            self._saver.save(session, path, write_meta_graph=False)
+
+    def _rate_curve(self, session: Any, step: Any) -> Any:
+        rate = self._probes.rate if self._rate is None else self._rate
+        if rate is None or rate.graph is not session.graph:
+            return None
+        first = int(session.run(step))
+        last = self.plan.planned_steps or first + (self.plan.added_steps or conditions.LONG_RUN)
+
+        def rate_at(value: int) -> float:
+            conditions.assign(session, step, value)
+            return float(session.run(rate))
+
+        curve = curves.sample(rate_at, first, max(last - 1, first + self.plan.steps))
+        conditions.assign(session, step, first)
+        return curve

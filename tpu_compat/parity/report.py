@@ -1,0 +1,98 @@
+"""The result of a comparison."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from typing import Any
+
+STAGES = (
+    "inputs",
+    "variables",
+    "forward",
+    "loss",
+    "gradients",
+    "update",
+    "state",
+    "metrics",
+    "predictions",
+)
+NO_PATTERN = "no known pattern"
+FORMAT_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Difference:
+    step: int  # 0 is the first step of the comparison
+    stage: str
+    name: str
+    detail: str  # the reference's value against the candidate's
+    cause: str = NO_PATTERN
+    global_step: int = 0
+
+
+@dataclasses.dataclass
+class Stage:
+    compared: int = 0
+    different: int = 0
+    largest: float = 0.0
+
+
+@dataclasses.dataclass
+class Report:
+    """`ok` says whether the trainings are the same; `first_difference` says where they part."""
+
+    reference: str = "legacy"
+    candidate: str = "modern"
+    steps: int = 0
+    first_step: int = 0
+    replicas: int = 1
+    first_difference: Difference | None = None
+    stages: dict[str, Stage] = dataclasses.field(
+        default_factory=lambda: {name: Stage() for name in STAGES}
+    )
+    # The reference's variable for each of the candidate's, and how the two were matched.
+    pairing: list[dict[str, str]] = dataclasses.field(default_factory=list)
+    not_compared: list[str] = dataclasses.field(default_factory=list)
+    # Loss by step: "reference", "candidate", and the candidate "free_running" on its own weights.
+    losses: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+    # The largest weight difference of the free-running candidate. It is reported, never judged.
+    drift: list[float] = dataclasses.field(default_factory=list)
+    rates: dict[str, list[list[float]]] = dataclasses.field(default_factory=dict)
+    # For each variable and step: the error as a multiple of the tolerance.
+    errors: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+
+    @property
+    def ok(self) -> bool:
+        return self.first_difference is None and any(s.compared for s in self.stages.values())
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        return self.summary()
+
+    def summary(self) -> str:
+        """The terminal report, as plain text."""
+        from tpu_compat.parity import terminal
+
+        return terminal.as_text(self)
+
+    def to_json(self) -> str:
+        content = {"format_version": FORMAT_VERSION, "ok": self.ok, **dataclasses.asdict(self)}
+        return json.dumps(_finite(content), indent=1, allow_nan=False)
+
+    def to_html(self) -> str:
+        from tpu_compat.parity import page
+
+        return page.render(self)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,246 @@
+"""Judges each training step from the same state, stage by stage."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tpu_compat.parity import causes, curves
+from tpu_compat.parity.candidate import Candidate, dense
+from tpu_compat.parity.ledger import Ledger
+from tpu_compat.parity.phase import Phase, Replicas
+from tpu_compat.parity.tolerance import Gap, measure, peak
+
+
+class TrainingPhase(Phase):
+    """Runs the candidate twice: once reset to the reference's state at each step, once free."""
+
+    def __init__(
+        self, ledger: Ledger, message: Mapping[str, Any], make: Callable[[], Candidate], *rest: Any
+    ) -> None:
+        super().__init__(ledger, message, make, *rest)
+        self._free = make()
+        self._before = message["variables"]
+        self._free.load(self.translate(self._before))
+        self._coarsest = self.facts.get("coarsest", "")
+        report = ledger.report
+        report.first_step = self.facts["first_step"]
+        report.losses = {"reference": [], "candidate": [], "free_running": []}
+
+    def step(self, message: Mapping[str, Any]) -> None:
+        replicas, after = message["replicas"], message["variables"]
+        ledger = self.ledger
+        ledger.step, ledger.global_step = self.steps, int(self._before["global_step"])
+        self.candidate.load(self.translate(self._before))
+        own = self.own_inputs(replicas)
+        if own is None:
+            return
+        again = self._free.next_inputs()
+        repeatable = all(np.array_equal(own[0][path], again[0][path]) for path in own[0])
+        self.judge_inputs(replicas, own, repeatable)
+        free_loss = self._free.step([self.given(replica) for replica in replicas])[0]["loss"]
+        # With the reference's gradients in the update, an optimizer that magnifies round-off
+        # (Adam, on a gradient that is zero in exact arithmetic) raises no false alarm.
+        given = [dict(self.given(each), gradients=self._gradients_for(each)) for each in replicas]
+        results = self.candidate.step(given)
+        self.check_draws(replicas[0], results[0])
+        step = _Step(replicas, results, given, after, {n: self.candidate.read(n) for n in self.variables.pairs})
+        if self.draws_pair:
+            self._judge_forward(step)
+            self._judge_loss(step)
+            self._judge_gradients(step)
+        self._judge_variables_after(step)
+        self._note_progress(step, float(np.reshape(free_loss, ())))
+        self._before = after
+        self.steps += 1
+
+    def judge_schedule(self) -> None:
+        """Compare the learning rates over the whole planned run."""
+        ledger, curve = self.ledger, self.facts["rate"]
+        first = self.facts["first_step"]
+        if not curve or self.candidate.rate(first) is None:
+            ledger.skip("the learning rate after these steps: one side's schedule could not be read")
+            return
+        rate: Any = functools.cache(self.candidate.rate)
+        parting = curves.first_parting(curve, rate)
+        theirs = curves.sample(rate, first, int(curve[-1][0])) if parting else curve
+        ledger.report.rates = {"reference": curve, "candidate": theirs}
+        if parting is None:
+            ledger.enter("update", "learning_rate", Gap(0, 0))
+        elif parting[0] >= int(self._before["global_step"]) or ledger.report.stages["update"].different:
+            ledger.step, ledger.global_step = parting[0] - first, parting[0]
+            detail = f"{parting[1]:.6g} against {parting[2]:.6g}"
+            ledger.fail("update", "learning_rate", detail, causes.of_rates(parting[0], parting[1:]))
+        else:
+            ledger.skip("the learning rate after these steps: the two optimizers define it differently")
+        ledger.step, ledger.global_step = max(self.steps - 1, 0), int(self._before["global_step"])
+
+    def close(self) -> None:
+        super().close()
+        self._free.close()
+
+    def _gradients_for(self, replica: Mapping[str, Any]) -> dict[str, Any]:
+        found = replica["gradients"]
+        return {
+            theirs + again: found[ours + again]
+            for theirs, ours in self.variables.pairs.items()
+            for again in ("", " (again)")
+            if ours + again in found
+        }
+
+    def _judge_forward(self, step: _Step) -> None:
+        def explain(replica: int) -> Any:
+            counts = [len(side[replica]["draws"]) for side in (step.reference, step.candidate)]
+            found = None
+            with contextlib.suppress(tf.errors.OpError):
+                self.candidate.load(self.translate(self._before))
+                prints = self.candidate.fingerprints(step.given[replica])
+                found = causes.first_layer(self.facts["layers"], step.reference[replica]["layers"], prints)
+            if counts[0] == counts[1]:
+                return found
+            cause = f"dropout or noise: the reference makes {counts[0]} random draws and the candidate {counts[1]}"
+            return (found[0], f"{cause}; {found[1]}") if found else cause
+
+        for index, (ours, theirs) in enumerate(zip(step.reference, step.candidate)):
+            self.judge_outputs("forward", ours, theirs, functools.partial(explain, index))
+
+    def _judge_loss(self, step: _Step) -> None:
+        ours, theirs = (
+            {key: np.mean([each[key] for each in side]) for key in ("loss", "penalty")}
+            for side in (step.reference, step.candidate)
+        )
+        gap = measure(ours["loss"], theirs["loss"], coarsest=self._coarsest)
+        if gap.ok and not self._coarsest and (ours["penalty"] or theirs["penalty"]):
+            # A small regulariser hides inside the tolerance of the whole loss.
+            shift = theirs["loss"] - ours["loss"]
+            if abs(shift) > 4e-6 * abs(ours["loss"]) and causes.of_loss(ours, theirs, {}):
+                gap = dataclasses.replace(gap, excess=np.inf)
+        self.ledger.enter("loss", "loss", gap, lambda: causes.of_loss(ours, theirs, self._sizes(step)))
+
+    def _judge_gradients(self, step: _Step) -> None:
+        """The sums over the replicas, before any clipping."""
+        if not step.reference[0]["gradients"] or not step.candidate[0]["gradients"]:
+            self.ledger.skip("gradients: the train_op is not built on one tf.gradients call")
+            return
+        names = {t + again: o + again for t, o in self.variables.pairing.pairs.items() for again in ("", " (again)")}
+        pairs = {}
+        for theirs, ours in names.items():
+            if ours in step.reference[0]["gradients"] or theirs in step.candidate[0]["gradients"]:
+                like = self._before[ours.split(" ")[0]]
+                pairs[ours] = _total(step.reference, ours, like), _total(step.candidate, theirs, like)
+        top = max((peak(ours) for ours, _ in pairs.values()), default=0.0)
+
+        def explain(name: str) -> str | None:
+            found = causes.of_gradients(pairs, name, self._sizes(step))
+            clipping = self._clipping(step) if len(step.reference) > 1 else None
+            return "; and ".join(filter(None, [found, clipping])) or None
+
+        for name, (ours, theirs) in pairs.items():
+            gap = measure(ours, theirs, stage_peak=top, coarsest=self._coarsest)
+            self.ledger.enter("gradients", name, gap, functools.partial(explain, name))
+
+    def _judge_variables_after(self, step: _Step) -> None:
+        variables, ledger = self.variables, self.ledger
+        changes = {
+            ours: causes.Change(self._before[ours], step.after[ours], step.theirs_after[theirs])
+            for theirs, ours in variables.pairs.items()
+        }
+        exact = bool(step.reference[0]["gradients"] and step.candidate[0]["gradients"])
+        # Unless the gradients were handed over, their round-off reaches the weights and slots.
+        groups = {name: variables.group_of(name) for name in changes}
+        peaks: dict[str, float] = {}
+        for name, change in changes.items():
+            if (groups[name] == "state" or not exact) and change.is_numeric():
+                moved = peak(change.reference - change.before)
+                peaks[groups[name]] = max(moved, peaks.get(groups[name], 0.0))
+        gaps = {}
+        for name, change in changes.items():
+            if self.draws_pair or (exact and groups[name] != "state"):
+                rounded = (peaks[groups[name]], self._coarsest) if groups[name] in peaks else ()
+                gaps[name] = measure(change.reference, change.candidate, change.before, *rounded)
+                ledger.report.errors.setdefault(name, []).append(gaps[name].excess)
+        for name, gap in gaps.items():
+            if groups[name] == "state":
+                ledger.enter("state", name, gap, functools.partial(causes.of_state, name, changes[name]))
+            else:
+                ledger.enter("update", name, gap, functools.partial(self._explain_update, step, changes, gaps, name))
+        for name in variables.unpaired_slots():
+            slot = variables.reference.slots[name][1]
+            if slot in self.candidate.facts.get("needless_slots", ()):
+                ledger.skip(f"the {slot} slots: the candidate's optimizer has no use for them")
+            else:
+                cause = f"another optimizer: the candidate keeps no {slot} slots"
+                ledger.fail("update", name, "the candidate has no such slot", cause)
+
+    def _explain_update(self, step: _Step, changes: Any, gaps: Any, name: str) -> str | None:
+        inventory, at = self.variables.reference, self.ledger.global_step
+        lacking = self.variables.unpaired_slots()
+        if kinds := {inventory.slots[n][1] for n in lacking} - {*self.candidate.facts.get("needless_slots", ())}:
+            return f"another optimizer: the candidate keeps no {', '.join(sorted(kinds))} slots"
+        curve = self.facts["rate"]
+        rates = (float(np.interp(at, *np.transpose(curve))) if curve else None, self.candidate.rate(at))
+        if found := causes.of_rates(at, rates) or self._clipping(step):
+            return found
+        if curve and (found := causes.of_momentum(at, curve, {*(s for _, s in inventory.slots.values())}, self.candidate.facts)):
+            return found
+        if name not in inventory.trainable:
+            return None
+        moments = [n for n, (_, slot) in inventory.slots.items() if n in gaps and slot not in ("RMSProp_1", "RMSProp_2", "Adadelta_1")]
+        if not all(gaps[n].ok for n in moments):
+            return None
+        weights = {n: change for n, change in changes.items() if n in inventory.trainable}
+        drivers = [changes[n].reference for n in moments if inventory.slots[n][0] == name][:1]
+        if drivers and name in step.reference[0]["gradients"]:
+            drivers.append(_total(step.reference, name, self._before[name]))
+        return causes.of_weights(at, weights, {name: drivers}, name)
+
+    def _clipping(self, step: _Step) -> str | None:
+        after_sum = [facts.get("clips_after_sum", False) for facts in (self.facts, self.candidate.facts)]
+        return causes.of_clipping(step.reference, step.candidate, after_sum)
+
+    def _sizes(self, step: _Step) -> dict[str, int]:
+        first = step.reference[0]
+        shapes = [np.shape(v) for v in [*first["outputs"].values(), *first["inputs"].values()]]
+        shape = next((shape for shape in shapes if shape), (1,))
+        replicas = len(step.reference)
+        return {
+            f"the replica count ({replicas}): a sum against a mean over replicas": replicas,
+            f"a sum against a mean over the batch of {shape[0]}": shape[0],
+            f"a sum against a mean over the global batch of {shape[0] * replicas}": shape[0] * replicas,
+            f"a sum against a mean over the {shape[-1]} outputs": shape[-1],
+            "a sum against a mean over all elements": int(np.prod(shape)),
+            "a sum against a mean over all positions": int(np.prod(shape[:-1])),
+            "L2's half: tf.nn.l2_loss halves the sum of squares": 2,
+        }
+
+    def _note_progress(self, step: _Step, free_loss: float) -> None:
+        report = self.ledger.report
+        report.steps, report.replicas = self.steps + 1, len(step.reference)
+        for key, side in (("reference", step.reference), ("candidate", step.candidate)):
+            report.losses[key].append(float(np.reshape(side[0]["loss"], ())))
+        report.losses["free_running"].append(free_loss)
+        weights = self.variables.pairing.pairs.items()
+        gaps = (measure(step.after[ours], self._free.read(theirs)).largest for theirs, ours in weights)
+        report.drift.append(max(gaps, default=0.0))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Step:
+    reference: Replicas
+    candidate: Replicas
+    given: Replicas
+    after: Mapping[str, Any]
+    theirs_after: Mapping[str, Any]
+
+
+def _total(replicas: Replicas, name: str, like: np.ndarray) -> np.ndarray:
+    if name not in replicas[0]["gradients"]:
+        return np.zeros_like(like)
+    parts = [dense(replica["gradients"][name], np.shape(like)) for replica in replicas]
+    return functools.reduce(np.add, parts)
