@@ -1,7 +1,7 @@
 """An ordinary TF 1.15 TPUEstimator script. It knows nothing of tpu_compat.
 
-    tpu-compat run --backend modern examples/quickstart.py --model_dir /tmp/quickstart
-    tpu-compat parity examples/quickstart.py
+tpu-compat run --backend modern examples/quickstart.py --model_dir /tmp/quickstart
+tpu-compat parity examples/quickstart.py
 """
 
 from __future__ import annotations

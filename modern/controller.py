@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import tensorflow as tf
@@ -114,3 +115,11 @@ def drive(run: Run, services: Sequence[Service], pace: Pace) -> bool:
     for service in services:
         service.end(step)
     return ended
+
+
+@contextlib.contextmanager
+def closing(services: Sequence[Service]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for service in services:
+            stack.callback(service.close)
+        yield

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -52,7 +51,7 @@ class DatasetFeed:
 
     @functools.cached_property
     def iterator(self) -> Any:
-        with tf.init_scope(), scopes.eager(), _tf2_iterators():
+        with tf.init_scope(), scopes.eager(), scopes.tf2_behavior():
             return iter(self._distribute())
 
     def next(self) -> Any:
@@ -79,15 +78,3 @@ def dataset_from_variant(variant: Any, tensors: Sequence[Any]) -> Any:
     """A Dataset whose elements are flat tuples that can stand in for `tensors`."""
     specs = tuple(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors)
     return internals.dataset_ops._VariantDataset(variant, specs)
-
-
-@contextlib.contextmanager
-def _tf2_iterators() -> Any:
-    """After disable_v2_behavior(), strategies would hand out iterators made for a Session."""
-    was_enabled = internals.tf2.enabled()
-    internals.tf2.enable()
-    try:
-        yield
-    finally:
-        if not was_enabled:
-            internals.tf2.disable()

@@ -14,7 +14,7 @@ from tpu_compat.checkpoints import state
 from tpu_compat.graph.captured import CapturedGraph
 from tpu_compat.modern import hooks as hook_services
 from tpu_compat.modern import services, strategies
-from tpu_compat.modern.controller import Call, Pace, Service, drive
+from tpu_compat.modern.controller import Call, Pace, Service, closing, drive
 from tpu_compat.modern.graph_run import GraphRun
 from tpu_compat.modern.training import Schedule, training_services
 
@@ -135,7 +135,7 @@ def predict_batch(run: GraphRun, call: Call, batch: Any = None) -> Any:
 
 @contextlib.contextmanager
 def _opened(run: GraphRun, all_services: Sequence[Service], checkpoint: str | None) -> Any:
-    with contextlib.closing(run), hook_services.closing(all_services):
+    with contextlib.closing(run), closing(all_services):
         for service in all_services:
             service.begin()
         run.open(checkpoint)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from tpu_compat import scopes
+from tpu_compat import log, scopes
 from tpu_compat.checkpoints import state
 from tpu_compat.errors import UnsupportedError
 from tpu_compat.graph import walk
@@ -19,6 +20,7 @@ from tpu_compat.modern import feeding, strategies
 from tpu_compat.modern.controller import Call
 from tpu_compat.modern.graph_step import GraphStep
 from tpu_compat.modern.loop import Loop
+from tpu_compat.modern.randomness import hidden_streams
 from tpu_compat.modern.runtime import GraphRuntime
 from tpu_compat.modern.session import GraphSession
 
@@ -42,6 +44,9 @@ class GraphRun:
         self._input_names = {tensor.name for tensor in captured.inputs.tensors}
         self._single_steps: dict[Any, Any] = {}
         self._plans: dict[Any, Any] = {}
+        self._one_trace = hidden_streams(self.step.order)
+        self._kept: dict[str, Any] = {}
+        self._fetch_sets: set[tuple[str, ...]] = set()
 
     def open(self, checkpoint: str | None) -> None:
         """Restore or initialise in the order of TF1's SessionManager, and start the input."""
@@ -107,6 +112,10 @@ class GraphRun:
         def compute(extras: Sequence[Any], feeds: Mapping[str, Any]) -> list[Tensor]:
             early, late = self._plan(extras, feeds)
             values = self._named(early, self.runtime.run(early, feeds) if early else [])
+            if self._one_trace:
+                late = self._with_earlier_fetches(late)
+                if late:
+                    call.single()
             alone = bool(late or feeds)
             if call.count > alone:
                 outcome = self.loop.run(call.count - alone, call.stop_at)
@@ -190,6 +199,27 @@ class GraphRun:
             return self.loop.take_step(step, batch, index, per_replica)
 
         return tf.function(single_step, autograph=False, reduce_retracing=True)
+
+    def _with_earlier_fetches(self, late: list[Any]) -> list[Any]:
+        """Keep fetching what was fetched once, so that the step is not traced a second time.
+
+        A seeded op inside a loop keeps its stream in its kernel, and each trace has its own.
+        """
+        in_step = set(self.step.order)
+        for extra in late:
+            if extra.name not in self._kept:
+                order = walk.ancestors([extra], self._input_names, in_step)
+                if not any(map(_has_effect, order)):
+                    self._kept[extra.name] = extra
+        wanted = [*self._kept.values(), *(e for e in late if e.name not in self._kept)]
+        self._fetch_sets.add(tuple(extra.name for extra in wanted))
+        if len(self._fetch_sets) > 1:
+            log.once(
+                f"a hook fetches something new in mid-run, so the seeded draws of {self._one_trace[0].name} "
+                "start again, and from here on differ from the legacy backend's.",
+                logging.WARNING,
+            )
+        return wanted
 
     def _plan(self, extras: Sequence[Any], feeds: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:
         """Split fetches into those that only read variables, and those that need the step."""

@@ -31,7 +31,9 @@ class GraphStep:
         )
         self.order = walk.ancestors(self.roots, {t.name for t in captured.inputs.tensors})
         self.calls = gradients.used_by(captured.gradient_calls, self.order)
-        cut = [part for call in self.calls for g in call.gradients for part in gradients.parts(g)[:2]]
+        cut = [
+            part for call in self.calls for g in call.gradients for part in gradients.parts(g)[:2]
+        ]
         self._cut = {part.name: part for part in cut}
         self._writes = {op for op in self.order if any(w for _, w in walk.accesses(op))}
         collectives.refuse_unsupported(self.order, runtime.strategy)
@@ -92,7 +94,10 @@ class GraphStep:
 
         def backward(*upstream: Tensor) -> list[Any]:
             replay.values.update((seed.name, value) for seed, value in zip(call.seeds, upstream))
-            return [_assemble(replay(gradients.parts(gradient))) for gradient in call.gradients]
+            return [
+                gradients.from_parts(replay(gradients.parts(gradient)))
+                for gradient in call.gradients
+            ]
 
         handles = replay(variable.handle for variable in call.variables)
         with tf.GradientTape(watch_accessed_variables=False) as tape:
@@ -103,12 +108,7 @@ class GraphStep:
         for source, found in zip(call.gradients, tape.gradient(objectives, handles)):
             if self._averaged:
                 found = self._combine(found)
-            if not isinstance(source, tf.IndexedSlices):
-                found = tf.convert_to_tensor(found)
-            elif not isinstance(found, tf.IndexedSlices):
-                found = tf.IndexedSlices(found, tf.range(tf.shape(found, source.indices.dtype)[0]))
-            for part, value in zip(gradients.parts(source)[:2], gradients.parts(found)):
-                replay.values[part.name] = value
+            replay.values.update(gradients.standing_in(source, found))
 
     def _combine(self, value: Any) -> Any:
         """Estimator's rule under a strategy: the mean, unless tf.losses was told to sum."""
@@ -131,7 +131,3 @@ class GraphStep:
                 logging.WARNING,
             )
         return [self._runtime.variables[op] for op in found if op in self._runtime.variables]
-
-
-def _assemble(parts: list[Tensor]) -> Any:
-    return parts[0] if len(parts) == 1 else tf.IndexedSlices(*parts)

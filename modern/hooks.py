@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -30,7 +29,8 @@ class Hook(Service):
         self._run = run
         self._context: Any = None
         self._watches_steps = any(
-            getattr(getattr(hook, name), "__func__", None) is not getattr(train.SessionRunHook, name)
+            getattr(getattr(hook, name), "__func__", None)
+            is not getattr(train.SessionRunHook, name)
             for name in ("before_run", "after_run")
         )
 
@@ -82,11 +82,3 @@ class Hook(Service):
 
 def wrap(hooks: Sequence[Any], run: GraphRun) -> list[Service]:
     return [Hook(hook, run) for hook in hooks]
-
-
-@contextlib.contextmanager
-def closing(services: Sequence[Service]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for service in services:
-            stack.callback(service.close)
-        yield

@@ -55,15 +55,18 @@ class Loop:
 
         Returns what `step` returned on each local replica.
         """
+        results = self.on_replicas(step, batch, *more)
+        if self.program.host_step:
+            self.program.host_step([result[1] for result in results], index)
+        return results
+
+    def on_replicas(self, step: Callable[..., Any], batch: Any, *more: Any) -> list[Any]:
         if self.jit:
             step = tf.function(step, jit_compile=True, autograph=False)
         # Without this, ops that ignore the batch would run even though the input has ended.
         with tf.control_dependencies(tf.nest.flatten(batch, expand_composites=True)):
             results = self.strategy.run(step, args=(batch, *more))
-        results = list(self.strategy.experimental_local_results(results))
-        if self.program.host_step:
-            self.program.host_step([result[1] for result in results], index)
-        return results
+        return list(self.strategy.experimental_local_results(results))
 
     def settle(self) -> None:
         """End a TPU loop: from here on, all replicas hold replica 0's variables."""

@@ -12,7 +12,6 @@ from typing import Any
 import tensorflow as tf
 
 from tpu_compat.graph import walk
-from tpu_compat.graph.replay import copy_op
 from tpu_compat.graph.walk import Op, Tensor
 
 _PHILOX = 1
@@ -50,10 +49,6 @@ class Streams:
             for op in order
             if op.type in _STATELESS and is_seeded(op.node_def)
         }
-        self._shared: dict[Op, Any] = dict.fromkeys(hidden_streams(order))
-
-    def __contains__(self, op: Op) -> bool:
-        return op in self.states or op in self._shared
 
     def draw(self, op: Op, inputs: list[Tensor], state: Tensor, replica: Any) -> list[Tensor]:
         shape = inputs[0]
@@ -70,14 +65,3 @@ class Streams:
         else:
             arguments.update(dtype=op.outputs[0].dtype)
         return [getattr(tf.raw_ops, _STATELESS[op.type])(**arguments)]
-
-    def call_shared(self, op: Op, inputs: list[Tensor]) -> list[Tensor]:
-        """Run `op` in a function that is never inlined, so that all callers share its kernel."""
-        if self._shared[op] is None:
-
-            @tf.function(autograph=False, experimental_attributes={"_noinline": True})
-            def shared_stream(*arguments: Tensor) -> list[Tensor]:
-                return list(copy_op(op, arguments).outputs)
-
-            self._shared[op] = shared_stream.get_concrete_function(*inputs)
-        return self._shared[op](*inputs)

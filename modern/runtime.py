@@ -114,9 +114,9 @@ class GraphRuntime:
             return [self.handle(op)]
         if op in self._streams.states:
             state = self._bind(self._streams.states[op], on_replica)
-            return self._streams.draw(op, inputs, state, strategies.replica_id() if on_replica else 0)
-        if op in self._streams and self.strategy.num_replicas_in_sync == 1:
-            return self._streams.call_shared(op, inputs)
+            return self._streams.draw(
+                op, inputs, state, strategies.replica_id() if on_replica else 0
+            )
         if on_replica and op.type in collectives.OPS:
             return collectives.rebuild(op, inputs, self.strategy)
         return None
@@ -165,4 +165,6 @@ def written(order: Iterable[Op]) -> list[Op]:
 
 def _makes_resource(op: Op) -> bool:
     outputs = op.outputs
-    return len(outputs) == 1 and outputs[0].dtype == tf.resource and "shared_name" in op.node_def.attr
+    return (
+        len(outputs) == 1 and outputs[0].dtype == tf.resource and "shared_name" in op.node_def.attr
+    )

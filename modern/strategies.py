@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tpu_compat import devices, scopes
+from tpu_compat.options import Options
 
 
 @functools.cache
@@ -21,6 +22,10 @@ def local(replicas: int = 1) -> Any:
         return tf.distribute.MirroredStrategy(
             names, tf.distribute.ReductionToOneDevice() if on_cpu else None
         )
+
+
+def choose(options: Options) -> Any:
+    return options.strategy or local(options.replicas or 1)
 
 
 def is_tpu(strategy: Any) -> bool:

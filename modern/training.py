@@ -79,7 +79,9 @@ def training_services(
         found += chief_hooks
         events = services.Events(schedule.model_dir)
         if schedule.log_step_count_steps:
-            found.append(services.StepRate(events, schedule.log_step_count_steps, schedule.batch_size))
+            found.append(
+                services.StepRate(events, schedule.log_step_count_steps, schedule.batch_size)
+            )
         if schedule.save_summary_steps:
             found.append(services.Summaries(events, schedule.save_summary_steps, summary_op))
 
@@ -89,4 +91,12 @@ def training_services(
         return save is not None
 
     progress = Progress(stop, schedule.batch_size)
-    return [*found, *hooks, stop, services.Watchdog(), progress, *spec_hooks, Signals(save_for_signal)]
+    return [
+        *found,
+        *hooks,
+        stop,
+        services.Watchdog(),
+        progress,
+        *spec_hooks,
+        Signals(save_for_signal),
+    ]

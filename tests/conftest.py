@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -12,7 +13,13 @@ tpu_compat.install()
 
 from tpu_compat import devices, log, options  # noqa: E402
 
+from tpu_compat.tf1 import era  # noqa: E402
+
 devices.reserve(8)
+era.restore_python_names()
+# Collecting garbage would otherwise walk all of TensorFlow's objects, again and again.
+gc.freeze()
+gc.set_threshold(50_000, 20, 100)
 
 
 @pytest.fixture(autouse=True)

@@ -119,7 +119,11 @@ def events(folder):
     for path in sorted(glob.glob(f"{folder}/events.*")):
         for event in tf.train.summary_iterator(path):
             for value in event.summary.value:
-                number = tf.make_ndarray(value.tensor) if value.HasField("tensor") else value.simple_value
+                number = (
+                    tf.make_ndarray(value.tensor)
+                    if value.HasField("tensor")
+                    else value.simple_value
+                )
                 found.setdefault(value.tag, []).append((event.step, number))
     return found
 

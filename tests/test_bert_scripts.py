@@ -38,16 +38,39 @@ def test_run_classifier_learns(task, tmp_path, backend):
 def test_run_pretraining(task, tmp_path):
     records, sizes = tmp_path / "corpus.tfrecord", ["--max_predictions_per_seq=4"]
     inputs = [f"--input_file={task / 'corpus.txt'}", f"--vocab_file={task / 'vocab.txt'}"]
-    command("run", "-m", "bert.create_pretraining_data", *inputs, f"--output_file={records}", "--max_seq_length=24", *sizes)
-    more = dict(do_train=True, do_eval=True, num_train_steps=5, num_warmup_steps=1, max_eval_steps=2)
-    command("run", "-m", "bert.run_pretraining", *flags(task, tmp_path, input_file=records, **more), *sizes)
+    command(
+        "run",
+        "-m",
+        "bert.create_pretraining_data",
+        *inputs,
+        f"--output_file={records}",
+        "--max_seq_length=24",
+        *sizes,
+    )
+    more = dict(
+        do_train=True, do_eval=True, num_train_steps=5, num_warmup_steps=1, max_eval_steps=2
+    )
+    command(
+        "run",
+        "-m",
+        "bert.run_pretraining",
+        *flags(task, tmp_path, input_file=records, **more),
+        *sizes,
+    )
     assert scores(tmp_path)["global_step"] == 5
 
 
 def test_run_squad(task, tmp_path):
     files = dict(train_file=task / "squad/train.json", predict_file=task / "squad/dev.json")
-    more = dict(do_train=True, do_predict=True, num_train_epochs=1, max_query_length=6, doc_stride=8)
-    command("run", "-m", "bert.run_squad", *flags(task, tmp_path, vocab_file=task / "vocab.txt", **files, **more))
+    more = dict(
+        do_train=True, do_predict=True, num_train_epochs=1, max_query_length=6, doc_stride=8
+    )
+    command(
+        "run",
+        "-m",
+        "bert.run_squad",
+        *flags(task, tmp_path, vocab_file=task / "vocab.txt", **files, **more),
+    )
     assert len(json.loads((tmp_path / "predictions.json").read_text())) == 4
 
 

@@ -98,14 +98,19 @@ def test_installed_copy_runs_beside_a_projects_own_legacy_module(tmp_path, sourc
             subprocess.run(["git", *words], cwd=checkout, check=True)
         origin = f"git+{checkout.as_uri()}"
     python("-m", "pip", "install", *offline, "--target", target, origin)
-    assert {path.name for path in target.iterdir() if "dist-info" not in path.name} == {"bin", "tpu_compat"}
+    assert {path.name for path in target.iterdir() if "dist-info" not in path.name} == {
+        "bin",
+        "tpu_compat",
+    }
     for name in ("legacy", "modern"):
         write(project / f"{name}.py", f"OWNER = 'own {name}'")
     lines = "import legacy, modern, tpu_compat.modern as m\nprint(legacy.OWNER, modern.OWNER, m.__file__)"
     write(project / "train.py", QUICKSTART.read_text() + lines)
     backend = "modern" if source == "wheel" else "legacy"
     words = ["run", "--backend", backend, "train.py", "--steps", 5]
-    done = python(target / "bin" / "tpu-compat", *words, cwd=project, env={"PYTHONPATH": str(target)})
+    done = python(
+        target / "bin" / "tpu-compat", *words, cwd=project, env={"PYTHONPATH": str(target)}
+    )
     assert "step 5: loss" in done.stdout
     assert f"own legacy own modern {target}" in done.stdout
 

@@ -83,12 +83,18 @@ def test_checkpoint_cadence_pruning_and_files(backend, tmp_path):
     parts = ("index", "meta", "data-00000-of-00001")
     kept = {f"model.ckpt-{step}.{part}" for step in (6, 7, 10, 11) for part in parts}
     assert names == {"checkpoint", "graph.pbtxt", *kept}
-    assert (tmp_path / "checkpoint").read_text().startswith('model_checkpoint_path: "model.ckpt-11"')
+    assert (
+        (tmp_path / "checkpoint").read_text().startswith('model_checkpoint_path: "model.ckpt-11"')
+    )
 
 
 def test_no_cadence_saves_nothing(backend, tmp_path):
     config = dict(save_checkpoints_steps=None, save_checkpoints_secs=None)
-    assert not estimator(regression(), tmp_path, backend, config).train(rows(), steps=2).latest_checkpoint()
+    assert (
+        not estimator(regression(), tmp_path, backend, config)
+        .train(rows(), steps=2)
+        .latest_checkpoint()
+    )
 
 
 @pytest.mark.parametrize("own_summary", [False, True])
@@ -117,7 +123,9 @@ def test_evaluate(backend, tmp_path):
     assert (scores["loss"].dtype, scores["global_step"].dtype) == (np.float32, np.int64)
     assert set(events(tmp_path / "eval_dev")) == {"loss", "mean", "checkpoint_path"}
     first = trainer.evaluate(rows(), steps=1, checkpoint_path=str(tmp_path / "model.ckpt-0"))
-    np.testing.assert_allclose([first["loss"], first["global_step"]], [np.mean(Y[:8] ** 2), 0], 1e-5)
+    np.testing.assert_allclose(
+        [first["loss"], first["global_step"]], [np.mean(Y[:8] ** 2), 0], 1e-5
+    )
     with pytest.raises(ValueError):
         trainer.evaluate(rows(), steps=1, checkpoint_path=str(tmp_path / "model.ckpt-77"))
 
@@ -157,7 +165,9 @@ def test_where_initial_values_come_from(backend, tmp_path):
 
     pretrained, warm = weights_of("pretrained", 1), weights_of("warm", 2)
     for name, source, start in (("a", pretrained, None), ("b", warm, warm.model_dir)):
-        estimator(regression(forward), tmp_path / name, backend, warm_start_from=start).train(rows(), steps=1)
+        estimator(regression(forward), tmp_path / name, backend, warm_start_from=start).train(
+            rows(), steps=1
+        )
         found = variables(tmp_path / name / "model.ckpt-0")
         np.testing.assert_array_equal(found["w"], source.get_variable_value("w"))
 
@@ -167,7 +177,9 @@ def test_init_fn_runs_only_when_nothing_is_restored(backend, tmp_path):
 
     def scaffold():
         w = tf.trainable_variables()[0]
-        return tf.train.Scaffold(init_fn=lambda _, session: calls.append(w.load([1, 1, 1], session)))
+        return tf.train.Scaffold(
+            init_fn=lambda _, session: calls.append(w.load([1, 1, 1], session))
+        )
 
     trainer = estimator(regression(scaffold=scaffold), tmp_path, backend)
     trainer.train(rows(), steps=1).train(rows(), steps=1)
@@ -204,7 +216,12 @@ def test_tpu_estimator_on_cpu(backend, tmp_path):
 
     config = tf.estimator.tpu.RunConfig(model_dir=str(tmp_path), log_step_count_steps=2)
     trainer = tpu_compat.TPUEstimator(
-        model_fn, config=config, use_tpu=False, train_batch_size=8, eval_batch_size=4, backend=backend
+        model_fn,
+        config=config,
+        use_tpu=False,
+        train_batch_size=8,
+        eval_batch_size=4,
+        backend=backend,
     )
     scores = trainer.train(rows(), steps=5).evaluate(rows(), steps=3)
     assert seen == [dict(batch_size=8, use_tpu=False), dict(batch_size=4, use_tpu=False)]

@@ -74,7 +74,9 @@ def test_a_module_without_evidence_follows_its_package(load):
 
 
 def test_api_overrides_the_evidence(load):
-    module = load(f"import tpu_compat\ntpu_compat.install(api='tf2')\n{DROPOUT}\nf = lambda: tf.log")
+    module = load(
+        f"import tpu_compat\ntpu_compat.install(api='tf2')\n{DROPOUT}\nf = lambda: tf.log"
+    )
     try:
         assert module.kept() < 0.2
     finally:
@@ -137,7 +139,9 @@ def test_other_import_spellings(load, statement):
 
 
 def test_a_missing_contrib_name_says_what_to_use(load):
-    with pytest.raises(AttributeError, match=r"tf.contrib.distributions is not.*tensorflow_probability"):
+    with pytest.raises(
+        AttributeError, match=r"tf.contrib.distributions is not.*tensorflow_probability"
+    ):
         load("import tensorflow as tf\ntf.contrib.distributions.Normal", "first")
     with pytest.raises(ImportError, match=r"tf.contrib.gan is not.*tensorflow-gan"):
         load("from tensorflow.contrib import gan", "second")

@@ -72,7 +72,9 @@ def test_modern_imports_nothing_from_legacy_or_estimator():
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import | ast.ImportFrom | ast.Attribute):
                 used = ast.unparse(node)
-                assert not re.search(r"tpu_compat\.(legacy|estimator)|\bestimator\b|_estimator", used), path
+                assert not re.search(
+                    r"tpu_compat\.(legacy|estimator)|\bestimator\b|_estimator", used
+                ), path
 
 
 def test_an_update_op_runs_once_a_step_and_a_forgotten_one_never():
@@ -101,7 +103,9 @@ def test_loss_and_update_see_one_dropout_mask(backend, tmp_path):
 
 
 def _looped_dropout(x):
-    return tf.while_loop(lambda i, _: i < 2, lambda i, x: (i + 1, tf.nn.dropout(x, rate=0.2)), (0, x))[1]
+    return tf.while_loop(
+        lambda i, _: i < 2, lambda i, x: (i + 1, tf.nn.dropout(x, rate=0.2)), (0, x)
+    )[1]
 
 
 @pytest.mark.parametrize(
@@ -174,7 +178,10 @@ def test_train_ops_without_one_gradient_call():
             return tf.train.AdamOptimizer(0.05).minimize(second)
 
     def no_gradient(loss):
-        return tf.group(tf.trainable_variables()[0].assign_add([1, 1, 1]), tf.train.get_global_step().assign_add(1))
+        return tf.group(
+            tf.trainable_variables()[0].assign_add([1, 1, 1]),
+            tf.train.get_global_step().assign_add(1),
+        )
 
     train_on_both(regression(train_op=in_sequence))
     np.testing.assert_array_equal(train_on_both(regression(train_op=no_gradient))["w"], [6, 6, 6])
@@ -185,7 +192,9 @@ def test_an_error_at_run_time_names_the_users_line(tmp_path):
         return tf.gather(tf.get_variable("table", [2]), tf.cast(x[:, 0] + 50, tf.int32))
 
     line = forward.__code__.co_firstlineno + 1
-    with pytest.raises(tf.errors.InvalidArgumentError, match=rf"(?s)not in \[0, 2\).*test_modern.py:{line}"):
+    with pytest.raises(
+        tf.errors.InvalidArgumentError, match=rf"(?s)not in \[0, 2\).*test_modern.py:{line}"
+    ):
         estimator(regression(forward), tmp_path, "modern").train(rows(), steps=1)
 
 

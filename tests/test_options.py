@@ -28,7 +28,9 @@ def test_a_wrong_backend_lists_the_valid_ones(monkeypatch, tmp_path):
         estimator(regression(), tmp_path, None)
 
 
-@pytest.mark.parametrize("bad", [dict(replicas=0), dict(replicas=1.5), dict(jit="yes"), dict(jit=1)])
+@pytest.mark.parametrize(
+    "bad", [dict(replicas=0), dict(replicas=1.5), dict(jit="yes"), dict(jit=1)]
+)
 def test_bad_values(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):
         Options(**bad)

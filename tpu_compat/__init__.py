@@ -15,6 +15,18 @@ _HOMES = {
     "define_flags": "options",
     "Estimator": "estimator.front",
     "TPUEstimator": "estimator.front",
+    "Task": "task.definition",
+    "Trainer": "task.trainer",
+    "to_keras": "adapter.convert",
+    "load_model": "adapter.convert",
+    "load_tf1_weights": "checkpoints.keras_weights",
+    "save_tf1_weights": "checkpoints.keras_weights",
+    "to_keras_optimizer": "adapter.optimizers",
+    "to_distributed_dataset": "adapter.datasets",
+    "to_keras_3_name": "adapter.model",
+    "from_keras_3_name": "adapter.model",
+    "compare": "parity.api",
+    "assert_parity": "parity.api",
     "UnsupportedError": "errors",
 }
 __all__ = sorted(_HOMES)

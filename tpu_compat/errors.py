@@ -33,6 +33,17 @@ class ConversionError(TpuCompatError, ValueError):
     """A model_fn or optimizer cannot be turned into its Keras counterpart."""
 
 
+class PairingError(ConversionError):
+    """A swapped-in model's weights are not those of the model_fn that it goes into."""
+
+    def __init__(self, name: str, detail: str, cause: str) -> None:
+        super().__init__(
+            f"The new model does not have the model_fn's variables. {name}: {detail} ({cause}). "
+            "Mend the model, or pass mapping= to replace()."
+        )
+        self.finding = name, detail, cause
+
+
 class ComparisonError(TpuCompatError, ValueError):
     """The two sides of a parity run could not be compared."""
 

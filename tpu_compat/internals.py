@@ -22,6 +22,7 @@ _MODULES = {
     "gradients_util": "tensorflow.python.ops.gradients_util",
     "graph_io": "tensorflow.python.framework.graph_io",
     "handle_data_util": "tensorflow.python.ops.handle_data_util",
+    "keras_3_state": "keras.src.backend.common.global_state",
     "keras_backend": "tf_keras.src.backend",
     "keras_versions": "tf_keras.src.utils.version_utils",
     "lookup_ops": "tensorflow.python.ops.lookup_ops",

@@ -1,8 +1,12 @@
-"""Context managers that switch TensorFlow's global modes for a moment."""
+"""Context managers that switch TensorFlow's global modes for a moment.
+
+This module also runs on Python 3.7 with TF 1.15, for the parity recorder.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,17 +24,37 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         setattr(owner, name, old)
 
 
-@contextlib.contextmanager
-def eager() -> Iterator[None]:
-    """Execute eagerly, even after disable_v2_behavior() or inside a TF1 graph.
+def eager() -> Any:
+    """Execute eagerly, even after disable_v2_behavior() or inside a TF1 graph."""
+    return contextlib.nullcontext() if internals.context.executing_eagerly() else detached()
 
-    The TF1 graph is hidden as well: a tf.function would inherit its seed, devices and collections.
+
+@contextlib.contextmanager
+def detached() -> Iterator[None]:
+    """Execute eagerly, and apart from the caller's graph and strategy scope.
+
+    A tf.function would otherwise inherit their seed, devices, collections and variable creators.
     """
-    if internals.context.executing_eagerly():
+    stack = internals.ops._default_graph_stack
+    with replaced(stack, "stack", [_neutral_graph()]), internals.context.eager_mode():
         yield
-        return
-    with replaced(internals.ops._default_graph_stack, "stack", []), internals.context.eager_mode():
+
+
+@functools.lru_cache(maxsize=None)  # noqa: UP033
+def _neutral_graph() -> Any:
+    return internals.ops.Graph()
+
+
+@contextlib.contextmanager
+def tf2_behavior() -> Iterator[None]:
+    """After disable_v2_behavior(), strategies and Keras would hand out their TF1 classes."""
+    was_enabled = internals.tf2.enabled()
+    internals.tf2.enable()
+    try:
         yield
+    finally:
+        if not was_enabled:
+            internals.tf2.disable()
 
 
 @contextlib.contextmanager

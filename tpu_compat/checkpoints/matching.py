@@ -99,7 +99,9 @@ def slot_owner(name: str, names: Any) -> tuple[str, str] | None:
     return None
 
 
-def _oriented(mapping: Mapping[str, str], sources: Shapes, targets: Shapes) -> list[tuple[str, str]]:
+def _oriented(
+    mapping: Mapping[str, str], sources: Shapes, targets: Shapes
+) -> list[tuple[str, str]]:
     def find(name: str, among: Shapes) -> str | None:
         name = name.removesuffix(":0")
         hits = [name] if name in among else [n for n in among if n.endswith("/" + name)]
@@ -138,7 +140,9 @@ def _by_name(sources: Shapes, targets: Shapes) -> list[tuple[str, str]]:
         words = _words(target)
         if _is_automatic(words):
             continue
-        fits = [s for s in by_tail[words[-2:]] if _words(s)[-len(words) :] == words[-len(_words(s)) :]]
+        fits = [
+            s for s in by_tail[words[-2:]] if _words(s)[-len(words) :] == words[-len(_words(s)) :]
+        ]
         fits = [target] if target in fits else fits
         if len(fits) == 1:
             found[target] = fits[0]

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 from google.protobuf import text_format
 
-from tpu_compat import internals
+from tpu_compat import internals, log, scopes
 from tpu_compat.errors import CheckpointError
 
 _PART = re.compile(r"\.(index|meta|data-\d+-of-\d+)$")
@@ -85,15 +86,42 @@ def locate(checkpoint: Any) -> str:
     )
 
 
+def to_restore(given: Any, model_dir: str) -> str | None:
+    """The checkpoint that evaluate or predict uses."""
+    found = locate(given) if given else latest(model_dir)
+    if found is None:
+        log.logger.warning(f"{model_dir} has no checkpoint, so initial values are used.")
+    return found
+
+
+def shapes(prefix: str) -> dict[str, list[int]]:
+    with _reading(prefix) as reader:
+        return reader.get_variable_to_shape_map()
+
+
+def read(prefix: str, names: Iterable[str]) -> dict[str, Any]:
+    with _reading(prefix) as reader:
+        names = list(names)
+        if missing := [name for name in names if not reader.has_tensor(name)]:
+            raise CheckpointError(f"{prefix} has no variable {missing[0]!r}.")
+        return {name: reader.get_tensor(name) for name in names}
+
+
+def write(prefix: str, values: Mapping[str, Any]) -> None:
+    with scopes.eager():
+        tf.raw_ops.SaveV2(
+            prefix=prefix,
+            tensor_names=list(values),
+            shape_and_slices=[""] * len(values),
+            tensors=[tf.convert_to_tensor(value) for value in values.values()],
+        )
+
+
 def global_step(prefix: str | None) -> int:
     """The step that a checkpoint holds; 0 for no checkpoint, or one without a step."""
-    if prefix is None:
+    if prefix is None or "global_step" not in shapes(prefix):
         return 0
-    try:
-        reader = tf.compat.v1.train.NewCheckpointReader(prefix)
-        return int(reader.get_tensor("global_step")) if reader.has_tensor("global_step") else 0
-    except (tf.errors.OpError, IndexError, RuntimeError) as error:
-        raise damaged(prefix, damage(prefix) or str(error)) from None
+    return int(read(prefix, ["global_step"])["global_step"])
 
 
 def exists(prefix: str) -> bool:
@@ -142,6 +170,14 @@ def damaged(prefix: str, problem: str) -> CheckpointError:
     else:
         way_on = "No other checkpoint beside it is whole: restore it from a copy."
     return CheckpointError(f"The checkpoint {prefix} is truncated or damaged ({problem}). {way_on}")
+
+
+@contextlib.contextmanager
+def _reading(prefix: str) -> Iterator[Any]:
+    try:
+        yield tf.compat.v1.train.NewCheckpointReader(prefix)
+    except (tf.errors.OpError, IndexError, RuntimeError) as error:
+        raise damaged(prefix, damage(prefix) or str(error)) from None
 
 
 def _relocate(folder: str, stored: str) -> str:

@@ -54,7 +54,28 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--backend", choices=["legacy", "modern"], help="default: modern")
 
     parity = command("parity", "Compare the backends. Exit 0: same, 1: different, 2: no result.")
-    parity.add_argument("--steps", type=_positive, default=20, help="default: %(default)s")
+    parity.add_argument("--steps", type=_positive, help="how many to compare (default: 20)")
+
+    parity.add_argument("--json", metavar="FILE", help="write the full report as JSON")
+    parity.add_argument("--html", metavar="FILE", help="write the report as one page with charts")
+    parity.add_argument("--checkpoint", metavar="PATH", help="default: the model_dir's newest")
+    parity.add_argument("--start-step", type=_whole, metavar="K", help="set the global step first")
+    parity.add_argument("--legacy-python", metavar="PATH", help="run the reference there")
+    recordings = parity.add_mutually_exclusive_group()
+    recordings.add_argument("--record", metavar="FILE", help="only record the reference")
+    recordings.add_argument("--against", metavar="FILE", help="take the reference from a recording")
+
+    convert = command("convert", "Write a script's model as a Keras model, and verify it.")
+    convert.add_argument("--out", required=True, metavar="PATH", help="a name ending in .keras")
+    convert.add_argument("--checkpoint", metavar="PATH", help="default: the model_dir's newest")
+    convert.add_argument("--keras-version", type=int, choices=[2, 3], default=2)
+    convert.add_argument(
+        "--outputs",
+        type=lambda text: text.split(",") if "," in text else text,
+        metavar="NAME[,NAME]",
+        help="prediction keys or tensor names (default: all predictions)",
+    )
+    convert.add_argument("--inference-only", action="store_true", help="leave TRAIN out")
 
     for sub in (run, parity):
         sub.add_argument(
@@ -64,6 +85,10 @@ def _parser() -> argparse.ArgumentParser:
             "--jit", choices=["auto", "on", "off"], help="compile modern's step with XLA"
         )
     return parser
+
+
+def _whole(text: str) -> int:
+    return 0 if text == "0" else _positive(text)
 
 
 def _positive(text: str) -> int:

@@ -4,48 +4,179 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import os
+import shutil
+import subprocess
 import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+import tpu_compat
 from tpu_compat.cli import script
+from tpu_compat.errors import ComparisonError, InputFileError
 
 SAME, DIFFERENT, NO_RESULT = 0, 1, 2
+_DEFAULT_STEPS = 20
 
 
 def main(arguments: argparse.Namespace) -> int:
     try:
+        _check(arguments)
+        arguments.steps = arguments.steps or _DEFAULT_STEPS
         # The script's own output would get mixed into the report.
         with contextlib.redirect_stdout(sys.stderr):
-            report = script.intercept(arguments, lambda request: _compare(request, arguments))
+            report = _record(arguments) if arguments.record else _compare(arguments)
+        if report is None:
+            print(f"Recorded the reference in {arguments.record}.")
+            return SAME
+        _show(report, arguments)
     except Exception as error:
         script.report(error)
         print("tpu_compat: could not compare.", file=sys.stderr)
         return NO_RESULT
+    return SAME if report.ok else DIFFERENT
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    """Refuse at once what would otherwise be ignored, or fail after a long run."""
+    clashes = {
+        "against": ("steps", "checkpoint", "start_step", "legacy_python"),
+        "record": ("json", "html", "jit"),
+        "legacy_python": ("replicas",),
+    }
+    for option, others in clashes.items():
+        for other in others:
+            if getattr(arguments, option) and getattr(arguments, other) is not None:
+                names = [f"--{name}".replace("_", "-") for name in (other, option)]
+                raise InputFileError(f"{names[0]} has no effect with {names[1]}. Drop one of them.")
+    for path in filter(None, (arguments.json, arguments.html, arguments.record)):
+        if os.path.isdir(path):
+            raise InputFileError(f"{path} is a folder. Name a file to write.")
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+    if arguments.against and not os.path.isfile(arguments.against):
+        raise InputFileError(
+            f"There is no recording at {arguments.against}. Make one with --record."
+        )
+    if arguments.legacy_python and not shutil.which(arguments.legacy_python):
+        raise InputFileError(
+            f"--legacy-python: {arguments.legacy_python} is not a program that can run."
+        )
+    # The script may change the working folder.
+    for option in ("json", "html", "record", "against"):
+        if getattr(arguments, option):
+            setattr(arguments, option, os.path.abspath(getattr(arguments, option)))
+
+
+def _compare(arguments: argparse.Namespace) -> Any:
+    folder, environment = os.getcwd(), dict(os.environ)
+
+    def compare(request: Any) -> Any:
+        from tpu_compat.estimator.switch import options_of
+        from tpu_compat.parity import sides
+        from tpu_compat.parity.comparison import Comparison
+
+        options = options_of(request.estimator)
+        hooks = request.arguments["hooks"] or ()
+        candidates = sides.graph_candidates(
+            request.estimator, request.input_fn, options, hooks, request.mode
+        )
+        comparison = Comparison(candidates, same_graph=sides.shares_streams(options))
+        with contextlib.closing(comparison):
+            if arguments.against:
+                sides.play(arguments.against, comparison)
+            elif arguments.legacy_python:
+                with _recording_elsewhere(arguments, folder, environment) as pipe:
+                    sides.play(pipe, comparison)
+            else:
+                _run_reference(request, arguments, comparison)
+        return comparison.report()
+
+    return script.intercept(arguments, compare)
+
+
+def _record(arguments: argparse.Namespace) -> None:
+    draft = arguments.record + ".part"
+    try:
+        with open(draft, "wb") as file:
+            if arguments.legacy_python:
+                with _recording_elsewhere(arguments, os.getcwd(), dict(os.environ)) as pipe:
+                    shutil.copyfileobj(pipe, file)
+            else:
+                from tpu_compat.parity.recording import Writer
+
+                script.intercept(
+                    arguments, lambda request: _run_reference(request, arguments, Writer(file))
+                )
+        os.replace(draft, arguments.record)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+
+
+def _run_reference(request: Any, arguments: argparse.Namespace, sink: Any) -> None:
+    from tpu_compat.checkpoints import state
+    from tpu_compat.estimator.switch import options_of
+    from tpu_compat.parity import recorder, sides
+
+    estimator = request.estimator
+    given = arguments.checkpoint or request.arguments.get("checkpoint_path")
+    checkpoint = state.locate(given) if given else state.latest(estimator.model_dir)
+    plan = recorder.Plan.for_call(
+        request.mode, request.arguments, arguments.steps, checkpoint, arguments.start_step
+    )
+    sides.record_on_legacy(estimator, request.input_fn, plan, options_of(estimator), sink)
+
+
+@contextlib.contextmanager
+def _recording_elsewhere(
+    arguments: argparse.Namespace, folder: str, environment: dict[str, str]
+) -> Iterator[Any]:
+    """Start the recorder in the old interpreter. Yields a pipe, so that nothing piles up on disk."""
+    words = ["--steps", str(arguments.steps)]
+    if arguments.checkpoint:
+        from tpu_compat.checkpoints import state
+
+        words += ["--checkpoint", state.locate(arguments.checkpoint)]
+    if arguments.start_step is not None:
+        words += ["--start-step", str(arguments.start_step)]
+    words += (["-m", *arguments.module] if arguments.module else []) + arguments.script
+    reader, writer = os.pipe()
+    with tempfile.TemporaryDirectory() as links:
+        # This package alone: our site-packages would shadow the old environment's own.
+        Path(links, "tpu_compat").symlink_to(Path(tpu_compat.__file__).parent)
+        path = os.pathsep.join(filter(None, [links, environment.get("PYTHONPATH")]))
+        command = [arguments.legacy_python, "-B", "-m", "tpu_compat.parity.old_environment"]
+        child = subprocess.Popen(
+            [*command, "--out", f"/dev/fd/{writer}", *words],
+            cwd=folder,
+            env={**environment, "PYTHONPATH": path},
+            stdout=sys.stderr,
+            pass_fds=[writer],
+        )
+        os.close(writer)
+        try:
+            with open(reader, "rb") as pipe:
+                yield pipe
+            failed = child.wait()
+        except InputFileError:
+            failed = True
+        finally:
+            child.kill()
+            child.wait()
+    if failed:
+        raise ComparisonError(
+            f"The reference failed under {arguments.legacy_python}; its error is above."
+        )
+
+
+def _show(report: Any, arguments: argparse.Namespace) -> None:
     from rich.console import Console
 
     from tpu_compat.parity import terminal
 
     Console().print(terminal.renderable(report), soft_wrap=True)
-    return SAME if report.ok else DIFFERENT
-
-
-def _compare(request: Any, arguments: argparse.Namespace) -> Any:
-    from tpu_compat.checkpoints import state
-    from tpu_compat.estimator.switch import options_of
-    from tpu_compat.parity import recorder, sides
-    from tpu_compat.parity.comparison import Comparison
-
-    estimator, input_fn, given = request.estimator, request.input_fn, request.arguments
-    options = options_of(estimator)
-    checkpoint = given.get("checkpoint_path")
-    plan = recorder.Plan(
-        mode=request.mode,
-        steps=arguments.steps,
-        checkpoint=state.locate(checkpoint) if checkpoint else state.latest(estimator.model_dir),
-        planned_steps=given.get("max_steps"),
-        added_steps=given.get("steps"),
-        hooks=given["hooks"] or (),
-    )
-    candidates = sides.graph_candidates(estimator, input_fn, options, plan.hooks, plan.mode)
-    comparison = Comparison(candidates, same_graph=sides.shares_streams(options))
-    return sides.run(comparison, lambda sink: sides.record_on_legacy(estimator, input_fn, plan, options, sink))
+    if arguments.json:
+        Path(arguments.json).write_text(report.to_json() + "\n", "utf-8")
+    if arguments.html:
+        Path(arguments.html).write_text(report.to_html(), "utf-8")

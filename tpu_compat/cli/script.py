@@ -12,11 +12,8 @@ from collections.abc import Callable
 from typing import Any
 
 from tpu_compat import options
+from tpu_compat.cli import interception
 from tpu_compat.errors import InputFileError, TpuCompatError
-
-
-class _Intercepted(BaseException):
-    """Ends a script. It is no Exception, so that the script's own handlers let it pass."""
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -51,31 +48,10 @@ def intercept(arguments: argparse.Namespace, handle: Callable[[Any], Any]) -> An
     """Run the script up to its first train, evaluate or predict, and return `handle(request)`."""
     from tpu_compat.estimator import switch
 
-    outcome: dict[str, Any] = {}
+    def arm(interceptor: Any) -> None:
+        switch.watch.interceptor = interceptor
 
-    def interceptor(request: switch.Request) -> None:
-        try:
-            outcome["value"] = handle(request)
-        except Exception as error:
-            outcome["error"] = error
-        raise _Intercepted
-
-    switch.watch.interceptor = interceptor
-    try:
-        run(arguments)
-    except _Intercepted:
-        pass
-    except SystemExit as stop:
-        if stop.code and not outcome:
-            raise InputFileError(f"The script ended early, with status {stop.code!r}.") from None
-    if "error" in outcome:
-        raise outcome["error"]
-    if "value" not in outcome:
-        raise InputFileError(
-            "The script ended without calling an Estimator's train, evaluate or predict. Pass the "
-            "flags that make it do so (such as --do_train), and iterate over what predict returns."
-        )
-    return outcome["value"]
+    return interception.first_request(lambda: run(arguments), arm, handle)
 
 
 def report(error: BaseException) -> None:

@@ -131,6 +131,6 @@ def _finish_evaluation(captured: CapturedGraph, global_step: Any) -> None:
     (captured.host.ops if captured.for_tpu else captured.step_ops).append(counter)
     if captured.scaffold.local_init_op is not None:
         both = tf.group(captured.scaffold.local_init_op, tf.train.Scaffold.default_local_init_op())
-        captured.scaffold = tf.train.Scaffold(local_init_op=both, copy_from_scaffold=captured.scaffold)
-
-
+        captured.scaffold = tf.train.Scaffold(
+            local_init_op=both, copy_from_scaffold=captured.scaffold
+        )

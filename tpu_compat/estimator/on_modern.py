@@ -48,9 +48,11 @@ class Engine:
         hooks = internals.estimator._check_hooks_type(hooks)
         strategy = placement.strategy_for(estimator, "eval", self._options)
         estimator._convert_eval_steps_to_hooks(steps)  # for its checks
-        checkpoint = self._checkpoint(checkpoint_path)
+        checkpoint = state.to_restore(checkpoint_path, estimator.model_dir)
         captured = capture(estimator, input_fn, "eval", warm_start=checkpoint is None)
-        found = graph_engine.evaluate(captured, strategy, self._options.jit, checkpoint, steps, hooks)
+        found = graph_engine.evaluate(
+            captured, strategy, self._options.jit, checkpoint, steps, hooks
+        )
         with internals.context.graph_mode():
             folder, step = estimator.eval_dir(name), found["global_step"]
             internals.estimator._write_dict_to_summary(folder, found, step)
@@ -69,7 +71,7 @@ class Engine:
         estimator = self._estimator
         hooks = internals.estimator._check_hooks_type(hooks)
         strategy = placement.strategy_for(estimator, "infer", self._options)
-        checkpoint = self._checkpoint(checkpoint_path)
+        checkpoint = state.to_restore(checkpoint_path, estimator.model_dir)
         captured = capture(estimator, input_fn, "infer", warm_start=checkpoint is None)
         captured.predictions = estimator._extract_keys(captured.predictions, predict_keys)
         for batch in graph_engine.predict(captured, strategy, self._options.jit, checkpoint, hooks):
@@ -80,14 +82,6 @@ class Engine:
             else:
                 for row in range(estimator._extract_batch_length(batch)):
                     yield {key: values[row] for key, values in batch.items()}
-
-    def _checkpoint(self, given: Any) -> str | None:
-        found = state.locate(given) if given else state.latest(self._estimator.model_dir)
-        if found is None:
-            log.logger.warning(
-                f"{self._estimator.model_dir} has no checkpoint, so initial values are used."
-            )
-        return found
 
     def _schedule(self, steps: Any, max_steps: Any, for_tpu: bool) -> Schedule:
         estimator, config = self._estimator, self._estimator._config

@@ -12,6 +12,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from tpu_compat import internals
 from tpu_compat.graph import gradients, walk
 from tpu_compat.graph.walk import Op, Tensor
 
@@ -49,6 +50,7 @@ class Lineage:
     order: list[Op]
     variables: dict[str, frozenset[str]]
     inputs: dict[str, frozenset[str]]
+    trainable: frozenset[str]
 
     @classmethod
     def trace(cls, roots: Iterable[Any], inputs: Mapping[str, Tensor]) -> Lineage:
@@ -65,7 +67,8 @@ class Lineage:
             for output in op.outputs:
                 from_variables.setdefault(output.name, variables)
                 from_inputs.setdefault(output.name, sources)
-        return cls(order, from_variables, from_inputs)
+        listed = order[0].graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES) if order else []
+        return cls(order, from_variables, from_inputs, frozenset(v.op.name for v in listed))
 
     def signature(self, tensor: Tensor) -> Any:
         """What two graphs' tensors must share to be the same point of the model."""
@@ -77,7 +80,8 @@ class Lineage:
         return (
             tensor.op.type,
             tensor.value_index,
-            self.variables[tensor.name],
+            # Trainable ones only: batch norm reads its moving statistics in one mode alone.
+            self.variables[tensor.name] & self.trainable,
             self.inputs[tensor.name],
             tuple(constants),
         )
@@ -102,13 +106,19 @@ def find_boundary(
     twins = collections.defaultdict(list)
     for op in other.order:
         for tensor in op.outputs:
-            if tensor.dtype.is_floating and other.variables[tensor.name] and other.inputs[tensor.name]:
+            if (
+                tensor.dtype.is_floating
+                and other.variables[tensor.name]
+                and other.inputs[tensor.name]
+            ):
                 twins[other.signature(tensor)].append(tensor)
     found, seen = [], set()
     todo = list(reversed(outputs))
     while todo:
         tensor = todo.pop()
-        if tensor.name in seen or not (predict.variables[tensor.name] and predict.inputs[tensor.name]):
+        if tensor.name in seen or not (
+            predict.variables[tensor.name] and predict.inputs[tensor.name]
+        ):
             continue
         seen.add(tensor.name)
         alike = twins.get(predict.signature(tensor), [])
@@ -123,14 +133,28 @@ def find_boundary(
     return found
 
 
-def find_penalties(loss: Tensor, lineage: Lineage, trainable: Iterable[str]) -> list[Tensor]:
+def unscaled(objective: Tensor) -> Tensor:
+    """The loss behind what is differentiated, which CrossShardOptimizer divides by the replicas."""
+    replicas = internals.tpu_function.get_tpu_context().number_of_shards or 1
+    op = objective.op
+    if replicas > 1 and op.type == "Mul" and op.inputs[1].op.type == "Const":
+        factor = tf.get_static_value(op.inputs[1])
+        if factor.size == 1 and abs(float(factor) * replicas - 1) < 1e-6:
+            return op.inputs[0]
+    return objective
+
+
+def find_penalties(loss: Tensor, lineage: Lineage) -> list[Tensor]:
     """The terms added to the loss that depend on the weights and not on the data."""
-    names = set(trainable)
     found, todo = [], [loss]
     while todo:
         term = todo.pop()
-        if lineage.is_weight(term) and term is not loss and term.op.type not in ("AddN", "Identity"):
-            if names & lineage.variables[term.name]:
+        if (
+            lineage.is_weight(term)
+            and term is not loss
+            and term.op.type not in ("AddN", "Identity")
+        ):
+            if lineage.trainable & lineage.variables[term.name]:
                 found.append(term)
         elif term.op.type in _SUMS:
             todo.extend(reversed(list(term.op.inputs)))

@@ -62,7 +62,9 @@ def used_by(calls: Iterable[GradientCall], order: Iterable[walk.Op]) -> list[Gra
     present = set(order)
     kept = []
     for call in calls:
-        pairs = [(x, g) for x, g in zip(call.variables, call.gradients) if parts(g)[0].op in present]
+        pairs = [
+            (x, g) for x, g in zip(call.variables, call.gradients) if parts(g)[0].op in present
+        ]
         if pairs:
             variables, gradients = map(list, zip(*pairs))
             kept.append(dataclasses.replace(call, variables=variables, gradients=gradients))
@@ -73,6 +75,19 @@ def parts(gradient: Any) -> list[Tensor]:
     if not isinstance(gradient, tf.IndexedSlices):
         return [gradient]
     return [t for t in (gradient.values, gradient.indices, gradient.dense_shape) if t is not None]
+
+
+def from_parts(found: list[Tensor]) -> Any:
+    return found[0] if len(found) == 1 else tf.IndexedSlices(*found)
+
+
+def standing_in(old: Any, new: Any) -> dict[str, Tensor]:
+    """The tensors of gradient `new`, by the names of `old`'s, and in its dense or sparse form."""
+    if not isinstance(old, tf.IndexedSlices):
+        return {old.name: tf.convert_to_tensor(new)}
+    if not isinstance(new, tf.IndexedSlices):
+        new = tf.IndexedSlices(new, tf.range(tf.shape(new)[0]))
+    return {old.values.name: new.values, old.indices.name: tf.cast(new.indices, old.indices.dtype)}
 
 
 def _separate(gradient: Any) -> Any:

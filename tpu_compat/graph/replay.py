@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import tensorflow.compat.v1 as tf
@@ -13,9 +13,6 @@ from tpu_compat.graph.walk import Op, Tensor
 
 # Given a source op and its rebuilt inputs: its outputs, or None to have the op copied as it is.
 Rewrite = Callable[[Op, list[Tensor]], Sequence[Tensor] | None]
-
-# Placement is the strategy's business, and gradients were taken in the source graph.
-_DROPPED_ATTRIBUTES = ("_class", "_gradient_op_type")
 
 
 class Replay:
@@ -36,6 +33,12 @@ class Replay:
         for op in walk.ancestors(elements, self.values, self._done):
             self._rebuild(op)
         return [self.values[e.name] for e in elements if not isinstance(e, tf.Operation)]
+
+    def ops(self, sources: Iterable[Op]) -> list[Op]:
+        """Rebuild `sources`, and return the ops to wait for."""
+        sources = list(sources)
+        self(sources)
+        return [built for source in sources for built in self._done[source]]
 
     def fork(self) -> Replay:
         """A copy that knows all that was built so far, and keeps what it builds to itself."""
@@ -61,7 +64,31 @@ class Replay:
         if outputs is None:
             copy = copy_op(op, inputs)
             return copy.outputs, [copy]
-        return outputs, [t.op for t in outputs if tf.is_symbolic_tensor(t) and t.dtype != tf.resource]
+        return outputs, [
+            t.op for t in outputs if tf.is_symbolic_tensor(t) and t.dtype != tf.resource
+        ]
+
+
+def rewired(
+    elements: Sequence[Any], replaced: Mapping[str, Tensor], skipped: Collection[Op] = ()
+) -> list[Any]:
+    """Versions of `elements`, in their own graph, that use other tensors and leave ops out.
+
+    Whatever depends on neither is shared with the original.
+    """
+    replay = Replay(replaced)
+    replay._done = {op: [] for op in skipped}
+    changed = set(skipped)
+    for op in walk.ancestors(elements, replaced, skipped):
+        if any(t.name in replaced for t in op.inputs) or not changed.isdisjoint(walk.needs(op)):
+            changed.add(op)
+        else:
+            replay._done[op] = [op]
+            replay.values.update({t.name: t for t in op.outputs if t.name not in replaced})
+    return [
+        tf.group(replay.ops([each])) if isinstance(each, tf.Operation) else replay([each])[0]
+        for each in elements
+    ]
 
 
 def copy_op(op: Op, inputs: Sequence[Tensor], **changed: Any) -> Op:
@@ -69,8 +96,9 @@ def copy_op(op: Op, inputs: Sequence[Tensor], **changed: Any) -> Op:
     graph = tf.get_default_graph()
     node = op.node_def
     attributes = {**node.attr, **changed}
-    for name in _DROPPED_ATTRIBUTES:
-        attributes.pop(name, None)
+    attributes.pop("_class", None)  # placement is the strategy's business
+    if graph is not op.graph:
+        attributes.pop("_gradient_op_type", None)  # its function refers to the other graph
     if "_lower_using_switch_merge" in attributes:
         if internals.control_flow_util.GraphOrParentsInXlaContext(graph):
             del attributes["_lower_using_switch_merge"]
@@ -90,5 +118,10 @@ def _callable_from_eager(function: Any) -> Any:
     if isinstance(function, internals.atomic_function.AtomicFunction):
         return function
     if not hasattr(function, "_tpu_compat_atomic"):
-        function._tpu_compat_atomic = internals.atomic_function.from_function_def(function.definition)
+        definition, context = function.definition, internals.context.context()
+        if not context.has_function(definition.signature.name):
+            context.add_function_def(definition)
+        function._tpu_compat_atomic = internals.atomic_function.AtomicFunction(
+            definition.signature.name, context, function_type=None
+        )
     return function._tpu_compat_atomic

@@ -23,6 +23,13 @@ def op_of(element: Any) -> Op:
     return element if isinstance(element, tf.Operation) else element.op
 
 
+def outermost(graph: Any) -> Any:
+    """The TF1 graph around any number of function bodies."""
+    while graph.building_function:
+        graph = graph.outer_graph
+    return graph
+
+
 def elements(structure: Any) -> list[Any]:
     """Flatten specs' fields into tensors and ops, as Session.run would read them."""
     found = []
@@ -62,7 +69,9 @@ def ancestors(
     return order
 
 
-def reached(order: Iterable[Op], sources: Iterable[Any], barriers: Collection[str] = ()) -> set[str]:
+def reached(
+    order: Iterable[Op], sources: Iterable[Any], barriers: Collection[str] = ()
+) -> set[str]:
     """Names of the tensors in `order` whose value depends on `sources`.
 
     Nothing flows on from the tensors named in `barriers`.

@@ -47,13 +47,31 @@ class Variables:
         self.pairing: Pairing = pair_up(self.reference.model, self.candidate.model, mapping)
         self.pairs = dict(self.pairing.pairs)
         slots = {owner: name for name, owner in self.reference.slots.items()}
+        renamed = self._slot_pairs()
         for name, (variable, slot) in self.candidate.slots.items():
-            if other := slots.get((self.pairs.get(variable, ""), slot)):
+            owner = self.pairs.get(variable, "")
+            if other := slots.get((owner, renamed.get(slot, slot))):
                 self.pairs[name] = other
         clocks = {name.rpartition("/")[2]: name for name in self.reference.clocks}
         for name in self.candidate.clocks:
-            if other := name if name in self.reference.clocks else clocks.get(name.rpartition("/")[2]):
+            if (
+                other := name
+                if name in self.reference.clocks
+                else clocks.get(name.rpartition("/")[2])
+            ):
                 self.pairs[name] = other
+
+    def _slot_pairs(self) -> dict[str, str]:
+        """Hand-written optimizers name their slots freely, so those are paired in order."""
+        ours, theirs = (
+            [*dict.fromkeys(slot for _, slot in side.slots.values())]
+            for side in (self.reference, self.candidate)
+        )
+        if "velocity" in theirs and "Momentum" in ours:
+            return {"velocity": "Momentum"}
+        ours, theirs = [s for s in ours if s not in theirs], [s for s in theirs if s not in ours]
+        own_rule = any(slot.islower() for slot in ours + theirs) and "velocity" not in theirs
+        return dict(zip(theirs, ours)) if own_rule and len(ours) == len(theirs) else {}
 
     def group_of(self, name: str) -> str:
         """For a variable of the reference: "weights", "state", "clocks" or the name of its slot."""

@@ -21,7 +21,10 @@ class Change:
     candidate: np.ndarray
 
     def is_numeric(self) -> bool:
-        return np.shape(self.before) == np.shape(self.reference) and np.asarray(self.before).dtype.kind in "fV"
+        return (
+            np.shape(self.before) == np.shape(self.reference)
+            and np.asarray(self.before).dtype.kind in "fV"
+        )
 
     def deltas(self) -> tuple[np.ndarray, np.ndarray]:
         start = _flat(self.before)
@@ -97,7 +100,8 @@ def of_clipping(
     if "norms" not in reference[0] or "norms" not in candidate[0]:
         return None
     (raw, kept), (their_raw, their_kept) = (
-        np.sum([replica["norms"] for replica in side], 0) / len(side) for side in (reference, candidate)
+        np.sum([replica["norms"] for replica in side], 0) / len(side)
+        for side in (reference, candidate)
     )
     share, their_share = kept / max(raw, 1e-30), their_kept / max(their_raw, 1e-30)
     if len(reference) > 1 and after_sum[0] != after_sum[1]:
@@ -171,11 +175,15 @@ def of_state(name: str, change: Change) -> str | None:
         return f"{what} never updated in the {side}"
     factor = constant_factor([(ours, theirs)])
     if factor and "moving" in name:
-        return f"batch-norm momentum: the statistics move {factor:.4g} times as far in the candidate"
+        return (
+            f"batch-norm momentum: the statistics move {factor:.4g} times as far in the candidate"
+        )
     return None
 
 
-def first_layer(points: Sequence[Any], reference: Sequence[Any], candidate: Sequence[Any]) -> tuple[str, str] | None:
+def first_layer(
+    points: Sequence[Any], reference: Sequence[Any], candidate: Sequence[Any]
+) -> tuple[str, str] | None:
     """(layer, where) of the first fingerprint of the reference's that the candidate lacks."""
     theirs = np.reshape(candidate, (-1, 4))
     prints = iter(reference)
@@ -189,9 +197,15 @@ def first_layer(points: Sequence[Any], reference: Sequence[Any], candidate: Sequ
                     return layer, f"the first layer that differs is {layer}"
                 if previous is None:
                     return layer, f"the values differ before the first layer, {layer}"
-                return previous, f"the first layer that differs is {previous}, or what lies between it and {layer}"
+                return (
+                    previous,
+                    f"the first layer that differs is {previous}, or what lies between it and {layer}",
+                )
         previous = layer
-    return previous and (previous, f"all layers agree up to the last, {previous}; what follows it differs")
+    return previous and (
+        previous,
+        f"all layers agree up to the last, {previous}; what follows it differs",
+    )
 
 
 def _meaning(factor: float, sizes: Mapping[str, int]) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tpu_compat import scopes
-from tpu_compat.errors import ComparisonError
+from tpu_compat.errors import ComparisonError, PairingError
 from tpu_compat.parity import conditions
 from tpu_compat.parity.candidate import Candidate
 from tpu_compat.parity.ledger import Ledger
@@ -38,6 +38,8 @@ class Comparison:
         with scopes.eager():
             try:
                 self._take(message)
+            except PairingError as error:
+                self._ledger.fail("variables", *error.finding)
             except Exception as error:
                 # Once they have parted, or after the part that was asked for, a failure is a result.
                 if self._phases <= 1 and self._ledger.report.first_difference is None:
@@ -73,7 +75,9 @@ class Comparison:
                 self._begin_phase(message)
             elif kind == "skipped":
                 stage = _STAGE_OF[message["mode"]]
-                self._ledger.skip(f"{stage}: the reference does not take this input ({message['why']})")
+                self._ledger.skip(
+                    f"{stage}: the reference does not take this input ({message['why']})"
+                )
 
     def _begin_phase(self, message: Mapping[str, Any]) -> None:
         self._mode = mode = message["mode"]
@@ -95,4 +99,6 @@ class Comparison:
             detail = f"the reference runs, and the candidate fails with {conditions.brief(error)}"
             self._ledger.fail(_STAGE_OF[self._mode], self._mode, detail)
         else:
-            self._ledger.skip(f"the rest of {self._mode}: the candidate failed ({conditions.brief(error)})")
+            self._ledger.skip(
+                f"the rest of {self._mode}: the candidate failed ({conditions.brief(error)})"
+            )

@@ -80,7 +80,9 @@ def steering(hooks: Sequence[Any]) -> list[Any]:
 
 
 def without_side_effects(spec: Any) -> Any:
-    changes = {name: tuple(steering(getattr(spec, name))) for name in spec._fields if "hooks" in name}
+    changes = {
+        name: tuple(steering(getattr(spec, name))) for name in spec._fields if "hooks" in name
+    }
     if getattr(spec, "host_call", None) is not None:
         changes["host_call"] = None
     return spec._replace(**changes)
@@ -91,15 +93,23 @@ def runs_on_tpu(estimator: Any, mode: str) -> bool:
     return bool(context and context._use_tpu and (mode != "eval" or context._eval_on_tpu))
 
 
+@contextlib.contextmanager
+def on_cpu(estimator: Any) -> Iterator[None]:
+    """Have a TPUEstimator build as with use_tpu=False, and with a batch size for every mode."""
+    with contextlib.ExitStack() as stack:
+        context = getattr(estimator, "_ctx", None)
+        if context is not None:
+            names = [f"_{mode}_batch_size" for mode in ("train", "eval", "predict")]
+            size = next(filter(None, (getattr(context, name) for name in names)), None)
+            for name in names:
+                stack.enter_context(scopes.replaced(context, name, getattr(context, name) or size))
+            stack.enter_context(scopes.replaced(context, "_use_tpu", False))
+        yield
+
+
 def predict_graph(estimator: Any, input_fn: Any) -> probes.Prediction | None:
     """Build the PREDICT graph, only to see where the model ends. None if there is none."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(scopes.building(tf.Graph()))
-        if hasattr(estimator, "_ctx"):
-            context = estimator._ctx
-            size = context._predict_batch_size or context._train_batch_size
-            stack.enter_context(scopes.replaced(context, "_use_tpu", False))
-            stack.enter_context(scopes.replaced(context, "_predict_batch_size", size))
+    with scopes.building(tf.Graph()), on_cpu(estimator):
         try:
             estimator._create_and_assert_global_step(tf.get_default_graph())
             result = estimator._call_input_fn(input_fn, "infer")
@@ -113,9 +123,7 @@ def predict_graph(estimator: Any, input_fn: Any) -> probes.Prediction | None:
 
 def input_is_random(inputs: Mapping[str, Any]) -> bool:
     """Whether the pipeline draws random numbers or lets threads decide its order."""
-    graph = tf.get_default_graph()
-    while hasattr(graph, "outer_graph"):
-        graph = graph.outer_graph
+    graph = walk.outermost(tf.get_default_graph())
     pipeline = [op for op in graph.get_operations() if "Dataset" in op.type]
     if graph.get_collection(tf.GraphKeys.QUEUE_RUNNERS):
         return True
@@ -123,7 +131,11 @@ def input_is_random(inputs: Mapping[str, Any]) -> bool:
         below = walk.functions_below(op.graph, op.node_def).values()
         for node in [op.node_def, *(n for function in below for n in function.definition.node_def)]:
             racing = "deterministic" in node.attr and node.attr["deterministic"].s == b"false"
-            if racing or probes.is_random(node.op) or re.search("Shuffle|ParallelInterleave", node.op):
+            if (
+                racing
+                or probes.is_random(node.op)
+                or re.search("Shuffle|ParallelInterleave", node.op)
+            ):
                 return True
     return False
 
@@ -146,5 +158,3 @@ def jump_to(session: Any, variables: Mapping[str, Any], step: int) -> None:
 def brief(error: BaseException) -> str:
     lines = str(getattr(error, "message", error)).strip().splitlines() or [""]
     return f"{type(error).__name__}: {lines[0][:160]}"
-
-

@@ -37,7 +37,9 @@ def sample(rate: Callable[[int], float], first: int, last: int) -> list[list[flo
     return [[step, known[step]] for step in sorted(known)]
 
 
-def first_parting(reference: Curve, rate: Callable[[int], float]) -> tuple[int, float, float] | None:
+def first_parting(
+    reference: Curve, rate: Callable[[int], float]
+) -> tuple[int, float, float] | None:
     """The first global step at which `rate` leaves the curve, with the two rates there."""
     steps, rates = np.array(reference).T
     floor = _OF_PEAK * np.abs(rates).max()

@@ -91,8 +91,11 @@ class GraphCandidate:
         rate = getattr(graph, "_tpu_compat_rate", self._probes.rate)
         if rate is None:
             return None
-        self._run.runtime.write(tf.compat.v1.train.get_global_step(graph).op, step)
-        return float(self._run.session.run(rate))
+        counter, now = tf.compat.v1.train.get_global_step(graph).op, self._run.global_step()
+        self._run.runtime.write(counter, step)
+        found = float(self._run.session.run(rate))
+        self._run.runtime.write(counter, now)
+        return found
 
     def metrics(self) -> dict[str, Any]:
         return self._run.session.run(self._run.captured.metrics)
@@ -103,10 +106,14 @@ class GraphCandidate:
     def _find_probes(self, mode: str, prediction: probes.Prediction | None) -> probes.Probes:
         captured, roots = self._run.captured, self._run.step.roots
         if mode == "train":
-            return probes.find(self._inputs, roots, captured.loss, captured.gradient_calls, prediction)
+            return probes.find(
+                self._inputs, roots, captured.loss, captured.gradient_calls, prediction
+            )
         found = probes.find(self._inputs, roots)
         if mode == "infer":
-            found.fetches["tail"] = probes.Prediction.of(captured.predictions, captured.features).outputs
+            found.fetches["tail"] = probes.Prediction.of(
+                captured.predictions, captured.features
+            ).outputs
         return found
 
     def _start(self, hooks: Sequence[Any]) -> list[Hook]:

@@ -28,7 +28,10 @@ class Ledger:
             return True
         tally.different += 1
         first = self.report.first_difference
-        if first is None or (self.step, STAGES.index(stage)) < (first.step, STAGES.index(first.stage)):
+        if first is None or (self.step, STAGES.index(stage)) < (
+            first.step,
+            STAGES.index(first.stage),
+        ):
             cause = "a value is NaN" if "nan" in gap.detail.split() else explain and explain()
             if isinstance(cause, tuple):
                 gap, (name, cause) = Gap(0, 0, f"{name}: {gap.detail}"), cause

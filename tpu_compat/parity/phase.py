@@ -32,10 +32,12 @@ class Phase:
         """`same_streams`: seeded ops draw alike on both sides. `leading`: the first phase."""
         self.ledger = ledger
         self.mode, self.facts = message["mode"], message["facts"]
+        self._units: dict[int, np.float32] = {}
         self.candidate = make_candidate()
         self.variables = alignment.Variables(
             self.facts["variables"], self.candidate.facts["variables"], mapping
         )
+        self._note_starting_slots(message["variables"])
         self.candidate.load(self.translate(message["variables"]))
         self.steps = 0
         self.draws_pair = True
@@ -44,7 +46,38 @@ class Phase:
         self._input_pairs: dict[str, str] = {}
 
     def translate(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        return {theirs: values[ours] for theirs, ours in self.variables.pairs.items()}
+        """The reference's values, under the candidate's names and in its units."""
+        pairs = self.variables.pairs.items()
+        return {
+            t: values[o] * self._unit(values) if self._converts(t) else values[o] for t, o in pairs
+        }
+
+    def read_back(self, candidate: Candidate, reference: Mapping[str, Any]) -> dict[str, Any]:
+        """The candidate's values, under its own names and in the reference's units."""
+        found = {name: candidate.read(name) for name in self.variables.pairs}
+        return {n: v / self._unit(reference) if self._converts(n) else v for n, v in found.items()}
+
+    def _converts(self, name: str) -> bool:
+        return name.endswith("/velocity") and self.variables.pairs[name].endswith("/Momentum")
+
+    def _unit(self, values: Mapping[str, Any]) -> np.float32:
+        """Keras's velocity is TF1's accumulator times minus the last step's rate."""
+        step = int(values["global_step"])
+        if step not in self._units:
+            self._units = {step: np.float32(-(self.candidate.rate(max(step - 1, 0)) or 1e-30))}
+        return self._units[step]
+
+    def _note_starting_slots(self, values: Mapping[str, Any]) -> None:
+        """Copying the state across would hide that TF1's RMSProp starts at 1 and Keras's at 0."""
+        for theirs, ours in self.variables.pairs.items() if not self.facts["first_step"] else ():
+            if ours in self.variables.reference.slots and "Average" not in ours:
+                starts = np.ravel(values[ours])[:1], np.ravel(self.candidate.read(theirs))[:1]
+                if not np.array_equal(*starts):
+                    slot = self.variables.reference.slots[ours][1]
+                    self.ledger.skip(
+                        f"the start of the {slot} slots, which was copied across: {starts[0][0]:g} "
+                        f"in the reference, but {starts[1][0]:g} when the candidate runs alone"
+                    )
 
     def step(self, message: Mapping[str, Any]) -> None:
         replicas = message["replicas"]
@@ -67,12 +100,16 @@ class Phase:
             return
         found = self.candidate.metrics()
         for name, value in reference.items():
-            alike = [key for key in found if key != "loss" and key.split("_")[-1] == name.split("_")[-1]]
+            alike = [
+                key for key in found if key != "loss" and key.split("_")[-1] == name.split("_")[-1]
+            ]
             partner = name if name in found else alike[0] if len(alike) == 1 else None
             if name == "global_step" or isinstance(value, bytes):
                 continue
             if partner is not None:
-                self.ledger.enter("metrics", name, measure(value, found[partner], coarsest="float32"))
+                self.ledger.enter(
+                    "metrics", name, measure(value, found[partner], coarsest="float32")
+                )
             elif self.candidate.is_graph:
                 self.ledger.fail("metrics", name, "the candidate has no such metric")
             else:
@@ -112,12 +149,19 @@ class Phase:
         """Judge the candidate's own batch, and at the first step whether the variables pair up."""
         ledger = self.ledger
         gaps = [
-            (ours, measure(replica["inputs"][ours], batch[theirs]), replica["inputs"][ours], batch[theirs])
+            (
+                ours,
+                measure(replica["inputs"][ours], batch[theirs]),
+                replica["inputs"][ours],
+                batch[theirs],
+            )
             for replica, batch in zip(replicas, own)
             for theirs, ours in self._input_pairs.items()
         ]
         if (self.facts["random_input"] or not repeatable) and not all(gap[1].ok for gap in gaps):
-            ledger.skip("the inputs' values: the pipeline is random, so both ran on the reference's batches")
+            ledger.skip(
+                "the inputs' values: the pipeline is random, so both ran on the reference's batches"
+            )
             gaps = [gap for gap in gaps if np.shape(gap[2])[:1] != np.shape(gap[3])[:1]]
         for name, gap, *values in gaps:
             ledger.enter("inputs", name, gap, lambda values=values: causes.of_inputs(*values))  # type: ignore[misc]
@@ -147,7 +191,9 @@ class Phase:
         taken = all(np.array_equal(np.ravel(a), np.ravel(b)) for a, b in zip(ours, theirs))
         if hidden and not self._same_streams:
             why = f"{hidden[0]} draws numbers that cannot be handed to the other side"
-        elif ours and theirs and not (taken and self.facts["draws"] == self.candidate.facts["draws"]):
+        elif (
+            ours and theirs and not (taken and self.facts["draws"] == self.candidate.facts["draws"])
+        ):
             if taken and len(ours) != len(theirs):
                 return  # one side has a dropout that the other lacks, which is a difference
             why = "the two sides' random draws differ in kind or shape"
@@ -158,7 +204,11 @@ class Phase:
         self.ledger.skip(f"{stages.get(self.mode, 'predictions')}: {why}")
 
     def judge_outputs(
-        self, stage: str, ours: Mapping[str, Any], theirs: Mapping[str, Any], explain: Explain | None = None
+        self,
+        stage: str,
+        ours: Mapping[str, Any],
+        theirs: Mapping[str, Any],
+        explain: Explain | None = None,
     ) -> None:
         """A port may end where the loss begins (the logits) or where PREDICT ends."""
         expected = {**ours.get("outputs", {}), **ours.get("tail", {})}
@@ -179,8 +229,12 @@ class Phase:
                 self.ledger.enter(stage, best, alike[best], explain)
                 judged += 1
             else:
-                self.ledger.skip(f"the candidate's output {name}: the reference has none of that size")
-        lacking = [name for name in ours["tail"] if name not in found] if stage == "predictions" else []
+                self.ledger.skip(
+                    f"the candidate's output {name}: the reference has none of that size"
+                )
+        lacking = (
+            [name for name in ours["tail"] if name not in found] if stage == "predictions" else []
+        )
         if not judged or (lacking and self.candidate.is_graph):
             name = (lacking or list(expected))[0]
             detail = f"shape {np.shape(expected[name])}, and the candidate has no such output"

@@ -16,7 +16,9 @@ from tpu_compat.graph import anatomy, gradients, walk
 from tpu_compat.graph.anatomy import Lineage
 from tpu_compat.graph.walk import Op, Tensor
 
-_DRAW = re.compile(r"(?:Stateless)?(RandomUniformInt|RandomUniform|Random(?:Standard)?Normal|TruncatedNormal)(?:V2)?")
+_DRAW = re.compile(
+    r"(?:Stateless)?(RandomUniformInt|RandomUniform|Random(?:Standard)?Normal|TruncatedNormal)(?:V2)?"
+)
 _RANDOM = re.compile(r"Random|Multinomial|Sampler|TruncatedNormal|SampleDistorted")
 _RATE_ARGUMENTS = ("lr", "alpha")
 
@@ -31,7 +33,9 @@ class Prediction:
 
     @classmethod
     def of(cls, predictions: Any, features: Any) -> Prediction:
-        outputs = anatomy.leaves(predictions if isinstance(predictions, dict) else {"": predictions})
+        outputs = anatomy.leaves(
+            predictions if isinstance(predictions, dict) else {"": predictions}
+        )
         outputs = {name or "predictions": tf.convert_to_tensor(t) for name, t in outputs.items()}
         inputs = anatomy.input_leaves(features, None)
         return cls(outputs, inputs, Lineage.trace(outputs.values(), inputs))
@@ -58,6 +62,16 @@ def is_random(op_type: str) -> bool:
     return bool(_RANDOM.search(op_type)) and "GetKeyCounter" not in op_type and "Alg" not in op_type
 
 
+def hidden_draws(ops: Sequence[Op]) -> list[str]:
+    """Names of the ops whose random numbers cannot be handed over: samplers, loops, functions."""
+    return [
+        op.name
+        for op in ops
+        if (is_random(op.type) and not draw_kind(op.type))
+        or any(is_random(node.op) for node in walk.inner_nodes(op))
+    ]
+
+
 def find(
     inputs: Mapping[str, Tensor],
     roots: Sequence[Any],
@@ -69,15 +83,12 @@ def find(
     step = Lineage.trace(roots, inputs)
     in_order = sorted(step.order, key=lambda op: op._id)
     draws = [op.outputs[0] for op in in_order if draw_kind(op.type)]
-    hidden = [
-        op.name
-        for op in in_order
-        if (is_random(op.type) and not draw_kind(op.type))
-        or any(is_random(node.op) for node in walk.inner_nodes(op))
-    ]
     found = Probes(
         {"inputs": dict(inputs), "draws": draws},
-        {"draws": [draw_kind(draw.op.type) for draw in draws], "hidden_draws": hidden},
+        {
+            "draws": [draw_kind(draw.op.type) for draw in draws],
+            "hidden_draws": hidden_draws(in_order),
+        },
     )
     dtypes = {tensor.dtype.name for op in step.order for tensor in op.outputs}
     found.facts["coarsest"] = next((name for name in ("bfloat16", "float16") if name in dtypes), "")
@@ -95,12 +106,11 @@ def variables_of(graph: Any) -> dict[str, Any]:
 
 def describe_variables(graph: Any) -> list[dict[str, Any]]:
     trainable = {id(v) for v in graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)}
-    frozen = getattr(graph, "_tpu_compat_frozen", ())
     return [
         {
             "name": name,
             "shape": variable.shape.as_list() if variable.shape.ndims is not None else [None],
-            "trainable": id(variable) in trainable and name not in frozen,
+            "trainable": id(variable) in trainable,
         }
         for name, variable in variables_of(graph).items()
     ]
@@ -126,13 +136,9 @@ def _add_training_probes(
     calls: Sequence[gradients.GradientCall],
     prediction: Prediction | None,
 ) -> None:
-    graph = loss.graph
-    outermost = getattr(graph, "outer_graph", graph)
-    while hasattr(outermost, "outer_graph"):
-        outermost = outermost.outer_graph
+    outermost = walk.outermost(loss.graph)
     forward = Lineage.trace([loss], inputs)
-    trainable = [variable.op.name for variable in tf.trainable_variables()]
-    penalties = anatomy.find_penalties(loss, forward, trainable)
+    penalties = anatomy.find_penalties(loss, forward)
     penalty = tf.add_n([tf.reduce_sum(term) for term in penalties]) if penalties else tf.zeros([])
     found.fetches.update(loss=loss, penalty=penalty, outputs={}, layers=[])
     if prediction is not None:
@@ -142,18 +148,23 @@ def _add_training_probes(
         found.fetches["outputs"] = {ours.op.name: ours for _, ours in pairs}
         found.fetches["tail"] = _tail(prediction, pairs, inputs)
         _add_layers(found, Lineage.trace([ours for _, ours in pairs], inputs))
-    names = {id(variable): name for name, variable in variables_of(outermost).items()}
     calls = gradients.used_by(calls, step.order)
     by_name = {}
     for call in calls:
         for variable, gradient in zip(call.variables, call.gradients):
-            name = names.get(id(variable), variable.op.name)
+            name = variable.op.name
             by_name[name + " (again)" if name in by_name else name] = gradient
     found.fetches["gradients"] = {name: gradients.parts(g)[:2] for name, g in by_name.items()}
     if by_name:
         raw = list(by_name.values())
-        found.fetches["norms"] = [gradient_norm(raw), gradient_norm([_clipped(g) for g in raw])]
+        clipped = [_clipped(gradient) for gradient in raw]
         found.facts["clips_after_sum"] = _clips_after_sum(step.order)
+        rule = getattr(outermost, "_tpu_compat_keras_rule", None)
+        if rule is not None:
+            summed = any(op.type == "CrossReplicaSum" for op in step.order)
+            clipped = raw if summed else rule.clipped(raw)
+            found.facts.update(rule.facts(summed))
+        found.fetches["norms"] = [gradient_norm(raw), gradient_norm(clipped)]
         found.rate = _rate(step, [gradients.parts(g)[0] for g in raw])
 
 

@@ -46,6 +46,19 @@ class Plan:
     planned_steps: int | None = None  # where the whole run would end
     added_steps: int | None = None  # or how many steps it would add
     hooks: Sequence[Any] = ()
+    tensors: Sequence[tuple[str, str]] = ()  # (key, name) of further PREDICT tensors to report
+
+    @classmethod
+    def for_call(
+        cls, mode: str, given: Any, steps: int, checkpoint: str | None, start_step: int | None
+    ) -> Plan:
+        """For a script's call of train, evaluate or predict with the arguments `given`."""
+        if start_step is not None and mode != "train":
+            raise ComparisonError(
+                "--start-step is for training, and the script's first call is not."
+            )
+        limits = given.get("max_steps"), given.get("steps")
+        return cls(mode, steps, checkpoint, start_step, *limits, hooks=given.get("hooks") or ())
 
 
 class _SinkFailed(BaseException):
@@ -72,7 +85,9 @@ def _record_phases(reference: _Reference) -> None:
     reference.send("start", tensorflow=tf.__version__)
     if plan.checkpoint:
         with open(os.path.join(reference.estimator.model_dir, "checkpoint"), "w") as file:
-            prefix = plan.checkpoint if "://" in plan.checkpoint else os.path.abspath(plan.checkpoint)
+            prefix = (
+                plan.checkpoint if "://" in plan.checkpoint else os.path.abspath(plan.checkpoint)
+            )
             quoted = json.dumps(prefix, ensure_ascii=False)
             file.buffer.write(f"model_checkpoint_path: {quoted}\n".encode())
     for mode in MODES[MODES.index(plan.mode) :]:
@@ -86,7 +101,9 @@ def _record_phases(reference: _Reference) -> None:
 
 
 class _Reference(tf.train.SessionRunHook):
-    def __init__(self, estimator: Any, input_fn: Any, plan: Plan, send: Sink, shuffles: Any) -> None:
+    def __init__(
+        self, estimator: Any, input_fn: Any, plan: Plan, send: Sink, shuffles: Any
+    ) -> None:
         self.estimator, self.input_fn, self.plan, self.send = estimator, input_fn, plan, send
         self._shuffles = shuffles
         self._prediction = conditions.predict_graph(estimator, input_fn)
@@ -148,6 +165,7 @@ class _Reference(tf.train.SessionRunHook):
             self._probes = probes.find(found.inputs, list(found.outputs.values()))
             inner = {t.name: t for op in found.lineage.order for t in op.outputs}
             ends = {name[:-2]: inner[name] for name in self._boundary if name in inner}
+            ends.update({key: inner[name] for key, name in self.plan.tensors if name in inner})
             self._probes.fetches.update(tail=found.outputs, outputs=ends)
         self._probes.facts["random_input"] = conditions.input_is_random(inputs)
 

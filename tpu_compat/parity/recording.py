@@ -84,7 +84,9 @@ def _encode(value: Any, blobs: list[bytes]) -> Any:
         blobs.append(b"".join(array.flat))
         return {_ARRAY: ["bytes", array.shape]}
     name = array.dtype.name
-    blobs.append(array.astype("<f4" if name == "bfloat16" else array.dtype.newbyteorder("<")).tobytes())
+    blobs.append(
+        array.astype("<f4" if name == "bfloat16" else array.dtype.newbyteorder("<")).tobytes()
+    )
     return {_ARRAY: [name, array.shape]}
 
 

@@ -38,6 +38,10 @@ class Stage:
     different: int = 0
     largest: float = 0.0
 
+    @property
+    def result(self) -> str:
+        return "DIFFERENT" if self.different else "same" if self.compared else "not compared"
+
 
 @dataclasses.dataclass
 class Report:

@@ -18,26 +18,44 @@ _LISTED = 4
 def headline(report: Report) -> str:
     verdict = "SAME" if report.ok else "DIFFERENT"
     cores = f" on {report.replicas} replicas" if report.replicas > 1 else ""
-    steps = f"{report.steps} steps from global step {report.first_step}" if report.steps else "no training"
+    steps = (
+        f"{report.steps} steps from global step {report.first_step}"
+        if report.steps
+        else "no training"
+    )
     return f"{verdict}: {report.reference} against {report.candidate}, {steps}{cores}"
 
 
 def renderable(report: Report) -> Any:
     # Text, never markup: variable names are the user's.
     parts: list[Any] = [Text(headline(report), "bold green" if report.ok else "bold red")]
-    table = Table("stage", "tensors", "largest difference", "result", box=box.SIMPLE_HEAD, show_edge=False)
+    table = Table(
+        "stage", "tensors", "largest difference", "result", box=box.SIMPLE_HEAD, show_edge=False
+    )
     for name, stage in report.stages.items():
-        result = "DIFFERENT" if stage.different else "same" if stage.compared else "not compared"
         largest = f"{stage.largest:.2g}" if stage.compared and name != "variables" else ""
-        table.add_row(name, str(stage.compared or ""), largest, Text(result, "red" if stage.different else ""))
+        table.add_row(
+            name,
+            str(stage.compared or ""),
+            largest,
+            Text(stage.result, "red" if stage.different else ""),
+        )
     parts.append(table)
     if first := report.first_difference:
         at = f" (global step {first.global_step})" if first.global_step != first.step else ""
-        parts.append(Text(f"First difference: step {first.step}{at}, {first.stage}, {first.name}", "bold"))
+        parts.append(
+            Text(f"First difference: step {first.step}{at}, {first.stage}, {first.name}", "bold")
+        )
         parts += [Text(f"  {first.detail}"), Text(f"Likely cause: {first.cause}")]
     if report.drift:
-        parts.append(Text(f"Free-running drift after {len(report.drift)} steps: {report.drift[-1]:.2g}"))
-    renamed = [f"{p['reference']} = {p['candidate']}" for p in report.pairing if p["reference"] != p["candidate"]]
+        parts.append(
+            Text(f"Free-running drift after {len(report.drift)} steps: {report.drift[-1]:.2g}")
+        )
+    renamed = [
+        f"{p['reference']} = {p['candidate']}"
+        for p in report.pairing
+        if p["reference"] != p["candidate"]
+    ]
     parts += _listed("Paired", renamed) + _listed("Not compared", report.not_compared)
     return Group(*parts)
 

@@ -85,7 +85,9 @@ def measure(
         with np.errstate(invalid="ignore", divide="ignore"):
             error = np.where(ours == theirs, 0, np.abs(ours - theirs))
             allowed = relative * (np.abs(change(piece)) + floor) + _ULPS * epsilon * np.abs(ours)
-            excess = np.nan_to_num(np.where(error == 0, 0, error / allowed), nan=np.inf, posinf=np.inf)
+            excess = np.nan_to_num(
+                np.where(error == 0, 0, error / allowed), nan=np.inf, posinf=np.inf
+            )
         largest = max(largest, float(np.nan_to_num(error, nan=np.inf, posinf=np.inf).max()))
         if excess.max() > worst:
             worst, where = float(excess.max()), piece.start + int(excess.argmax())
@@ -94,5 +96,10 @@ def measure(
 
 def _gap(reference: np.ndarray, found: np.ndarray, at: int, excess: float, largest: float) -> Gap:
     index = [int(i) for i in np.unravel_index(at, reference.shape)] if reference.ndim else []
-    values = [each if isinstance(each, bytes) else f"{each.item():.7g}" for each in (reference.flat[at], found[at])]
-    return Gap(excess, largest, f"{values[0]} against {values[1]}" + (f" at {index}" if index else ""))
+    values = [
+        each if isinstance(each, bytes) else f"{each.item():.7g}"
+        for each in (reference.flat[at], found[at])
+    ]
+    return Gap(
+        excess, largest, f"{values[0]} against {values[1]}" + (f" at {index}" if index else "")
+    )

@@ -50,7 +50,7 @@ class TrainingPhase(Phase):
         given = [dict(self.given(each), gradients=self._gradients_for(each)) for each in replicas]
         results = self.candidate.step(given)
         self.check_draws(replicas[0], results[0])
-        step = _Step(replicas, results, given, after, {n: self.candidate.read(n) for n in self.variables.pairs})
+        step = _Step(replicas, results, given, after, self.read_back(self.candidate, after))
         if self.draws_pair:
             self._judge_forward(step)
             self._judge_loss(step)
@@ -65,7 +65,9 @@ class TrainingPhase(Phase):
         ledger, curve = self.ledger, self.facts["rate"]
         first = self.facts["first_step"]
         if not curve or self.candidate.rate(first) is None:
-            ledger.skip("the learning rate after these steps: one side's schedule could not be read")
+            ledger.skip(
+                "the learning rate after these steps: one side's schedule could not be read"
+            )
             return
         rate: Any = functools.cache(self.candidate.rate)
         parting = curves.first_parting(curve, rate)
@@ -73,12 +75,17 @@ class TrainingPhase(Phase):
         ledger.report.rates = {"reference": curve, "candidate": theirs}
         if parting is None:
             ledger.enter("update", "learning_rate", Gap(0, 0))
-        elif parting[0] >= int(self._before["global_step"]) or ledger.report.stages["update"].different:
+        elif (
+            parting[0] >= int(self._before["global_step"])
+            or ledger.report.stages["update"].different
+        ):
             ledger.step, ledger.global_step = parting[0] - first, parting[0]
             detail = f"{parting[1]:.6g} against {parting[2]:.6g}"
             ledger.fail("update", "learning_rate", detail, causes.of_rates(parting[0], parting[1:]))
         else:
-            ledger.skip("the learning rate after these steps: the two optimizers define it differently")
+            ledger.skip(
+                "the learning rate after these steps: the two optimizers define it differently"
+            )
         ledger.step, ledger.global_step = max(self.steps - 1, 0), int(self._before["global_step"])
 
     def close(self) -> None:
@@ -101,7 +108,9 @@ class TrainingPhase(Phase):
             with contextlib.suppress(tf.errors.OpError):
                 self.candidate.load(self.translate(self._before))
                 prints = self.candidate.fingerprints(step.given[replica])
-                found = causes.first_layer(self.facts["layers"], step.reference[replica]["layers"], prints)
+                found = causes.first_layer(
+                    self.facts["layers"], step.reference[replica]["layers"], prints
+                )
             if counts[0] == counts[1]:
                 return found
             cause = f"dropout or noise: the reference makes {counts[0]} random draws and the candidate {counts[1]}"
@@ -121,19 +130,28 @@ class TrainingPhase(Phase):
             shift = theirs["loss"] - ours["loss"]
             if abs(shift) > 4e-6 * abs(ours["loss"]) and causes.of_loss(ours, theirs, {}):
                 gap = dataclasses.replace(gap, excess=np.inf)
-        self.ledger.enter("loss", "loss", gap, lambda: causes.of_loss(ours, theirs, self._sizes(step)))
+        self.ledger.enter(
+            "loss", "loss", gap, lambda: causes.of_loss(ours, theirs, self._sizes(step))
+        )
 
     def _judge_gradients(self, step: _Step) -> None:
         """The sums over the replicas, before any clipping."""
         if not step.reference[0]["gradients"] or not step.candidate[0]["gradients"]:
             self.ledger.skip("gradients: the train_op is not built on one tf.gradients call")
             return
-        names = {t + again: o + again for t, o in self.variables.pairing.pairs.items() for again in ("", " (again)")}
+        names = {
+            t + again: o + again
+            for t, o in self.variables.pairing.pairs.items()
+            for again in ("", " (again)")
+        }
         pairs = {}
         for theirs, ours in names.items():
             if ours in step.reference[0]["gradients"] or theirs in step.candidate[0]["gradients"]:
                 like = self._before[ours.split(" ")[0]]
-                pairs[ours] = _total(step.reference, ours, like), _total(step.candidate, theirs, like)
+                pairs[ours] = (
+                    _total(step.reference, ours, like),
+                    _total(step.candidate, theirs, like),
+                )
         top = max((peak(ours) for ours, _ in pairs.values()), default=0.0)
 
         def explain(name: str) -> str | None:
@@ -167,9 +185,16 @@ class TrainingPhase(Phase):
                 ledger.report.errors.setdefault(name, []).append(gaps[name].excess)
         for name, gap in gaps.items():
             if groups[name] == "state":
-                ledger.enter("state", name, gap, functools.partial(causes.of_state, name, changes[name]))
+                ledger.enter(
+                    "state", name, gap, functools.partial(causes.of_state, name, changes[name])
+                )
             else:
-                ledger.enter("update", name, gap, functools.partial(self._explain_update, step, changes, gaps, name))
+                ledger.enter(
+                    "update",
+                    name,
+                    gap,
+                    functools.partial(self._explain_update, step, changes, gaps, name),
+                )
         for name in variables.unpaired_slots():
             slot = variables.reference.slots[name][1]
             if slot in self.candidate.facts.get("needless_slots", ()):
@@ -181,17 +206,30 @@ class TrainingPhase(Phase):
     def _explain_update(self, step: _Step, changes: Any, gaps: Any, name: str) -> str | None:
         inventory, at = self.variables.reference, self.ledger.global_step
         lacking = self.variables.unpaired_slots()
-        if kinds := {inventory.slots[n][1] for n in lacking} - {*self.candidate.facts.get("needless_slots", ())}:
+        if kinds := {inventory.slots[n][1] for n in lacking} - {
+            *self.candidate.facts.get("needless_slots", ())
+        }:
             return f"another optimizer: the candidate keeps no {', '.join(sorted(kinds))} slots"
         curve = self.facts["rate"]
-        rates = (float(np.interp(at, *np.transpose(curve))) if curve else None, self.candidate.rate(at))
+        rates = (
+            float(np.interp(at, *np.transpose(curve))) if curve else None,
+            self.candidate.rate(at),
+        )
         if found := causes.of_rates(at, rates) or self._clipping(step):
             return found
-        if curve and (found := causes.of_momentum(at, curve, {*(s for _, s in inventory.slots.values())}, self.candidate.facts)):
+        if curve and (
+            found := causes.of_momentum(
+                at, curve, {*(s for _, s in inventory.slots.values())}, self.candidate.facts
+            )
+        ):
             return found
         if name not in inventory.trainable:
             return None
-        moments = [n for n, (_, slot) in inventory.slots.items() if n in gaps and slot not in ("RMSProp_1", "RMSProp_2", "Adadelta_1")]
+        moments = [
+            n
+            for n, (_, slot) in inventory.slots.items()
+            if n in gaps and slot not in ("RMSProp_1", "RMSProp_2", "Adadelta_1")
+        ]
         if not all(gaps[n].ok for n in moments):
             return None
         weights = {n: change for n, change in changes.items() if n in inventory.trainable}
@@ -201,7 +239,9 @@ class TrainingPhase(Phase):
         return causes.of_weights(at, weights, {name: drivers}, name)
 
     def _clipping(self, step: _Step) -> str | None:
-        after_sum = [facts.get("clips_after_sum", False) for facts in (self.facts, self.candidate.facts)]
+        after_sum = [
+            facts.get("clips_after_sum", False) for facts in (self.facts, self.candidate.facts)
+        ]
         return causes.of_clipping(step.reference, step.candidate, after_sum)
 
     def _sizes(self, step: _Step) -> dict[str, int]:
@@ -212,7 +252,8 @@ class TrainingPhase(Phase):
         return {
             f"the replica count ({replicas}): a sum against a mean over replicas": replicas,
             f"a sum against a mean over the batch of {shape[0]}": shape[0],
-            f"a sum against a mean over the global batch of {shape[0] * replicas}": shape[0] * replicas,
+            f"a sum against a mean over the global batch of {shape[0] * replicas}": shape[0]
+            * replicas,
             f"a sum against a mean over the {shape[-1]} outputs": shape[-1],
             "a sum against a mean over all elements": int(np.prod(shape)),
             "a sum against a mean over all positions": int(np.prod(shape[:-1])),
@@ -226,7 +267,9 @@ class TrainingPhase(Phase):
             report.losses[key].append(float(np.reshape(side[0]["loss"], ())))
         report.losses["free_running"].append(free_loss)
         weights = self.variables.pairing.pairs.items()
-        gaps = (measure(step.after[ours], self._free.read(theirs)).largest for theirs, ours in weights)
+        gaps = (
+            measure(step.after[ours], self._free.read(theirs)).largest for theirs, ours in weights
+        )
         report.drift.append(max(gaps, default=0.0))
 
 

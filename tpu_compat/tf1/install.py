@@ -73,6 +73,8 @@ def _bind_tf_keras() -> None:
 def _bound_to_keras_3(tf: Any) -> bool:
     for module in (tf, tf.compat.v1, tf.compat.v2):
         state = vars(vars(module)["keras"])
-        if state.get("_tfll_keras_version") == "keras_3" or "_tf_keras" in state.get("__file__", ""):
+        if state.get("_tfll_keras_version") == "keras_3" or "_tf_keras" in state.get(
+            "__file__", ""
+        ):
             return True
     return vars(vars(tf.compat.v1)["layers"]).get("_tfll_keras_version") == "keras_3"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 import types
 from typing import Any
 
@@ -61,8 +62,11 @@ def load(dotted: str) -> Any:
     """Follow a dotted name through attributes and submodules. Raises AttributeError."""
     path, *rest = dotted.split(".")
     value: Any = importlib.import_module(path)
-    for part in rest:
+    for index, part in enumerate(rest, 1):
         path = f"{path}.{part}"
+        if index < len(rest) and path in sys.modules:
+            value = sys.modules[path]  # tf-slim's star imports shadow its own subpackages
+            continue
         try:
             value = getattr(value, part)
         except AttributeError as missing:

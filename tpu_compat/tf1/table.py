@@ -29,7 +29,7 @@ NAMESPACES: dict[str, tuple[str, ...]] = {
     f"{_C}.tpu.python.tpu": (f"{_PY}.tpu",),
     f"{_C}.training": ("tf_slim.training.training", "tf_slim.training.evaluation"),
     f"{_C}.training.python": (),
-    f"{_C}.training.python.training": ("tf_slim.training",),
+    f"{_C}.training.python.training": (),
 }
 
 # One name for another. Whatever lies below a key follows it.
@@ -40,6 +40,8 @@ MOVED: dict[str, str] = {
     f"{_PY}.estimator": _ESTIMATOR,
     f"{_C}.layers.python.layers": "tf_slim.layers",
     f"{_C}.slim.python.slim": "tf_slim",
+    f"{_C}.training.python.training.evaluation": "tf_slim.training.evaluation",
+    f"{_C}.training.python.training.training": "tf_slim.training.training",
     f"{_C}.framework.python.ops.variables": "tf_slim.ops.variables",
     f"{_C}.framework.nest": f"{_PY}.util.nest",
     f"{_C}.framework.get_name_scope": f"{_PY}.framework.ops.get_name_scope",

@@ -1,0 +1,219 @@
+"""Cuts a model_fn's graphs into the slices of a Bundle."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from tpu_compat import log, scopes
+from tpu_compat.adapter import packing
+from tpu_compat.adapter.bundle import Bundle, Slice
+from tpu_compat.adapter.modes import ModeGraph
+from tpu_compat.checkpoints.matching import some
+from tpu_compat.errors import ConversionError
+from tpu_compat.graph import anatomy, gradients, walk
+from tpu_compat.graph.anatomy import Lineage
+from tpu_compat.graph.blame import origin
+from tpu_compat.graph.ordering import order_accesses
+from tpu_compat.graph.walk import Tensor
+
+
+class Cutter:
+    def __init__(self, graphs: Mapping[str, ModeGraph], outputs: Any) -> None:
+        self._graphs = graphs
+        self._slices: dict[str, Slice] = {}
+        self._roots: dict[str, list[Any]] = collections.defaultdict(list)
+        self._named = False
+        self._outputs, self._single = self._choose_outputs(outputs)
+
+    def bundle(self, why_not_trainable: str) -> Bundle:
+        predict = self._graphs["infer"]
+        self._cut("predict", "infer", predict.inputs, self._outputs)
+        if "train" in self._graphs:
+            self._cut_training()
+        if "eval" in self._graphs:
+            graph = self._graphs["eval"]
+            self._cut("eval_loss", "eval", graph.inputs, {"loss": graph.spec.loss}, backward=False)
+        used = {name for each in self._slices.values() for name in each.weights}
+        variables = {
+            k: v for graph in reversed(self._graphs.values()) for k, v in graph.variables.items()
+        }
+        weights = [
+            dict(
+                name=name, shape=v.shape.as_list(), dtype=v.dtype.name, trainable=bool(v.trainable)
+            )
+            for name, v in variables.items()
+            if name in used
+        ]
+        packed = {
+            mode: packing.pack_graph(self._graphs[mode].graph, r) for mode, r in self._roots.items()
+        }
+        return Bundle(
+            packed, self._slices, weights, {}, self._single, why_not_trainable, self._graphs
+        )
+
+    def tables(self, mode: str) -> list[walk.Op]:
+        """The lookup tables that a mode's slices use. Refuses any other resource."""
+        found = []
+        for op in walk.ancestors(self._roots[mode]):
+            if op.type == "HashTableV2":
+                found.append(op)
+            elif op.type != "VarHandleOp" and "shared_name" in op.node_def.attr:
+                raise ConversionError(
+                    f"{op.name} (built at {origin(op)}) is a {op.type}, a kind of state that a Keras "
+                    "model cannot hold. Move it into the input_fn, or stay on the modern backend."
+                )
+        return found
+
+    def _choose_outputs(self, wanted: Any) -> tuple[dict[str, Tensor], bool]:
+        predict = self._graphs["infer"]
+        predictions = predict.spec.predictions
+        offered = (
+            dict(predictions) if isinstance(predictions, dict) else {"predictions": predictions}
+        )
+        if wanted is None:
+            return offered, not isinstance(predictions, dict)
+        names = [wanted] if isinstance(wanted, str) else list(wanted)
+        found = {}
+        for key, name in zip(names, wanted.values() if isinstance(wanted, Mapping) else names):
+            try:
+                found[key] = offered[name] if name in offered else _tensor(predict.graph, name)
+            except (KeyError, ValueError):
+                raise ConversionError(
+                    f"outputs names {name!r}, which is neither a prediction ({some(offered)}) nor a "
+                    "tensor of the PREDICT graph. Give the tensor a name with tf.identity."
+                ) from None
+        self._named = all(
+            name not in offered
+            for name in (wanted.values() if isinstance(wanted, Mapping) else names)
+        )
+        return found, isinstance(wanted, str)
+
+    def _cut_training(self) -> None:
+        predict, train = self._graphs["infer"], self._graphs["train"]
+        spec = train.spec
+        step = Lineage.trace(walk.elements([spec.loss, spec.train_op]), train.inputs)
+        calls = gradients.used_by(train.calls, step.order)
+        one_call = len(calls) == 1 and len(calls[0].objectives) == 1
+        total = anatomy.unscaled(calls[0].objectives[0]) if one_call else spec.loss
+        forward = Lineage.trace([total], train.inputs)
+        outputs = list(self._outputs.values())
+        ours = Lineage.trace(outputs, predict.inputs)
+        pairs = self._boundary(outputs, ours, forward, total)
+        read = set().union(
+            *(ours.variables[t.name] for t in outputs), forward.variables[total.name]
+        )
+        updates = anatomy.find_state_updates(step, calls, read)
+        with scopes.building(train.graph):
+            order_accesses([total, *updates])
+        available = set().union(*(ours.inputs[t.name] for t in outputs))
+        own = [op for op in updates if all(step.inputs[t.name] <= available for t in op.inputs)]
+        if len(own) < len(updates):
+            log.logger.warning(
+                "some state updates need the labels, so they run only with the model_fn's own loss."
+            )
+        ends = {f"boundary/{i}": pair for i, pair in enumerate(pairs)}
+        self._cut("train", "train", train.inputs, {key: pair[1] for key, pair in ends.items()}, own)
+        self._cut(
+            "tail", "infer", {**predict.inputs, **{k: p[0] for k, p in ends.items()}}, self._outputs
+        )
+        self._cut("train_loss", "train", train.inputs, {"loss": total}, updates)
+        terms = train.graph.get_collection(tf.GraphKeys.REGULARIZATION_LOSSES)
+        penalties = anatomy.find_penalties(total, forward)
+        if terms and not penalties:
+            log.logger.warning(
+                "the model_fn never adds its regularisers to the loss; model.losses leaves them out too."
+            )
+        if penalties:
+            self._cut("penalties", "train", {}, {str(i): term for i, term in enumerate(penalties)})
+
+    def _boundary(
+        self, outputs: Sequence[Tensor], ours: Lineage, forward: Lineage, total: Tensor
+    ) -> Any:
+        train = self._graphs["train"].graph
+        if self._named:
+            try:
+                return [(tensor, _tensor(train, tensor.name)) for tensor in outputs]
+            except (KeyError, ValueError):
+                pass
+        pairs = anatomy.find_boundary(outputs, ours, forward)
+        # Past the boundary, training=True runs PREDICT's ops. That is wrong where TRAIN's differ.
+        tail = walk.ancestors(outputs, {theirs.name for theirs, _ in pairs})
+        rest = walk.ancestors([total], {own.name for _, own in pairs})
+        weighted = [op for op in tail if ours.applies_weights(op)]
+        modal = [op for op in rest if "seed2" in op.node_def.attr and "Sampler" not in op.type]
+        modal += [op for op in rest if "is_training" in op.node_def.attr or "moments" in op.name]
+        if weighted and (modal or not pairs):
+            raise ConversionError(
+                f"It is ambiguous where the model ends: {weighted[-1].name} is computed differently in "
+                "TRAIN and PREDICT, and no later tensor has one name in both. Name the model's "
+                "result with tf.identity(logits, 'logits') and pass outputs='logits', or pass "
+                "inference_only=True."
+            )
+        return pairs
+
+    def _cut(
+        self,
+        name: str,
+        mode: str,
+        inputs: Mapping[str, Tensor],
+        outputs: Mapping[str, Tensor],
+        updates: Sequence[Any] = (),
+        backward: bool = True,
+    ) -> None:
+        source = self._graphs[mode]
+        roots = [*outputs.values(), *updates]
+        order = walk.ancestors(roots, {tensor.name for tensor in inputs.values()})
+        used = {key: tensor for key, tensor in inputs.items() if walk.uses(order, roots, [tensor])}
+        weights = {op.name: source.variables[op.name] for op in order if op.type == "VarHandleOp"}
+        with scopes.building(source.graph):
+            seeds, found = _backward(outputs, used, weights) if backward else ({}, ({}, {}))
+        self._roots[mode] += [*roots, *used.values(), *seeds.values()]
+        self._roots[mode] += [part for group in found for parts in group.values() for part in parts]
+        names = [
+            {key: [part.name for part in parts] for key, parts in group.items()} for group in found
+        ]
+        self._slices[name] = Slice(
+            mode,
+            {key: tensor.name for key, tensor in used.items()},
+            {key: tensor.name for key, tensor in outputs.items()},
+            [op.name for op in updates],
+            list(weights),
+            {key: seed.name for key, seed in seeds.items()},
+            *names,
+        )
+
+
+def _backward(
+    outputs: Mapping[str, Tensor], inputs: Mapping[str, Tensor], weights: Mapping[str, Any]
+) -> Any:
+    """Build the gradients in the TF1 graph, the only place where its custom ones are known."""
+    floats = {key: tensor for key, tensor in inputs.items() if tensor.dtype.is_floating}
+    trainable = {key: variable for key, variable in weights.items() if variable.trainable}
+    ends = {key: tensor for key, tensor in outputs.items() if tensor.dtype.is_floating}
+    seeds = {key: tf.placeholder(end.dtype, end.shape, "upstream") for key, end in ends.items()}
+    # An input may pass through an op without a gradient, such as an image decoder.
+    for sources in (floats, {}):
+        try:
+            found = iter(
+                tf.gradients(
+                    list(ends.values()),
+                    [*sources.values(), *trainable.values()],
+                    list(seeds.values()),
+                    stop_gradients=list(floats.values()),
+                )
+            )
+        except LookupError:
+            continue
+        groups = [dict(zip(group, found)) for group in (sources, trainable)]
+        return seeds, [
+            {k: gradients.parts(g) for k, g in each.items() if g is not None} for each in groups
+        ]
+    return {}, ({}, {})
+
+
+def _tensor(graph: Any, name: str) -> Tensor:
+    return graph.get_tensor_by_name(name if ":" in name else name + ":0")

@@ -1,0 +1,21 @@
+"""An input_fn as a distributed dataset."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tpu_compat.task.definition import Task
+from tpu_compat.task.native import load_dataset
+
+
+def to_distributed_dataset(
+    input_fn: Any, strategy: Any, batch_size: int, *, params: Any = None, mode: str = "train"
+) -> Any:
+    """Call `input_fn` with the global `batch_size`, and give each replica a slice of each batch."""
+    if batch_size % strategy.num_replicas_in_sync:
+        raise ValueError(
+            f"batch_size {batch_size} is not divisible by the {strategy.num_replicas_in_sync} "
+            "replicas, so some would get short or empty batches. Choose a multiple."
+        )
+    task = Task(model=object, input_fn=input_fn, batch_size=batch_size, params=params)
+    return strategy.experimental_distribute_dataset(load_dataset(task, mode))

@@ -1,0 +1,150 @@
+"""Converted models and optimizer parts for tf-keras."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+import tf_keras as keras
+
+from tpu_compat.adapter.bundle import Bundle
+from tpu_compat.adapter.model import Converted
+from tpu_compat.adapter.schedule import PackedRate
+from tpu_compat.checkpoints.keras_weights import assign
+
+register = keras.saving.register_keras_serializable("tpu_compat")
+
+
+@register
+class ConvertedModel(Converted, keras.Model):
+    """A TF1 model_fn as a tf-keras model. Make one with to_keras or load_model."""
+
+    def __init__(
+        self, bundle: Bundle, values: Mapping[str, Any] | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(**{"name": "converted_model", "autocast": False, **kwargs})
+        layer = keras.layers.Layer(name="tf1_graph")
+        weights = {each["name"]: _add_weight(layer, **each) for each in bundle.weights}
+        layer.built = True
+        self._attach(bundle, layer, weights)
+        for name, value in (values or {}).items():
+            assign(weights[name], value)
+        if "penalties" in bundle.slices:
+            runner = self.runner
+            layer.add_loss(lambda: tf.add_n([tf.reduce_sum(term) for term in runner.penalties()]))
+        self.built = True
+        if specs := self.feature_specs():
+            self._set_save_spec(specs)
+
+    def train_step(self, data: Any) -> Any:
+        if self.loss:
+            return super().train_step(data)
+        features, labels = self._unpack(data)
+        loss = self._train_on_own_loss(features, labels, self.trainable_weights)
+        return self._own_logs(loss, features, labels)
+
+    def test_step(self, data: Any) -> Any:
+        if self.loss:
+            return super().test_step(data)
+        features, labels = self._unpack(data)
+        return self._own_logs(self.runner.own_loss(features, labels, False), features, labels)
+
+    def _own_logs(self, loss: Any, features: Any, labels: Any) -> Any:
+        self.compiled_loss._total_loss_mean.update_state(
+            loss, tf.shape(tf.nest.flatten(features)[0])[0]
+        )
+        if self.compiled_metrics._metrics is not None:
+            self.compiled_metrics.update_state(labels, self(features, training=False))
+        found = {metric.name: metric.result() for metric in self.compiled_metrics.metrics}
+        return {"loss": self.compiled_loss._total_loss_mean.result(), **found}
+
+    def reset_metrics(self) -> None:
+        super().reset_metrics()
+        if self.compiled_loss is not None:
+            self.compiled_loss._total_loss_mean.reset_state()
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "trainable": self.trainable,
+            "bundle": self.runner.bundle.to_config(),
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> ConvertedModel:
+        model = cls(Bundle.from_config(config["bundle"]), name=config["name"])
+        model.trainable = config["trainable"]
+        return model
+
+
+def _add_weight(layer: Any, name: str, shape: list[int], dtype: str, trainable: bool) -> Any:
+    # Each replica updates its own batch statistics, and a read gives their mean, as in Keras.
+    averaged = not trainable and tf.as_dtype(dtype).is_floating
+    syncing = dict(
+        synchronization=tf.VariableSynchronization.ON_READ, aggregation=tf.VariableAggregation.MEAN
+    )
+    return layer.add_weight(
+        name,
+        shape,
+        dtype,
+        "zeros",
+        trainable=trainable,
+        experimental_autocast=False,
+        **(syncing if averaged else {}),
+    )
+
+
+@register
+class Tf1Schedule(PackedRate, keras.optimizers.schedules.LearningRateSchedule):
+    """A TF1 learning-rate expression, as a function of the step."""
+
+
+@register
+class Tf1Momentum(keras.optimizers.legacy.Optimizer):
+    """tf.train.MomentumOptimizer's rule: unlike Keras's SGD, it applies a new rate to old momentum."""
+
+    _HAS_AGGREGATE_GRAD = True
+
+    def __init__(
+        self,
+        learning_rate: Any,
+        momentum: float,
+        nesterov: bool,
+        name: str = "Tf1Momentum",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(name, **kwargs)
+        self._set_hyper("learning_rate", learning_rate)
+        self.momentum, self.nesterov = momentum, nesterov
+
+    def _create_slots(self, var_list: Any) -> None:
+        for variable in var_list:
+            self.add_slot(variable, "accumulator")
+
+    def _resource_apply_dense(self, grad: Any, var: Any, apply_state: Any = None) -> Any:
+        return tf.raw_ops.ResourceApplyMomentum(**self._arguments(grad, var))
+
+    def _resource_apply_sparse(
+        self, grad: Any, var: Any, indices: Any, apply_state: Any = None
+    ) -> Any:
+        return tf.raw_ops.ResourceSparseApplyMomentum(indices=indices, **self._arguments(grad, var))
+
+    def _arguments(self, grad: Any, var: Any) -> dict[str, Any]:
+        return dict(
+            var=var.handle,
+            accum=self.get_slot(var, "accumulator").handle,
+            lr=self._decayed_lr(var.dtype.base_dtype),
+            grad=grad,
+            momentum=tf.cast(self.momentum, var.dtype.base_dtype),
+            use_nesterov=self.nesterov,
+        )
+
+    def get_config(self) -> dict[str, Any]:
+        rate = self._serialize_hyperparameter("learning_rate")
+        return {
+            **super().get_config(),
+            "learning_rate": rate,
+            "momentum": self.momentum,
+            "nesterov": self.nesterov,
+        }

@@ -1,0 +1,127 @@
+"""Converted models and optimizer parts for Keras 3."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tpu_compat.adapter.bundle import Bundle
+from tpu_compat.adapter.model import Converted, to_keras_3_name
+from tpu_compat.adapter.schedule import PackedRate
+from tpu_compat.checkpoints.keras_weights import assign, tf_variable
+from tpu_compat.errors import UnsupportedError
+
+if keras.backend.backend() != "tensorflow":
+    raise UnsupportedError("A converted model runs TensorFlow ops. Set KERAS_BACKEND=tensorflow.")
+
+register = keras.saving.register_keras_serializable("tpu_compat")
+
+
+@register
+class ConvertedModel(Converted, keras.Model):
+    """A TF1 model_fn as a Keras 3 model. Make one with to_keras or load_model."""
+
+    def __init__(
+        self, bundle: Bundle, values: Mapping[str, Any] | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(**{"name": "converted_model", "autocast": False, **kwargs})
+        self._convert_input_args = False
+        self._allow_non_tensor_positional_args = True
+        layer = keras.layers.Layer(name="tf1_graph")
+        weights = {
+            each["name"]: layer.add_weight(
+                each["shape"], "zeros", each["dtype"], trainable=each["trainable"], autocast=False,
+                name=to_keras_3_name(each["name"]),
+            )
+            for each in bundle.weights
+        }  # fmt: skip
+        layer.built = True
+        self._attach(bundle, layer, weights)
+        for name, value in (values or {}).items():
+            assign(tf_variable(weights[name]), value)
+        if "penalties" in bundle.slices:
+            # Keras 3 asks only the weights for regularisers, so one weight speaks for them all.
+            runner = self.runner
+            layer.trainable_weights[0].regularizer = lambda _: tf.add_n(
+                [*map(tf.reduce_sum, runner.penalties())]
+            )
+        self.built = True
+
+    def compute_loss(
+        self,
+        x: Any = None,
+        y: Any = None,
+        y_pred: Any = None,
+        sample_weight: Any = None,
+        training: bool = True,
+    ) -> Any:
+        if not self.loss:
+            return self.runner.own_loss(x, y, training=False)
+        outputs = y_pred if isinstance(self.loss, Mapping) else self._like_labels(y_pred, y)
+        return super().compute_loss(x, y, outputs, sample_weight, training)
+
+    def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        return super().compute_metrics(x, y, self._like_labels(y_pred, y), sample_weight)
+
+    def train_step(self, data: Any) -> Any:
+        if self.loss:
+            return super().train_step(data)
+        features, labels = self._unpack(data)
+        loss = self._train_on_own_loss(features, labels, self.trainable_weights)
+        self._loss_tracker.update_state(loss, tf.shape(tf.nest.flatten(features)[0])[0])
+        return self.compute_metrics(
+            features, labels, self(features) if self._compile_metrics else None
+        )
+
+    def export(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+        if len(args) < 3 and (specs := self.feature_specs()):
+            kwargs.setdefault("input_signature", [specs])
+        return super().export(filepath, *args, **kwargs)
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "trainable": self.trainable,
+            "bundle": self.runner.bundle.to_config(),
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> ConvertedModel:
+        model = cls(Bundle.from_config(config["bundle"]), name=config["name"])
+        model.trainable = config["trainable"]
+        return model
+
+
+@register
+class Tf1Schedule(PackedRate, keras.optimizers.schedules.LearningRateSchedule):
+    """A TF1 learning-rate expression, as a function of the step."""
+
+
+@register
+class Tf1Momentum(keras.optimizers.Optimizer):
+    """tf.train.MomentumOptimizer's rule: unlike Keras's SGD, it applies a new rate to old momentum."""
+
+    def __init__(self, learning_rate: Any, momentum: float, nesterov: bool, **kwargs: Any) -> None:
+        super().__init__(learning_rate=learning_rate, **kwargs)
+        self.momentum, self.nesterov = momentum, nesterov
+
+    def build(self, variables: Any) -> None:
+        if not self.built:
+            super().build(variables)
+            self._accumulators = [
+                self.add_variable_from_reference(v, "accumulator") for v in variables
+            ]
+
+    def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
+        accumulator = self._accumulators[self._get_variable_index(variable)]
+        gradient = tf.convert_to_tensor(gradient)
+        total = self.momentum * tf.convert_to_tensor(accumulator) + gradient
+        self.assign(accumulator, total)
+        step = gradient + self.momentum * total if self.nesterov else total
+        self.assign_sub(variable, tf.cast(learning_rate, step.dtype) * step)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "momentum": self.momentum, "nesterov": self.nesterov}

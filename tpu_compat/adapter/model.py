@@ -1,0 +1,86 @@
+"""What a converted model does under either Keras."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from tpu_compat.adapter.bundle import Bundle
+from tpu_compat.adapter.running import Runner, build_tables
+
+
+def to_keras_3_name(name: str) -> str:
+    """Keras 3 forbids "/" in a name, so it becomes "."; from_keras_3_name undoes this."""
+    return name.replace(">", ">>").replace(".", ">-").replace("/", ".")
+
+
+def from_keras_3_name(name: str) -> str:
+    return re.sub(r">>|>-|\.", lambda found: {">>": ">", ">-": ".", ".": "/"}[found.group()], name)
+
+
+class _Untracked:
+    """Hides an object from Keras, which would otherwise walk through it looking for state."""
+
+    def __init__(self, value: Any) -> None:
+        self.get = lambda: value
+
+
+class Converted:
+    """Mixed into each Keras's Model. `layer` holds the weights, so that summary() lists them."""
+
+    trainable: bool
+    optimizer: Any
+
+    def _attach(self, bundle: Bundle, layer: Any, weights: Mapping[str, Any]) -> None:
+        for name, weight in weights.items():
+            weight._tpu_compat_name = name
+        self.graph_layer = layer
+        tables = build_tables(bundle)
+        self.lookup_tables = list(tables.values())
+        self._runner = _Untracked(Runner(bundle, weights, tables))
+
+    @property
+    def runner(self) -> Runner:
+        return self._runner.get()
+
+    def call(self, inputs: Any, training: bool | None = None) -> Any:
+        """The PREDICT outputs. With training=True: TRAIN's dropout, batch statistics and updates."""
+        if tf.is_tensor(training):
+            return tf.cond(
+                training, lambda: self.call(inputs, True), lambda: self.call(inputs, False)
+            )
+        return self.runner.predict(inputs, bool(training) and self.trainable)
+
+    def feature_specs(self) -> Any:
+        """The features that a prediction needs, with their shapes and types; None if not dense."""
+        specs = self.runner.input_specs()
+        if list(specs) == ["features"]:
+            return specs["features"]
+        found = {path.removeprefix("features/"): spec for path, spec in specs.items()}
+        return None if any(re.search(r"(^|/)part\d+$|^\d+$", key) for key in found) else found
+
+    def _train_on_own_loss(self, features: Any, labels: Any, weights: Any) -> Any:
+        with tf.GradientTape() as tape:
+            loss = self.runner.own_loss(features, labels, training=True)
+            objective = loss / tf.distribute.get_strategy().num_replicas_in_sync
+        self.optimizer.apply_gradients(zip(tape.gradient(objective, weights), weights))
+        return loss
+
+    def _unpack(self, data: Any) -> tuple[Any, Any]:
+        features, labels, sample_weight = (
+            (*data, None, None)[:3] if isinstance(data, tuple) else (data, None, None)
+        )
+        if sample_weight is not None:
+            raise ValueError(
+                "The model_fn's own loss takes no sample weights. Compile with a loss."
+            )
+        return features, labels
+
+    @staticmethod
+    def _like_labels(outputs: Any, labels: Any) -> Any:
+        """A lone prediction may be scored against plain labels."""
+        lone = isinstance(outputs, Mapping) and len(outputs) == 1
+        return next(iter(outputs.values())) if lone and not isinstance(labels, Mapping) else outputs

@@ -1,0 +1,1 @@
+"""One definition of a training, for both backends."""

@@ -1,0 +1,129 @@
+"""Task: a model, an input, a loss and an optimizer."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+_PARTS = ("model", "loss", "optimizer")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class FromModelFn:
+    """Stands for a part of a Task that is still the TF1 model_fn's own."""
+
+    part: str
+    convert: Callable[[], Any] | None = None
+
+    def __call__(self, *args: Any) -> Any:
+        if self.convert is None:
+            raise TypeError(
+                f"This task's {self.part} lives inside its model_fn and cannot be called alone. "
+                f"Swap it with task.replace({self.part}=...)."
+            )
+        return self.convert()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Task:
+    """What to train, in a form that both backends run.
+
+    Attributes:
+      model: builds a fresh Keras model or layer. Its own `losses` are added to the loss.
+      input_fn: takes `params` (and `mode`, if it names it), and returns a batched Dataset of
+        (features, labels), or of features alone.
+      loss: `loss(labels, outputs)`, for each example, or a scalar that is that replica's mean.
+      optimizer: builds a fresh Keras or tf.compat.v1.train optimizer.
+      batch_size: the global batch, handed to input_fn as params["batch_size"].
+      metrics: {name: metric}, where a metric is a Keras metric, its class, or a function of
+        (labels, outputs) whose values are averaged. A list of them, or a function that returns
+        either, also works.
+      params: further entries for `params`.
+      label_key: the feature that holds the labels.
+      input_keys: the features to pass to the model as positional arguments.
+      model_fn: set by from_model_fn.
+      mapping: {TF1 name: weight name}, where a swapped-in model's weights do not pair by themselves.
+    """
+
+    model: Callable[[], Any]
+    input_fn: Callable[..., Any]
+    loss: Callable[[Any, Any], Any] | None = None
+    optimizer: Callable[[], Any] | None = None
+    batch_size: int
+    metrics: Any = None
+    params: Mapping[str, Any] | None = None
+    label_key: str | None = None
+    input_keys: Sequence[str] | None = None
+    model_fn: Callable[..., Any] | None = None
+    mapping: Mapping[str, str] | None = None
+
+    def __post_init__(self) -> None:
+        for name, giveaway in (("model", "weights"), ("optimizer", "apply_gradients")):
+            part = getattr(self, name)
+            if not inspect.isclass(part) and hasattr(type(part), giveaway):
+                raise TypeError(
+                    f"{name} must be a function that builds the {name}, because each run needs a "
+                    f"fresh one. Got the {type(part).__name__} itself: pass {name}=lambda: ..."
+                )
+        for name in (*_PARTS, "input_fn"):
+            part = getattr(self, name)
+            if not callable(part) and (part is not None or name in ("model", "input_fn")):
+                raise TypeError(f"{name} must be callable, got {part!r}.")
+        if not hasattr(self.batch_size, "__index__") or self.batch_size < 1:
+            raise ValueError(f"batch_size must be a positive integer, got {self.batch_size!r}.")
+        if isinstance(self.input_keys, str):
+            raise TypeError(f"input_keys must be a list of names, such as [{self.input_keys!r}].")
+        given = self.params.get("batch_size") if isinstance(self.params, Mapping) else None
+        if given not in (None, self.batch_size):
+            raise ValueError(f"params has batch_size {given}, but batch_size is {self.batch_size}.")
+
+    @classmethod
+    def from_model_fn(
+        cls,
+        model_fn: Callable[..., Any],
+        input_fn: Callable[..., Any],
+        *,
+        batch_size: int,
+        params: Mapping[str, Any] | None = None,
+    ) -> Task:
+        """The same interface from TF1 code. Use replace() to port one part at a time."""
+
+        def convert() -> Any:
+            from tpu_compat.adapter.convert import to_keras
+
+            return to_keras(model_fn, input_fn, params=params, batch_size=batch_size)
+
+        return cls(
+            model=FromModelFn("model", convert),
+            loss=FromModelFn("loss"),
+            optimizer=FromModelFn("optimizer"),
+            input_fn=input_fn,
+            batch_size=batch_size,
+            params=params,
+            model_fn=model_fn,
+        )
+
+    def replace(self, **parts: Any) -> Task:
+        """A copy with some fields swapped. Once model, loss and optimizer all are, it is native."""
+        task = dataclasses.replace(self, **parts)
+        if task.model_fn is not None and not any(map(task.keeps, _PARTS)):
+            return dataclasses.replace(task, model_fn=None)
+        return task
+
+    def keeps(self, part: str) -> bool:
+        """Whether the model, loss or optimizer is still the model_fn's own."""
+        return self.model_fn is not None and isinstance(getattr(self, part), FromModelFn)
+
+    def require(self, part: str) -> Any:
+        if getattr(self, part) is None:
+            raise ValueError(f"This needs a {part}, and the Task has none. Pass {part}=...")
+        return getattr(self, part)
+
+    def user_params(self) -> Any:
+        """`params` without the entry that the backends fill in."""
+        if not isinstance(self.params, Mapping):
+            return copy.deepcopy(self.params) or {}
+        return {k: copy.deepcopy(v) for k, v in self.params.items() if k != "batch_size"}

@@ -1,0 +1,168 @@
+"""What a Task's Keras parts mean: how the model is called, built and named."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import copy
+import inspect
+import random
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from tpu_compat import internals, scopes
+from tpu_compat.checkpoints.keras_weights import is_keras_3
+from tpu_compat.task.definition import Task
+
+
+def call_with_named(function: Any, **available: Any) -> Any:
+    """Pass a model_fn or input_fn the arguments that it names, as Estimator does."""
+    names = internals.function_utils.fn_args(function)
+    return function(**{name: value for name, value in available.items() if name in names})
+
+
+def load_dataset(task: Task, mode: str, input_fn: Any = None) -> Any:
+    params = {**task.user_params(), "batch_size": task.batch_size}
+    dataset = call_with_named(input_fn or task.input_fn, params=params, mode=mode, config=None)
+    if not isinstance(dataset, tf.data.Dataset):
+        raise TypeError(
+            f"input_fn must return a tf.data.Dataset, got {type(dataset).__name__}. For an input_fn "
+            "that returns tensors, use Task.from_model_fn or an Estimator."
+        )
+    return dataset
+
+
+def unpack(batch: Any) -> tuple[Any, Any]:
+    if not isinstance(batch, tuple | list):
+        return batch, None
+    if len(batch) != 2:
+        raise ValueError(
+            f"input_fn must yield (features, labels) or features alone, got {len(batch)} parts. "
+            "Put further tensors into a features dict."
+        )
+    return batch[0], batch[1]
+
+
+def labels_of(task: Task, features: Any, labels: Any) -> Any:
+    return labels if task.label_key is None else _feature(features, task.label_key, "label_key")
+
+
+def arguments_of(task: Task, features: Any) -> list[Any]:
+    """The model's positional arguments."""
+    if task.input_keys is not None:
+        return [_feature(features, key, "input_keys") for key in task.input_keys]
+    if task.label_key is not None and isinstance(features, Mapping):
+        return [{key: value for key, value in features.items() if key != task.label_key}]
+    return [features]
+
+
+def call_model(task: Task, model: Any, features: Any, training: bool) -> Any:
+    # Keras 3 leaves Python control flow on tensors to the enclosing tf.function.
+    context = tf.__internal__.autograph.control_status_ctx()
+    call = tf.__internal__.autograph.tf_convert(model, context) if is_keras_3(model) else model
+    return call(*arguments_of(task, features), training=training)
+
+
+def loss_values(task: Task, labels: Any, outputs: Any) -> Any:
+    """The task's loss, with a Keras Loss object held to one replica's mean."""
+    loss = task.require("loss")
+    if hasattr(loss, "_allow_sum_over_batch_size"):
+        loss = copy.copy(loss)
+        loss._allow_sum_over_batch_size = True
+    return tf.convert_to_tensor(loss(labels, outputs))
+
+
+def named_outputs(outputs: Any) -> Any:
+    """Predictions as Estimator has them: a tensor, or a flat dict."""
+    if isinstance(outputs, Mapping) or tf.is_tensor(outputs):
+        return dict(outputs) if isinstance(outputs, Mapping) else outputs
+    return {f"output_{index}": value for index, value in enumerate(tf.nest.flatten(outputs))}
+
+
+def build_model(task: Task, feature_specs: Any, seed: int | None = None) -> Any:
+    """A fresh eager model with all its weights made. Nothing is computed."""
+
+    def build(features: Any) -> None:
+        call_model(task, model, features, training=True)
+
+    with _fresh_names(), _seeded(seed):
+        model = task.model()
+        if not hasattr(type(model), "trainable_weights"):
+            raise TypeError(f"model() must return a Keras model or layer, got {model!r}.")
+        tf.function(build, autograph=False).get_concrete_function(feature_specs)
+    return model
+
+
+def build_metrics(task: Task) -> dict[str, Any]:
+    """{name: a fresh Keras metric, or a function of (labels, outputs)}."""
+    given = task.metrics or {}
+    if callable(given) and not hasattr(given, "update_state"):
+        parameters = inspect.signature(given).parameters.values()
+        if not any(each.default is each.empty for each in parameters):
+            given = given()
+    if not isinstance(given, Mapping):
+        listed = [_fresh(each) for each in (given if isinstance(given, list | tuple) else [given])]
+        return {getattr(each, "name", None) or each.__name__: each for each in listed}
+    return {name: _fresh(each) for name, each in given.items()}
+
+
+def metric_values(name: str, function: Any, labels: Any, outputs: Any) -> dict[str, Any]:
+    """A metric function may return one tensor, or a dict of them."""
+    found = function(labels, outputs)
+    found = found if isinstance(found, Mapping) else {name: found}
+    return {key: tf.cast(value, tf.float32) for key, value in found.items()}
+
+
+def _fresh(metric: Any) -> Any:
+    if inspect.isclass(metric):
+        return metric()
+    if hasattr(metric, "update_state"):
+        return type(metric).from_config(metric.get_config())
+    if not callable(metric):
+        raise TypeError(f"A metric must be a Keras metric or a function, got {metric!r}.")
+    return metric if inspect.signature(metric).parameters else metric()
+
+
+def _feature(features: Any, key: str, option: str) -> Any:
+    if not isinstance(features, Mapping) or key not in features:
+        found = sorted(features) if isinstance(features, Mapping) else "not a dict"
+        raise ValueError(f"{option} names the feature {key!r}, but the features are {found}.")
+    return features[key]
+
+
+@contextlib.contextmanager
+def _fresh_names() -> Iterator[None]:
+    """Make the first Dense `dense` again, so that checkpoint names do not depend on history."""
+    with contextlib.ExitStack() as stack:
+        if "tf_keras" in sys.modules:
+            backend, counts = internals.keras_backend, collections.defaultdict(int)  # type: ignore[var-annotated]
+            stack.enter_context(
+                scopes.replaced(backend, "get_default_graph_uid_map", lambda: counts)
+            )
+            stack.enter_context(scopes.replaced(backend, "OBSERVED_NAMES", set()))
+        if "keras" in sys.modules:
+            state = internals.keras_3_state
+            stack.callback(
+                state.set_global_attribute,
+                "object_name_uids",
+                state.get_global_attribute("object_name_uids"),
+            )
+            state.set_global_attribute("object_name_uids", None)
+        yield
+
+
+@contextlib.contextmanager
+def _seeded(seed: int | None) -> Iterator[None]:
+    """Both Kerases seed their initialisers from Python's generator."""
+    with contextlib.ExitStack() as stack:
+        if seed is not None:
+            stack.callback(random.setstate, random.getstate())
+            random.seed(seed)
+            if "tf_keras" in sys.modules:
+                seeds = internals.keras_backend._SEED_GENERATOR
+                stack.callback(setattr, seeds, "generator", getattr(seeds, "generator", None))
+                seeds.generator = None
+        yield

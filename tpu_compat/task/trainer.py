@@ -1,0 +1,174 @@
+"""Trainer: runs a Task on either backend."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from tpu_compat import devices, log, scopes
+from tpu_compat.checkpoints import state
+from tpu_compat.modern import strategies, task_engine
+from tpu_compat.modern.controller import Pace
+from tpu_compat.modern.task_run import TaskRun
+from tpu_compat.modern.training import Schedule, claimed
+from tpu_compat.options import Options, check_length
+from tpu_compat.task import native
+from tpu_compat.task.definition import Task
+
+
+class Trainer:
+    """Trains, evaluates and predicts a Task. Either backend can go on from the other's model_dir.
+
+    Args:
+      backend, replicas, strategy, jit: as for tpu_compat.Estimator.
+      model_dir: where checkpoints and event files go. Default: a new temporary folder.
+      seed: for initial weights, and for the random ops of TF1 graphs.
+      iterations_per_loop: the steps in one call to a TPU, or to several replicas.
+      save_checkpoints_steps, save_checkpoints_secs, keep_checkpoint_max, save_summary_steps,
+        log_step_count_steps: as in RunConfig. With neither cadence, it saves every 600 seconds.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        backend: str | None = None,
+        model_dir: Any = None,
+        *,
+        replicas: int | None = None,
+        strategy: Any = None,
+        jit: bool | str | None = None,
+        seed: int | None = None,
+        iterations_per_loop: int = 100,
+        save_checkpoints_steps: int | None = None,
+        save_checkpoints_secs: float | None = None,
+        keep_checkpoint_max: int = 5,
+        save_summary_steps: int | None = 100,
+        log_step_count_steps: int | None = 100,
+    ) -> None:
+        if not isinstance(task, Task):
+            raise TypeError(f"Trainer needs a Task, got {task!r}. See Task.from_model_fn.")
+        if save_checkpoints_steps and save_checkpoints_secs:
+            raise ValueError("Give either save_checkpoints_steps or save_checkpoints_secs.")
+        self.task = task
+        self.model_dir = os.fspath(model_dir) if model_dir else tempfile.mkdtemp()
+        self._options = Options(backend, replicas, strategy, jit)
+        self._seed = seed
+        self._iterations = iterations_per_loop
+        self._cadence: dict[str, Any] = dict(
+            save_checkpoints_steps=save_checkpoints_steps,
+            save_checkpoints_secs=None if save_checkpoints_steps else save_checkpoints_secs or 600,
+            keep_checkpoint_max=keep_checkpoint_max,
+            save_summary_steps=save_summary_steps,
+            log_step_count_steps=log_step_count_steps,
+        )
+        if (count := self._options.resolved().replicas or 1) > 1:
+            devices.reserve(count)
+
+    def train(self, steps: int | None = None, max_steps: int | None = None) -> Trainer:
+        """`steps` more steps, or up to `max_steps`, or else until the input ends."""
+        check_length(steps, max_steps)
+        if not self._is_native():
+            self._estimator().train(self._input_fn(None), steps=steps, max_steps=max_steps)
+            return self
+        strategy = self._strategy()
+        with scopes.eager(), claimed(self.model_dir, strategy):
+            checkpoint = state.latest(self.model_dir)
+            if max_steps is None or state.global_step(checkpoint) < max_steps:
+                fixed = strategies.is_tpu(strategy) or strategies.is_multi_worker(strategy)
+                pace = Pace(self._iterations, strategies.is_tpu(strategy)) if fixed else Pace()
+                schedule = Schedule(self.model_dir, steps, max_steps, **self._cadence)
+                schedule = dataclasses.replace(schedule, batch_size=self.task.batch_size, pace=pace)
+                task_engine.train(self._run("train", None, checkpoint), schedule)
+        return self
+
+    def evaluate(
+        self,
+        steps: int | None = None,
+        *,
+        input_fn: Any = None,
+        checkpoint_path: Any = None,
+        name: str | None = None,
+    ) -> dict[str, Any]:
+        """The metrics, `global_step`, and `loss`: the unweighted mean of the batches' losses."""
+        check_length(steps, None)
+        if steps is None:
+            self._refuse_endless(input_fn)
+        if not self._is_native():
+            path = checkpoint_path and state.locate(checkpoint_path)
+            return self._estimator(path).evaluate(self._input_fn(input_fn), steps, None, path, name)
+        folder = os.path.join(self.model_dir, f"eval_{name}" if name else "eval")
+        with scopes.eager():
+            run = self._run("eval", input_fn, state.to_restore(checkpoint_path, self.model_dir))
+            return task_engine.evaluate(run, steps, folder)
+
+    def predict(self, *, input_fn: Any = None, checkpoint_path: Any = None) -> Iterator[Any]:
+        """Yield the model's outputs for one example after another."""
+        if not self._is_native():
+            path = checkpoint_path and state.locate(checkpoint_path)
+            for example in self._estimator(path).predict(
+                self._input_fn(input_fn), checkpoint_path=path
+            ):
+                yield example.get("", example) if isinstance(example, dict) else example
+            return
+        with scopes.eager():
+            run = self._run("infer", input_fn, state.to_restore(checkpoint_path, self.model_dir))
+        for batch in task_engine.predict(run):
+            if isinstance(batch, dict):
+                yield from (dict(zip(batch, row)) for row in zip(*batch.values()))
+            else:
+                yield from batch
+
+    def latest_checkpoint(self) -> str | None:
+        return state.latest(self.model_dir)
+
+    def get_variable_names(self) -> list[str]:
+        return sorted(state.shapes(state.locate(self.model_dir)))
+
+    def get_variable_value(self, name: str) -> Any:
+        return state.read(state.locate(self.model_dir), [name])[name]
+
+    def _is_native(self) -> bool:
+        return self.task.model_fn is None and self._options.resolved().backend == "modern"
+
+    def _strategy(self) -> Any:
+        log.once("running on the modern backend")
+        return strategies.choose(self._options.resolved())
+
+    def _run(self, mode: str, input_fn: Any, checkpoint: str | None) -> TaskRun:
+        strategy, jit = self._strategy(), self._options.resolved().jit or False
+        if mode != "train" and strategies.is_multi_worker(strategy):
+            strategy = strategies.local()
+        dataset = native.load_dataset(self.task, mode, input_fn)
+        return TaskRun(self.task, dataset, mode, strategy, jit, checkpoint, self._seed)
+
+    def _estimator(self, checkpoint: str | None = None) -> Any:
+        from tpu_compat.task.estimators import as_estimator
+
+        return as_estimator(
+            self.task,
+            self._options,
+            checkpoint or state.latest(self.model_dir),
+            self._iterations,
+            model_dir=self.model_dir,
+            tf_random_seed=self._seed,
+            **self._cadence,
+        )
+
+    def _input_fn(self, other: Any) -> Any:
+        from tpu_compat.task.estimators import as_input_fn
+
+        return as_input_fn(other or self.task.input_fn)
+
+    def _refuse_endless(self, input_fn: Any) -> None:
+        try:
+            with scopes.eager():
+                size = int(native.load_dataset(self.task, "eval", input_fn).cardinality())
+        except Exception:
+            return  # an input_fn for TF1 graphs only; the run itself reports real errors
+        if size == tf.data.INFINITE_CARDINALITY:
+            raise ValueError("The input repeats forever, so evaluate() would too. Pass steps=.")
