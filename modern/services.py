@@ -81,12 +81,17 @@ class Watchdog(Service):
             )
 
 
+class _Discard:
+    def __getattr__(self, name: str) -> Any:
+        return lambda *args, **kwargs: None
+
+
 class Events:
     """The event file of one folder, shared with any hook that writes there."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str | None) -> None:
         with internals.context.graph_mode():
-            self.writer = tf1.summary.FileWriterCache.get(folder)
+            self.writer = _Discard() if folder is None else tf1.summary.FileWriterCache.get(folder)
 
     def scalars(self, step: int, **values: float) -> None:
         entries = [tf1.Summary.Value(tag=tag, simple_value=v) for tag, v in values.items()]

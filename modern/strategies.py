@@ -8,24 +8,28 @@ from typing import Any
 import tensorflow as tf
 
 from tpu_compat import devices, scopes
+from tpu_compat.modern import cluster
 from tpu_compat.options import Options
 
 
-@functools.cache
+def choose(options: Options) -> Any:
+    """For a native Task: the caller's strategy, TF_CONFIG's workers, or local devices."""
+    return options.strategy or cluster.from_environment(options) or local(options.replicas or 1)
+
+
 def local(replicas: int = 1) -> Any:
-    """One device, or `replicas` mirrored ones, on this machine."""
-    names = devices.local_devices(replicas)
-    with scopes.eager():
-        if replicas == 1:
+    return on_devices(tuple(devices.local_devices(replicas)))
+
+
+@functools.cache
+def on_devices(names: tuple[str, ...]) -> Any:
+    with scopes.detached():
+        if len(names) == 1:
             return tf.distribute.OneDeviceStrategy(names[0])
         on_cpu = "CPU" in names[0]
         return tf.distribute.MirroredStrategy(
-            names, tf.distribute.ReductionToOneDevice() if on_cpu else None
+            list(names), tf.distribute.ReductionToOneDevice() if on_cpu else None
         )
-
-
-def choose(options: Options) -> Any:
-    return options.strategy or local(options.replicas or 1)
 
 
 def is_tpu(strategy: Any) -> bool:
@@ -44,6 +48,14 @@ def host_count(strategy: Any) -> int:
     if is_tpu(strategy):
         return strategy.extended.num_hosts
     return strategy.num_replicas_in_sync // len(strategy.extended.worker_devices)
+
+
+def input_context(strategy: Any) -> Any:
+    """Which share of the input is this task's. None on a lone device."""
+    if strategy.num_replicas_in_sync == 1:
+        return None
+    index = strategy.extended._id_in_cluster if is_multi_worker(strategy) else 0
+    return tf.distribute.InputContext(host_count(strategy), index, strategy.num_replicas_in_sync)
 
 
 def replica_id() -> Any:

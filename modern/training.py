@@ -84,6 +84,11 @@ def training_services(
             )
         if schedule.save_summary_steps:
             found.append(services.Summaries(events, schedule.save_summary_steps, summary_op))
+    elif schedule.save_summary_steps:
+        # Unwritten, but computed: every task must run the same step function.
+        found.append(
+            services.Summaries(services.Events(None), schedule.save_summary_steps, summary_op)
+        )
 
     def save_for_signal(step: int) -> bool:
         if save:

@@ -28,8 +28,17 @@ def fresh_process_state():
     options.process_defaults.clear()
     options._absl_flags.clear()
     log._said.clear()
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=options.BACKENDS)
 def backend(request):
     return request.param
+
+
+def pytest_collection_modifyitems(items):
+    if not os.environ.get("TPU_COMPAT_HAS_TPU"):
+        for item in items:
+            if item.get_closest_marker("tpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a real TPU; see `make test-tpu`"))

@@ -120,8 +120,8 @@ def text_port(k=tf_keras, clip=0.05, frozen=False, extra=False, stop=False, end=
 
 
 class StaleNorm(layers.BatchNormalization):
-    def _assign_moving_average(self, variable, *args, **kwargs):
-        return variable
+    def add_update(self, updates):
+        pass
 
 
 def _converted():

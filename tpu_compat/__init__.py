@@ -17,6 +17,7 @@ _HOMES = {
     "TPUEstimator": "estimator.front",
     "Task": "task.definition",
     "Trainer": "task.trainer",
+    "TrainRunner": "task.train_runner",
     "to_keras": "adapter.convert",
     "load_model": "adapter.convert",
     "load_tf1_weights": "checkpoints.keras_weights",

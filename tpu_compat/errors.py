@@ -1,5 +1,9 @@
 """Errors that tpu_compat raises on its own account. Each names a cause and a next step."""
 
+NO_TPU_ADVICE = (
+    "To run it on this machine's CPU or GPUs instead, use `tpu-compat run --replicas N`."
+)
+
 
 class TpuCompatError(Exception):
     """Base class. The command line prints these without a traceback of our own frames."""

@@ -16,6 +16,8 @@ _SCRIPT_HELP = "Options come before the script. All that follows it belongs to t
 def main(words: Sequence[str] | None = None) -> int:
     parser = _parser()
     arguments = parser.parse_args(words)
+    if arguments.command == "check" and not arguments.tpu:
+        _take_check_paths(arguments)
     if arguments.script[:1] == ["--"]:
         del arguments.script[0]
     if not (arguments.module or arguments.script):
@@ -77,6 +79,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     convert.add_argument("--inference-only", action="store_true", help="leave TRAIN out")
 
+    check = command("check", "List what will not run in a file or folder. Exit 1 if anything.")
+    check.add_argument(
+        "--tpu", metavar="TOPOLOGY", help="compile a script's step for, say, v5e:2x4"
+    )
+    check.add_argument("--json", nargs="?", const="-", metavar="FILE", help="default: to stdout")
+
     for sub in (run, parity):
         sub.add_argument(
             "--replicas", type=_positive, metavar="N", help="run TPU code on N local devices"
@@ -85,6 +93,16 @@ def _parser() -> argparse.ArgumentParser:
             "--jit", choices=["auto", "on", "off"], help="compile modern's step with XLA"
         )
     return parser
+
+
+def _take_check_paths(arguments: argparse.Namespace) -> None:
+    """No script runs here, so --json may stand anywhere, and need not name a file."""
+    if not arguments.script and arguments.json not in (None, "-"):
+        arguments.script, arguments.json = [arguments.json], "-"
+    if "--json" in arguments.script:
+        at = arguments.script.index("--json")
+        arguments.json = (arguments.script[at + 1 :] or ["-"])[0]
+        del arguments.script[at : at + 2]
 
 
 def _whole(text: str) -> int:

@@ -30,6 +30,14 @@ def run(arguments: argparse.Namespace) -> None:
     era.restore_python_names()
     if replicas := options.process_defaults.get("replicas"):
         devices.reserve(replicas)
+    if (
+        arguments.command == "run"
+        and "TF_CONFIG" in os.environ
+        and (chosen := options.Options().resolved()).backend == "modern"
+    ):
+        from tpu_compat.modern import cluster
+
+        cluster.from_environment(chosen)  # must come before the first TensorFlow operation
     sys.path[0] = os.getcwd() if by_module else os.path.dirname(os.path.realpath(target))
     sys.argv = [target, *words]
     if by_module:

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from tpu_compat import internals, scopes
+from tpu_compat import internals, log, scopes
 from tpu_compat.graph import walk
 from tpu_compat.graph.ordering import order_accesses
 
@@ -84,3 +84,10 @@ def _keras_classes_restored() -> Iterator[None]:
     finally:
         for classes in dict.fromkeys(swapped):
             swap(*classes, True)
+
+
+def unpartitioned(getter: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+    """TPU code ignores partitioners, as TensorFlow's own does."""
+    if kwargs.pop("partitioner", None) is not None:
+        log.once(f"{name} is not partitioned: a TPU holds each variable whole.")
+    return getter(name, *args, **kwargs)

@@ -15,14 +15,16 @@ from tpu_compat.graph.captured import CapturedGraph, Inputs
 from tpu_compat.graph.gradients import noting_gradients
 
 
-def capture(estimator: Any, input_fn: Any, mode: str, warm_start: bool) -> CapturedGraph:
+def capture(
+    estimator: Any, input_fn: Any, mode: str, warm_start: bool, input_context: Any = None
+) -> CapturedGraph:
     with new_graph(estimator, mode) as graph:
         if _runs_on_tpu(estimator, mode):
             from tpu_compat.estimator.capture_tpu import capture_core
 
             captured = capture_core(estimator, input_fn, mode)
         else:
-            captured = _capture_whole(estimator, input_fn, mode)
+            captured = _capture_whole(estimator, input_fn, mode, input_context)
         if warm_start and estimator._warm_start_settings:
             tf.train.warm_start(*estimator._warm_start_settings)
         if mode == "eval":
@@ -49,8 +51,8 @@ def _runs_on_tpu(estimator: Any, mode: str) -> bool:
         return not context.is_running_on_cpu()
 
 
-def _capture_whole(estimator: Any, input_fn: Any, mode: str) -> CapturedGraph:
-    result = estimator._call_input_fn(input_fn, mode)
+def _capture_whole(estimator: Any, input_fn: Any, mode: str, input_context: Any) -> CapturedGraph:
+    result = estimator._call_input_fn(input_fn, mode, input_context)
     features, labels, input_hooks = internals.estimator_util.parse_input_fn_result(result)
     if mode == "infer":
         labels = None

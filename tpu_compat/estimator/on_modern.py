@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +13,7 @@ from tpu_compat import internals, log
 from tpu_compat.checkpoints import state
 from tpu_compat.estimator import placement
 from tpu_compat.estimator.capture import capture
-from tpu_compat.modern import graph_engine
+from tpu_compat.modern import graph_engine, strategies
 from tpu_compat.modern.controller import Pace
 from tpu_compat.modern.training import Schedule, claimed
 from tpu_compat.options import Options, check_length
@@ -37,8 +38,13 @@ class Engine:
                 log.logger.info(f"{checkpoint} has already reached max_steps={max_steps}.")
                 return
             estimator._convert_train_steps_to_hooks(steps, max_steps)  # for its checks
-            captured = capture(estimator, input_fn, "train", warm_start=checkpoint is None)
+            captured = capture(
+                estimator, input_fn, "train", checkpoint is None, strategies.input_context(strategy)
+            )
             schedule = self._schedule(steps, max_steps, captured.for_tpu)
+            if strategies.is_multi_worker(strategy) and schedule.pace.steps is None:
+                # All tasks must end their calls at the same steps, whatever their clocks say.
+                schedule = dataclasses.replace(schedule, pace=Pace(1, fixed=True))
             graph_engine.train(captured, strategy, self._options.jit, schedule, hooks, listeners)
 
     def evaluate(
@@ -85,7 +91,9 @@ class Engine:
 
     def _schedule(self, steps: Any, max_steps: Any, for_tpu: bool) -> Schedule:
         estimator, config = self._estimator, self._estimator._config
-        log_every, batch_size, pace = config.log_step_count_steps, None, Pace()
+        log_every, batch_size = config.log_step_count_steps, None
+        steps_per_call = getattr(estimator, "_tpu_compat_steps_per_call", None)
+        pace = Pace(steps_per_call)
         if hasattr(estimator, "_ctx"):
             # TPUEstimator hides the cadence from its RunConfig, and keeps it in loops.
             log_every, batch_size = estimator._log_every_n_steps, estimator._ctx._train_batch_size

@@ -53,6 +53,28 @@ def attach() -> None:
 
     tpu._augment_model_fn = remember_model_fn
     importlib.import_module("tpu_compat.estimator.building").attach()
+    _attach_to_cluster_roles(internals.estimator_training._TrainingExecutor)
+
+
+def _attach_to_cluster_roles(executor: Any) -> None:
+    """Under train_and_evaluate, modern's tasks start no Session server and serve no variables."""
+    start, run = executor._start_distributed_training, executor.run
+
+    def start_training(self: Any, saving_listeners: Any = None) -> None:
+        if options_of(self._estimator).backend == "legacy":
+            return start(self, saving_listeners)
+        spec = self._train_spec
+        listeners = [*spec.saving_listeners, *(saving_listeners or ())]
+        self._estimator.train(
+            spec.input_fn, [*spec.hooks, *self._train_hooks], None, spec.max_steps, listeners
+        )
+
+    def run_role(self: Any) -> Any:
+        if (options := options_of(self._estimator)).backend == "modern":
+            importlib.import_module("tpu_compat.modern.cluster").from_environment(options)
+        return run(self)
+
+    executor._start_distributed_training, executor.run = start_training, run_role
 
 
 def _engine(estimator: Any, mode: str, input_fn: Any, arguments: dict[str, Any]) -> Any:

@@ -22,10 +22,15 @@ class Replay:
     runs once, and every slice sees the same random draw.
     """
 
-    def __init__(self, given: Mapping[str, Tensor], rewrite: Rewrite | None = None) -> None:
+    def __init__(
+        self,
+        given: Mapping[str, Tensor],
+        rewrite: Rewrite | None = None,
+        skipped: Iterable[Op] = (),
+    ) -> None:
         self.values = dict(given)  # by the name of the source tensor; may be overwritten
         self._rewrite = rewrite
-        self._done: dict[Op, list[Op]] = {}
+        self._done: dict[Op, list[Op]] = {op: [] for op in skipped}
 
     def __call__(self, elements: Iterable[Any]) -> list[Tensor]:
         """Rebuild what `elements` need. Returns the values of the tensors among them."""
@@ -76,8 +81,7 @@ def rewired(
 
     Whatever depends on neither is shared with the original.
     """
-    replay = Replay(replaced)
-    replay._done = {op: [] for op in skipped}
+    replay = Replay(replaced, skipped=skipped)
     changed = set(skipped)
     for op in walk.ancestors(elements, replaced, skipped):
         if any(t.name in replaced for t in op.inputs) or not changed.isdisjoint(walk.needs(op)):
@@ -96,7 +100,8 @@ def copy_op(op: Op, inputs: Sequence[Tensor], **changed: Any) -> Op:
     graph = tf.get_default_graph()
     node = op.node_def
     attributes = {**node.attr, **changed}
-    attributes.pop("_class", None)  # placement is the strategy's business
+    for placement in ("_class", "_tpu_replicate"):
+        attributes.pop(placement, None)  # that is the strategy's business
     if graph is not op.graph:
         attributes.pop("_gradient_op_type", None)  # its function refers to the other graph
     if "_lower_using_switch_merge" in attributes:

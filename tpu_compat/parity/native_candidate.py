@@ -19,6 +19,7 @@ from tpu_compat.parity import conditions, probes
 from tpu_compat.parity.candidate import Given
 from tpu_compat.task import native
 from tpu_compat.task.definition import Task
+from tpu_compat.task.keras_rule import KerasRule
 
 
 class NativeCandidate:
@@ -80,8 +81,15 @@ class NativeCandidate:
             return [value.numpy() for value in forward(batch, draws)]
 
     def rate(self, step: int) -> float | None:
-        found = self._run.rule.rate(tf.constant(step, tf.int64))
+        found = self._rate(tf.constant(step, tf.int64))
         return None if found is None else float(found)
+
+    @functools.cached_property
+    def _rate(self) -> Any:
+        rule = self._run.rule
+        if not isinstance(rule, KerasRule):
+            return rule.rate
+        return tf.function(rule.rate).get_concrete_function(tf.TensorSpec([], tf.int64))
 
     def metrics(self) -> dict[str, Any]:
         assert self._run.metrics is not None

@@ -202,8 +202,10 @@ def _add_layers(found: Probes, forward: Lineage) -> None:
         layers.setdefault(name.rpartition("/")[0] or name, []).append(op)
     points = []
     for layer, ops in layers.items():
-        data = [tensor for tensor in ops[0].inputs if forward.inputs[tensor.name]]
-        for side, tensor in (("in", data[0]), ("out", ops[-1].outputs[0])):
+        entering = ops[0].outputs[0]
+        while entering.op is ops[0] or f"{layer}/" in entering.op.name and entering.op.inputs:
+            entering = next(t for t in entering.op.inputs if forward.inputs[t.name])
+        for side, tensor in (("in", entering), ("out", ops[-1].outputs[0])):
             usable = tensor.dtype.is_floating and (tensor.shape.ndims or 0) > 1
             points.append([layer, side, usable])
             if usable:

@@ -16,7 +16,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import itertools
 import json
 import os
 import tempfile
@@ -122,8 +121,11 @@ class _Reference(tf.train.SessionRunHook):
                 self.send("result", metrics=metrics)
             else:
                 batches = self.estimator.predict(self.input_fn, None, hooks, None, False)
-                for _ in itertools.islice(batches, steps + 1):
-                    pass
+                with contextlib.closing(batches):
+                    for _ in batches:
+                        if self._tap:
+                            self.send("step", replicas=self._tap.collect(1)[0], variables={})
+                            self._left -= 1
 
     @contextlib.contextmanager
     def _probing(self) -> Iterator[None]:
@@ -146,6 +148,7 @@ class _Reference(tf.train.SessionRunHook):
                 from tpu_compat.legacy.stand_in import taps
 
                 self._tap = taps.Tap(self._probes.fetches)
+                spec = self._tap.attach(spec)
             return conditions.without_side_effects(spec)
 
         with scopes.replaced(owner, "_call_model_fn", probed):
@@ -199,13 +202,18 @@ class _Reference(tf.train.SessionRunHook):
     def after_run(self, run_context: Any, run_values: Any) -> None:
         if self._tap is None:
             steps = [[run_values.results]]
+        elif self._mode == "infer":
+            # Whether this batch is real or the closing signal shows only once it is yielded.
+            if self._left <= 1:
+                run_context.request_stop()
+            return
         else:
             steps = self._tap.collect(self._left if self._mode == "eval" else 1)
-        for replicas in steps[: self._left]:
+        for replicas in steps:
             values = run_context.session.run(self._variables) if self._mode == "train" else {}
             self.send("step", replicas=replicas, variables=values)
-        self._left = max(self._left - len(steps), 0)
-        if not self._left and (self._mode == "train" or self._tap is None):
+        self._left -= len(steps)
+        if not self._left:
             run_context.request_stop()
 
     def end(self, session: Any) -> None:

@@ -106,6 +106,20 @@ class Task:
             model_fn=model_fn,
         )
 
+    @classmethod
+    def from_computation(
+        cls, fn: Callable[..., Any], input_fn: Callable[..., Any], *, batch_size: int
+    ) -> Task:
+        """The same interface from a low-level TPU program.
+
+        `fn` is what tpu.rewrite takes: `fn(features, labels)`, or `fn()` reading its infeed, that
+        returns tensors followed by ops. `fn(inputs)` is a strategy's step function. The loss is
+        the first scalar that it returns, or else what it differentiates.
+        """
+        from tpu_compat.task.computations import model_fn_for
+
+        return cls.from_model_fn(model_fn_for(fn, input_fn), input_fn, batch_size=batch_size)
+
     def replace(self, **parts: Any) -> Task:
         """A copy with some fields swapped. Once model, loss and optimizer all are, it is native."""
         task = dataclasses.replace(self, **parts)

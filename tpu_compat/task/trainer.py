@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tpu_compat import devices, log, scopes
 from tpu_compat.checkpoints import state
+from tpu_compat.estimator import switch
 from tpu_compat.modern import strategies, task_engine
 from tpu_compat.modern.controller import Pace
 from tpu_compat.modern.task_run import TaskRun
@@ -80,7 +81,7 @@ class Trainer:
             checkpoint = state.latest(self.model_dir)
             if max_steps is None or state.global_step(checkpoint) < max_steps:
                 fixed = strategies.is_tpu(strategy) or strategies.is_multi_worker(strategy)
-                pace = Pace(self._iterations, strategies.is_tpu(strategy)) if fixed else Pace()
+                pace = Pace(self._iterations, fixed=True) if fixed else Pace()
                 schedule = Schedule(self.model_dir, steps, max_steps, **self._cadence)
                 schedule = dataclasses.replace(schedule, batch_size=self.task.batch_size, pace=pace)
                 task_engine.train(self._run("train", None, checkpoint), schedule)
@@ -137,6 +138,7 @@ class Trainer:
 
     def _strategy(self) -> Any:
         log.once("running on the modern backend")
+        switch.watch.requests += 1
         return strategies.choose(self._options.resolved())
 
     def _run(self, mode: str, input_fn: Any, checkpoint: str | None) -> TaskRun:

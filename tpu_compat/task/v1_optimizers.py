@@ -6,6 +6,8 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from tpu_compat import scopes
+
 
 def unwrapped(optimizer: Any) -> Any:
     """Without its CrossShardOptimizer: a Task takes the mean over the replicas by itself."""
@@ -17,6 +19,23 @@ def unwrapped(optimizer: Any) -> Any:
             "`group_assignment` cannot apply. Pass the inner optimizer, and scale the loss."
         )
     return optimizer._opt
+
+
+def summing_gradients() -> Any:
+    """Under a strategy, a TF1 optimizer sums its gradients over the replicas by itself."""
+    apply = tf.train.Optimizer.apply_gradients
+
+    def apply_sums(optimizer: Any, pairs: Any, *args: Any, **kwargs: Any) -> Any:
+        summed = [
+            (g if g is None or _is_sum(g) else tf.tpu.cross_replica_sum(g), v) for g, v in pairs
+        ]
+        return apply(optimizer, summed, *args, **kwargs)
+
+    return scopes.replaced(tf.train.Optimizer, "apply_gradients", apply_sums)
+
+
+def _is_sum(gradient: Any) -> bool:
+    return isinstance(gradient, tf.Tensor) and gradient.op.type == "CrossReplicaSum"
 
 
 def rate_of(optimizer: Any) -> Any:

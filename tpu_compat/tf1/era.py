@@ -51,6 +51,14 @@ NAMES: dict[Any, dict[str, Any]] = {
 }
 
 
+MODULES = {module.__name__: module for module in NAMES}
+
+
+def provides(module: str, name: str) -> bool:
+    """Whether `module.name` works under `tpu-compat run`."""
+    return name in NAMES[MODULES[module]] or hasattr(MODULES[module], name)
+
+
 def restore_python_names() -> None:
     for module, members in NAMES.items():
         for name, value in members.items():

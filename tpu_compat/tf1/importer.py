@@ -10,7 +10,7 @@ import sys
 import types
 from typing import Any
 
-from tpu_compat.tf1 import names
+from tpu_compat.tf1 import names, old_protos
 
 
 class Namespace(types.ModuleType):
@@ -44,6 +44,10 @@ class _Finder(importlib.abc.MetaPathFinder):
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name == "tensorflow_estimator":
             return _estimator_spec()
+        if name.endswith("_pb2") and not name.startswith(
+            ("tensorflow.", "google.", "tensorboard.")
+        ):
+            return old_protos.find_spec(name, path)
         if not names.serves(name):
             return None
         if name in names.NAMESPACES:

@@ -12,7 +12,9 @@ import tensorflow as tf
 from google.protobuf import text_format
 
 from tpu_compat import internals
-from tpu_compat.tf1 import names, removed_modules
+from tpu_compat.checkpoints import state
+from tpu_compat.legacy import stand_in
+from tpu_compat.tf1 import names, removed_modules, resolver
 from tpu_compat.tf1.table import RESTORED
 
 
@@ -33,6 +35,16 @@ def apply() -> None:
     _import_on_access(tf.compat.v2, "tensorflow.compat.v2", "estimator")
     _import_on_access(tf.compat.v1._tfmw_wrapped_module, "tensorflow.compat.v1", "estimator")
     _mend_write_graph()
+    _mend_disable_eager_execution()
+    resolver.attach()
+    stand_in.attach()
+    # Every reader of a model_dir then copes with one that was moved.
+    for module in (internals.checkpoint_management, tf.train, tf.compat.v1.train):
+        module.get_checkpoint_state = _get_checkpoint_state
+
+
+def _get_checkpoint_state(checkpoint_dir: Any, latest_filename: str | None = None) -> Any:
+    return state.read_state(checkpoint_dir, latest_filename)
 
 
 def _restore_estimator_exports() -> None:
@@ -63,6 +75,20 @@ def _import_on_access(module: Any, path: str, member: str) -> None:
         return importlib.import_module(f"{path}.{name}")
 
     module.__getattr__ = lookup
+
+
+def _mend_disable_eager_execution() -> None:
+    """Once TensorFlow's context exists, code inside a loop or cond would still escape to eager."""
+    disable = internals.ops.disable_eager_execution
+
+    def disable_eager_execution() -> None:
+        disable()
+        switches = internals.context.context().context_switches.stack
+        if switches and switches[0].enter_context_fn is internals.context.eager_mode:
+            del switches[0]
+
+    internals.ops.disable_eager_execution = disable_eager_execution
+    tf.compat.v1.disable_eager_execution = disable_eager_execution
 
 
 def _mend_write_graph() -> None:

@@ -1,0 +1,70 @@
+"""Write docs/support.md from the table that install() and `tpu-compat check` use."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from tpu_compat.tf1 import era, table
+
+INTRODUCTION = """\
+# Supported names
+
+`scripts/write_support_page.py` writes this page from `tpu_compat/tf1/table.py`, which `install()`
+and `tpu-compat check` read too. To check your own project, run `tpu-compat check PATH`.
+
+A TF1 module gets all of `tf.compat.v1` as `tf`, and Google's Estimator 2.15 as `tf.estimator`.
+What comes from `tpu_compat` below is written here. Its cells, optimizers, image transforms, tables
+and `HParams` are tested against output recorded on TF 1.15.5. Of those, `LSTMBlockCell` refuses
+`cell_clip` and `use_peephole`, `NadamOptimizer` and `LARSOptimizer` take dense gradients only, and
+`HParams.parse` refuses `name[index]=value`.
+"""
+
+
+def render() -> str:
+    namespaces = [(k, ", ".join(map(_source, v))) for k, v in sorted(table.NAMESPACES.items()) if v]
+    moved: dict[str, list[str]] = {}
+    for path in sorted([*table.MOVED, *table.RESTORED]):
+        owner, _, name = path.rpartition(".")
+        moved.setdefault(owner, []).append(f"`{name}`")
+    sections = {
+        "Namespaces|Members come from": namespaces,
+        "Single names and submodules|Names": [(k, ", ".join(v)) for k, v in moved.items()],
+        "Not provided|What to do": sorted(table.ADVICE.items()),
+        "Present, but refused when used|What to do": [(k, v[1]) for k, v in table.LIMITED.items()],
+        "Python and NumPy names, under `tpu-compat run`|Names": [
+            (
+                module.__name__,
+                "all of `collections.abc`"
+                if "Mapping" in found
+                else ", ".join(f"`{n}`" for n in found),
+            )
+            for module, found in era.NAMES.items()
+        ],
+    }
+    parts = [INTRODUCTION]
+    for heading, rows in sections.items():
+        title, column = heading.split("|")
+        lines = [f"| `{_short(name)}` | {text} |" for name, text in rows]
+        parts.append(
+            "\n".join([f"## {title}", "", f"| Name | {column} |", "|---|---|", *lines, ""])
+        )
+    return "\n".join(parts)
+
+
+def _source(path: str) -> str:
+    if not path.startswith("tpu_compat"):
+        return f"`{_short(path)}`"
+    from tpu_compat.tf1.names import load
+
+    return "tpu_compat (" + ", ".join(f"`{name}`" for name in load(path).__all__) + ")"
+
+
+def _short(path: str) -> str:
+    return path.replace("tensorflow.", "tf.", 1) if path.startswith("tensorflow.") else path
+
+
+if __name__ == "__main__":
+    import tpu_compat
+
+    tpu_compat.install()
+    (Path(__file__).parents[1] / "docs" / "support.md").write_text(render())

@@ -1,0 +1,62 @@
+"""`tpu-compat check PATH`, and the table behind it."""
+
+import json
+import runpy
+
+from support import ROOT, WORKLOADS, write
+
+from tpu_compat.cli.main import main
+from tpu_compat.tf1 import audit, names, table
+
+
+def test_planted_problems_are_listed_by_line(tmp_path, capsys):
+    write(
+        tmp_path / "model.py",
+        """\
+        import numpy as np
+        import tensorflow as tf
+        from tensorflow.contrib import seq2seq
+        slim = tf.contrib.slim
+        slim.conv2d, np.float, tf.contrib.rnn.LSTMCell, tf.flags.FLAGS.anything
+        slim.no_such_layer
+        tf.contrib.tpu.TPUConfig(num_cores_per_replica=2)
+        np.asfarray
+        try:
+            from tensorflow.contrib import cloud
+        except ImportError:
+            raise SystemExit("this file must never be run")
+        """,
+    )
+    write(tmp_path / "sub" / "old.py", "print 'hello'\n")
+    (tmp_path / "sub" / "vague.py").write_bytes(
+        b"# coding: latin-1\r\nimport tensorflow as tf  # \xe9\r\ntf.nn.dropout(x, 0.9)\r\n"
+    )
+    assert main(["check", "--json", str(tmp_path)]) == 1
+    found = json.loads(capsys.readouterr().out)["findings"]
+    assert [
+        (each["file"].rpartition("/")[2], each["line"], each["severity"]) for each in found
+    ] == [
+        *(("model.py", line, "error") for line in (3, 6, 7, 8)),
+        ("model.py", 10, "warning"),
+        ("old.py", 1, "error"),
+        ("vague.py", 3, "error"),
+    ]
+    assert "tfa.seq2seq" in found[0]["message"] and "--api" in found[-1]["message"]
+    assert main(["check", "--api", "tf1", str(tmp_path / "sub" / "vague.py")]) == 0
+    assert main(["check", str(tmp_path / "absent")]) == 2
+
+
+def test_projects_that_run_are_clean():
+    for folder in (WORKLOADS, ROOT / "tests" / "programs", ROOT / "examples"):
+        assert not [finding for file in audit.python_files(folder) for finding in audit.audit(file)]
+
+
+def test_every_entry_of_the_table_resolves():
+    for path in [*table.NAMESPACES, *table.MOVED, *table.RESTORED]:
+        assert audit._lookup(path) is not audit.evidence.MISSING, path
+    assert "layer_norm" in names.members("tensorflow.contrib.layers")
+
+
+def test_the_support_page_is_up_to_date():
+    render = runpy.run_path(str(ROOT / "scripts" / "write_support_page.py"))["render"]
+    assert (ROOT / "docs" / "support.md").read_text() == render()

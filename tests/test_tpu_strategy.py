@@ -1,0 +1,163 @@
+"""The step that a real TPU would run, traced under a real TPUStrategy with made-up devices."""
+
+import collections
+import contextlib
+import importlib.util
+
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+from models import port
+from support import (
+    QUICKSTART,
+    WORKLOADS,
+    command,
+    first_request,
+    regression,
+    rows,
+    variables,
+    write,
+)
+
+import tpu_compat
+from tpu_compat.graph import walk
+from tpu_compat.modern.task_run import TaskRun
+from tpu_compat.task import native
+from tpu_compat.task.estimators import as_estimator
+from tpu_compat.tpu_check import compiler, tracing, verdict
+from tpu_compat.tpu_check.topologies import Topology
+
+needs_compiler = pytest.mark.skipif(
+    not importlib.util.find_spec("libtpu"), reason="needs the tpu-check extra"
+)
+MODELS = ["bert", "resnet", "native"]
+
+
+def tpu_estimator(name, folder, replicas=8):
+    """The workload's model_fn, with the CrossShardOptimizer that it would have on a TPU."""
+    from tpu_compat.task.v1_optimizers import summing_gradients
+
+    request = first_request(WORKLOADS / name / "train.py", "--model_dir", folder)
+    scope = request.estimator._tpu_compat_model_fn.__globals__
+
+    def model_fn(features, labels, mode, params):
+        if name == "bert":
+            stock = scope["run_classifier"].model_fn_builder(
+                scope["net"], 2, None, 5e-3, 8, 0, True, True
+            )
+            with (
+                tpu_compat.scopes.replaced(scope["modeling"], "dropout", lambda x, _: x),
+                tpu_compat.scopes.replaced(
+                    scope["run_classifier"].tf.nn, "dropout", lambda x, **_: x
+                ),
+            ):
+                return stock(features, labels, mode, params)
+        with summing_gradients():
+            return request.estimator._tpu_compat_model_fn(features, labels, mode, params)
+
+    task = tpu_compat.Task.from_model_fn(model_fn, request.input_fn, batch_size=32)
+    options = tpu_compat.options.Options("modern", replicas)
+    return as_estimator(task, options, model_dir=str(folder), tf_random_seed=1), request.input_fn
+
+
+@contextlib.contextmanager
+def traced(name, mode, folder, cores=8):
+    if name != "native":
+        with verdict.traced(*tpu_estimator(name, folder), mode, cores) as (run, step):
+            yield run, step
+        return
+    with tracing.noting_variables() as made:
+        task = port(batch_size=32)
+        run = TaskRun(
+            task,
+            native.load_dataset(task, mode),
+            mode,
+            tracing.made_up_strategy(cores),
+            False,
+            seed=1,
+        )
+        yield (
+            run,
+            tracing.TracedStep(
+                run.loop, run.predict_step if mode == "infer" else run.loop.program.step, made
+            ),
+        )
+
+
+@pytest.mark.parametrize("mode", ["train", "eval", "infer"])
+@pytest.mark.parametrize("name", MODELS)
+def test_steps_trace(name, mode, tmp_path):
+    with traced(name, mode, tmp_path) as (run, step):
+        graph = step.graph if mode == "infer" else run.loop.traced.graph
+        nodes = [
+            node for op in graph.get_operations() for node in [op.node_def, *walk.inner_nodes(op)]
+        ]
+        on_cores = collections.Counter(node.op for node in nodes if "_tpu_replicate" in node.attr)
+        [metadata] = [node for node in nodes if node.op == "TPUReplicateMetadata"]
+        assert metadata.attr["num_replicas"].i == 8
+        assert not step.without_kernel()
+        assert not on_cores["IteratorGetNext"]
+        if mode == "train":
+            assert on_cores["CrossReplicaSum"] >= len(run.trainable_values())
+        else:
+            assert not on_cores["AssignAddVariableOp"]  # the metrics are the host's
+
+
+def test_ops_that_cannot_compile_are_named_with_their_line(tmp_path):
+    def forward(x, training):
+        return tf.strings.to_number(tf.as_string(x[:, 0])) * tf.get_variable("w", [])
+
+    task = tpu_compat.Task.from_model_fn(regression(forward), rows(), batch_size=8)
+    trainer = as_estimator(task, tpu_compat.options.Options(replicas=4), model_dir=str(tmp_path))
+    with verdict.traced(trainer, task.input_fn, "train", 4) as (run, step):
+        found = verdict.judge(step, Topology.parse("v5e:2x2"), run.captured.graph)
+    line = forward.__code__.co_firstlineno + 1
+    assert not found.ok and f"test_tpu_strategy.py:{line}: AsString" in found.ops[0]
+
+
+@needs_compiler
+@pytest.mark.parametrize("name", MODELS)
+def test_compiles_for_tpus_and_computes_what_replicas_do(name, tmp_path):
+    with traced(name, "train", tmp_path / "unused") as (run, step):
+        for topology in ("v4:2x2x1", "v5e:2x4", "v6e:2x4"):
+            found = verdict.judge(step, Topology.parse(topology))
+            assert found.ok, found.summary
+            print(name, found.summary)
+        lowered = step.lower()
+        (tmp_path / "run").mkdir()
+        run.write_checkpoint(str(tmp_path / "run" / "model.ckpt-0"), False)
+    write(tmp_path / "run" / "checkpoint", 'model_checkpoint_path: "model.ckpt-0"')
+    if name == "native":
+        tpu_compat.Trainer(port(batch_size=32), model_dir=tmp_path / "run", replicas=8).train(
+            steps=1
+        )
+    else:
+        trainer, input_fn = tpu_estimator(name, tmp_path / "run")
+        trainer.train(input_fn, steps=1)
+    outputs, expected = compiler.submit(lowered, "cpu", 8)["outputs"], variables(tmp_path / "run")
+    first = len(lowered.arguments) - len(lowered.variables)
+    updated = {
+        lowered.variables[argument - first]: outputs[output]
+        for output, argument in lowered.updates.items()
+    }
+    gaps = [
+        np.abs(value - expected[key]).max() for key, value in updated.items() if key in expected
+    ]
+    print(name, f"{len(gaps)} variables, largest difference {max(gaps):.1e}")
+    assert len(gaps) >= 8 and max(gaps) < 1e-5
+
+
+@needs_compiler
+def test_check_command_and_an_oversized_batch(tmp_path):
+    assert "fits" in command("check", "--tpu", "v5e:2x4", QUICKSTART, "--use_tpu").stdout
+    huge = (
+        QUICKSTART.read_text()
+        .replace("(features, 32,", "(features, 2**20,")
+        .replace("train_batch_size=32", "train_batch_size=2**17")
+    )
+    assert (
+        "Does not fit"
+        in command(
+            "check", "--tpu", "v5e:2x4", write(tmp_path / "huge.py", huge), "--use_tpu", status=1
+        ).stdout
+    )

@@ -1,0 +1,82 @@
+"""`tpu-compat check`: what will not run and why, or whether it compiles and fits on a TPU."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from tpu_compat.cli import script
+from tpu_compat.errors import InputFileError, TpuCompatError
+
+FORMAT_VERSION = 1
+
+
+def main(arguments: argparse.Namespace) -> int:
+    """Exit 0 if all is well, 1 if not, and 2 if the check could not be made."""
+    ok, lines, content = _for_tpu(arguments) if arguments.tpu else _read_project(arguments)
+    document = json.dumps({"format_version": FORMAT_VERSION, "ok": ok, **content}, indent=1)
+    print(document if arguments.json == "-" else "\n".join(lines))
+    if arguments.json not in (None, "-"):
+        Path(arguments.json).parent.mkdir(parents=True, exist_ok=True)
+        Path(arguments.json).write_text(document + "\n", "utf-8")
+    return 0 if ok else 1
+
+
+def _read_project(arguments: argparse.Namespace) -> tuple[bool, list[str], dict[str, Any]]:
+    if arguments.module:
+        raise InputFileError("check reads files. Give the module's path in place of -m.")
+    for path in arguments.script:
+        if not os.path.exists(path):
+            raise InputFileError(f"There is no file or folder at {path!r}. Options come before it.")
+    from tpu_compat.tf1.install import ensure_installed
+
+    ensure_installed()
+    from tpu_compat.tf1 import audit
+
+    files = [file for path in arguments.script for file in audit.python_files(Path(path))]
+    if not files:
+        raise InputFileError(f"There is no Python file in {', '.join(arguments.script)}.")
+    findings = [finding for file in files for finding in audit.audit(file, arguments.api)]
+    errors = sum(finding.severity == "error" for finding in findings)
+    lines = [f"{f.file}:{f.line}: {f.severity}: {f.message}" for f in findings]
+    lines.append(f"{len(files)} files read: {errors} errors, {len(findings) - errors} warnings.")
+    return (
+        not errors,
+        lines,
+        {"files": len(files), "findings": [*map(dataclasses.asdict, findings)]},
+    )
+
+
+def _for_tpu(arguments: argparse.Namespace) -> tuple[bool, list[str], dict[str, Any]]:
+    from tpu_compat.tpu_check import compiler
+    from tpu_compat.tpu_check.topologies import Topology
+
+    topology = Topology.parse(arguments.tpu)
+    compiler.require_extra()
+    os.environ.update(compiler.OFFLINE)
+    arguments.replicas = topology.cores  # so that the script's resolver stays offline
+
+    def judge(request: Any) -> Any:
+        from tpu_compat.tpu_check import verdict
+
+        with verdict.traced(request.estimator, request.input_fn, request.mode, topology.cores) as (
+            run,
+            step,
+        ):
+            return verdict.judge(step, topology, run.captured.graph)
+
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            found = script.intercept(arguments, judge)
+    except TpuCompatError:
+        raise
+    except Exception as error:
+        script.report(error)
+        raise InputFileError("The script failed before its step could be compiled.") from None
+    return found.ok, [found.summary, *(f"  {op}" for op in found.ops)], dataclasses.asdict(found)

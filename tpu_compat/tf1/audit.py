@@ -1,0 +1,116 @@
+"""Reads a project without running it, and finds what will not work.
+
+A name counts as working when the lookup that install() itself uses finds it.
+"""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import importlib
+import os
+import types
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+
+from tpu_compat.tf1 import era, evidence, meanings, names
+from tpu_compat.tf1.source import Use, scan
+from tpu_compat.tf1.table import LIMITED
+
+_ROOTS = {"tensorflow", "tensorflow_estimator", "tf_slim"}
+_SKIPPED_FOLDERS = {"__pycache__", "node_modules", "site-packages"}
+
+
+@dataclasses.dataclass(frozen=True, order=True)
+class Finding:
+    file: str
+    line: int
+    severity: str  # "error": fails when reached. "warning": works in part, or is guarded.
+    name: str
+    message: str
+
+
+def python_files(path: Path) -> Iterator[Path]:
+    if path.is_file():
+        yield path
+    for folder, subfolders, files in os.walk(path):
+        subfolders[:] = sorted(s for s in subfolders if s not in _SKIPPED_FOLDERS and s[0] != ".")
+        yield from (Path(folder, name) for name in sorted(files) if name.endswith(".py"))
+
+
+def audit(file: Path, api: str = "auto") -> list[Finding]:
+    try:
+        source = scan(file.read_bytes())
+    except (OSError, SyntaxError, ValueError) as error:
+        advice = "If it is Python 2, convert it with 2to3; otherwise mend it and save it as UTF-8."
+        why = getattr(error, "msg", error)
+        line = getattr(error, "lineno", None) or 1
+        return [
+            Finding(str(file), line, "error", "syntax", f"Python cannot read this: {why}. {advice}")
+        ]
+    dialect = evidence.judge_file(file.resolve()).dialect if api == "auto" else api
+    found = set()
+    for use in source.uses:
+        for severity, message in _problems(use, dialect):
+            severity = "warning" if use.guarded else severity
+            found.add(Finding(str(file), use.line, severity, use.path, message))
+    return sorted(found)
+
+
+def _problems(use: Use, dialect: str | None) -> Iterator[tuple[str, str]]:
+    top, *parts = use.path.split(".")
+    if top in era.MODULES and parts:
+        if not era.provides(top, parts[0]):
+            yield (
+                "error",
+                f"{top}.{parts[0]} no longer exists. See {top}'s release notes for its successor.",
+            )
+        return
+    if top not in _ROOTS or not parts:
+        return
+    plain = top == "tensorflow" and evidence.is_plain(use) and parts[0] != "contrib"
+    old, new = (".".join([root, *parts]) for root in ("tensorflow.compat.v1", "tensorflow"))
+    spellings = {"tf1": [old], "tf2": [new], None: [new, old]}[dialect] if plain else [use.path]
+    values = [value for value in map(_lookup, spellings) if value is not evidence.MISSING]
+    if not values:
+        yield "error", names.advice(use.path)
+        return
+    keywords = (
+        [each.arg for each in use.call.keywords if each.arg and not _is_none(each.value)]
+        if use.call
+        else []
+    )
+    for word in [parts[-1], *keywords]:
+        if word in LIMITED:
+            yield LIMITED[word][0], f"{word}: {LIMITED[word][1]}"
+    if use.call and len(values) == 2 and values[0] is not values[1]:
+        name = ".".join(parts)
+        if how := meanings.difference(name, values[1], values[0], len(use.call.args), keywords):
+            yield (
+                "error",
+                f"tf.{name} differs between TF1 and TF2 ({how}), and this file does not show which it is. Pass --api.",
+            )
+
+
+def _lookup(path: str) -> Any:
+    """Follow `path` as far as it runs through modules. What lies beyond is not ours to judge."""
+    at, *parts = path.split(".")
+    value: Any = importlib.import_module(at)
+    for part in parts:
+        if not isinstance(value, types.ModuleType):
+            break
+        at = f"{at}.{part}"
+        try:
+            value = getattr(value, part)
+        except AttributeError:
+            try:
+                value = importlib.import_module(at)
+            except ImportError:
+                return evidence.MISSING
+    return value
+
+
+def _is_none(node: ast.AST) -> bool:
+    return isinstance(node, ast.Constant) and node.value is None

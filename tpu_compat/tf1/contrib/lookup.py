@@ -1,0 +1,33 @@
+"""tf.contrib.lookup, whose functions call their first argument `mapping`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from tpu_compat import internals
+
+__all__ = [
+    "index_table_from_tensor",
+    "index_to_string",
+    "index_to_string_table_from_tensor",
+    "string_to_index",
+]
+
+
+def index_table_from_tensor(mapping: Any, *args: Any, **kwargs: Any) -> Any:
+    return internals.lookup_ops.index_table_from_tensor(mapping, *args, **kwargs)
+
+
+def index_to_string_table_from_tensor(mapping: Any, *args: Any, **kwargs: Any) -> Any:
+    return internals.lookup_ops.index_to_string_table_from_tensor(mapping, *args, **kwargs)
+
+
+def string_to_index(tensor: Any, mapping: Any, default_value: int = -1, name: Any = None) -> Any:
+    table = index_table_from_tensor(mapping, default_value=default_value, name=name)
+    return table.lookup(tf.convert_to_tensor(tensor))
+
+
+def index_to_string(tensor: Any, mapping: Any, default_value: str = "UNK", name: Any = None) -> Any:
+    return index_to_string_table_from_tensor(mapping, default_value, name).lookup(tensor)

@@ -1,0 +1,1 @@
+"""Whether a training step compiles for a TPU and fits on it, found without having one."""

@@ -1,0 +1,89 @@
+"""From an estimator's call to an answer: compiles and fits, too large, or these ops stand in the way."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from tpu_compat import scopes
+from tpu_compat.errors import InputFileError
+from tpu_compat.estimator import placement
+from tpu_compat.estimator.capture import capture
+from tpu_compat.graph import blame
+from tpu_compat.modern.graph_run import GraphRun
+from tpu_compat.options import Options
+from tpu_compat.parity.conditions import runs_on_tpu
+from tpu_compat.tpu_check import compiler, tracing
+from tpu_compat.tpu_check.topologies import Topology
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    ok: bool
+    summary: str
+    peak_bytes: int | None = None
+    ops: list[str] = dataclasses.field(default_factory=list)
+
+
+@contextlib.contextmanager
+def traced(
+    estimator: Any, input_fn: Any, mode: str, cores: int
+) -> Iterator[tuple[GraphRun, tracing.TracedStep]]:
+    if not runs_on_tpu(estimator, mode):
+        raise InputFileError(
+            "The script's first call does not use a TPU. Pass the flag that sets use_tpu=True."
+        )
+    with scopes.eager(), tracing.noting_variables() as variables:
+        strategy = placement.strategy_for(
+            estimator, mode, Options(strategy=tracing.made_up_strategy(cores))
+        )
+        run = GraphRun(
+            capture(estimator, input_fn, mode, warm_start=False), strategy, False, mode == "train"
+        )
+        with contextlib.closing(run):
+            run.open(None)
+            predictions = tf.nest.flatten(run.captured.predictions or [])
+            step = (
+                (lambda batch: run.step(batch, extras=predictions))
+                if predictions
+                else run.loop.program.step
+            )
+            yield run, tracing.TracedStep(run.loop, step, variables)
+
+
+def judge(step: tracing.TracedStep, topology: Topology, source: Any = None) -> Verdict:
+    """`source` is the TF1 graph that the step was replayed from, which knows the user's lines."""
+
+    def located(name: str) -> str:
+        op = (source and blame.find_op(source, name)) or blame.find_op(step.graph, name)
+        return f"{blame.origin(op)}: {op.type} ({op.name})" if op else name
+
+    if missing := step.without_kernel():
+        summary = f"Does not compile for {topology.name}. Move these ops into the input_fn or a host_call:"
+        return Verdict(False, summary, ops=[located(op.name) for op in missing])
+    try:
+        found = compiler.submit(step.lower(), topology.name, topology.cores)
+    except (ValueError, tf.errors.OpError) as error:
+        found = {"error": str(error)}
+    limit = f"{topology.memory / 2**30:g} GiB"
+    if "error" not in found:
+        share = f"{found['peak'] / 2**30:.3g} GiB of {limit} on each of {topology.cores} cores"
+        return Verdict(True, f"Compiles for {topology.name} and fits: {share}.", found["peak"])
+    message = " ".join(found["error"].split())
+    if "RESOURCE_EXHAUSTED" in message:
+        advice = "Lower the batch size, or choose more cores."
+        return Verdict(
+            False,
+            f"Does not fit on {topology.name} ({limit} a core). {advice} The compiler says: {message[:300]}",
+        )
+    names = re.findall(r"""(?:op_name="|\{\{node |at node )([^"}\s]+)""", message)
+    return Verdict(
+        False,
+        f"Does not compile for {topology.name}: {message[:400]}",
+        ops=[*map(located, names[:1])],
+    )
