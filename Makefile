@@ -5,8 +5,10 @@ PINS ?=
 TESTS ?= tests
 BIN = $(VENV)/bin
 export TF_CPP_MIN_LOG_LEVEL ?= 3
+PYTEST = scripts/offline $(BIN)/python -m pytest -n 2 --dist loadfile
+PYTHON37 := $(firstword $(wildcard $(HOME)/.pyenv/versions/3.7*/bin/python) $(shell command -v python3.7))
 
-.PHONY: demo test lint
+.PHONY: demo test test-2.20 test-thorough test-tpu-check test-tpu lint
 
 demo: $(VENV)/.installed
 	@set -e; scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; \
@@ -15,8 +17,28 @@ demo: $(VENV)/.installed
 	done; \
 	$(BIN)/tpu-compat parity examples/quickstart.py --model_dir "$$scratch/parity"
 
-test: $(VENV)/.test-tools
-	scripts/offline $(BIN)/python -m pytest -n 2 --dist loadfile $(TESTS)
+test: $(VENV)/.test-tools $(if $(PYTHON37),.venv-tf1/.installed)
+	$(PYTEST) $(TESTS)
+
+# The newest TensorFlow that reaches real TPUs.
+test-2.20:
+	$(MAKE) test VENV=.venv-2.20 PINS="'tensorflow==2.20.*' 'tf-keras==2.20.*'" \
+	    TESTS="tests/test_contract.py tests/test_modern.py tests/test_tpu_strategy.py -k 'not bert and not resnet'"
+
+test-thorough: $(VENV)/.test-tools
+	TPU_COMPAT_THOROUGH=1 $(PYTEST) --dist load tests/test_parity_faithful.py tests/test_random_models.py
+
+test-tpu-check:
+	$(MAKE) test VENV=.venv-tpu-check PINS="-e '.[tpu-check]'" TESTS="-rP tests/test_tpu_strategy.py -k 'compiles or oversized'"
+
+test-tpu:
+	$(PYTHON) -m venv .venv-tpu
+	.venv-tpu/bin/pip install -q tensorflow-tpu==2.20.0 libtpu==0.0.14 tensorflow-estimator==2.15.0 \
+	    tf-slim==1.1.0 tensorboard rich jinja2 pytest
+	.venv-tpu/bin/pip install -q --no-deps 'tf-keras==2.20.*' -e .
+	TPU_COMPAT_HAS_TPU=1 TPU_NAME=local NEXT_PLUGGABLE_DEVICE_USE_C_API=true \
+	    TF_PLUGGABLE_DEVICE_LIBRARY_PATH=$$(echo .venv-tpu/lib/*/site-packages/libtpu/libtpu.so) \
+	    .venv-tpu/bin/python -m pytest -m tpu tests/test_replicas.py
 
 # mypy cannot follow package_dir, so it is shown the package as it is installed.
 lint: $(VENV)/.test-tools
@@ -35,4 +57,10 @@ $(VENV)/.installed: setup.cfg
 $(VENV)/.test-tools: $(VENV)/.installed tests/requirements-no-deps.txt
 	$(BIN)/python -m pip install -q -e '.[test]' $(PINS)
 	$(BIN)/python -m pip install -q --no-deps -r tests/requirements-no-deps.txt
+	touch $@
+
+.venv-tf1/.installed:
+	$(PYTHON37) -m venv .venv-tf1
+	.venv-tf1/bin/python -m pip install -q --upgrade pip
+	.venv-tf1/bin/python -m pip install -q tensorflow==1.15.5 'protobuf<3.21'
 	touch $@

@@ -109,6 +109,18 @@ def predict(
             service.end(0)
 
 
+def predict_dataset(run: GraphRun, dataset: Any) -> Iterator[Any]:
+    """Predict with an open run that has no hooks, and leave it open."""
+    with scopes.eager():
+        batches = iter(dataset)
+    while True:
+        with scopes.eager():
+            batch = next(batches, None)
+        if batch is None:
+            return
+        yield predict_batch(run, Call(first_step=0, count=1), batch)
+
+
 def predict_batch(run: GraphRun, call: Call, batch: Any = None) -> Any:
     captured = run.captured
     real_rows = captured.inputs.real_rows

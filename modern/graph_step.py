@@ -69,21 +69,26 @@ class GraphStep:
             loss = self._combine(loss)
         sent = replay(captured.host.sent)
         replay(extras)
+        effects = [e for e in extras if isinstance(e, tf.Operation)]
+        # A tf.function would drop an op that only reads, such as a summary under a cond.
+        with tf.control_dependencies(replay.ops([*map(walk.op_of, captured.step_ops), *effects])):
+            loss = tf.identity(loss)
         replay.values.update(from_tape)
         return loss, sent, replay(extras)
 
-    def host_step(self, sent: Sequence[Sequence[Tensor]], index: Tensor) -> None:
+    def host_step(self, sent: Sequence[Sequence[Tensor]], index: Tensor) -> Tensor:
         host = self._captured.host
         joined = sent[0] if host.first_replica_only else [tf.concat(x, 0) for x in zip(*sent)]
 
-        def call_host() -> None:
+        def call_host() -> Tensor:
             given = {tensor.name: value for tensor, value in zip(host.received, joined)}
-            self._runtime.replay(given)(host.ops)
+            return self._runtime.carry_out([*map(walk.op_of, host.ops)], given)[-1]
 
         if host.every_n_steps == 1:
-            call_host()
-        else:
-            tf.cond(tf.equal(index % host.every_n_steps, 0), call_host, lambda: None)
+            return call_host()
+        return tf.cond(
+            tf.equal(index % host.every_n_steps, 0), call_host, lambda: tf.constant(True)
+        )
 
     def _differentiate(self, call: GradientCall, replay: Replay) -> None:
         """Have the tape compute the gradients that the rest of the graph then consumes.

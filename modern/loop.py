@@ -24,7 +24,8 @@ class Program:
     # One replica's step: from its batch to its loss and the tensors that the host wants.
     step: Callable[[Any], tuple[Tensor, Any]]
     # Runs after each step, outside the replicas: (each replica's tensors, index in the call).
-    host_step: Callable[[Sequence[Any], Tensor], None] | None = None
+    # The step counts as done once the tensor that this returns is.
+    host_step: Callable[[Sequence[Any], Tensor], Tensor | None] | None = None
     # Reads the global step. If given, the loop stops by its value, and at a NaN loss.
     global_step: Callable[[], Tensor] | None = None
     # Variables whose copies drift apart, and of which replica 0's is kept.
@@ -57,7 +58,9 @@ class Loop:
         """
         results = self.on_replicas(step, batch, *more)
         if self.program.host_step:
-            self.program.host_step([result[1] for result in results], index)
+            token = self.program.host_step([result[1] for result in results], index)
+            with tf.control_dependencies([] if token is None else [token]):
+                results[0] = (tf.identity(results[0][0]), *results[0][1:])
         return results
 
     def on_replicas(self, step: Callable[..., Any], batch: Any, *more: Any) -> list[Any]:

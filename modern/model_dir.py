@@ -53,12 +53,12 @@ def locked(folder: str) -> Iterator[None]:
 
 def recover(folder: str) -> None:
     """Finish or clear away a save that was cut short. Call this while holding the lock."""
-    for entry in (name.rstrip("/") for name in gfile.listdir(folder)):
-        path = os.path.join(folder, entry)
+    entries = [name.rstrip("/") for name in gfile.listdir(folder)]
+    for path in (os.path.join(folder, entry) for entry in entries if _DEBRIS.fullmatch(entry)):
+        (gfile.rmtree if gfile.isdir(path) else gfile.remove)(path)
+    for entry in entries:
         if entry.endswith(_STAGING):
-            _recover_save(folder, path.removesuffix(_STAGING))
-        elif _DEBRIS.fullmatch(entry):
-            (gfile.rmtree if gfile.isdir(path) else gfile.remove)(path)
+            _recover_save(folder, os.path.join(folder, entry.removesuffix(_STAGING)))
 
 
 class CheckpointFolder:

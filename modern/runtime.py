@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -71,6 +72,19 @@ class GraphRuntime:
     def replay(self, given: Mapping[str, Tensor], on_replica: bool = False) -> Replay:
         return Replay(given, lambda op, inputs: self._rewrite(op, inputs, on_replica))
 
+    def carry_out(self, elements: Sequence[Any], given: Mapping[str, Tensor]) -> list[Tensor]:
+        """While tracing, on the host: the values of the tensors among `elements`, then a token.
+
+        The token waits for the ops among them. A tf.function would otherwise drop one that only
+        reads, such as a summary under a cond.
+        """
+        replay = self.replay(given)
+        values = replay(elements)
+        with tf.control_dependencies(
+            replay.ops(e for e in elements if isinstance(e, tf.Operation))
+        ):
+            return [*values, tf.identity(tf.constant(True))]
+
     def run(self, elements: Sequence[Any], feeds: Mapping[str, Any] | None = None) -> list[Tensor]:
         """Compute `elements` on the host. Returns the values of the tensors among them."""
         feeds = feeds or {}
@@ -81,7 +95,7 @@ class GraphRuntime:
                     self._slices[key] = self._trace(elements, list(feeds))
                 function = self._slices[key]
             fed = map(self.graph.get_tensor_by_name, feeds)
-            return function(*[tf.convert_to_tensor(feeds[t.name], t.dtype) for t in fed])
+            return function(*[tf.convert_to_tensor(feeds[t.name], t.dtype) for t in fed])[:-1]
 
     def close(self) -> None:
         with scopes.eager():
@@ -92,12 +106,18 @@ class GraphRuntime:
         for held in (self._slices, self._handles, self._owners, self.variables):
             held.clear()
 
+    def __del__(self) -> None:
+        """A model that was kept loaded is never closed, and its tables are held by name."""
+        with contextlib.suppress(Exception):
+            if not sys.is_finalizing() and tf.executing_eagerly():
+                self.close()
+
     def _trace(self, elements: Sequence[Any], fed: list[str]) -> Callable[..., Any]:
         order = walk.ancestors(elements, fed)
         changed = [self.variables[op] for op in written(order) if op in self.variables]
 
         def graph_slice(*values: Tensor) -> list[Tensor]:
-            results = self.replay(dict(zip(fed, values)))(elements)
+            results = self.carry_out(elements, dict(zip(fed, values)))
             for first, *others in map(strategies.copies, changed):
                 for other in others:
                     other.assign(first.read_value())
@@ -138,7 +158,8 @@ class GraphRuntime:
 
         def create_resource() -> Tensor:
             inputs = self.replay({})(op.inputs)
-            return copy_op(op, inputs, shared_name=name).outputs[0]
+            private = op.type == "OneShotIterator"
+            return copy_op(op, inputs, **({} if private else {"shared_name": name})).outputs[0]
 
         # A one-shot iterator lives only as long as the function that made it.
         self._owners.append(tf.function(create_resource, autograph=False).get_concrete_function())

@@ -73,10 +73,10 @@ class Checkpoints(Service):
             self._refuse_nan_weights(step)
             try:
                 self._folder.save(step, lambda p: self._run.write_checkpoint(p, self._with_graph))
-            except (tf.errors.ResourceExhaustedError, tf.errors.UnknownError, OSError) as error:
+            except (tf.errors.OpError, OSError) as error:
+                cause = str(getattr(error, "message", error)).strip().splitlines()[0]
                 raise CheckpointError(
-                    f"Could not write {self._folder.prefix(step)}: "
-                    f"{str(getattr(error, 'message', error)).strip().splitlines()[-2:][0]}. "
+                    f"Could not write {self._folder.prefix(step)}: {cause}. "
                     f"The last good checkpoint is {state.latest(self._folder.folder)}; free some "
                     "disk space and run again to resume from it."
                 ) from error

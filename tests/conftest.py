@@ -12,7 +12,6 @@ import tpu_compat  # noqa: E402
 tpu_compat.install()
 
 from tpu_compat import devices, log, options  # noqa: E402
-
 from tpu_compat.tf1 import era  # noqa: E402
 
 devices.reserve(8)

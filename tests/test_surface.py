@@ -8,7 +8,6 @@ import tensorflow.compat.v1 as tf
 from support import (
     ROOT,
     WORKLOADS,
-    Spec,
     X,
     Y,
     assert_same,
@@ -62,7 +61,7 @@ def test_hooks_and_listeners_see_the_same_story(tmp_path):
         model_fn = regression(
             training_hooks=lambda: [Diary("spec", lines)],
             training_chief_hooks=lambda: [Diary("chief", lines)],
-        )  # noqa: B023
+        )
         trainer = estimator(model_fn, tmp_path / backend, backend, dict(save_checkpoints_steps=2))
         trainer.train(
             rows(24, repeat=False),
@@ -86,8 +85,9 @@ def test_feeds_stop_requests_and_early_stopping(backend, tmp_path):
     feed = tf.train.FeedFnHook(lambda: {"scale:0": 0.0})
     trainer.train(rows(), [feed, StopAtThree()])
     assert (saved_steps(tmp_path), variables(tmp_path)["w"].any()) == ([0, 3], False)
+    trainer = estimator(regression(train_op=train_op), tmp_path / "early", backend)
     early = tf.estimator.experimental.make_early_stopping_hook(trainer, lambda: True, None, 2)
-    assert trainer.train(rows(), [feed, early], steps=50).get_variable_value("global_step") == 4
+    assert trainer.train(rows(), [feed, early], steps=50).get_variable_value("global_step") == 1
 
 
 def _partitioned(x, training):

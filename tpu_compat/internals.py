@@ -32,6 +32,7 @@ _MODULES = {
     "meta_graph": "tensorflow.python.framework.meta_graph",
     "op_callbacks": "tensorflow.python.framework.op_callbacks",
     "ops": "tensorflow.python.framework.ops",
+    "random_seed": "tensorflow.python.framework.random_seed",
     "record": "tensorflow.python.eager.record",
     "resource_variable_ops": "tensorflow.python.ops.resource_variable_ops",
     "save_context": "tensorflow.python.saved_model.save_context",

@@ -14,6 +14,8 @@ from tpu_compat.tf1.removed_modules import EMBEDDINGS
 
 TIMEOUT_VARIABLE = "TPU_COMPAT_INFEED_SECONDS"
 _DEFAULT_SECONDS = 30.0
+# As on a TPU, a full queue holds the sender back. An endless input would otherwise fill the memory.
+_CAPACITY = 256
 
 
 def put(direction: str, core: int, tensors: Sequence[Any]) -> Any:
@@ -35,7 +37,7 @@ def take(direction: str, core: int, dtypes: Sequence[Any], shapes: Sequence[Any]
 
 def _queue(direction: str, core: int) -> Any:
     return tf.raw_ops.FIFOQueueV2(
-        component_types=[tf.string], shared_name=f"stand_in/{direction}/{core}"
+        component_types=[tf.string], capacity=_CAPACITY, shared_name=f"stand_in/{direction}/{core}"
     )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from tpu_compat import internals, log
+from tpu_compat import internals, log, scopes
 from tpu_compat.errors import DeviceError, UnsupportedError
 from tpu_compat.estimator import building
 from tpu_compat.graph import walk
@@ -56,7 +56,7 @@ def replicate(
 
     graph = tf.get_default_graph()
     body = internals.func_graph.FuncGraph("replica", collections=graph._collections)
-    body.is_control_flow_graph = True
+    body.is_control_flow_graph = body._holds_a_step = True
     with internals.tpu_function.tpu_shard_context(replicas), device_code():
         specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in given[0]]
         internals.func_graph.func_graph_from_py_func(
@@ -74,6 +74,7 @@ def loop_body(body: Callable[..., Any]) -> Callable[..., Any]:
     """`body` with its races settled, and without the loop's name in its variables' names."""
 
     def ordered(*arguments: Any) -> Any:
+        tf.get_default_graph()._holds_a_step = True
         with tf.name_scope(None):
             outputs = body(*arguments)
         order_accesses(walk.elements(outputs))
@@ -97,7 +98,9 @@ def device_code() -> Iterator[None]:
     getter = tf.variable_scope(
         scope, custom_getter=building.unpartitioned, auxiliary_name_scope=False
     )
-    with building.resource_variables(), tf.variable_creator_scope(constant_start), getter:
+    counts = _SeedCounts(internals.random_seed._graph_to_seed_dict)
+    seeds = scopes.replaced(internals.random_seed, "_graph_to_seed_dict", counts)
+    with building.resource_variables(), tf.variable_creator_scope(constant_start), getter, seeds:
         yield
     summaries = graph.get_collection_ref(tf.GraphKeys.SUMMARIES)
     if inside := [summary for summary in summaries if summary.graph is not graph]:
@@ -105,6 +108,26 @@ def device_code() -> Iterator[None]:
         log.logger.warning(
             f"the summary {inside[0].op.name} is in device code, and is not written. Use a host_call."
         )
+
+
+class _SeedCounts:
+    """Numbers a step's random ops as if the step were built in the main graph, as it is on a CPU."""
+
+    def __init__(self, counts: Any) -> None:
+        self._counts = counts
+
+    def setdefault(self, graph: Any, start: int) -> int:
+        return self._counts.setdefault(self._owner(graph), start)
+
+    def __getitem__(self, graph: Any) -> int:
+        return self._counts[self._owner(graph)]
+
+    def __setitem__(self, graph: Any, count: int) -> None:
+        self._counts[self._owner(graph)] = count
+
+    @staticmethod
+    def _owner(graph: Any) -> Any:
+        return walk.outermost(graph) if hasattr(graph, "_holds_a_step") else graph
 
 
 def _run_replicas(body: Any, given: Sequence[Sequence[Any]], cluster: str) -> list[list[Any]]:

@@ -51,13 +51,23 @@ def _runs_on_tpu(estimator: Any, mode: str) -> bool:
         return not context.is_running_on_cpu()
 
 
-def _capture_whole(estimator: Any, input_fn: Any, mode: str, input_context: Any) -> CapturedGraph:
+def build_input(
+    estimator: Any, input_fn: Any, mode: str, input_context: Any = None
+) -> tuple[Inputs, Any, Any]:
+    """Call input_fn in the current graph. Returns where batches come from, features and labels."""
+    first_op = tf.no_op("input_fn")._id
     result = estimator._call_input_fn(input_fn, mode, input_context)
     features, labels, input_hooks = internals.estimator_util.parse_input_fn_result(result)
     if mode == "infer":
         labels = None
         estimator._validate_features_in_predict_input(features)
     inputs = _inputs(input_hooks, [features, labels])
+    inputs.first_op = first_op
+    return inputs, features, labels
+
+
+def _capture_whole(estimator: Any, input_fn: Any, mode: str, input_context: Any) -> CapturedGraph:
+    inputs, features, labels = build_input(estimator, input_fn, mode, input_context)
     # The model_fn may take entries out of its dicts.
     seen = tf.nest.map_structure(lambda leaf: leaf, (features, labels))
     with noting_gradients() as calls:

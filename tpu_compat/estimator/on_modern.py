@@ -11,10 +11,11 @@ import tensorflow as tf
 
 from tpu_compat import internals, log
 from tpu_compat.checkpoints import state
-from tpu_compat.estimator import placement
+from tpu_compat.estimator import loaded, placement
 from tpu_compat.estimator.capture import capture
 from tpu_compat.modern import graph_engine, strategies
 from tpu_compat.modern.controller import Pace
+from tpu_compat.modern.graph_run import GraphRun
 from tpu_compat.modern.training import Schedule, claimed
 from tpu_compat.options import Options, check_length
 
@@ -78,9 +79,7 @@ class Engine:
         hooks = internals.estimator._check_hooks_type(hooks)
         strategy = placement.strategy_for(estimator, "infer", self._options)
         checkpoint = state.to_restore(checkpoint_path, estimator.model_dir)
-        captured = capture(estimator, input_fn, "infer", warm_start=checkpoint is None)
-        captured.predictions = estimator._extract_keys(captured.predictions, predict_keys)
-        for batch in graph_engine.predict(captured, strategy, self._options.jit, checkpoint, hooks):
+        for batch in self._predictions(input_fn, predict_keys, hooks, strategy, checkpoint):
             if not yield_single_examples:
                 yield batch
             elif not isinstance(batch, dict):
@@ -88,6 +87,25 @@ class Engine:
             else:
                 for row in range(estimator._extract_batch_length(batch)):
                     yield {key: values[row] for key, values in batch.items()}
+
+    def _predictions(
+        self, input_fn: Any, keys: Any, hooks: Any, strategy: Any, checkpoint: str | None
+    ) -> Iterator[Any]:
+        estimator, jit = self._estimator, self._options.jit or False
+        version = None if hooks else loaded.version_of(checkpoint, strategy, jit, keys and [*keys])
+        with loaded.reused(estimator, version, input_fn) as again:
+            if again:
+                yield from graph_engine.predict_dataset(*again)
+                return
+        captured = capture(estimator, input_fn, "infer", warm_start=checkpoint is None)
+        captured.predictions = estimator._extract_keys(captured.predictions, keys)
+        if version is None or not loaded.can_keep(captured):
+            yield from graph_engine.predict(captured, strategy, jit, checkpoint, hooks)
+            return
+        run = GraphRun(captured, strategy, jit)
+        run.open(checkpoint)
+        loaded.keep(estimator, version, run)
+        yield from graph_engine.predict_dataset(run, run.dataset(0))
 
     def _schedule(self, steps: Any, max_steps: Any, for_tpu: bool) -> Schedule:
         estimator, config = self._estimator, self._estimator._config

@@ -23,7 +23,7 @@ def leaves(structure: Any, path: str = "") -> dict[str, Any]:
     """Flatten a nest into {"features/ids": value}. A sparse or ragged tensor gives several."""
     if isinstance(structure, collections.abc.Mapping):
         children = sorted(structure.items(), key=lambda item: str(item[0]))
-    elif isinstance(structure, (list, tuple)):  # noqa: UP038
+    elif isinstance(structure, (list, tuple)):
         children = list(enumerate(structure))
     elif structure is None:
         return {}

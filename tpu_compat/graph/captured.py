@@ -21,6 +21,8 @@ class Inputs:
     pulled: list[list[Tensor]] = dataclasses.field(default_factory=list)
     # In padded prediction: how many rows of this replica's batch are real.
     real_rows: Tensor | None = None
+    # The id of the first op that input_fn built.
+    first_op: int = 0
 
 
 @dataclasses.dataclass

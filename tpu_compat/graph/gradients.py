@@ -99,4 +99,4 @@ def _separate(gradient: Any) -> Any:
 
 
 def _as_list(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, (list, tuple)) else [value]  # noqa: UP038
+    return list(value) if isinstance(value, (list, tuple)) else [value]

@@ -42,8 +42,8 @@ class Replay:
     def ops(self, sources: Iterable[Op]) -> list[Op]:
         """Rebuild `sources`, and return the ops to wait for."""
         sources = list(sources)
-        self(sources)
-        return [built for source in sources for built in self._done[source]]
+        self(op for op in sources if not op.outputs or op.outputs[0].name not in self.values)
+        return [built for source in sources for built in self._done.get(source, ())]
 
     def fork(self) -> Replay:
         """A copy that knows all that was built so far, and keeps what it builds to itself."""

@@ -38,7 +38,7 @@ def elements(structure: Any) -> list[Any]:
             found.append(item._as_graph_element())
         elif item is not None:
             found.extend(tf.nest.flatten(item, expand_composites=True))
-    return [item for item in found if isinstance(item, (tf.Tensor, tf.Operation))]  # noqa: UP038
+    return [item for item in found if isinstance(item, (tf.Tensor, tf.Operation))]
 
 
 def needs(op: Op, given: Collection[str] = ()) -> list[Op]:

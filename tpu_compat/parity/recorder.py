@@ -126,6 +126,8 @@ class _Reference(tf.train.SessionRunHook):
                         if self._tap:
                             self.send("step", replicas=self._tap.collect(1)[0], variables={})
                             self._left -= 1
+                            if not self._left:
+                                break
 
     @contextlib.contextmanager
     def _probing(self) -> Iterator[None]:
@@ -203,10 +205,7 @@ class _Reference(tf.train.SessionRunHook):
         if self._tap is None:
             steps = [[run_values.results]]
         elif self._mode == "infer":
-            # Whether this batch is real or the closing signal shows only once it is yielded.
-            if self._left <= 1:
-                run_context.request_stop()
-            return
+            return  # whether this batch is real or the closing signal shows once it is yielded
         else:
             steps = self._tap.collect(self._left if self._mode == "eval" else 1)
         for replicas in steps:

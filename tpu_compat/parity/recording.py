@@ -74,9 +74,9 @@ def read(file: BinaryIO, name: str) -> Iterator[dict[str, Any]]:
 def _encode(value: Any, blobs: list[bytes]) -> Any:
     if isinstance(value, dict):
         return {key: _encode(item, blobs) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):  # noqa: UP038
+    if isinstance(value, (list, tuple)):
         return [_encode(item, blobs) for item in value]
-    if not isinstance(value, (np.ndarray, np.generic, bytes)):  # noqa: UP038
+    if not isinstance(value, (np.ndarray, np.generic, bytes)):
         return value
     array = np.asarray(value, object if isinstance(value, bytes) else None)
     if array.dtype.kind == "O":

@@ -92,6 +92,11 @@ def build_model(task: Task, feature_specs: Any, seed: int | None = None) -> Any:
         model = task.model()
         if not hasattr(type(model), "trainable_weights"):
             raise TypeError(f"model() must return a Keras model or layer, got {model!r}.")
+        if is_keras_3(model) and tf.distribute.get_strategy().num_replicas_in_sync > 1:
+            # Keras 3 cannot make mirrored weights while a function is being traced.
+            symbol = sys.modules["keras"].KerasTensor
+            symbols = tf.nest.map_structure(lambda s: symbol(s.shape, s.dtype.name), feature_specs)
+            model(*arguments_of(task, symbols))
         tf.function(build, autograph=False).get_concrete_function(feature_specs)
     return model
 

@@ -14,7 +14,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-
 from tpu_compat.tf1 import era, evidence, meanings, names
 from tpu_compat.tf1.source import Use, scan
 from tpu_compat.tf1.table import LIMITED
@@ -70,6 +69,12 @@ def _problems(use: Use, dialect: str | None) -> Iterator[tuple[str, str]]:
         return
     if top not in _ROOTS or not parts:
         return
+    if parts[:2] == ["python", "keras"]:
+        spelled = [
+            ".".join([home, *parts[2:]]) for home in ("tensorflow.compat.v1.keras", "tf_keras.src")
+        ]
+        if any(_lookup(path) is not evidence.MISSING for path in spelled):
+            return
     plain = top == "tensorflow" and evidence.is_plain(use) and parts[0] != "contrib"
     old, new = (".".join([root, *parts]) for root in ("tensorflow.compat.v1", "tensorflow"))
     spellings = {"tf1": [old], "tf2": [new], None: [new, old]}[dialect] if plain else [use.path]

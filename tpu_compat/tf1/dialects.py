@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import dataclasses
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
 from tpu_compat import log
-from tpu_compat.tf1 import evidence
+from tpu_compat.tf1 import evidence, names
 from tpu_compat.tf1.source import Source, scan
 from tpu_compat.tf1.views import Tf1View, UndecidedView
 
@@ -113,6 +114,8 @@ def _import(
     top, _, rest = name.partition(".")
     if level or top != "tensorflow" or not globals or _package_of(globals) in _EXEMPT:
         return _plain_import(name, globals, locals, fromlist, level)
+    if fromlist and (keras := _private_keras(name, fromlist, lambda: _view_for(globals))):
+        return keras
     first = rest.partition(".")[0]
     if first in evidence.NEUTRAL or first == "contrib":
         module = _plain_import(name, globals, locals, fromlist, level)
@@ -127,6 +130,25 @@ def _import(
         if wanted != "*" and not hasattr(member, wanted):
             _plain_import(name, globals, locals, [wanted], level)
     return member if fromlist else view
+
+
+def _private_keras(name: str, members: Any, view: Callable[[], Any]) -> types.ModuleType | None:
+    """tensorflow.python.keras was Keras itself. What is left of it is a stale, partial copy."""
+    if name == "tensorflow.python" and tuple(members) == ("keras",):
+        return types.SimpleNamespace(keras=view().keras)  # type: ignore[return-value]
+    if not f"{name}.".startswith("tensorflow.python.keras.") or "*" in members:
+        return None
+    found = types.ModuleType(name)
+    for member in members:
+        parts = [*name.split(".")[3:], member]
+        value = evidence.lookup(view().keras, parts)
+        for home in ("tf_keras.src", "tensorflow.python.keras"):
+            if value is evidence.MISSING:
+                with contextlib.suppress(AttributeError):
+                    value = names.load(".".join([home, *parts]))
+        if value is not evidence.MISSING:
+            setattr(found, member, value)
+    return found
 
 
 def _view_for(scope: dict[str, Any]) -> Any:

@@ -24,7 +24,7 @@ def find(path: str) -> Any:
     moved, namespace = _longest_prefix(path, MOVED), _longest_prefix(path, NAMESPACES)
     if moved and len(moved) > len(namespace or ""):
         candidates = [MOVED[moved] + path[len(moved) :]]
-    elif namespace and path not in ADVICE:
+    elif namespace and (path not in ADVICE or path in NAMESPACES):
         candidates = [source + path[len(namespace) :] for source in NAMESPACES[namespace]]
     else:
         candidates = []

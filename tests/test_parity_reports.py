@@ -1,0 +1,116 @@
+"""Recordings, the old interpreter, reports, and the comparison's own rules."""
+
+import io
+import json
+
+import numpy as np
+import pytest
+import tensorflow.compat.v2 as tf
+import tf_keras
+from models import input_fn, keras_adam, keras_model, original, port
+from support import QUICKSTART, ROOT, command, first_request, tf1_python, write
+
+import tpu_compat
+from tpu_compat.errors import ComparisonError, InputFileError
+from tpu_compat.parity import curves, recording
+from tpu_compat.parity.report import Difference, Report
+from tpu_compat.parity.tolerance import measure
+
+STORED = ROOT / "tests" / "stored" / "quickstart-tf1.15-format1.recording"
+
+
+def test_a_stored_tf_1_15_recording_matches_and_catches_a_change(tmp_path):
+    request = first_request(QUICKSTART)
+    task = tpu_compat.Task.from_model_fn(
+        request.estimator._tpu_compat_model_fn, request.input_fn, batch_size=32
+    )
+    report = tpu_compat.assert_parity(STORED, task)
+    assert "1.15.5" in report.reference and not report.not_compared
+    changed = write(
+        tmp_path / "changed.py", QUICKSTART.read_text().replace("step, 100, 0.5", "step, 100, 0.6")
+    )
+    outputs = ["--json", tmp_path / "r.json", "--html", tmp_path / "r.html"]
+    assert command("parity", "--against", STORED, *outputs, changed, status=1).stdout.startswith(
+        "DIFFERENT"
+    )
+    first = json.loads((tmp_path / "r.json").read_text())["first_difference"]
+    assert (first["step"], first["stage"]) == (1, "update") and "learning rate" in first["cause"]
+    assert (tmp_path / "r.html").read_text().count("<polyline") == 5
+
+
+@pytest.mark.skipif(not tf1_python(), reason="no TF 1.15 interpreter; see docs/development.md")
+def test_the_reference_runs_in_a_real_tf_1_15():
+    done = command("parity", "--steps", 3, "--legacy-python", tf1_python(), QUICKSTART)
+    assert (
+        done.stdout.startswith("SAME: legacy (TF 1.15")
+        and "not compared" not in done.stdout.lower()
+    )
+
+
+def test_damaged_recordings_are_refused():
+    whole = STORED.read_bytes()
+    huge = (
+        b'tpu-compat recording 1\n{"kind": "start", "x": {"$array": ["float32", [99999999999]]}}\n'
+    )
+    cases = {
+        "ends early": whole[:-200],
+        "not a recording": b"\x80\x04pickle",
+        "version 2": whole.replace(b"recording 1", b"recording 2", 1),
+        "line ends": whole.replace(b"\n", b"\r\n"),
+        "exceeds the limit": huge,
+        "type object": huge.replace(b"float32", b"object"),
+    }
+    for why, data in cases.items():
+        with pytest.raises(InputFileError, match=why):
+            list(recording.read(io.BytesIO(data), "file"))
+
+
+def test_a_late_start_finds_a_late_difference_in_the_update():
+    def late(boundary):
+        schedule = tf_keras.optimizers.schedules.PiecewiseConstantDecay([boundary], [0.05, 0.01])
+        return port(optimizer=lambda: keras_adam(learning_rate=schedule))
+
+    first = tpu_compat.compare(late(501), late(900), steps=3, start_step=500).first_difference
+    assert (first.step, first.global_step, first.stage) == (2, 502, "update")
+
+
+def test_draws_that_cannot_be_paired_are_listed_and_the_update_is_still_judged():
+    def model():
+        built = keras_model(dropout=0.3)
+        built.layers[2].noise_shape = (1, 6)
+        return built
+
+    report = tpu_compat.assert_parity(original(dropout=0.3), port(model=model), steps=2)
+    assert "random draws differ" in report.not_compared[0]
+    assert report.stages["update"].compared and not report.stages["loss"].compared
+
+
+def test_an_empty_comparison_never_passes():
+    with pytest.raises(ComparisonError, match="no batch"):
+        tpu_compat.compare(original().replace(input_fn=lambda params: input_fn(params).take(0)))
+    assert not Report().ok
+
+
+def test_tolerance():
+    ones = np.ones(4, np.float32)
+    assert measure(ones, ones + 1e-6).ok and not measure(ones, ones + 1e-3).ok
+    assert not measure(ones, ones + 1e-5, start=ones - 1e-3).ok  # 1% of the update
+    assert not measure(ones * np.nan, ones * np.nan).ok and not measure(ones, ones[:3]).ok
+    assert not measure(np.arange(3), np.array([0, 1, 3])).ok
+    half = tf.bfloat16.as_numpy_dtype
+    assert measure(ones.astype(half), (ones * 1.01).astype(half)).ok
+
+
+def test_curves_part_at_the_exact_step():
+    curve = curves.sample(lambda step: 0.1 if step < 42_000 else 0.01, 0, 10**6)
+    assert curves.first_parting(curve, lambda step: 0.1 if step < 42_001 else 0.01)[0] == 42_000
+    assert curves.first_parting(curve, lambda step: 0.1 if step < 42_000 else 0.01) is None
+
+
+def test_names_stay_text_in_reports():
+    name = "<script>[bold]x"
+    report = Report(
+        first_difference=Difference(0, "update", name, "1 against 2"), errors={name: [np.inf]}
+    )
+    assert "<script>" not in report.to_html() and name in report.summary()
+    assert json.loads(report.to_json())["errors"] == {name: [None]}
