@@ -225,7 +225,8 @@ class GraphRun:
         """Split fetches into those that only read variables, and those that need the step."""
         key = (tuple(extra.name for extra in extras), tuple(feeds))
         if key not in self._plans:
-            early, late = [], []
+            early: list[Any] = []
+            late: list[Any] = []
             for extra in extras:
                 order = walk.ancestors([extra], {*feeds, *self._input_names})
                 needs_step = walk.uses(order, [extra], self.captured.inputs.tensors)

@@ -15,7 +15,7 @@ from tpu_compat.modern.controller import Call, Service
 tf1 = tf.compat.v1
 
 
-class NanLossError(tf1.train.NanLossDuringTrainingError):
+class NanLossError(tf1.train.NanLossDuringTrainingError):  # type: ignore[name-defined]
     """Estimator's error, with the step in its message."""
 
     def __init__(self, message: str) -> None:

@@ -59,8 +59,8 @@ def test_hooks_and_listeners_see_the_same_story(tmp_path):
     for backend in options.BACKENDS:
         lines = stories[backend] = []
         model_fn = regression(
-            training_hooks=lambda: [Diary("spec", lines)],
-            training_chief_hooks=lambda: [Diary("chief", lines)],
+            training_hooks=lambda lines=lines: [Diary("spec", lines)],
+            training_chief_hooks=lambda lines=lines: [Diary("chief", lines)],
         )
         trainer = estimator(model_fn, tmp_path / backend, backend, dict(save_checkpoints_steps=2))
         trainer.train(

@@ -44,7 +44,7 @@ def read_mapping(mapping: Any) -> dict[str, str]:
     if mapping is None:
         return {}
     entries = mapping if isinstance(mapping, Mapping) else read_json_object(mapping)
-    found = {
+    found: dict[str, Any] = {
         key: getattr(value, "path", None) or getattr(value, "name", value)
         for key, value in entries.items()
     }

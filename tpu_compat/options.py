@@ -22,7 +22,7 @@ class Options:
     backend: str | None = None
     replicas: int | None = None
     strategy: Any = None
-    jit: bool | str | None = None
+    jit: Any = None  # True, False or "auto"; None until resolved
 
     def __post_init__(self) -> None:
         check_backend(self.backend)

@@ -134,7 +134,7 @@ def _run_replicas(body: Any, given: Sequence[Sequence[Any]], cluster: str) -> li
     """Replica 0 works on the real variables, and the others on copies made for this call."""
     specializer = Specializer(body, cluster)
     captured = [[*body.external_captures]]
-    copying = []
+    copying: list[Any] = []
     for replica in range(1, len(given)):
         captured.append(
             [

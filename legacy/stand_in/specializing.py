@@ -21,6 +21,15 @@ _REFUSED = (
     "XlaSpmd",
     "TPUPartitioned",
 )
+_DRAWS = (
+    "RandomUniform",
+    "RandomUniformInt",
+    "RandomStandardNormal",
+    "TruncatedNormal",
+    "ParameterizedTruncatedNormal",
+    "RandomShuffle",
+    "Multinomial",
+)
 _STATEFUL = {
     "StatelessIf": "If",
     "StatelessWhile": "While",
@@ -70,9 +79,34 @@ class Specializer:
                     called.name = self._specialize(called.name)
             if "seed2" in node.attr and (node.attr["seed"].i or node.attr["seed2"].i):
                 node.attr["seed"].i += self._replica << 32
+                if node.op in _DRAWS:
+                    self._draw_on_host(function, node)
             self._replace_tpu_op(function, node, f"{self._cluster}/{name}/{node.name}")
         self._add(function)
         return own_name
+
+    def _draw_on_host(self, function: Any, node: Any) -> None:
+        """Give a seeded op one kernel for good.
+
+        A session makes a function's kernels anew for each set of fetches, so the op would start
+        its sequence again whenever a hook asks for something else.
+        """
+        with tf.Graph().as_default() as graph:
+            types = [
+                argument.type or node.attr[argument.type_attr].type
+                for argument in graph._get_op_def(node.op).input_arg
+            ]
+            fed = [tf.placeholder(dtype) for dtype in types]
+            [drawn] = graph._create_op_internal(node.op, fed, attrs=dict(node.attr)).outputs
+        draw = tf.Session(graph=graph).make_callable(drawn, fed)
+        # The node names the callback by a token, which is valid while `holder` lives.
+        with tf.Graph().as_default() as holder:
+            call = tf.py_func(draw, [tf.placeholder(dtype) for dtype in types], drawn.dtype)
+        walk.outermost(self._graph).__dict__.setdefault("_draws", []).append(holder)
+        node.op = "PyFunc"
+        node.attr.clear()
+        for key, value in call.op.node_def.attr.items():
+            node.attr[key].CopyFrom(value)
 
     def _replace_tpu_op(self, function: Any, node: Any, place: str) -> None:
         attr, core = node.attr, self._replica

@@ -69,4 +69,5 @@ class Bundle:
                 f"version {FORMAT_VERSION}. Upgrade tpu_compat."
             )
         fields["slices"] = {name: Slice(**each) for name, each in fields["slices"].items()}
-        return cls(**{**fields, "origin": None})
+        fields["origin"] = None
+        return cls(**fields)

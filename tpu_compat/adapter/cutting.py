@@ -39,7 +39,7 @@ class Cutter:
             self._cut("eval_loss", "eval", graph.inputs, {"loss": graph.spec.loss}, backward=False)
         used = {name for each in self._slices.values() for name in each.weights}
         variables = {
-            k: v for graph in reversed(self._graphs.values()) for k, v in graph.variables.items()
+            k: v for graph in [*self._graphs.values()][::-1] for k, v in graph.variables.items()
         }
         weights = [
             dict(
@@ -169,6 +169,7 @@ class Cutter:
         order = walk.ancestors(roots, {tensor.name for tensor in inputs.values()})
         used = {key: tensor for key, tensor in inputs.items() if walk.uses(order, roots, [tensor])}
         weights = {op.name: source.variables[op.name] for op in order if op.type == "VarHandleOp"}
+        found: Any
         with scopes.building(source.graph):
             seeds, found = _backward(outputs, used, weights) if backward else ({}, ({}, {}))
         self._roots[mode] += [*roots, *used.values(), *seeds.values()]

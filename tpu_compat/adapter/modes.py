@@ -75,7 +75,9 @@ def source_of(
     if isinstance(params, dict):
         batch_size = batch_size or params.get("batch_size")
         params.pop("batch_size", None)
-    sizes = {f"{mode}_batch_size": batch_size for mode in ("train", "eval", "predict")}
+    sizes: dict[str, Any] = {
+        f"{mode}_batch_size": batch_size for mode in ("train", "eval", "predict")
+    }
     config = internals.tpu_config.RunConfig(
         model_dir=tempfile.gettempdir(), log_step_count_steps=None
     )

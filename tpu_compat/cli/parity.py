@@ -27,8 +27,11 @@ def main(arguments: argparse.Namespace) -> int:
         arguments.steps = arguments.steps or _DEFAULT_STEPS
         # The script's own output would get mixed into the report.
         with contextlib.redirect_stdout(sys.stderr):
-            report = _record(arguments) if arguments.record else _compare(arguments)
-        if report is None:
+            if arguments.record:
+                _record(arguments)
+            else:
+                report = _compare(arguments)
+        if arguments.record:
             print(f"Recorded the reference in {arguments.record}.")
             return SAME
         _show(report, arguments)

@@ -69,11 +69,16 @@ def build_input(
 def _capture_whole(estimator: Any, input_fn: Any, mode: str, input_context: Any) -> CapturedGraph:
     inputs, features, labels = build_input(estimator, input_fn, mode, input_context)
     # The model_fn may take entries out of its dicts.
-    seen = tf.nest.map_structure(lambda leaf: leaf, (features, labels))
+    seen_features, seen_labels = tf.nest.map_structure(lambda leaf: leaf, (features, labels))
     with noting_gradients() as calls:
         spec = estimator._call_model_fn(features, labels, mode, estimator.config)
     captured = CapturedGraph(
-        tf.get_default_graph(), inputs, *seen, spec.scaffold, gradient_calls=calls
+        tf.get_default_graph(),
+        inputs,
+        seen_features,
+        seen_labels,
+        spec.scaffold,
+        gradient_calls=calls,
     )
     if mode == "train":
         captured.loss, captured.step_ops = spec.loss, walk.elements(spec.train_op)

@@ -21,7 +21,7 @@ def capture_core(estimator: Any, input_fn: Any, mode: str) -> CapturedGraph:
     tpu = internals.tpu_estimator
     with estimator._ctx.with_mode(mode) as context:
         inputs, features, labels = build_inputs(estimator, input_fn, context)
-        seen = tf.nest.map_structure(lambda leaf: leaf, (features, labels))
+        seen_features, seen_labels = tf.nest.map_structure(lambda leaf: leaf, (features, labels))
         # Google's wrapper knows which arguments and params a model_fn gets on a TPU.
         caller = tpu._ModelFnWrapper(
             estimator._tpu_compat_model_fn, estimator.config, estimator.params, context
@@ -47,7 +47,14 @@ def capture_core(estimator: Any, input_fn: Any, mode: str) -> CapturedGraph:
     )
     host = HostWork(first_replica_only=broadcast)
     captured = CapturedGraph(
-        tf.get_default_graph(), inputs, *seen, None, gradient_calls=calls, host=host, for_tpu=True
+        tf.get_default_graph(),
+        inputs,
+        seen_features,
+        seen_labels,
+        None,
+        gradient_calls=calls,
+        host=host,
+        for_tpu=True,
     )
 
     def on_host(call: Any) -> Any:

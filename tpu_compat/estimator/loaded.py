@@ -76,7 +76,8 @@ def reused(estimator: Any, version: Any, input_fn: Any) -> Iterator[tuple[GraphR
         if tables:
             runtime.run(walk.elements(tables))
         with scopes.eager():
-            dataset = feeding.dataset_from_variant(*runtime.run(inputs.datasets), inputs.tensors)
+            (variant,) = runtime.run(inputs.datasets)
+            dataset = feeding.dataset_from_variant(variant, inputs.tensors)
         yield loaded.run, dataset
 
 

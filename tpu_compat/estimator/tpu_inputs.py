@@ -111,7 +111,7 @@ class _Layout:
 
     def _flat_axes(self, structure: Any) -> list[int]:
         """batch_axis has one entry for the features and one for the labels, or one for each leaf."""
-        axes = []
+        axes: list[Any] = []
         for axis, part in zip(self._axes, _present(structure)):
             nested = tf.nest.is_nested(axis)
             axes += tf.nest.flatten(axis) if nested else [axis] * len(tf.nest.flatten(part))

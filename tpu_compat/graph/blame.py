@@ -57,7 +57,7 @@ def blaming(graph: Any) -> Iterator[None]:
         named = re.search(r"\{\{node ([^}]+)\}\}|Detected at node '?([^\s']+)", error.message)
         op = named and find_op(graph, named.group(1) or named.group(2))
         where = op and origin(op)
-        if not where:
+        if not op or not where:
             raise
         cause = error.message.split("\n\n")[-1].strip()
         raise type(error)(None, None, f"{cause}\nThe op {op.name} was built at {where}") from None

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import tensorflow.compat.v1 as tf
+import tensorflow.compat.v2 as tf2
 
 from tpu_compat import internals, scopes
 from tpu_compat.graph import walk
@@ -40,7 +41,7 @@ def noting_gradients() -> Iterator[list[GradientCall]]:
             grad_ys is not None
             or tf.get_default_graph() is not graph
             or graph._control_flow_context is not None
-            or not all(isinstance(x, tf.compat.v2.Variable) for x in sources)
+            or not all(isinstance(x, tf2.Variable) for x in sources)
             or not all(isinstance(y, tf.Tensor) and y.dtype.is_floating for y in targets)
         ):
             return differentiate(ys, xs, grad_ys, *args, **kwargs)

@@ -23,7 +23,8 @@ def order_accesses(roots: Iterable[Any]) -> None:
     still changes nothing.
     """
     order = walk.ancestors(roots)
-    reads, writes = collections.defaultdict(list), collections.defaultdict(list)
+    reads: dict[Any, list[Any]] = collections.defaultdict(list)
+    writes: dict[Any, list[Any]] = collections.defaultdict(list)
     for op in sorted(filter(_is_top_level, order), key=_position):
         for variable, written in walk.accesses(op):
             (writes if written else reads)[variable].append(op)

@@ -49,7 +49,7 @@ def of_inputs(reference: np.ndarray, candidate: np.ndarray) -> str | None:
     if np.asarray(reference).dtype.kind != "f" or np.shape(reference) != np.shape(candidate):
         return None
     factor = constant_factor([(reference, candidate)])
-    return factor and f"a constant factor of {factor:.4g}: the input is scaled differently"
+    return f"a constant factor of {factor:.4g}: the input is scaled differently" if factor else None
 
 
 def of_loss(reference: Mapping[str, Any], candidate: Mapping[str, Any], sizes: Any) -> str | None:

@@ -80,7 +80,7 @@ def steering(hooks: Sequence[Any]) -> list[Any]:
 
 
 def without_side_effects(spec: Any) -> Any:
-    changes = {
+    changes: dict[str, Any] = {
         name: tuple(steering(getattr(spec, name))) for name in spec._fields if "hooks" in name
     }
     if getattr(spec, "host_call", None) is not None:

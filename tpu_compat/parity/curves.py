@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -15,7 +16,8 @@ _BUDGET = 2000
 _STRAIGHT = 1e-5
 _RELATIVE, _OF_PEAK = 1e-4, 1e-6
 
-Curve = Sequence[Sequence[float]]  # (step, rate) pairs, by rising step
+if TYPE_CHECKING:  # Python 3.7 cannot evaluate the alias
+    Curve = Sequence[Sequence[float]]  # (step, rate) pairs, by rising step
 
 
 def sample(rate: Callable[[int], float], first: int, last: int) -> list[list[float]]:

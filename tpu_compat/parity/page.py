@@ -52,7 +52,8 @@ def _chart(series: Mapping[str, Sequence[Any]]) -> Chart | None:
     if not points:
         return None
     (x0, x1), (y0, y1) = ((min(axis), max(axis)) for axis in zip(*points))
-    x1, y0, y1 = max(x1, x0 + 1), *((y0, y1) if y1 > y0 else (0, 2 * y1 or 1))
+    x1 = max(x1, x0 + 1)
+    y0, y1 = (y0, y1) if y1 > y0 else (0, 2 * y1 or 1)
 
     def across(x: float) -> float:
         return _LEFT + (x - x0) / (x1 - x0) * (_RIGHT - _LEFT)

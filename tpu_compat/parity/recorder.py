@@ -20,7 +20,7 @@ import json
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tensorflow.compat.v1 as tf
 
@@ -33,7 +33,8 @@ from tpu_compat.parity import conditions, curves, probes
 
 MODES = ("train", "eval", "infer")
 _CLOSING_BATCHES = 2
-Sink = Callable[..., None]
+if TYPE_CHECKING:  # Python 3.7 cannot evaluate the alias
+    Sink = Callable[..., None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,7 +110,8 @@ class _Reference(tf.train.SessionRunHook):
         self._boundary: list[str] = []
 
     def run(self, mode: str, steps: int) -> None:
-        self._mode, self._left, self._tap = mode, steps, None
+        self._mode, self._left = mode, steps
+        self._tap: Any = None
         self._shuffles.clear()
         hooks = [*conditions.steering(self.plan.hooks if mode == self.plan.mode else ()), self]
         with self._probing():

@@ -97,7 +97,7 @@ def measure(
 def _gap(reference: np.ndarray, found: np.ndarray, at: int, excess: float, largest: float) -> Gap:
     index = [int(i) for i in np.unravel_index(at, reference.shape)] if reference.ndim else []
     values = [
-        each if isinstance(each, bytes) else f"{each.item():.7g}"
+        repr(each) if isinstance(each, bytes) else f"{each.item():.7g}"
         for each in (reference.flat[at], found[at])
     ]
     return Gap(

@@ -159,8 +159,8 @@ class TrainingPhase(Phase):
             clipping = self._clipping(step) if len(step.reference) > 1 else None
             return "; and ".join(filter(None, [found, clipping])) or None
 
-        for name, (ours, theirs) in pairs.items():
-            gap = measure(ours, theirs, stage_peak=top, coarsest=self._coarsest)
+        for name, (expected, actual) in pairs.items():
+            gap = measure(expected, actual, stage_peak=top, coarsest=self._coarsest)
             self.ledger.enter("gradients", name, gap, functools.partial(explain, name))
 
     def _judge_variables_after(self, step: _Step) -> None:

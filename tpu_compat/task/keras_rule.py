@@ -101,7 +101,8 @@ class KerasRule:
 
     def velocity_scale(self, step: int) -> float:
         """Keras's velocity over TF1's accumulator, after `step` updates."""
-        return -float(self.rate(tf.constant(max(step - 1, 0), tf.int64))) or -np.finfo("f").tiny
+        rate = float(self.rate(tf.constant(max(step - 1, 0), tf.int64)))
+        return -(rate or float(np.finfo("f").tiny))
 
 
 def _has_momentum(sgd: Any) -> bool:

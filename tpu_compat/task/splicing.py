@@ -87,7 +87,10 @@ class _Graph:
                 self._step, self._calls, self._model_variables
             )
             self._model_variables |= {
-                walk.variable_name(v) for op in self._updates for v, _ in walk.accesses(op)
+                name
+                for op in self._updates
+                for v, _ in walk.accesses(op)
+                if (name := walk.variable_name(v))
             }
 
     def find_boundary(self, other: modes.ModeGraph) -> None:
