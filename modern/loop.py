@@ -66,9 +66,18 @@ class Loop:
     def on_replicas(self, step: Callable[..., Any], batch: Any, *more: Any) -> list[Any]:
         if self.jit:
             step = tf.function(step, jit_compile=True, autograph=False)
+
         # Without this, ops that ignore the batch would run even though the input has ended.
-        with tf.control_dependencies(tf.nest.flatten(batch, expand_composites=True)):
-            results = self.strategy.run(step, args=(batch, *more))
+        def after(batch: Any) -> Any:
+            return tf.control_dependencies(tf.nest.flatten(batch, expand_composites=True))
+
+        def on_own_thread(batch: Any, *more: Any) -> Any:
+            with after(batch):  # a replica's thread does not inherit the caller's
+                return step(batch, *more)
+
+        threaded = self.strategy.num_replicas_in_sync > 1 and not strategies.is_tpu(self.strategy)
+        with after(batch):
+            results = self.strategy.run(on_own_thread if threaded else step, args=(batch, *more))
         return list(self.strategy.experimental_local_results(results))
 
     def settle(self) -> None:

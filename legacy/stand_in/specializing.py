@@ -94,7 +94,7 @@ class Specializer:
         with tf.Graph().as_default() as graph:
             types = [
                 argument.type or node.attr[argument.type_attr].type
-                for argument in graph._get_op_def(node.op).input_arg
+                for argument in graph.op_def_for_type(node.op).input_arg
             ]
             fed = [tf.placeholder(dtype) for dtype in types]
             [drawn] = graph._create_op_internal(node.op, fed, attrs=dict(node.attr)).outputs
