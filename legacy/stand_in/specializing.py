@@ -30,6 +30,7 @@ _DRAWS = (
     "RandomShuffle",
     "Multinomial",
 )
+_HOLDERS = ("tpu_compat", "draws")  # not a string, so never exported with the graph
 _STATEFUL = {
     "StatelessIf": "If",
     "StatelessWhile": "While",
@@ -102,7 +103,7 @@ class Specializer:
         # The node names the callback by a token, which is valid while `holder` lives.
         with tf.Graph().as_default() as holder:
             call = tf.py_func(draw, [tf.placeholder(dtype) for dtype in types], drawn.dtype)
-        walk.outermost(self._graph).__dict__.setdefault("_draws", []).append(holder)
+        walk.outermost(self._graph).add_to_collection(_HOLDERS, holder)
         node.op = "PyFunc"
         node.attr.clear()
         for key, value in call.op.node_def.attr.items():

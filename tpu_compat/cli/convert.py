@@ -63,7 +63,7 @@ def _verify(model: Any, request: Any, checkpoint: str | None) -> float:
     from tpu_compat.options import Options
     from tpu_compat.parity import conditions, recorder, sides, tolerance
 
-    gaps: dict[str, float] = {}
+    gaps: dict[tuple[str, int], Any] = {}
 
     def take(message: dict[str, Any]) -> None:
         with scopes.eager():
