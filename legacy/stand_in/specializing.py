@@ -99,7 +99,9 @@ class Specializer:
             ]
             fed = [tf.placeholder(dtype) for dtype in types]
             [drawn] = graph._create_op_internal(node.op, fed, attrs=dict(node.attr)).outputs
-        draw = tf.Session(graph=graph).make_callable(drawn, fed)
+        # On the caller's thread: the shared pool is full of replicas that wait for their draws.
+        inline = tf.ConfigProto(inter_op_parallelism_threads=-1)
+        draw = tf.Session(graph=graph, config=inline).make_callable(drawn, fed)
         # The node names the callback by a token, which is valid while `holder` lives.
         with tf.Graph().as_default() as holder:
             call = tf.py_func(draw, [tf.placeholder(dtype) for dtype in types], drawn.dtype)
