@@ -102,7 +102,10 @@ def test_train_events(backend, tmp_path, own_summary):
     def train_op(loss):
         if own_summary:
             tf.summary.scalar("doubled", 2 * loss)
-        return descend(loss)
+        # Google's hooks read the step while it is being raised, and under load log a step early.
+        read = tf.get_collection("global_step_read_op_cache") if backend == "legacy" else []
+        with tf.control_dependencies(read):
+            return descend(loss)
 
     config = dict(save_summary_steps=3, log_step_count_steps=2)
     estimator(regression(train_op=train_op), tmp_path, backend, config).train(rows(), steps=9)
