@@ -196,7 +196,8 @@ def test_swish_fine_tunes_in_a_new_process_and_exports_need_only_tensorflow(tmp_
     program = """
 import json, sys, numpy, tensorflow as tf
 data = numpy.load("data.npz")
-served = [float(tf.saved_model.load(f"export{v}").serve(data["x"])["p"][0, 0]) for v in (2, 3)]
+exports = [tf.saved_model.load(f"export{v}") for v in (2, 3)]
+served = [float(each.serve(data["x"])["p"][0, 0]) for each in exports]
 assert "tpu_compat" not in sys.modules
 import tpu_compat
 for version, first in zip((2, 3), served):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -182,7 +183,8 @@ class NativeCandidate:
             graph: Any = None,
         ) -> Any:
             kind = probes.draw_kind(op_type)
-            if kind is None or graph is not ours:
+            # Replicas are traced on threads that share their callbacks.
+            if kind is None or graph is not ours or threading.get_ident() != thread:
                 return None
             own = value = outputs[0]
             if len(taken) < len(draws):
@@ -197,7 +199,7 @@ class NativeCandidate:
             taken.append(value)
             return [value]
 
-        ours = graph
+        ours, thread = graph, threading.get_ident()
         internals.op_callbacks.add_op_callback(swap)
         try:
             yield taken
