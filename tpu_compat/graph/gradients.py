@@ -36,7 +36,7 @@ def noting_gradients() -> Iterator[list[GradientCall]]:
     differentiate = internals.gradients_util._GradientsHelper
 
     def noted(ys: Any, xs: Any, grad_ys: Any = None, *args: Any, **kwargs: Any) -> Any:
-        targets, sources = _as_list(ys), _as_list(xs)
+        targets, sources = _as_list(ys), _as_variables(_as_list(xs), graph)
         if (
             grad_ys is not None
             or tf.get_default_graph() is not graph
@@ -101,3 +101,11 @@ def _separate(gradient: Any) -> Any:
 
 def _as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, (list, tuple)) else [value]
+
+
+def _as_variables(sources: list[Any], graph: Any) -> list[Any]:
+    """A TF 1.15 optimizer names a reference variable by its tensor."""
+    if not any(isinstance(x, tf.Tensor) and x.op.type == "VariableV2" for x in sources):
+        return sources
+    known = {variable.name: variable for variable in graph.get_collection("variables")}
+    return [known.get(x.name, x) if isinstance(x, tf.Tensor) else x for x in sources]
