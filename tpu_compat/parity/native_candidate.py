@@ -183,9 +183,10 @@ class NativeCandidate:
             graph: Any = None,
         ) -> Any:
             kind = probes.draw_kind(op_type)
-            # Replicas are traced on threads that share their callbacks.
-            if kind is None or graph is not ours or threading.get_ident() != thread:
+            if kind is None or graph is not ours:
                 return None
+            if threading.get_ident() != thread:
+                return outputs  # replicas' threads share callbacks, and each gets the last result
             own = value = outputs[0]
             if len(taken) < len(draws):
                 given = tf.reshape(tf.cast(draws[len(taken)], own.dtype), [-1])
