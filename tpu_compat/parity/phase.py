@@ -40,6 +40,7 @@ class Phase:
         self._note_starting_slots(message["variables"])
         self.candidate.load(self.translate(message["variables"]))
         self.steps = 0
+        self._replicated = False
         self.draws_pair = True
         self._same_streams = same_streams
         self._leading = leading
@@ -81,6 +82,7 @@ class Phase:
 
     def step(self, message: Mapping[str, Any]) -> None:
         replicas = message["replicas"]
+        self._replicated = len(replicas) > 1
         if self._leading:
             self.ledger.step = self.steps
         own = self.own_inputs(replicas)
@@ -106,7 +108,11 @@ class Phase:
             partner = name if name in found else alike[0] if len(alike) == 1 else None
             if name == "global_step" or isinstance(value, bytes):
                 continue
-            if partner is not None:
+            if name == "loss" and self._replicated and not self.candidate.is_graph:
+                self.ledger.skip(
+                    "the evaluation loss: TPUEstimator reports replica 0's, a Task the whole batch's"
+                )
+            elif partner is not None:
                 self.ledger.enter(
                     "metrics", name, measure(value, found[partner], coarsest="float32")
                 )
