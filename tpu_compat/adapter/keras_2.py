@@ -64,19 +64,6 @@ class ConvertedModel(Converted, keras.Model):
         if self.compiled_loss is not None:
             self.compiled_loss._total_loss_mean.reset_state()
 
-    def get_config(self) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "trainable": self.trainable,
-            "bundle": self.runner.bundle.to_config(),
-        }
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> ConvertedModel:
-        model = cls(Bundle.from_config(config["bundle"]), name=config["name"])
-        model.trainable = config["trainable"]
-        return model
-
 
 def _add_weight(layer: Any, name: str, shape: list[int], dtype: str, trainable: bool) -> Any:
     # Each replica updates its own batch statistics, and a read gives their mean, as in Keras.

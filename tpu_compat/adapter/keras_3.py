@@ -81,19 +81,6 @@ class ConvertedModel(Converted, keras.Model):
             kwargs.setdefault("input_signature", [specs])
         return super().export(filepath, *args, **kwargs)
 
-    def get_config(self) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "trainable": self.trainable,
-            "bundle": self.runner.bundle.to_config(),
-        }
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> ConvertedModel:
-        model = cls(Bundle.from_config(config["bundle"]), name=config["name"])
-        model.trainable = config["trainable"]
-        return model
-
 
 @register
 class Tf1Schedule(PackedRate, keras.optimizers.schedules.LearningRateSchedule):

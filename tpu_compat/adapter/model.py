@@ -84,3 +84,16 @@ class Converted:
         """A lone prediction may be scored against plain labels."""
         lone = isinstance(outputs, Mapping) and len(outputs) == 1
         return next(iter(outputs.values())) if lone and not isinstance(labels, Mapping) else outputs
+
+    def get_config(self: Any) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "trainable": self.trainable,
+            "bundle": self.runner.bundle.to_config(),
+        }
+
+    @classmethod
+    def from_config(cls: Any, config: dict[str, Any], custom_objects: Any = None) -> Any:
+        model = cls(Bundle.from_config(config["bundle"]), name=config["name"])
+        model.trainable = config["trainable"]
+        return model
