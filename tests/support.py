@@ -107,6 +107,12 @@ def train_on_both(model_fn, input_fn=None, steps=6, config=None, **keywords):
     return found[1]
 
 
+def two_cpus():
+    """A user's own strategy. Two with the default collectives would collide in one process."""
+    distribute = tf.compat.v2.distribute
+    return distribute.MirroredStrategy(["CPU:0", "CPU:1"], distribute.ReductionToOneDevice())
+
+
 def saved_steps(folder):
     state = tf.train.get_checkpoint_state(str(folder))
     return [int(path.rpartition("-")[2]) for path in state.all_model_checkpoint_paths]

@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf1
 import tensorflow.compat.v2 as tf
 import tf_keras
 from models import POINTS, cross_entropy, decay, input_fn, keras_model, original
-from support import WORKLOADS, Spec, first_request, variables
+from support import WORKLOADS, Spec, first_request, two_cpus, variables
 
 import tpu_compat
 from tpu_compat import Task, Trainer
@@ -183,7 +183,7 @@ def test_optimizers_without_a_counterpart_say_why(tmp_path):
 
 
 def test_to_distributed_dataset():
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    strategy = two_cpus()
     features, _ = next(iter(tpu_compat.to_distributed_dataset(input_fn, strategy, batch_size=8)))
     np.testing.assert_array_equal(
         strategy.experimental_local_results(features), POINTS[:8].reshape(2, 4, 5)

@@ -20,6 +20,7 @@ from support import (
     rows,
     run_script,
     saved_steps,
+    two_cpus,
     variables,
 )
 
@@ -178,7 +179,7 @@ def test_a_named_tpu_that_does_not_answer(tmp_path):
 
 
 def test_a_plain_estimator_under_a_strategy_averages_consecutive_batches(tmp_path):
-    strategy = tf.compat.v2.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    strategy = two_cpus()
     estimator(regression(), tmp_path / "two", "modern", strategy=strategy).train(
         rows(batch=4), steps=3
     )

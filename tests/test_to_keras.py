@@ -20,6 +20,7 @@ from support import (
     python,
     recorded_result,
     run_script,
+    two_cpus,
     write,
 )
 
@@ -133,7 +134,7 @@ def test_names_and_dropout(version):
 
 
 def test_fit_evaluate_predict_and_summary_under_a_strategy(version, capsys):
-    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+    with two_cpus().scope():
         model = convert(version)
         model.compile(
             keras_of(version).optimizers.Adam(0.05),

@@ -37,7 +37,11 @@ def optimized(make, sparse=True):
         table, w = tf.get_variable("table", [4, 2]), tf.get_variable("w", [2])
         step = tf.train.get_or_create_global_step()
         rows = tf.gather(table, [step % 4, 1, 1]) if sparse else table
-        return make().minimize(tf.reduce_sum(tf.square(rows * w - 1)), step)
+        optimizer = make()
+        pairs = optimizer.compute_gradients(tf.reduce_sum(tf.square(rows * w - 1)))
+        # TF 1.15's decoupled weight decay races with the forward pass unless it is made to wait.
+        with tf.control_dependencies([getattr(gradient, "values", gradient) for gradient, _ in pairs]):
+            return optimizer.apply_gradients(pairs, step)
     return run(build, steps=3)
 
 

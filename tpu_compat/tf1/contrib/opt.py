@@ -40,23 +40,25 @@ class DecoupledWeightDecayExtension:
         self._decayed = set(map(id, decay_var_list or ()))
         return super().apply_gradients(grads_and_vars, global_step, name)  # type: ignore[misc]
 
-    def _decay(self, var: Any, rows: Any = None) -> list[Any]:
+    def _decay(self, grad: Any, var: Any, rows: Any = None) -> list[Any]:
         if self._decayed and id(var) not in self._decayed:
             return []
         share = tf.cast(
             self._weight_decay() if callable(self._weight_decay) else self._weight_decay,
             var.dtype.base_dtype,
         )
-        if rows is None:
-            return [var.assign_sub(share * var)]
-        return [tf.scatter_sub(var, rows, share * tf.gather(var, rows))]
+        # In a bare Session, the decay would otherwise race with the forward pass.
+        with tf.control_dependencies([grad]):
+            if rows is None:
+                return [var.assign_sub(share * var)]
+            return [tf.scatter_sub(var, rows, share * tf.gather(var, rows))]
 
     def _resource_apply_dense(self, grad: Any, var: Any) -> Any:
-        with tf.control_dependencies(self._decay(var)):
+        with tf.control_dependencies(self._decay(grad, var)):
             return super()._resource_apply_dense(grad, var)  # type: ignore[misc]
 
     def _resource_apply_sparse(self, grad: Any, var: Any, indices: Any) -> Any:
-        with tf.control_dependencies(self._decay(var, indices)):
+        with tf.control_dependencies(self._decay(grad, var, indices)):
             return super()._resource_apply_sparse(grad, var, indices)  # type: ignore[misc]
 
 
