@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import tensorflow as tf
 
+from tpu_compat.modern import memory
 from tpu_compat.modern.loop import NEVER
 
 # Long enough to hide Python's share of a call, short enough for Ctrl-C and timed checkpoints.
@@ -120,6 +121,7 @@ def drive(run: Run, services: Sequence[Service], pace: Pace) -> bool:
 @contextlib.contextmanager
 def closing(services: Sequence[Service]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
+        stack.callback(memory.release)
         for service in services:
             stack.callback(service.close)
         yield

@@ -31,9 +31,9 @@ class DatasetFeed:
         self._distribute = distribute
 
     @classmethod
-    def split(cls, strategy: Any, dataset: Any) -> DatasetFeed:
+    def split(cls, strategy: Any, dataset: Callable[[], Any]) -> DatasetFeed:
         """Each element is a global batch, to be cut into contiguous slices."""
-        return cls(lambda: strategy.experimental_distribute_dataset(dataset))
+        return cls(lambda: strategy.experimental_distribute_dataset(dataset()))
 
     @classmethod
     def consecutive(cls, strategy: Any, for_host: Callable[[int], Any]) -> DatasetFeed:

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tpu_compat import internals, log, scopes
 from tpu_compat.checkpoints import state
+from tpu_compat.graph.blame import blaming
 from tpu_compat.graph.captured import CapturedGraph
 from tpu_compat.modern import hooks as hook_services
 from tpu_compat.modern import services, strategies
@@ -31,7 +32,9 @@ def train(
     hooks: Sequence[Any],
     listeners: Sequence[Any],
 ) -> None:
-    run = GraphRun(captured, strategy, jit, training=True)
+    run = GraphRun(
+        captured, strategy, jit, training=True, most_steps=schedule.steps or schedule.max_steps
+    )
     with scopes.building(captured.graph):
         only_loss = _add_loss_summary(captured)
         schedule, listeners, own_saver = _arrange_saving(captured, schedule, hooks, listeners)
@@ -66,7 +69,7 @@ def evaluate(
     steps: int | None,
     hooks: Sequence[Any],
 ) -> dict[str, Any]:
-    run = GraphRun(captured, strategy, jit)
+    run = GraphRun(captured, strategy, jit, most_steps=steps)
     all_services = [
         *hook_services.wrap(hooks, run),
         services.StopAfterCount(steps),
@@ -111,25 +114,22 @@ def predict(
 
 def predict_dataset(run: GraphRun, dataset: Any) -> Iterator[Any]:
     """Predict with an open run that has no hooks, and leave it open."""
+    predictor, assemble = run.predictor
     with scopes.eager():
         batches = iter(dataset)
-    while True:
-        with scopes.eager():
-            batch = next(batches, None)
-        if batch is None:
-            return
-        yield predict_batch(run, Call(first_step=0, count=1), batch)
+    with blaming(run.captured.graph):
+        yield from map(assemble, predictor.over(batches))
 
 
-def predict_batch(run: GraphRun, call: Call, batch: Any = None) -> Any:
+def predict_batch(run: GraphRun, call: Call) -> Any:
     captured = run.captured
     real_rows = captured.inputs.real_rows
     wanted = {"predictions": captured.predictions, "hooks": call.fetches}
 
     def compute(elements: Sequence[Any], feeds: Any) -> Sequence[Any]:
         if not captured.for_tpu:
-            return run.step_once(elements, [feeds], batch)[0][2]
-        replicas = [found for *_, found in run.step_once([real_rows, *elements], [feeds], batch)]
+            return run.step_once(elements, [feeds])[0][2]
+        replicas = [found for *_, found in run.step_once([real_rows, *elements], [feeds])]
         replicas = replicas[:1] if captured.host.first_replica_only else replicas
         predicted = {tensor.name for tensor in captured.predictions.values()}
         with scopes.eager():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -16,20 +16,27 @@ from tpu_compat.graph import walk
 from tpu_compat.graph.blame import blaming, origin
 from tpu_compat.graph.captured import CapturedGraph
 from tpu_compat.graph.walk import Tensor
-from tpu_compat.modern import feeding, strategies
+from tpu_compat.modern import feeding, predicting, stacking, strategies
+from tpu_compat.modern.compiling.choice import PLAIN, tuned
 from tpu_compat.modern.controller import Call
 from tpu_compat.modern.graph_step import GraphStep
 from tpu_compat.modern.loop import Loop
 from tpu_compat.modern.randomness import hidden_streams
 from tpu_compat.modern.runtime import GraphRuntime
 from tpu_compat.modern.session import GraphSession
+from tpu_compat.modern.tuned_loop import make_loop
 
 _V1_CONTROL_FLOW = ("Switch", "Enter", "RefSwitch", "RefEnter")
 
 
 class GraphRun:
     def __init__(
-        self, captured: CapturedGraph, strategy: Any, jit: bool | str, training: bool = False
+        self,
+        captured: CapturedGraph,
+        strategy: Any,
+        jit: bool | str,
+        training: bool = False,
+        most_steps: int | None = None,
     ) -> None:
         _refuse_tf1_only_ops(captured.graph)
         self.captured = captured
@@ -39,7 +46,9 @@ class GraphRun:
         self.step = GraphStep(captured, self.runtime)
         self.coordinator = tf.train.Coordinator()
         self._jit = jit
-        self._training = training
+        self.training = training
+        self._most_steps = most_steps
+        self._spec = tuple(tf.TensorSpec(t.shape, t.dtype) for t in captured.inputs.tensors)
         self._global_step = tf.compat.v1.train.get_global_step(captured.graph)
         self._input_names = {tensor.name for tensor in captured.inputs.tensors}
         self._single_steps: dict[Any, Any] = {}
@@ -89,7 +98,7 @@ class GraphRun:
             self.runtime.close()
 
     def _forget_traces(self) -> None:
-        for cached in ("feed", "loop", "_next_batch"):
+        for cached in ("feed", "loop", "predictor", "_next_batch"):
             vars(self).pop(cached, None)
         self._single_steps.clear()
 
@@ -140,36 +149,64 @@ class GraphRun:
         feeds: Sequence[Mapping[str, Any]] = ({},),
         batch: Any = None,
         index: int = 0,
+        way: str = PLAIN,
     ) -> list[Any]:
         """One step, on `batch` or else on the feed's next.
 
         `feeds` has one entry for all replicas, or one for each. Returns, for each local replica,
-        the loss, the host's tensors and the values of `extras`.
+        the loss, the host's tensors and the values of `extras`. `way` is as Loop.way returns it.
         """
         fed = [self.captured.graph.get_tensor_by_name(name) for name in feeds[0]]
-        key = (tuple(extra.name for extra in extras), tuple(feeds[0]), batch is None)
-        if key not in self._single_steps:
-            self._single_steps[key] = self._trace_single_step(extras, fed)
+        if batch is None and isinstance(self.feed, stacking.Stacks):
+            batch = self.feed.next() if self._pulls(extras, feeds[0]) else ()
         with scopes.eager(), blaming(self.captured.graph):
             values = [tuple(tf.convert_to_tensor(f[t.name], t.dtype) for t in fed) for f in feeds]
-            return self._single_steps[key](batch, values, tf.constant(index, tf.int64))
+            arguments = (batch, values, tf.constant(index, tf.int64))
+            key = (tuple(extra.name for extra in extras), tuple(feeds[0]), batch is None, way)
+            if key not in self._single_steps:
+                self._single_steps[key] = self._trace_single_step(extras, fed, arguments, way)
+            return self._single_steps[key](*arguments)
+
+    def way(self, batch: Any) -> str:
+        """How much of the step on `batch` jit="auto" gives to XLA."""
+        if self.captured.predictions is not None:
+            return predicting.way_for(self.strategy, self._jit, self._spec)
+        return self.loop.way(batch)
+
+    @functools.cached_property
+    def predictor(self) -> tuple[predicting.Predictor, Callable[[Any], Any]]:
+        """For one replica and no hooks. The function gives its results the predictions' form."""
+        tensors, assemble = self.session.prepared(self.captured.predictions)
+
+        def predict(batch: Any) -> list[Tensor]:
+            return self.loop.on_replicas(lambda batch: self.step(batch, {}, tensors)[2], batch)[0]
+
+        return predicting.Predictor(predict, self._spec, self.strategy, self._jit), assemble
 
     @functools.cached_property
     def loop(self) -> Loop:
-        counted = self._training and not self.captured.for_tpu
-        program = self.step.program(self._global_step if counted else None)
-        fed = walk.uses(self.step.order, self.step.roots, self.captured.inputs.tensors)
-        feed = self.feed if fed or self.captured.for_tpu else feeding.NoInput()
-        return Loop(self.strategy, program, feed, self._jit is True)
+        counted = self.training and not self.captured.for_tpu
+        activity = (
+            "train" if self.training else "predict" if self.captured.loss is None else "evaluate"
+        )
+        program = self.step.program(activity, self._global_step if counted else None)
+        if not self._pulls([], ()):
+            return Loop(self.strategy, program, feeding.NoInput(), self._jit)
+        return make_loop(self.strategy, program, self.feed, self._jit, self._spec)
 
     @functools.cached_property
     def feed(self) -> feeding.Feed:
-        inputs = self.captured.inputs
+        inputs, strategy = self.captured.inputs, self.strategy
         if not inputs.datasets:
-            return feeding.PulledFeed(self.strategy, self._pull)
-        if self.strategy.num_replicas_in_sync == 1:
-            return feeding.DatasetFeed.split(self.strategy, self.dataset(0))
-        return feeding.DatasetFeed.consecutive(self.strategy, self.dataset)
+            return stacking.feed_for(strategy, self._spec, feeding.PulledFeed(strategy, self._pull))
+        if strategy.num_replicas_in_sync > 1:
+            return feeding.DatasetFeed.consecutive(strategy, self.dataset)
+        dataset = functools.partial(self.dataset, 0)
+        single, nodes = (
+            feeding.DatasetFeed.split(strategy, dataset),
+            stacking.nodes_behind(inputs.datasets[0]),
+        )
+        return stacking.feed_for(strategy, self._spec, single, dataset, nodes, self._most_steps)
 
     def dataset(self, host: int) -> Any:
         inputs = self.captured.inputs
@@ -185,9 +222,13 @@ class GraphRun:
         local = self.strategy.extended.worker_devices
         return [tuple(self.runtime.replay({})(pulled[0])) for _ in local]
 
-    def _trace_single_step(self, extras: Sequence[Any], fed: Sequence[Tensor]) -> Any:
-        wanted = [*self.step.roots, *extras]
-        pulls = self.captured.for_tpu or self._needs_input(wanted, [t.name for t in fed])
+    def _pulls(self, extras: Sequence[Any], fed: Any) -> bool:
+        return self.captured.for_tpu or self._needs_input([*self.step.roots, *extras], fed)
+
+    def _trace_single_step(
+        self, extras: Sequence[Any], fed: Sequence[Tensor], arguments: Any, way: str
+    ) -> Any:
+        pulls = self._pulls(extras, [t.name for t in fed])
 
         def step(batch: Any, values: Sequence[Tensor]) -> Any:
             return self.step(batch, {t.name: value for t, value in zip(fed, values)}, extras)
@@ -198,6 +239,12 @@ class GraphRun:
             per_replica = feeding.PulledFeed(self.strategy, lambda: values).next()
             return self.loop.take_step(step, batch, index, per_replica)
 
+        if way != PLAIN:
+            return tuned(single_step, way)
+        if arguments[0] and not fed and self.strategy.num_replicas_in_sync == 1:
+            # One trace for batches of every size.
+            function = tf.function(single_step, autograph=False)
+            return function.get_concrete_function(self._spec, [()], tf.TensorSpec([], tf.int64))
         return tf.function(single_step, autograph=False, reduce_retracing=True)
 
     def _with_earlier_fetches(self, late: list[Any]) -> list[Any]:
@@ -257,7 +304,9 @@ class GraphRun:
 
     def next_batch(self) -> Any:
         with scopes.eager():
-            return self._next_batch()
+            return (
+                self.feed.next() if isinstance(self.feed, stacking.Stacks) else self._next_batch()
+            )
 
     @functools.cached_property
     def _next_batch(self) -> Any:

@@ -38,9 +38,10 @@ class GraphStep:
         self._writes = {op for op in self.order if any(w for _, w in walk.accesses(op))}
         collectives.refuse_unsupported(self.order, runtime.strategy)
 
-    def program(self, global_step: Any = None) -> Program:
+    def program(self, activity: str, global_step: Any = None) -> Program:
         """Call this once the runtime's variables are distributed."""
         return Program(
+            activity,
             step=lambda batch: self(batch)[:2],
             host_step=self.host_step if self._captured.host.ops else None,
             global_step=None if global_step is None else lambda: self._runtime.read(global_step.op),

@@ -9,9 +9,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tpu_compat import scopes
+from tpu_compat import log, scopes
 from tpu_compat.graph.walk import Tensor
 from tpu_compat.modern import strategies
+from tpu_compat.modern.compiling.choice import PLAIN
 from tpu_compat.modern.feeding import Feed
 
 NEVER = 2**62
@@ -21,6 +22,7 @@ NEVER = 2**62
 class Program:
     """What the loop runs. A captured model_fn and a native Task each make one."""
 
+    activity: str  # for the log: "train", "evaluate" or "predict"
     # One replica's step: from its batch to its loss and the tensors that the host wants.
     step: Callable[[Any], tuple[Tensor, Any]]
     # Runs after each step, outside the replicas: (each replica's tensors, index in the call).
@@ -39,17 +41,38 @@ class Outcome:
 
 
 class Loop:
-    def __init__(self, strategy: Any, program: Program, feed: Feed, jit: bool = False) -> None:
+    def __init__(self, strategy: Any, program: Program, feed: Feed, jit: bool | str) -> None:
         self.strategy = strategy
         self.program = program
         self.feed = feed
         self.jit = jit
+        self._announced = False
 
     def run(self, count: int, stop_at: int = NEVER) -> Outcome:
         """Take up to `count` steps. At the end of input, raises OutOfRangeError between steps."""
         with scopes.eager():
-            steps, loss = self.traced(tf.constant(count, tf.int64), tf.constant(stop_at, tf.int64))
+            traced = self.traced
+            self.prepare()
+            steps, loss = traced(tf.constant(count, tf.int64), tf.constant(stop_at, tf.int64))
             return Outcome(int(steps), float(loss))
+
+    def way(self, batch: Any) -> str:
+        """How much of the step on `batch` jit="auto" gives to XLA."""
+        return PLAIN
+
+    def describe(self) -> str:
+        whole = self.jit is True or strategies.is_tpu(self.strategy)
+        return "XLA compiles the whole step" if whole else "no XLA"
+
+    def prepare(self) -> None:
+        """Before each call."""
+        if not self._announced:
+            self._announced = True
+            log.once(f"{self.program.activity} with jit={self.jit}: {self.describe()}")
+
+    def one_step(self, index: Tensor) -> Tensor:
+        """While tracing: the step on the feed's next batch. Returns the loss."""
+        return self.take_step(self.program.step, self.feed.next(), index)[0][0]
 
     def take_step(self, step: Callable[..., Any], batch: Any, index: Any, *more: Any) -> list[Any]:
         """While tracing: one step on all replicas, then the host's part.
@@ -64,7 +87,7 @@ class Loop:
         return results
 
     def on_replicas(self, step: Callable[..., Any], batch: Any, *more: Any) -> list[Any]:
-        if self.jit:
+        if self.jit is True:
             step = tf.function(step, jit_compile=True, autograph=False)
 
         # Without this, ops that ignore the batch would run even though the input has ended.
@@ -89,10 +112,8 @@ class Loop:
     @functools.cached_property
     def traced(self) -> Any:
         def steps_in_a_loop(count: Tensor, stop_at: Tensor) -> tuple[Tensor, Tensor]:
-            def one_step(index: Tensor) -> Tensor:
-                return self.take_step(self.program.step, self.feed.next(), index)[0][0]
-
-            return repeat(one_step, count, stop_at, self.program.global_step)
+            global_step = self.program.global_step
+            return repeat(lambda i: (self.one_step(i), None), count, stop_at, global_step)[:2]
 
         scalar = tf.TensorSpec([], tf.int64)
         return tf.function(steps_in_a_loop, autograph=False).get_concrete_function(scalar, scalar)
@@ -106,20 +127,28 @@ class Loop:
 
 
 def repeat(
-    one_step: Callable[[Tensor], Tensor],
+    one_step: Callable[[Tensor], tuple[Tensor, Tensor | None]],
     count: Tensor,
     stop_at: Tensor,
     global_step: Callable[[], Tensor] | None,
-) -> tuple[Tensor, Tensor]:
-    """Call `one_step(index)` in a graph loop. Returns the number of steps and the last loss."""
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Call `one_step(index)` in a graph loop.
 
-    def body(index: Tensor, loss: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        loss = tf.reshape(tf.cast(one_step(index), tf.float64), [])
-        wanted = index + 1 < count
+    It gives the loss, and None or two integers that report a fault unless the first is 0.
+    Returns the number of steps, the last loss, whether more steps may follow, and the fault.
+    """
+
+    def body(index: Tensor, loss: Tensor, more: Tensor, fault: Tensor) -> tuple[Tensor, ...]:
+        loss, found = one_step(index)
+        loss = tf.reshape(tf.cast(loss, tf.float64), [])
         if global_step:
-            wanted &= (tf.cast(global_step(), tf.int64) < stop_at) & ~tf.math.is_nan(loss)
-        return index + 1, loss, wanted
+            more = (tf.cast(global_step(), tf.int64) < stop_at) & ~tf.math.is_nan(loss)
+        if found is not None:
+            more, fault = more & tf.equal(found[0], 0), found
+        return index + 1, loss, more, fault
 
-    start = (tf.zeros([], tf.int64), tf.zeros([], tf.float64), count > 0)
+    start = (tf.zeros([], tf.int64), tf.zeros([], tf.float64), True, tf.zeros([2], tf.int64))
     # With overlapping iterations, the end of input would cancel a step in mid-flight.
-    return tf.while_loop(lambda *state: state[2], body, start, parallel_iterations=1)[:2]
+    return tf.while_loop(
+        lambda index, loss, more, fault: more & (index < count), body, start, parallel_iterations=1
+    )

@@ -39,6 +39,12 @@ def hidden_streams(order: Iterable[Op]) -> list[Op]:
     ]
 
 
+def has_seeded_kernel(graph: Any) -> bool:
+    """Whether a traced step keeps a seeded stream in a kernel."""
+    ops = (op for op in graph.get_operations() if op._is_stateful)
+    return any(is_seeded(node) for op in ops for node in [op.node_def, *walk.inner_nodes(op)])
+
+
 class Streams:
     """Construct it under the strategy's scope."""
 

@@ -52,6 +52,11 @@ class GraphSession(internals.session.SessionInterface):  # type: ignore[name-def
         values = compute([*handler.fetches(), *handler.targets()], feeds)
         return handler.build_results(self, [_to_numpy(value) for value in values])
 
+    def prepared(self, fetches: Any) -> tuple[list[Tensor], Callable[[Sequence[Any]], Any]]:
+        """The tensors behind `fetches`, and what turns their values into run()'s result."""
+        handler = internals.session._FetchHandler(self._graph, fetches, {})
+        return handler.fetches(), functools.partial(handler.build_results, self)
+
     def make_callable(self, fetches: Any, feed_list: Any = (), accept_options: bool = False) -> Any:
         if not feed_list:
             return functools.partial(self.run, fetches, None)

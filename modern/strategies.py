@@ -36,6 +36,14 @@ def is_tpu(strategy: Any) -> bool:
     return isinstance(strategy, tf.distribute.TPUStrategy | tf.distribute.experimental.TPUStrategy)
 
 
+def is_one_cpu(strategy: Any) -> bool:
+    return (
+        strategy.num_replicas_in_sync == 1
+        and ":CPU:" in strategy.extended.worker_devices[0]
+        and not is_tpu(strategy)
+    )
+
+
 def is_multi_worker(strategy: Any) -> bool:
     return strategy.extended._in_multi_worker_mode()
 

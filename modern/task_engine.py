@@ -10,8 +10,9 @@ import numpy as np
 import tensorflow as tf
 
 from tpu_compat import scopes
-from tpu_compat.modern import services
+from tpu_compat.modern import services, strategies
 from tpu_compat.modern.controller import Pace, closing, drive
+from tpu_compat.modern.predicting import Predictor
 from tpu_compat.modern.task_run import TaskRun
 from tpu_compat.modern.training import Schedule, training_services
 
@@ -23,7 +24,8 @@ def train(run: TaskRun, schedule: Schedule) -> None:
 
 
 def evaluate(run: TaskRun, steps: int | None, folder: str) -> dict[str, Any]:
-    drive(run, [services.StopAfterCount(steps)], Pace())
+    with closing(stop := [services.StopAfterCount(steps)]):
+        drive(run, stop, Pace())
     assert run.metrics is not None
     found = run.metrics.results()
     events = services.Events(os.fspath(folder))
@@ -34,17 +36,14 @@ def evaluate(run: TaskRun, steps: int | None, folder: str) -> dict[str, Any]:
 
 def predict(run: TaskRun) -> Iterator[Any]:
     """Yield the predictions of one batch after another."""
-    feed = run.loop.feed
 
-    @tf.function(autograph=False)
-    def predict_batch() -> Any:
-        found = run.loop.on_replicas(run.predict_step, feed.next())
+    def predict_batch(batch: Any) -> Any:
+        found = run.loop.on_replicas(run.predict_step, batch)
         return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *found)
 
-    while True:
-        try:
-            with scopes.eager():
-                batch = tf.nest.map_structure(lambda value: value.numpy(), predict_batch())
-        except tf.errors.OutOfRangeError:
-            return
-        yield batch
+    with scopes.eager(), scopes.tf2_behavior():
+        alone = strategies.is_one_cpu(run.strategy)
+        batches = iter(
+            run.dataset if alone else run.strategy.experimental_distribute_dataset(run.dataset)
+        )
+    yield from Predictor(predict_batch, batches.element_spec, run.strategy, run.jit).over(batches)

@@ -13,10 +13,11 @@ from tpu_compat.checkpoints import keras_weights, state
 from tpu_compat.checkpoints.keras_weights import is_keras_3, tf_variable
 from tpu_compat.errors import CheckpointError
 from tpu_compat.graph.walk import Tensor
-from tpu_compat.modern import strategies
+from tpu_compat.modern import predicting, stacking, strategies
 from tpu_compat.modern.controller import Call
-from tpu_compat.modern.feeding import DatasetFeed
+from tpu_compat.modern.feeding import DatasetFeed, Feed
 from tpu_compat.modern.loop import Loop, Program
+from tpu_compat.modern.tuned_loop import make_loop
 from tpu_compat.modern.v1_rule import V1Rule
 from tpu_compat.task import native
 from tpu_compat.task.definition import Task
@@ -35,9 +36,10 @@ class TaskRun:
         jit: bool | str,
         checkpoint: str | None = None,
         seed: int | None = None,
+        most_steps: int | None = None,
     ) -> None:
         self.task, self.dataset, self.mode, self.strategy = task, dataset, mode, strategy
-        self._jit = jit
+        self.jit, self._most_steps = jit, most_steps
         with strategy.scope():
             self.model = native.build_model(task, native.unpack(dataset.element_spec)[0], seed)
             self.step_counter = tf.Variable(0, False, dtype=tf.int64, name="global_step")
@@ -77,20 +79,33 @@ class TaskRun:
     @functools.cached_property
     def loop(self) -> Loop:
         if self.metrics:
-            program = Program(self.evaluation_step, lambda sent, _: self.metrics.update(sent))  # type: ignore[union-attr]
+            program = Program(
+                "evaluate", self.evaluation_step, lambda sent, _: self.metrics.update(sent)
+            )  # type: ignore[union-attr]
         else:
             step = strategies.copies(self.step_counter)[0]
             program = Program(
+                "train",
                 lambda batch: (self.training_step(batch)["loss"], ()),
                 global_step=None if strategies.is_tpu(self.strategy) else step.read_value,
                 diverging=[self.variables[n] for n in self.weights if n not in self.trainable],
             )
-        return Loop(
-            self.strategy,
-            program,
-            DatasetFeed.split(self.strategy, self.dataset),
-            self._jit is True,
+        return make_loop(self.strategy, program, self.feed, self.jit, self.dataset.element_spec)
+
+    @functools.cached_property
+    def feed(self) -> Feed:
+        dataset = self.dataset
+        single = DatasetFeed.split(self.strategy, lambda: dataset)
+        nodes = stacking.nodes_in(dataset)
+        return stacking.feed_for(
+            self.strategy, dataset.element_spec, single, lambda: dataset, nodes, self._most_steps
         )
+
+    def way(self, batch: Any) -> str:
+        """How much of the step on `batch` jit="auto" gives to XLA."""
+        if self.mode == "infer":
+            return predicting.way_for(self.strategy, self.jit, self.dataset.element_spec)
+        return self.loop.way(batch)
 
     def forward(self, batch: Any, training: bool) -> dict[str, Any]:
         """On a replica. The `objective`s of all replicas add up to the `loss` of the whole batch."""

@@ -23,7 +23,7 @@ from support import (
 
 import tpu_compat
 from tpu_compat import internals
-from tpu_compat.modern.loop import Loop
+from tpu_compat.modern.graph_run import GraphRun
 
 
 def test_no_session_is_opened(tmp_path):
@@ -52,7 +52,7 @@ def test_weights_follow_the_tapes_gradients(tmp_path):
 def test_several_steps_a_call_under_a_strategy(tmp_path):
     distribute = tf.compat.v2.distribute.OneDeviceStrategy.experimental_distribute_dataset
     with (
-        mock.patch.object(Loop, "run", autospec=True, side_effect=Loop.run) as run,
+        mock.patch.object(GraphRun, "advance", autospec=True, side_effect=GraphRun.advance) as run,
         mock.patch.object(
             tf.compat.v2.distribute.OneDeviceStrategy,
             "experimental_distribute_dataset",
@@ -66,7 +66,7 @@ def test_several_steps_a_call_under_a_strategy(tmp_path):
 
 
 def test_modern_imports_nothing_from_legacy_or_estimator():
-    sources = list((ROOT / "modern").glob("*.py"))
+    sources = list((ROOT / "modern").rglob("*.py"))
     assert sources
     for path in sources:
         for node in ast.walk(ast.parse(path.read_text())):

@@ -118,10 +118,11 @@ class Engine:
             loop = estimator._iterations_per_training_loop
             if estimator._log_every_n_secs is not None:
                 log_every = 1 if for_tpu else 100
-            if for_tpu and loop.unit == "count":
-                log_every, pace = log_every and log_every * loop.value, Pace(loop.value, fixed=True)
-            elif for_tpu:
-                pace = Pace(seconds=loop.value, fixed=True)
+            if loop.unit == "count":
+                log_every = log_every and log_every * loop.value
+            if for_tpu:
+                length = {"steps" if loop.unit == "count" else "seconds": loop.value}
+                pace = Pace(**length, fixed=True)
         return Schedule(
             model_dir=tf.compat.as_str(os.fspath(estimator.model_dir)),
             steps=steps,

@@ -45,6 +45,11 @@ class Replay:
         self(op for op in sources if not op.outputs or op.outputs[0].name not in self.values)
         return [built for source in sources for built in self._done.get(source, ())]
 
+    def stand_in(self, sources: Iterable[Op], built: Op, values: Mapping[str, Tensor]) -> None:
+        """Note that `built` does the work of all `sources`, and gives `values`."""
+        self._done.update(dict.fromkeys(sources, [built]))
+        self.values.update(values)
+
     def fork(self) -> Replay:
         """A copy that knows all that was built so far, and keeps what it builds to itself."""
         other = Replay(self.values, self._rewrite)

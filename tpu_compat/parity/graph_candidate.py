@@ -13,6 +13,7 @@ from tpu_compat import scopes
 from tpu_compat.estimator import placement
 from tpu_compat.estimator.capture import capture
 from tpu_compat.graph import anatomy, walk
+from tpu_compat.modern.compiling.choice import PLAIN
 from tpu_compat.modern.controller import Call
 from tpu_compat.modern.graph_run import GraphRun
 from tpu_compat.modern.hooks import Hook
@@ -33,7 +34,7 @@ class GraphCandidate:
             prediction = conditions.predict_graph(estimator, input_fn) if mode == "train" else None
             with conditions.unshuffled() as shuffles:
                 captured = capture(estimator, input_fn, mode, warm_start=False)
-        self._run = GraphRun(captured, strategy, options.jit, training=mode == "train")
+        self._run = GraphRun(captured, strategy, options.jit, mode == "train", most_steps=1)
         self._inputs = anatomy.input_leaves(captured.features, captured.labels)
         with scopes.building(captured.graph):
             self._probes = self._find_probes(mode, prediction)
@@ -61,6 +62,7 @@ class GraphCandidate:
         self._batch = run.next_batch()
         found = []
         with scopes.eager():
+            self.facts["way"] = run.way(self._batch)
             for batch in run.strategy.experimental_local_results(self._batch):
                 feeds = {t.name: value for t, value in zip(run.captured.inputs.tensors, batch)}
                 values = run.runtime.run(list(self._inputs.values()), {**feeds, **self._call.feeds})
@@ -70,7 +72,7 @@ class GraphCandidate:
     def step(self, given: Sequence[Given]) -> list[dict[str, Any]]:
         call = self._call
         wanted = {key: value for key, value in self._probes.fetches.items() if key != "layers"}
-        results = self._step(wanted, given, call)
+        results = self._step(wanted, given, call, self.facts["way"])
         self._run.loop.settle()
         for hook in self._hooks:
             hook.after(call)
@@ -130,13 +132,13 @@ class GraphCandidate:
             vars(hook).update(state)
         return services
 
-    def _step(self, wanted: Any, given: Sequence[Given], call: Call) -> list[Any]:
+    def _step(self, wanted: Any, given: Sequence[Given], call: Call, way: str = PLAIN) -> list[Any]:
         feeds = [{**call.feeds, **self._feeds(each)} for each in given]
         flat = tf.nest.flatten(wanted)
         results = []
 
         def compute(extras: Sequence[Any], unused: Any) -> Sequence[Any]:
-            replicas = self._run.step_once([*flat, *extras], feeds, self._batch)
+            replicas = self._run.step_once([*flat, *extras], feeds, self._batch, way=way)
             for *_, values in replicas:
                 found = [value._numpy() for value in values[: len(flat)]]
                 results.append(tf.nest.pack_sequence_as(wanted, found))

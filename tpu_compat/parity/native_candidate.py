@@ -14,6 +14,7 @@ import tensorflow as tf
 from tpu_compat import internals
 from tpu_compat.graph import anatomy, gradients
 from tpu_compat.modern import feeding, strategies
+from tpu_compat.modern.compiling.choice import PARTS, PLAIN, WHOLE, tuned
 from tpu_compat.modern.task_run import TaskRun
 from tpu_compat.options import Options
 from tpu_compat.parity import conditions, probes
@@ -30,7 +31,7 @@ class NativeCandidate:
         with conditions.unshuffled() as shuffles:
             dataset = native.load_dataset(task, mode)
         self._run = run = TaskRun(
-            task, dataset, mode, strategies.choose(options), options.jit or False
+            task, dataset, mode, strategies.choose(options), options.jit or False, most_steps=1
         )
         self._replicated = run.strategy.num_replicas_in_sync > 1
         self.facts: dict[str, Any] = {
@@ -51,7 +52,8 @@ class NativeCandidate:
         self._run.load(values)
 
     def next_inputs(self) -> list[dict[str, np.ndarray]]:
-        self._batches = self._run.strategy.experimental_local_results(self._run.loop.feed.next())
+        self._batches = self._run.strategy.experimental_local_results(self._run.feed.next())
+        self.facts["way"] = self._run.way(self._batches[0])
         return [
             {
                 path: value.numpy()
@@ -61,7 +63,7 @@ class NativeCandidate:
         ]
 
     def step(self, given: Sequence[Given]) -> list[dict[str, Any]]:
-        found = self._traced(
+        found = self._traced[self.facts["way"]](
             [self._arguments(batch, each) for batch, each in zip(self._batches, given)]
         )
         self._run.loop.settle()
@@ -125,7 +127,7 @@ class NativeCandidate:
         return not all(spec.shape[1:].is_fully_defined() for spec in specs)
 
     @functools.cached_property
-    def _traced(self) -> Callable[..., Any]:
+    def _traced(self) -> dict[str, Callable[..., Any]]:
         run = self._run
 
         def probed_step(arguments: Sequence[Any]) -> list[Any]:
@@ -135,7 +137,8 @@ class NativeCandidate:
                 run.metrics.update([each.pop("sent") for each in found])
             return found
 
-        return tf.function(probed_step, autograph=False, reduce_retracing=True)
+        plain = tf.function(probed_step, autograph=False, reduce_retracing=True)
+        return {PLAIN: plain, **{way: tuned(probed_step, way) for way in (PARTS, WHOLE)}}
 
     def _replica_step(self, arguments: Any) -> dict[str, Any]:
         batch, draws, imposed = arguments

@@ -84,7 +84,9 @@ class Trainer:
                 pace = Pace(self._iterations, fixed=True) if fixed else Pace()
                 schedule = Schedule(self.model_dir, steps, max_steps, **self._cadence)
                 schedule = dataclasses.replace(schedule, batch_size=self.task.batch_size, pace=pace)
-                task_engine.train(self._run("train", None, checkpoint), schedule)
+                task_engine.train(
+                    self._run("train", None, checkpoint, steps or max_steps), schedule
+                )
         return self
 
     def evaluate(
@@ -104,7 +106,9 @@ class Trainer:
             return self._estimator(path).evaluate(self._input_fn(input_fn), steps, None, path, name)
         folder = os.path.join(self.model_dir, f"eval_{name}" if name else "eval")
         with scopes.eager():
-            run = self._run("eval", input_fn, state.to_restore(checkpoint_path, self.model_dir))
+            run = self._run(
+                "eval", input_fn, state.to_restore(checkpoint_path, self.model_dir), steps
+            )
             return task_engine.evaluate(run, steps, folder)
 
     def predict(self, *, input_fn: Any = None, checkpoint_path: Any = None) -> Iterator[Any]:
@@ -141,12 +145,14 @@ class Trainer:
         switch.watch.requests += 1
         return strategies.choose(self._options.resolved())
 
-    def _run(self, mode: str, input_fn: Any, checkpoint: str | None) -> TaskRun:
+    def _run(
+        self, mode: str, input_fn: Any, checkpoint: str | None, steps: int | None = None
+    ) -> TaskRun:
         strategy, jit = self._strategy(), self._options.resolved().jit or False
         if mode != "train" and strategies.is_multi_worker(strategy):
             strategy = strategies.local()
         dataset = native.load_dataset(self.task, mode, input_fn)
-        return TaskRun(self.task, dataset, mode, strategy, jit, checkpoint, self._seed)
+        return TaskRun(self.task, dataset, mode, strategy, jit, checkpoint, self._seed, steps)
 
     def _estimator(self, checkpoint: str | None = None) -> Any:
         from tpu_compat.task.estimators import as_estimator

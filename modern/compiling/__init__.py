@@ -1,0 +1,1 @@
+"""Decides which ops of a traced step XLA compiles, and rebuilds the step that way."""

@@ -1,0 +1,107 @@
+"""Groups the eligible ops of a traced step into regions, each of which is one XLA program."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any
+
+import tensorflow as tf
+
+from tpu_compat.graph import walk
+from tpu_compat.graph.walk import Op
+from tpu_compat.modern.compiling import eligibility
+
+# In elements. An op on less costs microseconds to run and tens of milliseconds to compile.
+_LARGE = 1 << 15
+# What a region's large element-wise ops must add up to, for fusing them to pay for one more call.
+_WORTH_A_CALL = 1 << 19
+
+
+class Step:
+    """A traced step, sorted into constants, ops that XLA may take, and the rest."""
+
+    def __init__(self, function: Any) -> None:
+        self.function = function
+        graph = function.graph
+        self.constants: set[Op] = set()
+        self.eligible: set[Op] = set()
+        # For each op but constants and arguments, in order: those of them that it waits for.
+        self.needs: dict[Op, set[Op]] = {}
+        self._sizes: dict[Op, int] = {}
+        behind_constant: dict[Op, set[Op]] = {}
+        for op in walk.ancestors([*graph.outputs, *graph.control_outputs]):
+            if op.type == "Placeholder":
+                continue
+            constant = eligibility.is_constant(op, self.constants)
+            known_shape = constant and op.type in eligibility.SHAPES
+            before: set[Op] = set()
+            for other in op.control_inputs if known_shape else walk.needs(op):
+                before |= {other} if other in self.needs else behind_constant.get(other, set())
+            if constant:
+                self.constants.add(op)
+                behind_constant[op] = before
+                continue
+            self.needs[op] = before
+            if eligibility.is_eligible(op, self.constants, self.eligible):
+                self.eligible.add(op)
+            tensors = (t for t in (*op.inputs, *op.outputs) if t.dtype != tf.resource)
+            self._sizes[op] = max((t.shape.num_elements() or 0 for t in tensors), default=0)
+
+    def count(self, ops: Any = None) -> int:
+        """How many of `ops`, or of all, compute something."""
+        return sum(
+            op.type not in eligibility.PLUMBING for op in (self.needs if ops is None else ops)
+        )
+
+    def all_regions(self) -> list[list[Op]]:
+        """Every eligible op, in as few regions as the other ops allow."""
+        chosen = self.eligible
+        # Odd stages are XLA's and even ones TensorFlow's. No edge points to an earlier stage.
+        stages: dict[Op, int] = {}
+        from_variables: set[Op] = set()
+        for op, before in self.needs.items():
+            stage = max((stages[other] for other in before), default=0)
+            stages[op] = stage + (stage % 2 != (op in chosen))
+            values = (tensor.op for tensor in op.inputs if tensor.dtype != tf.resource)
+            if op in chosen and all(v in from_variables or v in self.constants for v in values):
+                from_variables.add(op)
+        # Such as `beta * moment`. Computed early, it would be stored until the gradient arrives.
+        latest: dict[Op, int] = {}
+        for op in reversed(self.needs):
+            if op in from_variables and op in latest:
+                stages[op] = latest[op] - (latest[op] % 2 == 0)
+            for other in self.needs[op]:
+                latest[other] = min(stages[op], latest.get(other, stages[op]))
+        regions = collections.defaultdict(list)
+        for op in self.needs:
+            if op in chosen:
+                regions[stages[op]].append(op)
+        return [regions[stage] for stage in sorted(regions)]
+
+    def regions_that_gain(self) -> list[list[Op]]:
+        return [region for region in map(self._trimmed, self.all_regions()) if self._gains(region)]
+
+    def _trimmed(self, stage: list[Op]) -> list[Op]:
+        """The large ops and what lies between them. Schedules and small updates stay outside."""
+        members = set(stage)
+        after_large: set[Op] = set()
+        for op in stage:
+            shared = op.type == "ReadVariableOp" and not members.issuperset(
+                user for user in op.outputs[0].consumers() if user in self.needs
+            )
+            # XLA would hand out a copy of the variable, where TensorFlow's read makes none.
+            if (self._sizes[op] >= _LARGE and not shared) or self.needs[op] & after_large:
+                after_large.add(op)
+        before_large: set[Op] = set()
+        for op in reversed(stage):
+            if op in before_large or self._sizes[op] >= _LARGE:
+                before_large |= {op, *self.needs[op]}
+        return [op for op in stage if op in after_large and op in before_large]
+
+    def _gains(self, region: list[Op]) -> bool:
+        fused = [
+            self._sizes[op]
+            for op in region
+            if op.type not in eligibility.PLUMBING and op.type not in eligibility.PRODUCTS
+        ]
+        return len(fused) > 1 and sum(fused) >= _WORTH_A_CALL

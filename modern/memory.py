@@ -1,0 +1,51 @@
+"""Has glibc keep freed memory while a compiled step runs.
+
+XLA allocates one large scratch buffer at each call. By default glibc hands it back to the kernel
+afterwards, and faulting its pages in again can take as long as the step.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import platform
+
+# mallopt's parameters.
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -2, -3, -4
+_KEEPING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: 1 << 30, _TOP_PAD: 64 << 20}
+# Any mallopt call stops glibc from adjusting its thresholds, so these are where it would end up.
+_USUAL = {
+    _MMAP_MAX: 1 << 16,
+    _MMAP_THRESHOLD: 32 << 20,
+    _TRIM_THRESHOLD: 64 << 20,
+    _TOP_PAD: 128 << 10,
+}
+_keeping = False
+
+
+def keep_freed() -> None:
+    global _keeping
+    if not _keeping and _is_ours_to_tune():
+        _keeping = True
+        _set(_KEEPING)
+
+
+def release() -> None:
+    global _keeping
+    if _keeping:
+        _keeping = False
+        _set(_USUAL)
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _is_ours_to_tune() -> bool:
+    tuned = any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ)
+    return not tuned and _is_glibc
+
+
+def _set(settings: dict[int, int]) -> None:
+    for parameter, value in settings.items():
+        ctypes.CDLL(None).mallopt(parameter, value)
+
+
+_is_glibc = platform.libc_ver()[0] == "glibc"

@@ -1,0 +1,69 @@
+"""Calls a function on one batch after another, where no loop can do it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from tpu_compat import log, scopes
+from tpu_compat.modern import memory, randomness, stacking, strategies
+from tpu_compat.modern.compiling.choice import PARTS, PLAIN, Choice
+
+
+def way_for(strategy: Any, jit: bool | str, spec: Any) -> str:
+    """A prediction is fetched after each batch, so there is never a whole loop to compile."""
+    tunable = jit == "auto" and strategies.is_one_cpu(strategy) and stacking.is_regular(spec)
+    return PARTS if tunable else PLAIN
+
+
+class Predictor:
+    """Tuned for the shape of its first batch. Other shapes share one plain trace."""
+
+    def __init__(
+        self, function: Callable[[Any], Any], spec: Any, strategy: Any, jit: bool | str
+    ) -> None:
+        self._function, self._spec, self._jit = function, spec, jit
+        self._way = way_for(strategy, jit, spec)
+        self._usual_shapes: list[Any] | None = None
+        self._usual: Any = None
+        self._compiled = False
+
+    def over(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """The results as NumPy values. Each batch is read only when its result is asked for."""
+        try:
+            while True:
+                with scopes.eager():
+                    if (batch := next(batches, None)) is None:
+                        return
+                    found = tf.nest.map_structure(lambda value: value.numpy(), self._call(batch))
+                yield found
+        finally:
+            memory.release()
+
+    def _call(self, batch: Any) -> Any:
+        shapes = [leaf.shape for leaf in tf.nest.flatten(batch)] if self._way == PARTS else []
+        if self._usual_shapes is None:
+            self._usual_shapes = shapes
+            self._usual = self._tuned_for(batch) if self._way == PARTS else self._general
+        if self._compiled:
+            memory.keep_freed()
+        return (self._usual if shapes == self._usual_shapes else self._general)(batch)
+
+    @functools.cached_property
+    def _general(self) -> Any:
+        return tf.function(self._function, autograph=False).get_concrete_function(self._spec)
+
+    def _tuned_for(self, batch: Any) -> Any:
+        spec = tf.nest.map_structure(tf.type_spec_from_value, batch)
+        choice = Choice(self._function, [spec], PARTS)
+        # A seeded kernel would start its stream again in the trace for other shapes.
+        if randomness.has_seeded_kernel(choice.traced.graph) and spec != self._spec:
+            return self._general
+        log.once(f"predict with jit=auto: {choice.describe()}")
+        self._compiled = bool(choice.regions)
+        if not choice.regions:
+            return choice.traced
+        return tf.function(lambda batch: choice(batch), autograph=False).get_concrete_function(spec)
