@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -112,7 +112,7 @@ def predict(
             service.end(0)
 
 
-def predict_dataset(run: GraphRun, dataset: Any) -> Iterator[Any]:
+def predict_dataset(run: GraphRun, dataset: Iterable[Any]) -> Iterator[Any]:
     """Predict with an open run that has no hooks, and leave it open."""
     predictor, assemble = run.predictor
     with scopes.eager():

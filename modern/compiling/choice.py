@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from tpu_compat.graph import gradients
 from tpu_compat.graph.walk import Tensor
 from tpu_compat.modern.compiling import eligibility, rebuilding
 from tpu_compat.modern.compiling.regions import Step
@@ -26,15 +26,21 @@ class Choice:
     """
 
     def __init__(self, function: Callable[..., Any], specs: Sequence[Any], way: str) -> None:
-        self.traced = tf.function(function, autograph=False).get_concrete_function(*specs)
+        with gradients.compilable_loops():
+            self.traced = tf.function(function, autograph=False).get_concrete_function(*specs)
         self.regions: list[rebuilding.Region] = []
         self.whole_loop: Any = None
         self.way = PLAIN
         if way == PLAIN:
             return
-        groups = self.step.all_regions() if way == WHOLE else self.step.regions_that_gain()
-        regions = (rebuilding.Region(self.step, ops) for ops in groups)
-        self.regions = [region for region in regions if rebuilding.lowers(region.function)]
+        # Where XLA refuses a loop, it may still take the ops around it.
+        for with_loops in (True, False):
+            self.step = Step(self.traced, with_loops)
+            groups = self.step.all_regions() if way == WHOLE else self.step.regions_that_gain()
+            regions = [rebuilding.Region(self.step, ops) for ops in groups]
+            self.regions = [region for region in regions if region.function]
+            if len(self.regions) == len(regions) or not self.step.has_loops:
+                break
         if self.regions:
             self.way = PARTS
 
@@ -44,10 +50,6 @@ class Choice:
             self.way = WHOLE
             loop = trace_loop()
             self.way, self.whole_loop = (WHOLE, loop) if rebuilding.lowers(loop) else (PLAIN, None)
-
-    @functools.cached_property
-    def step(self) -> Step:
-        return Step(self.traced)
 
     def __call__(self, *arguments: Any) -> Any:
         """Take the step, in a function that is being traced and is not itself compiled."""
@@ -69,6 +71,7 @@ class Choice:
         step = self.step
         return (
             len(step.eligible) == len(step.needs)
+            and not step.has_loops
             and step.count() <= _MOST_OPS_IN_A_LOOP
             # Inside a loop, XLA runs them many times slower.
             and not any(op.type in eligibility.CONVOLUTIONS for op in step.needs)

@@ -50,10 +50,10 @@ _CONSTANT_INPUTS = {
     "StridedSliceGrad": (0, 1, 2, 3),
 }
 OPS = {*PLUMBING, *PRODUCTS, *_ANY_TYPE, *_FLOATS_ONLY, *_CONSTANT_INPUTS, "Cast", CHECKED}
-_ON_CONSTANTS_ONLY = {
+ON_CONSTANTS_ONLY = {
     *"BroadcastGradientArgs ConcatOffset DynamicStitch GatherV2 InvertPermutation Range".split()
 }
-_TYPES = (tf.float32, tf.int32, tf.int64, tf.bool)
+TYPES = (tf.float32, tf.int32, tf.int64, tf.bool)
 _BATCH_NORM_SCRATCH = 5
 
 
@@ -61,9 +61,9 @@ def is_constant(op: Op, constants: Collection[Op]) -> bool:
     """Whether `op` gives the same at every step. `constants` has its ancestors that do."""
     if op.type in SHAPES:
         return all(tensor.shape.is_fully_defined() for tensor in op.inputs)
-    if op._is_stateful or not op.outputs or not (op.type in OPS or op.type in _ON_CONSTANTS_ONLY):
+    if op._is_stateful or not op.outputs or not (op.type in OPS or op.type in ON_CONSTANTS_ONLY):
         return False
-    return all(t.op in constants for t in op.inputs) and all(t.dtype in _TYPES for t in op.outputs)
+    return all(t.op in constants for t in op.inputs) and all(t.dtype in TYPES for t in op.outputs)
 
 
 def is_eligible(op: Op, constants: Collection[Op], eligible: Collection[Op]) -> bool:
@@ -75,7 +75,7 @@ def is_eligible(op: Op, constants: Collection[Op], eligible: Collection[Op]) -> 
     values = [tensor for tensor in inputs if tensor.dtype != tf.resource]
     return (
         all(handle.op.type == "Placeholder" for handle in handles)
-        and all(tensor.dtype in _TYPES for tensor in (*values, *op.outputs))
+        and all(tensor.dtype in TYPES for tensor in (*values, *op.outputs))
         and all(has_shape(t) or t.op in constants or t.op in eligible for t in values)
         and (not handles or all(map(has_shape, op.outputs)))
         and all(inputs[at].op in constants for at in _CONSTANT_INPUTS.get(op.type, ()))

@@ -15,7 +15,10 @@ from tpu_compat.modern.compiling.regions import Step
 
 
 class Region:
-    """Some ops of a step, as one XLA function from the tensors they take to those they give."""
+    """Some ops of a step, as one XLA function from the tensors they take to those they give.
+
+    `function` is None if XLA cannot take them.
+    """
 
     def __init__(self, step: Step, ops: list[Op]) -> None:
         self.ops = ops
@@ -39,13 +42,20 @@ class Region:
             or any(user in step.needs and user not in inside for user in tensor.consumers())
         ]
 
+        self.function: Any = None
+        # Lists, and handles that have passed through a loop, cannot enter or leave XLA.
+        crossing = [t for t in (*taken.values(), *self.outputs) if t.op.type != "Placeholder"]
+        if any(tensor.dtype in (tf.variant, tf.resource) for tensor in crossing):
+            return
+
         def region(*values: Tensor) -> list[Tensor]:
             built = copy_for_xla(step, ops, dict(zip((t.name for t in self.inputs), values)))
             return [built[tensor.name] for tensor in self.outputs]
 
         specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in self.inputs]
         compiled = tf.function(region, jit_compile=True, autograph=False)
-        self.function = compiled.get_concrete_function(*specs)
+        function = compiled.get_concrete_function(*specs)
+        self.function = function if lowers(function) else None
 
 
 def lowers(function: Any) -> bool:

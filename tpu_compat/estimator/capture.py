@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,13 +13,23 @@ from tpu_compat import internals, scopes
 from tpu_compat.estimator import building
 from tpu_compat.graph import walk
 from tpu_compat.graph.captured import CapturedGraph, Inputs
-from tpu_compat.graph.gradients import noting_gradients
+from tpu_compat.graph.gradients import compilable_loops, noting_gradients
+
+
+@dataclasses.dataclass(frozen=True)
+class CalledInput:
+    """Stands for an input_fn that was called already. A second call might give other data."""
+
+    graph: Any
+    first_op: int
+    result: Any
 
 
 def capture(
     estimator: Any, input_fn: Any, mode: str, warm_start: bool, input_context: Any = None
 ) -> CapturedGraph:
-    with new_graph(estimator, mode) as graph:
+    begun = input_fn.graph if isinstance(input_fn, CalledInput) else None
+    with new_graph(estimator, mode, begun) as graph:
         if _runs_on_tpu(estimator, mode):
             from tpu_compat.estimator.capture_tpu import capture_core
 
@@ -33,12 +44,14 @@ def capture(
 
 
 @contextlib.contextmanager
-def new_graph(estimator: Any, mode: str) -> Iterator[Any]:
-    graph = tf.Graph()
+def new_graph(estimator: Any, mode: str, begun: Any = None, bare: bool = False) -> Iterator[Any]:
+    """`begun` is a graph to go on with. A `bare` one gets its global step only then."""
+    graph = begun or tf.Graph()
     control_flow = scopes.replaced(internals.control_flow_util, "ENABLE_CONTROL_FLOW_V2", True)
     with scopes.building(graph), control_flow, building.resource_variables():
         tf.set_random_seed(estimator._config.tf_random_seed)
-        estimator._create_and_assert_global_step(graph)
+        if not bare and not graph.get_collection(tf.GraphKeys.GLOBAL_STEP):
+            estimator._create_and_assert_global_step(graph)
         if mode == "train":
             internals.training_util._get_or_create_global_step_read(graph)
         yield graph
@@ -51,18 +64,26 @@ def _runs_on_tpu(estimator: Any, mode: str) -> bool:
         return not context.is_running_on_cpu()
 
 
+def call_input_fn(
+    estimator: Any, input_fn: Any, mode: str, input_context: Any = None
+) -> CalledInput:
+    graph, first_op = tf.get_default_graph(), tf.no_op("input_fn")._id
+    return CalledInput(graph, first_op, estimator._call_input_fn(input_fn, mode, input_context))
+
+
 def build_input(
     estimator: Any, input_fn: Any, mode: str, input_context: Any = None
 ) -> tuple[Inputs, Any, Any]:
     """Call input_fn in the current graph. Returns where batches come from, features and labels."""
-    first_op = tf.no_op("input_fn")._id
-    result = estimator._call_input_fn(input_fn, mode, input_context)
-    features, labels, input_hooks = internals.estimator_util.parse_input_fn_result(result)
+    called = input_fn
+    if not isinstance(called, CalledInput):
+        called = call_input_fn(estimator, input_fn, mode, input_context)
+    features, labels, input_hooks = internals.estimator_util.parse_input_fn_result(called.result)
     if mode == "infer":
         labels = None
         estimator._validate_features_in_predict_input(features)
     inputs = _inputs(input_hooks, [features, labels])
-    inputs.first_op = first_op
+    inputs.first_op = called.first_op
     return inputs, features, labels
 
 
@@ -70,7 +91,7 @@ def _capture_whole(estimator: Any, input_fn: Any, mode: str, input_context: Any)
     inputs, features, labels = build_input(estimator, input_fn, mode, input_context)
     # The model_fn may take entries out of its dicts.
     seen_features, seen_labels = tf.nest.map_structure(lambda leaf: leaf, (features, labels))
-    with noting_gradients() as calls:
+    with noting_gradients() as calls, compilable_loops():
         spec = estimator._call_model_fn(features, labels, mode, estimator.config)
     captured = CapturedGraph(
         tf.get_default_graph(),

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from tpu_compat import scopes
-from tpu_compat.estimator import capture
+from tpu_compat.estimator import array_inputs, capture
 from tpu_compat.graph import walk
 from tpu_compat.graph.captured import CapturedGraph
 from tpu_compat.modern import feeding
@@ -22,6 +22,8 @@ from tpu_compat.modern.runtime import GraphRuntime
 class LoadedModel:
     version: Any
     run: GraphRun
+    # The code of input_fns that were seen to do nothing but batch some arrays.
+    array_input_fns: set[Any] = dataclasses.field(default_factory=set)
 
     def __reduce__(self) -> Any:
         return type(None), ()  # a copy of the estimator loads its own
@@ -54,19 +56,38 @@ def keep(estimator: Any, version: Any, run: GraphRun) -> None:
     estimator._tpu_compat_loaded = LoadedModel(version, run)
 
 
-@contextlib.contextmanager
-def reused(estimator: Any, version: Any, input_fn: Any) -> Iterator[tuple[GraphRun, Any] | None]:
-    """The loaded model and the new input's dataset, if they fit each other."""
+def find(estimator: Any, version: Any) -> LoadedModel | None:
     loaded = vars(estimator).pop("_tpu_compat_loaded", None)
-    if loaded is None or loaded.version != version:
-        yield None
+    if loaded is not None and loaded.version == version:
+        estimator._tpu_compat_loaded = loaded
+        return loaded
+    return None
+
+
+def call_input_fn(estimator: Any, loaded: LoadedModel, input_fn: Any) -> capture.CalledInput:
+    """Making the global step takes longer than a prediction, and plain arrays do without it."""
+    code = getattr(getattr(input_fn, "func", input_fn), "__code__", None)
+    with capture.new_graph(estimator, "infer", bare=code in loaded.array_input_fns):
+        called = capture.call_input_fn(estimator, input_fn, "infer")
+    if code and array_inputs.is_arrays(called.result):
+        loaded.array_input_fns.add(code)
+    return called
+
+
+@contextlib.contextmanager
+def batches_for(estimator: Any, loaded: LoadedModel, called: capture.CalledInput) -> Iterator[Any]:
+    """The new input's batches, or None if they do not fit the loaded model."""
+    captured = loaded.run.captured
+    form = _form(captured.inputs, captured.features)
+    if array_inputs.is_arrays(called.result):
+        spec = called.result.element_spec
+        features = spec[0] if isinstance(spec, list | tuple) and len(spec) == 2 else spec
+        fits = (tf.nest.flatten(spec), features) == form
+        yield array_inputs.batches_of(called.result) if fits else None
         return
-    estimator._tpu_compat_loaded = loaded
-    with capture.new_graph(estimator, "infer") as graph:
-        inputs, features, _ = capture.build_input(estimator, input_fn, "infer")
-        fits = inputs.datasets and _form(inputs, features) == _form(
-            loaded.run.captured.inputs, loaded.run.captured.features
-        )
+    with capture.new_graph(estimator, "infer", called.graph) as graph:
+        inputs, features, _ = capture.build_input(estimator, called, "infer")
+        fits = inputs.datasets and _form(inputs, features) == form
         fits = fits and len(tf.global_variables()) == 1 and not tf.local_variables()
         tables = graph.get_collection(tf.GraphKeys.TABLE_INITIALIZERS)
     if not fits:
@@ -78,7 +99,7 @@ def reused(estimator: Any, version: Any, input_fn: Any) -> Iterator[tuple[GraphR
         with scopes.eager():
             (variant,) = runtime.run(inputs.datasets)
             dataset = feeding.dataset_from_variant(variant, inputs.tensors)
-        yield loaded.run, dataset
+        yield dataset
 
 
 def _form(inputs: Any, features: Any) -> Any:

@@ -93,10 +93,12 @@ class Engine:
     ) -> Iterator[Any]:
         estimator, jit = self._estimator, self._options.jit or False
         version = None if hooks else loaded.version_of(checkpoint, strategy, jit, keys and [*keys])
-        with loaded.reused(estimator, version, input_fn) as again:
-            if again:
-                yield from graph_engine.predict_dataset(*again)
-                return
+        if model := loaded.find(estimator, version):
+            input_fn = loaded.call_input_fn(estimator, model, input_fn)
+            with loaded.batches_for(estimator, model, input_fn) as batches:
+                if batches is not None:
+                    yield from graph_engine.predict_dataset(model.run, batches)
+                    return
         captured = capture(estimator, input_fn, "infer", warm_start=checkpoint is None)
         captured.predictions = estimator._extract_keys(captured.predictions, keys)
         if version is None or not loaded.can_keep(captured):
