@@ -47,6 +47,29 @@ def test_the_reference_runs_in_a_real_tf_1_15():
     )
 
 
+def test_reading_a_rate_that_waits_for_update_ops_takes_no_batch(tmp_path):
+    script = """
+        import numpy as np
+        import tensorflow as tf
+
+        def model_fn(features, mode):
+            loss = tf.reduce_mean(tf.layers.batch_normalization(features, training=True) ** 4)
+            with tf.control_dependencies(tf.get_collection(tf.GraphKeys.UPDATE_OPS)):
+                step = tf.train.get_global_step()
+                rate = tf.train.piecewise_constant(step, [5000], [0.01, 0.001])
+                update = tf.train.GradientDescentOptimizer(rate).minimize(loss, step)
+            return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=update)
+
+        rows = np.random.RandomState(0).randn(28, 2).astype("f")
+        tf.estimator.Estimator(model_fn).train(lambda: tf.data.Dataset.from_tensor_slices(rows).batch(4))
+    """
+    words = ["--steps", 2, "--json", tmp_path / "r.json"]
+    words += ["--legacy-python", tf1_python()] if tf1_python() else []
+    command("parity", *words, write(tmp_path / "train.py", script))
+    rates = json.loads((tmp_path / "r.json").read_text())["rates"]["reference"]
+    assert [rates[0][1], rates[-1][1]] == pytest.approx([0.01, 0.001])
+
+
 def test_damaged_recordings_are_refused():
     whole = STORED.read_bytes()
     huge = (

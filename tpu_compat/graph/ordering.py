@@ -9,8 +9,10 @@ import collections
 from collections.abc import Iterable
 from typing import Any
 
+import tensorflow.compat.v1 as tf
+
 from tpu_compat.graph import walk
-from tpu_compat.graph.walk import Op
+from tpu_compat.graph.walk import Op, Tensor
 
 
 def order_accesses(roots: Iterable[Any]) -> None:
@@ -43,6 +45,36 @@ def order_accesses(roots: Iterable[Any]) -> None:
                     late.append((read, write))
     for read, write in late:
         edges.add(read, write)
+
+
+def without_waiting(tensor: Tensor) -> Tensor:
+    """A tensor of the same value that can be fetched without running what `tensor` waits for.
+
+    A learning rate that is built under control_dependencies(UPDATE_OPS) would use up a batch.
+    """
+    effects = (
+        op.type.startswith(walk.INPUT_OPS) or any(writes for _, writes in walk.accesses(op))
+        for op in walk.ancestors([tensor])
+    )
+    if tensor.graph.building_function or not any(effects):
+        return tensor
+    copied, variables = tf.GraphDef(), {}
+    todo, seen = [tensor.op], set()
+    while todo:
+        op = todo.pop()
+        if op in seen:
+            continue
+        seen.add(op)
+        node = copied.node.add()
+        node.CopyFrom(op.node_def)
+        node.attr.pop("_class", None)
+        if op.type in walk.VARIABLE_OPS:
+            variables[op.outputs[0].name] = op.outputs[0]
+        # The branch of a TF1 cond hangs on a control edge from its Switch.
+        pivots = [c for c in op.control_inputs if any(t.op.type == "Switch" for t in c.inputs)]
+        node.input[:] = [t.name for t in op.inputs] + ["^" + pivot.name for pivot in pivots]
+        todo += [t.op for t in op.inputs] + pivots
+    return tf.import_graph_def(copied, variables, [tensor.name], name="at_once")[0]
 
 
 def _position(op: Op) -> int:

@@ -14,6 +14,7 @@ import tensorflow.compat.v1 as tf
 
 from tpu_compat.graph import anatomy, gradients, walk
 from tpu_compat.graph.anatomy import Lineage
+from tpu_compat.graph.ordering import without_waiting
 from tpu_compat.graph.walk import Op, Tensor
 
 _DRAW = re.compile(
@@ -165,7 +166,8 @@ def _add_training_probes(
             clipped = raw if summed else rule.clipped(raw)
             found.facts.update(rule.facts(summed))
         found.fetches["norms"] = [gradient_norm(raw), gradient_norm(clipped)]
-        found.rate = _rate(step, [gradients.parts(g)[0] for g in raw])
+        rate = _rate(step, [gradients.parts(g)[0] for g in raw])
+        found.rate = None if rate is None else without_waiting(rate)
 
 
 def _tail(prediction: Prediction, pairs: Any, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
