@@ -82,10 +82,6 @@ class StackedLoop(TunedLoop):
         rows = [leaves[at].shape[0] for at in self.feed.open]
         return self.choice.way if self._is_usual(np.array([rows]))[0] else PLAIN
 
-    def describe(self) -> str:
-        stacked = f"; up to {self.feed.size} batches are fetched at once"
-        return super().describe() + stacked * (self.feed.size > 1)
-
     def run(self, count: int, stop_at: int = NEVER) -> Outcome:
         taken, loss, more = 0, 0.0, True
         with scopes.eager():

@@ -11,7 +11,9 @@ import tpu_compat  # noqa: E402
 
 tpu_compat.install()
 
-from tpu_compat import devices, log, options  # noqa: E402
+import tensorflow.compat.v2 as tf  # noqa: E402
+
+from tpu_compat import devices, internals, log, options  # noqa: E402
 from tpu_compat.tf1 import era  # noqa: E402
 
 devices.reserve(8)
@@ -19,6 +21,16 @@ era.restore_python_names()
 # Collecting garbage would otherwise walk all of TensorFlow's objects, again and again.
 gc.freeze()
 gc.set_threshold(50_000, 20, 100)
+
+
+def without_autotuning(dataset):
+    """Deleting an iterator can wait up to a minute for TensorFlow's tuning thread to wake."""
+    quiet = tf.data.Options()
+    quiet.autotune.enabled = False
+    return internals.dataset_ops._OptionsDataset(dataset, quiet)
+
+
+internals.dataset_ops.DatasetV2._apply_debug_options = without_autotuning
 
 
 @pytest.fixture(autouse=True)

@@ -83,8 +83,6 @@ def tuned(function: Callable[..., Any], way: str) -> Any:
 
     def tuned_step(*arguments: Any) -> Any:
         specs = tf.nest.map_structure(tf.type_spec_from_value, arguments)
-        with tf.init_scope():
-            choice = Choice(function, specs, way)
-        return choice(*arguments)
+        return Choice(function, specs, way)(*arguments)
 
     return tf.function(tuned_step, autograph=False)

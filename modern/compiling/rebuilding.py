@@ -156,8 +156,10 @@ def copy_for_xla(step: Step, ops: Sequence[Op], given: dict[str, Tensor]) -> dic
 def _for_xla(op: Op, inputs: list[Tensor], step: Step) -> Sequence[Tensor]:
     if op.type == "MaxPoolGrad":
         return [_unpool(*inputs)]
-    if op.type == "RealDiv" and (op.inputs[1].op in step.constants or op.inputs[1].shape == []):
-        # XLA multiplies by the reciprocal, which puts floor(82 / 41) at 1 in single precision.
+    spread = op.type == "RealDiv" and inputs[1].shape != op.outputs[0].shape
+    if spread and op.inputs[1].op not in step.constants:
+        # XLA would multiply by the reciprocal, and in single precision floor(82 / 41) is then 1.
+        # TensorFlow does that too, but for a constant divisor only.
         wide = [tf.cast(value, tf.float64) for value in inputs]
         return [tf.cast(wide[0] / wide[1], tf.float32)]
     return copy_op(op, inputs).outputs

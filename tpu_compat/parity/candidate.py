@@ -14,7 +14,8 @@ Given = Mapping[str, Any]
 class Candidate(Protocol):
     """One phase of the modern side. It takes each step with the reference's batch and draws."""
 
-    # As the recorder's: variables, draws, hidden_draws, shuffles. Complete after the first step.
+    # As the recorder's: variables, draws, hidden_draws, shuffles. Also the way in which the last
+    # batch runs, and the path in words. Complete after the first step.
     facts: dict[str, Any]
     # Whether it is a TF1 graph, and so reports every output that the reference does.
     is_graph: bool
@@ -28,6 +29,9 @@ class Candidate(Protocol):
 
     def step(self, given: Sequence[Given]) -> list[dict[str, Any]]:
         """One step. Gradients that are given replace the candidate's own in the update."""
+
+    def step_without_xla(self, given: Sequence[Given]) -> list[dict[str, Any]]:
+        """The last step again, unseen by hooks."""
 
     def fingerprints(self, given: Given) -> list[np.ndarray]:
         """Of every float tensor in the forward pass. May change the variables."""

@@ -38,6 +38,9 @@ class GraphCandidate:
         self._inputs = anatomy.input_leaves(captured.features, captured.labels)
         with scopes.building(captured.graph):
             self._probes = self._find_probes(mode, prediction)
+        self._wanted = {
+            key: value for key, value in self._probes.fetches.items() if key != "layers"
+        }
         self._variables = probes.variables_of(captured.graph)
         self.facts = dict(
             self._probes.facts,
@@ -63,6 +66,7 @@ class GraphCandidate:
         found = []
         with scopes.eager():
             self.facts["way"] = run.way(self._batch)
+            self.facts["path"] = run.training and run.loop.describe()
             for batch in run.strategy.experimental_local_results(self._batch):
                 feeds = {t.name: value for t, value in zip(run.captured.inputs.tensors, batch)}
                 values = run.runtime.run(list(self._inputs.values()), {**feeds, **self._call.feeds})
@@ -71,12 +75,14 @@ class GraphCandidate:
 
     def step(self, given: Sequence[Given]) -> list[dict[str, Any]]:
         call = self._call
-        wanted = {key: value for key, value in self._probes.fetches.items() if key != "layers"}
-        results = self._step(wanted, given, call, self.facts["way"])
+        results = self._step(self._wanted, given, call, self.facts["way"])
         self._run.loop.settle()
         for hook in self._hooks:
             hook.after(call)
         return results
+
+    def step_without_xla(self, given: Sequence[Given]) -> list[dict[str, Any]]:
+        return self._step(self._wanted, given, Call(0, 1, feeds=self._call.feeds))
 
     def fingerprints(self, given: Given) -> list[np.ndarray]:
         order = walk.ancestors([self._run.captured.loss], {t.name for t in self._inputs.values()})

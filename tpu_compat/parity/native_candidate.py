@@ -54,6 +54,7 @@ class NativeCandidate:
     def next_inputs(self) -> list[dict[str, np.ndarray]]:
         self._batches = self._run.strategy.experimental_local_results(self._run.feed.next())
         self.facts["way"] = self._run.way(self._batches[0])
+        self.facts["path"] = self._run.rule and self._run.loop.describe()
         return [
             {
                 path: value.numpy()
@@ -63,11 +64,10 @@ class NativeCandidate:
         ]
 
     def step(self, given: Sequence[Given]) -> list[dict[str, Any]]:
-        found = self._traced[self.facts["way"]](
-            [self._arguments(batch, each) for batch, each in zip(self._batches, given)]
-        )
-        self._run.loop.settle()
-        return tf.nest.map_structure(lambda value: value._numpy(), found)
+        return self._step(given, self.facts["way"])
+
+    def step_without_xla(self, given: Sequence[Given]) -> list[dict[str, Any]]:
+        return self._step(given, PLAIN)
 
     def fingerprints(self, given: Given) -> list[np.ndarray]:
         @tf.function(autograph=False)
@@ -100,6 +100,13 @@ class NativeCandidate:
 
     def close(self) -> None:
         vars(self).pop("_traced", None)
+
+    def _step(self, given: Sequence[Given], way: str) -> list[dict[str, Any]]:
+        found = self._traced[way](
+            [self._arguments(batch, each) for batch, each in zip(self._batches, given)]
+        )
+        self._run.loop.settle()
+        return tf.nest.map_structure(lambda value: value._numpy(), found)
 
     def _arguments(self, batch: Any, given: Given) -> tuple[Any, Any, Any]:
         """The candidate's batch with the reference's values in it, the draws and the gradients."""

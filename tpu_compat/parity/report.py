@@ -52,6 +52,10 @@ class Report:
     steps: int = 0
     first_step: int = 0
     replicas: int = 1
+    # How the candidate's training step ran, as the log line of a training run says it.
+    path: str = ""
+    # The steps at which XLA's gradients were only near, and those of the plain step were judged.
+    gradients_without_xla: list[int] = dataclasses.field(default_factory=list)
     first_difference: Difference | None = None
     stages: dict[str, Stage] = dataclasses.field(
         default_factory=lambda: {name: Stage() for name in STAGES}

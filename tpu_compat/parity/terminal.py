@@ -26,6 +26,17 @@ def headline(report: Report) -> str:
     return f"{verdict}: {report.reference} against {report.candidate}, {steps}{cores}"
 
 
+def path_line(report: Report) -> str:
+    if not report.path.startswith("XLA"):
+        return ""
+    line = f"As in training, {report.path}"
+    if steps := len(report.gradients_without_xla):
+        line += (
+            f"; at {steps} of the steps its gradients were only near, and were judged without it"
+        )
+    return line
+
+
 def renderable(report: Report) -> Any:
     # Text, never markup: variable names are the user's.
     parts: list[Any] = [Text(headline(report), "bold green" if report.ok else "bold red")]
@@ -51,6 +62,8 @@ def renderable(report: Report) -> Any:
         parts.append(
             Text(f"Free-running drift after {len(report.drift)} steps: {report.drift[-1]:.2g}")
         )
+    if path := path_line(report):
+        parts.append(Text(path))
     renamed = [
         f"{p['reference']} = {p['candidate']}"
         for p in report.pairing

@@ -11,11 +11,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tpu_compat.modern.compiling.choice import PLAIN
 from tpu_compat.parity import causes, curves
 from tpu_compat.parity.candidate import Candidate, dense
 from tpu_compat.parity.ledger import Ledger
 from tpu_compat.parity.phase import Phase, Replicas
-from tpu_compat.parity.tolerance import Gap, measure, peak
+from tpu_compat.parity.tolerance import Gap, differ_by_kinks, measure, peak
+
+Pairs = dict[str, tuple[np.ndarray, np.ndarray]]
 
 
 class TrainingPhase(Phase):
@@ -144,24 +147,44 @@ class TrainingPhase(Phase):
             for t, o in self.variables.pairing.pairs.items()
             for again in ("", " (again)")
         }
-        pairs = {}
-        for theirs, ours in names.items():
-            if ours in step.reference[0]["gradients"] or theirs in step.candidate[0]["gradients"]:
-                like = self._before[ours.split(" ")[0]]
-                pairs[ours] = (
-                    _total(step.reference, ours, like),
-                    _total(step.candidate, theirs, like),
-                )
-        top = max((peak(ours) for ours, _ in pairs.values()), default=0.0)
+
+        def paired(candidate: Replicas) -> Pairs:
+            found = {}
+            for theirs, ours in names.items():
+                if ours in step.reference[0]["gradients"] or theirs in candidate[0]["gradients"]:
+                    like = self._before[ours.split(" ")[0]]
+                    found[ours] = (
+                        _total(step.reference, ours, like),
+                        _total(candidate, theirs, like),
+                    )
+            return found
+
+        pairs = paired(step.candidate)
+        gaps, by_xla = self._gaps(pairs), False
+        if self.candidate.facts["way"] != PLAIN and not all(gap.ok for gap in gaps.values()):
+            self.candidate.load(self.translate(self._before))
+            plain = self._gaps(paired(self.candidate.step_without_xla(step.given)))
+            by_xla = all(gap.ok for gap in plain.values())
+            if by_xla and differ_by_kinks(pairs.values()):
+                gaps = plain
+                self.ledger.report.gradients_without_xla.append(self.steps)
 
         def explain(name: str) -> str | None:
+            if by_xla:
+                return "XLA: without it the gradients agree. Train with jit=False"
             found = causes.of_gradients(pairs, name, self._sizes(step))
             clipping = self._clipping(step) if len(step.reference) > 1 else None
             return "; and ".join(filter(None, [found, clipping])) or None
 
-        for name, (expected, actual) in pairs.items():
-            gap = measure(expected, actual, stage_peak=top, coarsest=self._coarsest)
+        for name, gap in gaps.items():
             self.ledger.enter("gradients", name, gap, functools.partial(explain, name))
+
+    def _gaps(self, pairs: Pairs) -> dict[str, Gap]:
+        top = max((peak(ours) for ours, _ in pairs.values()), default=0.0)
+        return {
+            name: measure(*pair, stage_peak=top, coarsest=self._coarsest)
+            for name, pair in pairs.items()
+        }
 
     def _judge_variables_after(self, step: _Step) -> None:
         variables, ledger = self.variables, self.ledger
@@ -262,6 +285,7 @@ class TrainingPhase(Phase):
 
     def _note_progress(self, step: _Step, free_loss: float) -> None:
         report = self.ledger.report
+        report.path = self.candidate.facts["path"]
         report.steps, report.replicas = self.steps + 1, len(step.reference)
         for key, side in (("reference", step.reference), ("candidate", step.candidate)):
             report.losses[key].append(float(np.reshape(side[0]["loss"], ())))

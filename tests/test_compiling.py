@@ -1,0 +1,223 @@
+"""What jit="auto" gives to XLA, and that the numbers and errors stay TensorFlow's."""
+
+import re
+from unittest import mock
+
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+import tensorflow.compat.v2 as tf2
+import tf_keras
+from support import Spec, assert_same, estimator, regression, rows, train_on_both, variables
+
+import tpu_compat
+from tpu_compat.modern import memory
+from tpu_compat.modern.compiling import eligibility, rebuilding
+from tpu_compat.modern.compiling.choice import WHOLE, Choice
+
+RNG = np.random.RandomState(0)
+IMAGES, CLASSES = RNG.randn(40, 24, 24, 1).astype(np.float32), RNG.randint(0, 3, 40)
+
+
+def images(labels=CLASSES):
+    return lambda: tf.data.Dataset.from_tensor_slices((IMAGES, labels)).batch(16).repeat()
+
+
+def classifier(body):
+    def model_fn(features, labels, mode):
+        logits = tf.layers.dense(tf.layers.flatten(body(features, mode == "train")), 3)
+        if mode == "infer":
+            return Spec(mode, {"logits": logits})
+        loss = tf.losses.sparse_softmax_cross_entropy(labels, logits)
+        with tf.control_dependencies(tf.get_collection(tf.GraphKeys.UPDATE_OPS)):
+            update = tf.train.MomentumOptimizer(1e-3, 0.9).minimize(
+                loss, tf.train.get_global_step()
+            )
+        return Spec(mode, loss=loss, train_op=update)
+
+    return model_fn
+
+
+def small(x, training):
+    return tf.layers.dense(x[:, 0, :4, 0], 4, tf.tanh)
+
+
+def convolutional(x, training, activation=tf.tanh):
+    x = tf.layers.batch_normalization(
+        tf.layers.conv2d(x, 16, 3, 1, "same", use_bias=False), training=training
+    )
+    return tf.layers.dropout(tf.layers.max_pooling2d(activation(x), 2, 2), 0.2, training=training)
+
+
+def recurrent(x, training):
+    sequences = tf.ensure_shape(x[:8, :, :, 0], [8, 24, 24])
+    _, last = tf.nn.dynamic_rnn(
+        tf.nn.rnn_cell.GRUCell(4), tf.layers.dense(sequences, 4), dtype=tf.float32
+    )
+    return tf.gather(last, tf.range(tf.shape(x)[0]) % 8)
+
+
+def said(capsys, activity="train"):
+    [line] = re.findall(f"{activity} with jit=.*", capsys.readouterr().err)
+    return line
+
+
+@pytest.mark.parametrize(
+    "body, path",
+    [(small, "the whole loop"), (convolutional, r"\d+ of \d+ ops"), (recurrent, r"\d+ of \d+ ops")],
+)
+def test_each_path_trains_as_legacy_does_through_ragged_batches(body, path, capsys):
+    train_on_both(classifier(body), images(), steps=5, config=dict(save_checkpoints_steps=2))
+    assert re.search(f"jit=auto: XLA compiles {path}", said(capsys))
+
+
+@pytest.mark.parametrize("jit, path", [(False, "no XLA"), (True, "XLA compiles the whole step")])
+def test_the_choice_can_be_overridden(jit, path, tmp_path, capsys):
+    estimator(regression(), tmp_path / "modern", "modern", jit=jit).train(rows(), steps=4)
+    assert said(capsys) == f"train with jit={jit}: {path}"
+    estimator(regression(), tmp_path / "legacy", "legacy").train(rows(), steps=4)
+    assert_same(variables(tmp_path / "modern"), variables(tmp_path / "legacy"))
+
+
+def test_a_resumed_run_ends_at_the_same_bits(tmp_path):
+    model_fn = regression(lambda x, _: tf.layers.dense(tf.layers.dense(x, 8, tf.tanh), 1)[:, 0])
+    estimator(model_fn, tmp_path / "straight", "modern").train(rows(8), max_steps=300)
+    for last in (1, 300):
+        estimator(model_fn, tmp_path / "resumed", "modern").train(rows(8), max_steps=last)
+    assert_same(variables(tmp_path / "resumed"), variables(tmp_path / "straight"), 0, 0)
+
+
+@pytest.mark.parametrize("body", [small, convolutional])
+def test_a_label_out_of_range_is_still_an_error(body, tmp_path):
+    labels = np.where(np.arange(40) == 20, 7, CLASSES)
+    with pytest.raises(
+        tf.errors.InvalidArgumentError, match=r"(?s)\[0, 3\).*7.*test_compiling.py:\d+"
+    ):
+        estimator(classifier(body), tmp_path, "modern").train(images(labels), steps=3)
+    assert variables(tmp_path)["global_step"] == 0
+
+
+@pytest.mark.parametrize("divisor", [lambda: 41.0, lambda: tf.get_variable("d", initializer=41.0)])
+def test_a_quotient_is_rounded_down_as_on_legacy(divisor, capsys):
+    def train_op(loss):
+        step, stairs = (
+            tf.train.get_global_step(),
+            tf.get_variable("stairs", initializer=tf.zeros([50])),
+        )
+        multiples = tf.cast(41 * (step + np.arange(50)), tf.float32)
+        return tf.group(stairs.assign_add(tf.floor(multiples / divisor())), step.assign_add(1))
+
+    train_on_both(regression(train_op=train_op))
+    assert "the whole loop" in said(capsys)
+
+
+@pytest.mark.parametrize("body", [small, convolutional])
+def test_what_xla_refuses_runs_plain(body, capsys):
+    with mock.patch.object(rebuilding, "lowers", return_value=False):
+        train_on_both(classifier(body), images(), steps=2)
+    assert said(capsys).endswith("no XLA")
+
+
+def test_xla_is_not_given_a_shape_that_depends_on_the_data():
+    def reshaped(x, sizes):
+        return tf.reduce_sum(tf.reshape(x, sizes))
+
+    specs = tf.TensorSpec([6]), tf.TensorSpec([2], tf.int32)
+    assert not rebuilding.lowers(
+        tf.function(reshaped, jit_compile=True).get_concrete_function(*specs)
+    )
+
+
+def test_ops_that_xla_may_take_give_tensorflows_results():
+    """Also at ties and zeros, and through each optimizer's two updates."""
+    one = "abs ceil cos erf exp floor negative sigmoid sign sin softplus square tanh".split()
+    activations = "elu leaky_relu log_softmax relu relu6 softmax l2_loss".split()
+    positive = "log log1p reciprocal rsqrt sqrt".split()
+    two = "divide_no_nan maximum minimum squared_difference".split()
+    rules = [
+        tf.train.AdadeltaOptimizer(),
+        tf.train.AdagradOptimizer(0.1),
+        tf.train.AdamOptimizer(0.1),
+        tf.train.GradientDescentOptimizer(0.1),
+        tf.train.MomentumOptimizer(0.1, 0.9, use_nesterov=True),
+        tf.train.RMSPropOptimizer(0.1, momentum=0.5),
+        tf_keras.optimizers.legacy.Adagrad(0.1),
+        tf_keras.optimizers.legacy.SGD(0.1, 0.9, True),
+    ]
+    x = tf.constant(RNG.randint(-3, 4, (2, 4, 4, 2)) * 2.0, tf.float32)
+    made = []
+
+    def step(x):
+        with tf.GradientTape(persistent=True) as tape:
+            tape.watch(x)
+            found = [getattr(tf.math, name)(x) for name in one] + [
+                getattr(tf.nn, n)(x) for n in activations
+            ]
+            found += [getattr(tf.math, name)(x * x + 1) for name in positive]
+            found += [getattr(tf.math, name)(x, tf.transpose(x, [0, 2, 1, 3])) for name in two]
+            found += [tf.nn.max_pool2d(x, 2, 2, "SAME"), tf.reduce_max(x, 1), x**3, x / 7]
+        slopes = [
+            tape.gradient(y, x, tf.random.stateless_uniform(y.shape, [1, 2]), "zero") for y in found
+        ]
+        for rule, weight in zip(rules, weights):
+            rule.apply_gradients([(x, weight)])
+        return [*found, *slopes, tf.argmax(x, 1), *map(tf.identity, weights)]
+
+    def noting(next_creator, **keywords):
+        made.append(next_creator(**keywords))
+        return made[-1]
+
+    with tf.variable_creator_scope(noting):
+        weights = [tf2.Variable(x) for _ in rules]
+        choice = Choice(step, [tf.TensorSpec(x.shape)], WHOLE)
+    compiled = {op.type for region in choice.regions for op in region.ops}
+    assert {op for op in eligibility.OPS if op.startswith("ResourceApply")} | {
+        "MaxPoolGrad"
+    } <= compiled
+    starts, results = [variable.numpy() for variable in made], []
+    for function in (tf.function(lambda x: choice(x)), choice.traced):
+        for variable, start in zip(made, starts):
+            variable.assign(start)
+        results.append(dict(enumerate([function(x), function(x)][1])))
+    assert_same(*results, 1e-4, 1e-4)
+
+
+def convolutional_task(activation):
+    model_fn = classifier(lambda x, training: convolutional(x, training, activation))
+    return tpu_compat.Task.from_model_fn(model_fn, images(), batch_size=16)
+
+
+def test_parity_takes_the_compiled_path_and_catches_a_fault_in_it():
+    unpool = rebuilding._unpool
+    with mock.patch.object(rebuilding, "_unpool", lambda *given: 1.1 * unpool(*given)):
+        report = tpu_compat.compare(convolutional_task(tf.tanh), steps=1)
+    first = report.first_difference
+    assert (first.step, first.stage) == (0, "gradients") and "jit=False" in first.cause
+    assert "As in training, XLA compiles" in report.summary()
+
+
+def test_a_relu_that_falls_the_other_way_is_no_alarm():
+    for_xla = rebuilding._for_xla
+
+    def one_unit_flipped(op, inputs, step):
+        if op.type == "ReluGrad":
+            slopes = tf.abs(inputs[0]) * tf.cast(inputs[1] > 0, tf.float32)
+            inputs = [
+                tf.where(tf.equal(slopes, tf.reduce_max(slopes[0, 0, 0])), 0 * slopes, inputs[0]),
+                inputs[1],
+            ]
+        return for_xla(op, inputs, step)
+
+    with mock.patch.object(rebuilding, "_for_xla", one_unit_flipped):
+        report = tpu_compat.assert_parity(convolutional_task(tf.nn.relu), steps=1)
+    assert report.gradients_without_xla == [0] and "judged without it" in report.summary()
+
+
+def test_freed_memory_is_kept_only_during_the_call_and_never_against_the_users_setting(tmp_path):
+    with mock.patch.object(memory, "_set") as changed, mock.patch.object(memory, "_is_glibc", True):
+        with mock.patch.dict("os.environ", MALLOC_ARENA_MAX="2"):
+            memory.keep_freed()
+        assert not changed.called
+        with mock.patch.object(memory, "_is_ours_to_tune", return_value=True):
+            estimator(classifier(convolutional), tmp_path, "modern").train(images(), steps=1)
+    assert [call.args[0] for call in changed.call_args_list] == [memory._KEEPING, memory._USUAL]
