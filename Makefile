@@ -8,7 +8,7 @@ export TF_CPP_MIN_LOG_LEVEL ?= 3
 PYTEST = scripts/offline $(BIN)/python -m pytest -n 2 --dist loadfile
 PYTHON37 := $(firstword $(wildcard $(HOME)/.pyenv/versions/3.7*/bin/python) $(shell command -v python3.7))
 
-.PHONY: demo test test-2.20 test-thorough test-tpu-check test-tpu lint
+.PHONY: bench demo test test-2.20 test-thorough test-tpu-check test-tpu lint
 
 demo: $(VENV)/.installed
 	@set -e; scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; \
@@ -39,6 +39,10 @@ test-tpu:
 	TPU_COMPAT_HAS_TPU=1 TPU_NAME=local NEXT_PLUGGABLE_DEVICE_USE_C_API=true \
 	    TF_PLUGGABLE_DEVICE_LIBRARY_PATH=$$(echo .venv-tpu/lib/*/site-packages/libtpu/libtpu.so) \
 	    .venv-tpu/bin/python -m pytest -m tpu tests/test_replicas.py
+
+# BENCH="--workloads mlp --rounds 1" takes a part.
+bench: $(VENV)/.test-tools
+	scripts/offline $(BIN)/python benchmarks/speed/run.py $(BENCH)
 
 # mypy cannot follow package_dir, so it is shown the package as it is installed.
 lint: $(VENV)/.test-tools
