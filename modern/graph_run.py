@@ -24,7 +24,7 @@ from tpu_compat.modern.loop import Loop
 from tpu_compat.modern.randomness import hidden_streams
 from tpu_compat.modern.runtime import GraphRuntime
 from tpu_compat.modern.session import GraphSession
-from tpu_compat.modern.tuned_loop import make_loop
+from tpu_compat.modern.stacked_loop import make_loop
 
 _V1_CONTROL_FLOW = ("Switch", "Enter", "RefSwitch", "RefEnter")
 

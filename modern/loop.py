@@ -61,8 +61,7 @@ class Loop:
         return PLAIN
 
     def describe(self) -> str:
-        whole = self.jit is True or strategies.is_tpu(self.strategy)
-        return "XLA compiles the whole step" if whole else "no XLA"
+        return describe_untuned(self.strategy, self.jit)
 
     def prepare(self) -> None:
         """Before each call."""
@@ -124,6 +123,10 @@ class Loop:
             strategies.keep_first_replica(self.strategy, self.program.diverging)
 
         return tf.function(keep_first_replica, autograph=False)
+
+
+def describe_untuned(strategy: Any, jit: bool | str) -> str:
+    return "XLA compiles the whole step" if jit is True or strategies.is_tpu(strategy) else "no XLA"
 
 
 def repeat(

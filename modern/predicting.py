@@ -11,6 +11,7 @@ import tensorflow as tf
 from tpu_compat import log, scopes
 from tpu_compat.modern import memory, randomness, stacking, strategies
 from tpu_compat.modern.compiling.choice import PARTS, PLAIN, Choice
+from tpu_compat.modern.loop import describe_untuned
 
 
 def way_for(strategy: Any, jit: bool | str, spec: Any) -> str:
@@ -25,11 +26,13 @@ class Predictor:
     def __init__(
         self, function: Callable[[Any], Any], spec: Any, strategy: Any, jit: bool | str
     ) -> None:
-        self._function, self._spec, self._jit = function, spec, jit
+        self._function, self._spec = function, spec
         self._way = way_for(strategy, jit, spec)
         self._usual_shapes: list[Any] | None = None
         self._usual: Any = None
         self._compiled = False
+        if self._way == PLAIN:
+            log.once(f"predict with jit={jit}: {describe_untuned(strategy, jit)}")
 
     def over(self, batches: Iterator[Any]) -> Iterator[Any]:
         """The results as NumPy values. Each batch is read only when its result is asked for."""

@@ -123,6 +123,7 @@ class Stacks:
         self._fetch: Callable[[], Any] | None = None
         self._stack: Stack | None = None
         self._fetched = 0
+        self._one_by_one = size == 1
 
     def current(self) -> Stack:
         """The stack with the next batch in it. Raises OutOfRangeError at the end of input."""
@@ -151,13 +152,13 @@ class Stacks:
         try:
             return self._fetch()
         except tf.errors.OpError as error:
-            if isinstance(error, tf.errors.OutOfRangeError) or self.size == 1:
+            if isinstance(error, tf.errors.OutOfRangeError) or self._one_by_one:
                 raise
         # The good batches before the bad one went down with it, and training may end before it.
         log.logger.warning(
             "the input has a bad batch ahead; reading it again, one batch at a time."
         )
-        self._fetch = self._open(1)
+        self._fetch, self._one_by_one = self._open(1), True
         return self._fetch()
 
     def _open(self, size: int) -> Callable[[], Any]:

@@ -17,7 +17,7 @@ from tpu_compat.modern import predicting, stacking, strategies
 from tpu_compat.modern.controller import Call
 from tpu_compat.modern.feeding import DatasetFeed, Feed
 from tpu_compat.modern.loop import Loop, Program
-from tpu_compat.modern.tuned_loop import make_loop
+from tpu_compat.modern.stacked_loop import make_loop
 from tpu_compat.modern.v1_rule import V1Rule
 from tpu_compat.task import native
 from tpu_compat.task.definition import Task
@@ -78,10 +78,10 @@ class TaskRun:
 
     @functools.cached_property
     def loop(self) -> Loop:
-        if self.metrics:
+        if metrics := self.metrics:
             program = Program(
-                "evaluate", self.evaluation_step, lambda sent, _: self.metrics.update(sent)
-            )  # type: ignore[union-attr]
+                "evaluate", self.evaluation_step, lambda sent, _: metrics.update(sent)
+            )
         else:
             step = strategies.copies(self.step_counter)[0]
             program = Program(

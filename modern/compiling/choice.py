@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -43,6 +44,11 @@ class Choice:
                 break
         if self.regions:
             self.way = PARTS
+
+    @functools.cached_property
+    def has_fixed_shapes(self) -> bool:
+        specs = tf.nest.flatten(self.traced.structured_input_signature)
+        return all(spec.shape.is_fully_defined() for spec in specs)
 
     def consider_whole_loop(self, trace_loop: Callable[[], Any]) -> None:
         """For a small step, the calls of its ops cost more than the ops, so all of it is compiled."""

@@ -178,7 +178,7 @@ def _unpool(image: Tensor, pooled: Tensor, gradient: Tensor) -> Tensor:
     return tf.reshape(found, image.shape)
 
 
-def _known_shapes(op: Op) -> list[Tensor]:
+def _known_shapes(op: Op) -> Sequence[Tensor]:
     read = {"Size": tf.TensorShape.num_elements, "Rank": len}.get(op.type, tf.TensorShape.as_list)
     return [tf.constant(read(t.shape), out.dtype) for t, out in zip(op.inputs, op.outputs)]
 

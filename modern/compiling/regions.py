@@ -67,15 +67,16 @@ class Step:
 
     def all_regions(self) -> list[list[Op]]:
         """Every eligible op, in as few regions as the other ops allow."""
-        chosen = self.eligible
         # Odd stages are XLA's and even ones TensorFlow's. No edge points to an earlier stage.
         stages: dict[Op, int] = {}
         from_variables: set[Op] = set()
         for op, before in self.needs.items():
             stage = max((stages[other] for other in before), default=0)
-            stages[op] = stage + (stage % 2 != (op in chosen))
+            stages[op] = stage + (stage % 2 != (op in self.eligible))
             values = (tensor.op for tensor in op.inputs if tensor.dtype != tf.resource)
-            if op in chosen and all(v in from_variables or v in self.constants for v in values):
+            if op in self.eligible and all(
+                v in from_variables or v in self.constants for v in values
+            ):
                 from_variables.add(op)
         # Such as `beta * moment`. Computed early, it would be stored until the gradient arrives.
         latest: dict[Op, int] = {}
@@ -86,7 +87,7 @@ class Step:
                 latest[other] = min(stages[op], latest.get(other, stages[op]))
         regions = collections.defaultdict(list)
         for op in self.needs:
-            if op in chosen:
+            if op in self.eligible:
                 regions[stages[op]].append(op)
         return [regions[stage] for stage in sorted(regions)]
 

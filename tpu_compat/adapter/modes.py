@@ -15,9 +15,9 @@ from tpu_compat import internals, scopes
 from tpu_compat.errors import ConversionError
 from tpu_compat.estimator import building, capture
 from tpu_compat.estimator.front import TPUEstimator
+from tpu_compat.estimator.tpu_use import on_cpu
 from tpu_compat.graph import anatomy, gradients, walk
 from tpu_compat.graph.anatomy import Lineage
-from tpu_compat.parity.conditions import on_cpu
 from tpu_compat.task.definition import Task
 from tpu_compat.task.estimators import as_input_fn, as_model_fn
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from tpu_compat.cli import script
 from tpu_compat.errors import ConversionError, InputFileError
+from tpu_compat.estimator.tpu_use import on_cpu
 
 _BATCHES = 2
 
@@ -61,7 +62,7 @@ def _verify(model: Any, request: Any, checkpoint: str | None) -> float:
     from tpu_compat import scopes
     from tpu_compat.checkpoints import keras_weights
     from tpu_compat.options import Options
-    from tpu_compat.parity import conditions, recorder, sides, tolerance
+    from tpu_compat.parity import recorder, sides, tolerance
 
     gaps: dict[tuple[str, int], Any] = {}
 
@@ -78,7 +79,7 @@ def _verify(model: Any, request: Any, checkpoint: str | None) -> float:
 
     names = tuple(model.runner.bundle.slices["predict"].outputs.items())
     plan = recorder.Plan("infer", _BATCHES, checkpoint, tensors=names)
-    with conditions.on_cpu(request.estimator):
+    with on_cpu(request.estimator):
         sides.record_on_legacy(request.estimator, request.input_fn, plan, Options(), take)
     if not gaps:
         raise ConversionError(

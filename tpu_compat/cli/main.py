@@ -90,7 +90,9 @@ def _parser() -> argparse.ArgumentParser:
             "--replicas", type=_positive, metavar="N", help="run TPU code on N local devices"
         )
         sub.add_argument(
-            "--jit", choices=["auto", "on", "off"], help="compile modern's step with XLA"
+            "--jit",
+            choices=["auto", "on", "off"],
+            help="what XLA compiles on modern; auto: what gains",
         )
     return parser
 

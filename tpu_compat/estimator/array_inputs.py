@@ -22,7 +22,7 @@ def is_arrays(result: Any) -> bool:
     return (
         source.type in ("TensorDataset", "TensorSliceDataset")
         and all(tensor.op.type == "Const" for tensor in (*source.inputs, *batching))
-        and (not batching or _value(batching[0]) > 0)
+        and (not batching or int(_value(batching[0])) > 0)
     )
 
 

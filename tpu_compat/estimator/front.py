@@ -26,7 +26,8 @@ class Estimator(internals.estimator.Estimator):  # type: ignore[name-defined]
       backend: "legacy" or "modern". Default: the flag, then $TPU_COMPAT_BACKEND, then "modern".
       replicas: the number of local devices that stand in for TPU cores.
       strategy: a tf.distribute strategy of your own, for the modern backend.
-      jit: whether modern compiles the step with XLA: True, False or "auto".
+      jit: what modern compiles with XLA: the whole step (True), nothing (False), or by default
+        ("auto") what gains by it.
     """
 
     def __init__(

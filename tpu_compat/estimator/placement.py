@@ -10,9 +10,9 @@ import tensorflow as tf
 from tpu_compat import internals, log
 from tpu_compat.errors import UnsupportedError
 from tpu_compat.estimator import cores
+from tpu_compat.estimator.tpu_use import runs_on_tpu
 from tpu_compat.modern import cluster, strategies, tpu
 from tpu_compat.options import Options
-from tpu_compat.parity.conditions import runs_on_tpu
 
 
 def strategy_for(estimator: Any, mode: str, options: Options) -> Any:

@@ -26,7 +26,7 @@ class Comparison:
         mapping: Any = None,
         same_graph: bool = False,
     ) -> None:
-        """`same_graph`: both sides build one model_fn, on one replica and without XLA."""
+        """`same_graph`: both sides build one model_fn, on one replica and without jit=True."""
         self._make_candidate = make_candidate
         self._mapping = mapping
         self._same_streams = same_graph

@@ -13,6 +13,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from tpu_compat import internals, scopes
+from tpu_compat.estimator.tpu_use import on_cpu
 from tpu_compat.graph import walk
 from tpu_compat.parity import probes
 
@@ -86,25 +87,6 @@ def without_side_effects(spec: Any) -> Any:
     if getattr(spec, "host_call", None) is not None:
         changes["host_call"] = None
     return spec._replace(**changes)
-
-
-def runs_on_tpu(estimator: Any, mode: str) -> bool:
-    context = getattr(estimator, "_ctx", None)
-    return bool(context and context._use_tpu and (mode != "eval" or context._eval_on_tpu))
-
-
-@contextlib.contextmanager
-def on_cpu(estimator: Any) -> Iterator[None]:
-    """Have a TPUEstimator build as with use_tpu=False, and with a batch size for every mode."""
-    with contextlib.ExitStack() as stack:
-        context = getattr(estimator, "_ctx", None)
-        if context is not None:
-            names = [f"_{mode}_batch_size" for mode in ("train", "eval", "predict")]
-            size = next(filter(None, (getattr(context, name) for name in names)), None)
-            for name in names:
-                stack.enter_context(scopes.replaced(context, name, getattr(context, name) or size))
-            stack.enter_context(scopes.replaced(context, "_use_tpu", False))
-        yield
 
 
 def predict_graph(estimator: Any, input_fn: Any) -> probes.Prediction | None:

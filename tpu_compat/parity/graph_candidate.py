@@ -42,7 +42,7 @@ class GraphCandidate:
             key: value for key, value in self._probes.fetches.items() if key != "layers"
         }
         self._variables = probes.variables_of(captured.graph)
-        self.facts = dict(
+        self.facts: dict[str, Any] = dict(
             self._probes.facts,
             variables=probes.describe_variables(captured.graph),
             shuffles=len(shuffles),

@@ -15,6 +15,7 @@ import sys
 from typing import Any
 
 from tpu_compat.cli.interception import first_request
+from tpu_compat.estimator.tpu_use import runs_on_tpu
 
 
 def main() -> None:
@@ -37,7 +38,7 @@ def main() -> None:
         sys.exit(
             f"{sys.executable} needs a TensorFlow from 1.15 to 2.15, with tf.estimator: {error}"
         )
-    from tpu_compat.parity import conditions, recorder, recording
+    from tpu_compat.parity import recorder, recording
 
     def run_script() -> None:
         sys.path[0] = (
@@ -51,7 +52,7 @@ def main() -> None:
     def record(request: tuple[str, dict[str, Any]]) -> None:
         mode, given = request
         estimator = given["self"]
-        if conditions.runs_on_tpu(estimator, mode):
+        if runs_on_tpu(estimator, mode):
             sys.exit("A recording is made on the CPU. Run the script with use_tpu=False.")
         checkpoint = (
             arguments.checkpoint or given.get("checkpoint_path") or estimator.latest_checkpoint()

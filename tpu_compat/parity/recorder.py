@@ -26,6 +26,7 @@ import tensorflow.compat.v1 as tf
 
 from tpu_compat import internals, scopes
 from tpu_compat.errors import ComparisonError
+from tpu_compat.estimator.tpu_use import runs_on_tpu
 from tpu_compat.graph import anatomy, walk
 from tpu_compat.graph.gradients import noting_gradients
 from tpu_compat.graph.ordering import order_accesses
@@ -134,7 +135,7 @@ class _Reference(tf.train.SessionRunHook):
     @contextlib.contextmanager
     def _probing(self) -> Iterator[None]:
         """See the model_fn's call: on a TPU, inside the replicated code."""
-        on_tpu = conditions.runs_on_tpu(self.estimator, self._mode)
+        on_tpu = runs_on_tpu(self.estimator, self._mode)
         owner = internals.tpu_estimator._ModelFnWrapper if on_tpu else type(self.estimator)
         call_model_fn = owner._call_model_fn
         pending = [True]

@@ -14,10 +14,10 @@ from tpu_compat import scopes
 from tpu_compat.errors import InputFileError
 from tpu_compat.estimator import placement
 from tpu_compat.estimator.capture import capture
+from tpu_compat.estimator.tpu_use import runs_on_tpu
 from tpu_compat.graph import blame
 from tpu_compat.modern.graph_run import GraphRun
 from tpu_compat.options import Options
-from tpu_compat.parity.conditions import runs_on_tpu
 from tpu_compat.tpu_check import compiler, tracing
 from tpu_compat.tpu_check.topologies import Topology
 
