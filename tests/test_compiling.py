@@ -64,11 +64,11 @@ def said(capsys, activity="train"):
 
 @pytest.mark.parametrize(
     "body, path",
-    [(small, "the whole loop"), (convolutional, r"\d+ of \d+ ops"), (recurrent, r"\d+ of \d+ ops")],
+    [(small, "the whole loop"), (convolutional, r"\d+ of \d+ ops"), (recurrent, "no XLA")],
 )
 def test_each_path_trains_as_legacy_does_through_ragged_batches(body, path, capsys):
     train_on_both(classifier(body), images(), steps=5, config=dict(save_checkpoints_steps=2))
-    assert re.search(f"jit=auto: XLA compiles {path}", said(capsys))
+    assert re.search(f"jit=auto: (XLA compiles )?{path}", said(capsys))
 
 
 @pytest.mark.parametrize("jit, path", [(False, "no XLA"), (True, "XLA compiles the whole step")])

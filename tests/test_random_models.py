@@ -7,6 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import regression, rows, train_on_both
 
+import tpu_compat
+
+THOROUGH = bool(os.environ.get("TPU_COMPAT_THOROUGH"))
 LAYERS = {
     "dense": lambda x: tf.layers.dense(x, 4, tf.tanh),
     "norm": lambda x: tf.layers.batch_normalization(x, momentum=0.8, training=True),
@@ -33,7 +36,7 @@ CLIPPING = [lambda found: found, lambda found: tf.clip_by_global_norm(found, 0.5
 
 
 @settings(
-    max_examples=60 if os.environ.get("TPU_COMPAT_THOROUGH") else 8,
+    max_examples=60 if THOROUGH else 8,
     derandomize=True,
     deadline=None,
     database=None,
@@ -60,4 +63,9 @@ def test_backends_are_equal(layers, optimizer, schedule, clip, steps, loop_lengt
             )
 
     config = dict(save_checkpoints_steps=loop_length)  # a call ends at each save
-    train_on_both(regression(forward, train_op), rows(45, repeat=repeat), steps, config)
+    model_fn, input_fn = regression(forward, train_op), rows(45, repeat=repeat)
+    train_on_both(model_fn, input_fn, steps, config, jit=False)
+    if THOROUGH:  # XLA's round-off grows in a free run, so its steps are judged one by one
+        tpu_compat.assert_parity(
+            tpu_compat.Task.from_model_fn(model_fn, input_fn, batch_size=8), steps=3
+        )

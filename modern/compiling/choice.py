@@ -8,7 +8,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from tpu_compat.graph import gradients
 from tpu_compat.graph.walk import Tensor
 from tpu_compat.modern.compiling import eligibility, rebuilding
 from tpu_compat.modern.compiling.regions import Step
@@ -27,21 +26,16 @@ class Choice:
     """
 
     def __init__(self, function: Callable[..., Any], specs: Sequence[Any], way: str) -> None:
-        with gradients.compilable_loops():
-            self.traced = tf.function(function, autograph=False).get_concrete_function(*specs)
+        self.traced = tf.function(function, autograph=False).get_concrete_function(*specs)
         self.regions: list[rebuilding.Region] = []
         self.whole_loop: Any = None
         self.way = PLAIN
         if way == PLAIN:
             return
-        # Where XLA refuses a loop, it may still take the ops around it.
-        for with_loops in (True, False):
-            self.step = Step(self.traced, with_loops)
-            groups = self.step.all_regions() if way == WHOLE else self.step.regions_that_gain()
-            regions = [rebuilding.Region(self.step, ops) for ops in groups]
-            self.regions = [region for region in regions if region.function]
-            if len(self.regions) == len(regions) or not self.step.has_loops:
-                break
+        self.step = Step(self.traced)
+        groups = self.step.all_regions() if way == WHOLE else self.step.regions_that_gain()
+        regions = (rebuilding.Region(self.step, ops) for ops in groups)
+        self.regions = [region for region in regions if region.function]
         if self.regions:
             self.way = PARTS
 
@@ -77,7 +71,6 @@ class Choice:
         step = self.step
         return (
             len(step.eligible) == len(step.needs)
-            and not step.has_loops
             and step.count() <= _MOST_OPS_IN_A_LOOP
             # Inside a loop, XLA runs them many times slower.
             and not any(op.type in eligibility.CONVOLUTIONS for op in step.needs)

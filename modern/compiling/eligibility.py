@@ -111,7 +111,7 @@ def _is_the_usual_kind(op: Op) -> bool:
 
 
 def _is_plain_convolution(op: Op) -> bool:
-    """XLA is slow at groups and dilations, and a stride's gradient is a dilation."""
+    """Only the kind that was measured to gain. A text CNN's wide kernels ran 70 times slower."""
     image, kernel = {
         "Conv2D": (op.inputs[0], op.inputs[1]),
         "Conv2DBackpropFilter": (op.inputs[0], op.outputs[0]),
@@ -122,6 +122,7 @@ def _is_plain_convolution(op: Op) -> bool:
         and {*op.get_attr("strides"), *op.get_attr("dilations")} == {1}
         and has_shape(image)
         and has_shape(kernel)
+        and max(kernel.shape.as_list()[:2]) <= 3
         and image.shape.as_list()[3] == kernel.shape.as_list()[2]
     )
 

@@ -13,7 +13,7 @@ from tpu_compat import internals, scopes
 from tpu_compat.estimator import building
 from tpu_compat.graph import walk
 from tpu_compat.graph.captured import CapturedGraph, Inputs
-from tpu_compat.graph.gradients import compilable_loops, noting_gradients
+from tpu_compat.graph.gradients import noting_gradients
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +91,7 @@ def _capture_whole(estimator: Any, input_fn: Any, mode: str, input_context: Any)
     inputs, features, labels = build_input(estimator, input_fn, mode, input_context)
     # The model_fn may take entries out of its dicts.
     seen_features, seen_labels = tf.nest.map_structure(lambda leaf: leaf, (features, labels))
-    with noting_gradients() as calls, compilable_loops():
+    with noting_gradients() as calls:
         spec = estimator._call_model_fn(features, labels, mode, estimator.config)
     captured = CapturedGraph(
         tf.get_default_graph(),
