@@ -17,7 +17,7 @@ from tpu_compat.graph.blame import blaming, origin
 from tpu_compat.graph.captured import CapturedGraph
 from tpu_compat.graph.walk import Tensor
 from tpu_compat.modern import feeding, predicting, stacking, strategies
-from tpu_compat.modern.compiling.choice import PLAIN, tuned
+from tpu_compat.modern.compiling.choice import PLAIN
 from tpu_compat.modern.controller import Call
 from tpu_compat.modern.graph_step import GraphStep
 from tpu_compat.modern.loop import Loop
@@ -240,7 +240,7 @@ class GraphRun:
             return self.loop.take_step(step, batch, index, per_replica)
 
         if way != PLAIN:
-            return tuned(single_step, way)
+            return self.loop.probe(single_step, way)
         if arguments[0] and not fed and self.strategy.num_replicas_in_sync == 1:
             # One trace for batches of every size.
             function = tf.function(single_step, autograph=False)

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tpu_compat import log, scopes
 from tpu_compat.graph.walk import Tensor
 from tpu_compat.modern import strategies
-from tpu_compat.modern.compiling.choice import PLAIN
+from tpu_compat.modern.compiling.choice import PLAIN, Choice
 from tpu_compat.modern.feeding import Feed
 
 NEVER = 2**62
@@ -47,6 +47,7 @@ class Loop:
         self.feed = feed
         self.jit = jit
         self._announced = False
+        self._probed_types: set[str] = set()
 
     def run(self, count: int, stop_at: int = NEVER) -> Outcome:
         """Take up to `count` steps. At the end of input, raises OutOfRangeError between steps."""
@@ -59,6 +60,20 @@ class Loop:
     def way(self, batch: Any) -> str:
         """How much of the step on `batch` jit="auto" gives to XLA."""
         return PLAIN
+
+    def probe(self, step: Callable[..., Any], way: str) -> Any:
+        """`step`, which has more outputs than the loop's, as a tf.function compiled in `way`."""
+
+        def probed_step(*arguments: Any) -> Any:
+            choice = Choice(step, tf.nest.map_structure(tf.type_spec_from_value, arguments), way)
+            self._probed_types |= choice.compiled_types
+            return choice(*arguments)
+
+        return tf.function(probed_step, autograph=False)
+
+    def unprobed_types(self) -> set[str]:
+        """The ops that XLA compiles in the loop, and has in no probe."""
+        return set()
 
     def describe(self) -> str:
         return describe_untuned(self.strategy, self.jit)

@@ -13,7 +13,7 @@ from tpu_compat import scopes
 from tpu_compat.graph.walk import Tensor
 from tpu_compat.modern import randomness, stacking, strategies
 from tpu_compat.modern.compiling import eligibility, rebuilding
-from tpu_compat.modern.compiling.choice import PARTS, PLAIN, WHOLE, Choice
+from tpu_compat.modern.compiling.choice import PARTS, PLAIN, Choice
 from tpu_compat.modern.feeding import Feed
 from tpu_compat.modern.loop import NEVER, Loop, Outcome, Program, repeat
 from tpu_compat.modern.tuned_loop import INDEX, TunedLoop
@@ -41,7 +41,7 @@ class StackedLoop(TunedLoop):
         if self.feed.open and randomness.has_seeded_kernel(choice.traced.graph):
             return self._general
         if self.jit == "auto":
-            choice.consider_whole_loop(lambda: self._loop_for(choice))
+            choice.consider_whole_loop(lambda: self._loop_for(choice, whole=True))
         return choice
 
     def way(self, batch: Any) -> str:
@@ -89,13 +89,13 @@ class StackedLoop(TunedLoop):
 
     @functools.cached_property
     def _usual_loop(self) -> Any:
-        return self.choice.whole_loop or self._loop_for(self.choice)
+        return self.choice.whole_loop or self._loop_for(self.choice, whole=False)
 
-    def _loop_for(self, choice: Choice) -> Any:
+    def _loop_for(self, choice: Choice, whole: bool) -> Any:
         def stacked_steps(bounds: Tensor, *stacked: Tensor) -> Tensor:
             def step(at: Tensor, index: Tensor) -> tuple[Tensor, Tensor | None]:
                 batch = [_batch_at(tensor, at) for tensor in stacked]
-                if choice.way != WHOLE:
+                if not whole:
                     return choice(tf.nest.pack_sequence_as(self.feed.spec, batch), index), None
                 loss, tensors = rebuilding.whole(choice.step, [*batch, index])
                 return loss, _first_bad_label(self._checked(choice), tensors)
@@ -104,7 +104,7 @@ class StackedLoop(TunedLoop):
 
         leaves = tf.nest.flatten(choice.traced.structured_input_signature[0][0])
         specs = [tf.TensorSpec([self.feed.size, *leaf.shape], leaf.dtype) for leaf in leaves]
-        function = tf.function(stacked_steps, autograph=False, jit_compile=choice.way == WHOLE)
+        function = tf.function(stacked_steps, autograph=False, jit_compile=whole)
         return function.get_concrete_function(tf.TensorSpec([4], tf.int64), *specs)
 
     @functools.cached_property

@@ -32,6 +32,9 @@ class TunedLoop(Loop):
     def way(self, batch: Any) -> str:
         return self.choice.way
 
+    def unprobed_types(self) -> set[str]:
+        return self.choice.compiled_types - self._probed_types
+
     def describe(self) -> str:
         return super().describe() if self.jit != "auto" else self.choice.describe()
 

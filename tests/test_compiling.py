@@ -1,5 +1,6 @@
 """What jit="auto" gives to XLA, and that the numbers and errors stay TensorFlow's."""
 
+import contextlib
 import re
 from unittest import mock
 
@@ -12,15 +13,15 @@ from support import Spec, assert_same, estimator, regression, rows, train_on_bot
 
 import tpu_compat
 from tpu_compat.modern import memory
-from tpu_compat.modern.compiling import eligibility, rebuilding
-from tpu_compat.modern.compiling.choice import WHOLE, Choice
+from tpu_compat.modern.compiling import eligibility, rebuilding, recurrences
+from tpu_compat.modern.compiling.choice import PLAIN, WHOLE, Choice
 
 RNG = np.random.RandomState(0)
 IMAGES, CLASSES = RNG.randn(40, 24, 24, 1).astype(np.float32), RNG.randint(0, 3, 40)
 
 
-def images(labels=CLASSES):
-    return lambda: tf.data.Dataset.from_tensor_slices((IMAGES, labels)).batch(16).repeat()
+def images(labels=CLASSES, fixed=False):
+    return lambda: tf.data.Dataset.from_tensor_slices((IMAGES, labels)).batch(16, fixed).repeat()
 
 
 def classifier(body):
@@ -50,11 +51,19 @@ def convolutional(x, training, activation=tf.tanh):
 
 
 def recurrent(x, training):
-    sequences = tf.ensure_shape(x[:8, :, :, 0], [8, 24, 24])
-    _, last = tf.nn.dynamic_rnn(
-        tf.nn.rnn_cell.GRUCell(4), tf.layers.dense(sequences, 4), dtype=tf.float32
-    )
-    return tf.gather(last, tf.range(tf.shape(x)[0]) % 8)
+    """Its loop ends early, after the longest sequence of the batch."""
+    sequences = tf.layers.dense(x[:, :, :, 0], 4)
+    lengths = 5 + tf.argmax(x[:, 0, :12, 0], 1)
+    cell = tf.nn.rnn_cell.MultiRNNCell([tf.nn.rnn_cell.GRUCell(4), tf.nn.rnn_cell.LSTMCell(4)])
+    return tf.nn.dynamic_rnn(cell, sequences, lengths, dtype=tf.float32)[0]
+
+
+@contextlib.contextmanager
+def compiled_types():
+    types = set()
+    with mock.patch.object(rebuilding, "with_regions", wraps=rebuilding.with_regions) as built:
+        yield types
+    types.update(op.type for call in built.mock_calls for each in call.args[1] for op in each.ops)
 
 
 def said(capsys, activity="train"):
@@ -69,6 +78,37 @@ def said(capsys, activity="train"):
 def test_each_path_trains_as_legacy_does_through_ragged_batches(body, path, capsys):
     train_on_both(classifier(body), images(), steps=5, config=dict(save_checkpoints_steps=2))
     assert re.search(f"jit=auto: (XLA compiles )?{path}", said(capsys))
+
+
+def test_a_recurrence_on_fixed_batches_is_compiled_and_parity_follows():
+    model_fn, input_fn = classifier(recurrent), images(fixed=True)
+    with compiled_types() as types:
+        train_on_both(model_fn, input_fn, steps=4)
+    assert types & recurrences.LOOPS
+    task = tpu_compat.Task.from_model_fn(model_fn, input_fn, batch_size=16)
+    report = tpu_compat.assert_parity(task, steps=1)
+    assert report.path.startswith("XLA") and "XLA" not in str(report.not_compared)
+
+
+@pytest.mark.parametrize(
+    "term, compiled",
+    [
+        (lambda x, i: x, True),
+        (lambda x, i: tf.reduce_sum(x[i : i + 3]), False),  # XLA would shift the last slices
+        (lambda x, i: tf.gather(x, i), False),
+        (lambda x, i: tf.cast(tf.cast(x, tf.int32), tf.float32), False),
+        (lambda x, i: tf.random.uniform([]), False),
+    ],
+)
+def test_a_loop_is_left_alone_if_xla_would_mean_something_else_by_it(term, compiled):
+    def summed(x):
+        def body(i, total):
+            return i + 1, total + term(x, i)
+
+        return tf.while_loop(lambda i, _: i < 6, body, (0, x), maximum_iterations=6)[1]
+
+    choice = Choice(summed, [tf.TensorSpec([6])], WHOLE)
+    assert bool(choice.compiled_types & recurrences.LOOPS) == compiled
 
 
 @pytest.mark.parametrize("jit, path", [(False, "no XLA"), (True, "XLA compiles the whole step")])
@@ -194,6 +234,12 @@ def test_parity_takes_the_compiled_path_and_catches_a_fault_in_it():
     first = report.first_difference
     assert (first.step, first.stage) == (0, "gradients") and "jit=False" in first.cause
     assert "As in training, XLA compiles" in report.summary()
+
+
+def test_parity_says_so_if_its_own_step_could_not_be_compiled():
+    with mock.patch("tpu_compat.modern.loop.Choice", lambda *given: Choice(*given[:2], PLAIN)):
+        report = tpu_compat.assert_parity(convolutional_task(tf.tanh), steps=1)
+    assert re.search("XLA's version of .*MaxPoolGrad", str(report.not_compared))
 
 
 def test_a_relu_that_falls_the_other_way_is_no_alarm():

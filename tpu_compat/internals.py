@@ -38,6 +38,7 @@ _MODULES = {
     "save_context": "tensorflow.python.saved_model.save_context",
     "session": "tensorflow.python.client.session",
     "summary_ops_v2": "tensorflow.python.ops.summary_ops_v2",
+    "tensor_util": "tensorflow.python.framework.tensor_util",
     "tf2": "tensorflow.python.tf2",
     "tf_decorator": "tensorflow.python.util.tf_decorator",
     "tf_export": "tensorflow.python.util.tf_export",
@@ -47,6 +48,7 @@ _MODULES = {
     "tpu_values": "tensorflow.python.distribute.tpu_values",
     "training_loop": "tensorflow.python.tpu.training_loop",
     "training_util": "tensorflow.python.training.training_util",
+    "while_v2": "tensorflow.python.ops.while_v2",
     "xla_ops": "tensorflow.compiler.tf2xla.ops.gen_xla_ops",
     # Google's Estimator. Modern must not touch these.
     "estimator": "tensorflow_estimator.python.estimator.estimator",

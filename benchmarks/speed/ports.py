@@ -15,7 +15,7 @@ import tensorflow as tf
 def fit(workload: str, steps: int, steps_per_execution: int, jit_compile: bool) -> dict[str, float]:
     marks = []
     clock = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_: marks.append(time.perf_counter())
+        on_train_batch_end=lambda batch, logs: marks.append(time.perf_counter())
     )
     began = time.perf_counter()
     model, optimizer, loss, batches = _parts(workload)

@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tpu_compat.graph import gradients
 from tpu_compat.graph.walk import Tensor
 from tpu_compat.modern.compiling import eligibility, rebuilding
 from tpu_compat.modern.compiling.regions import Step
@@ -15,29 +16,38 @@ from tpu_compat.modern.compiling.regions import Step
 # Compiling more small ops than this takes longer than a short run does.
 _MOST_OPS_IN_A_LOOP = 200
 
+# How much of a step is XLA's: all that it can take, the parts that gain by it, or nothing.
 WHOLE, PARTS, PLAIN = "whole", "parts", "plain"
 
 
 class Choice:
-    """A traced step, and the way in which it will run.
-
-    Args:
-      way: what may be compiled: nothing, the PARTS that gain by it, or the WHOLE of what can be.
-    """
+    """A traced step, with its regions compiled as `way` says, or else its whole loop."""
 
     def __init__(self, function: Callable[..., Any], specs: Sequence[Any], way: str) -> None:
-        self.traced = tf.function(function, autograph=False).get_concrete_function(*specs)
+        with gradients.compilable_loops():
+            self.traced = tf.function(function, autograph=False).get_concrete_function(*specs)
         self.regions: list[rebuilding.Region] = []
         self.whole_loop: Any = None
-        self.way = PLAIN
         if way == PLAIN:
             return
-        self.step = Step(self.traced)
-        groups = self.step.all_regions() if way == WHOLE else self.step.regions_that_gain()
-        regions = (rebuilding.Region(self.step, ops) for ops in groups)
-        self.regions = [region for region in regions if region.function]
-        if self.regions:
-            self.way = PARTS
+        # Where XLA refuses a recurrence, it may still take the ops around it.
+        for with_loops in (True, False):
+            self.step = Step(self.traced, with_loops)
+            groups = self.step.all_regions() if way == WHOLE else self.step.regions_that_gain()
+            regions = [rebuilding.Region(self.step, ops) for ops in groups]
+            self.regions = [region for region in regions if region.function]
+            if len(self.regions) == len(regions) or not self.step.has_loops:
+                break
+
+    @property
+    def way(self) -> str:
+        """What came of it."""
+        return WHOLE if self.whole_loop else PARTS if self.regions else PLAIN
+
+    @property
+    def compiled_types(self) -> set[str]:
+        groups = [self.step.needs] if self.whole_loop else [each.ops for each in self.regions]
+        return {op.type for ops in groups for op in ops} - eligibility.PLUMBING
 
     @functools.cached_property
     def has_fixed_shapes(self) -> bool:
@@ -47,9 +57,8 @@ class Choice:
     def consider_whole_loop(self, trace_loop: Callable[[], Any]) -> None:
         """For a small step, the calls of its ops cost more than the ops, so all of it is compiled."""
         if self.way == PLAIN and self._is_small_and_eligible():
-            self.way = WHOLE
             loop = trace_loop()
-            self.way, self.whole_loop = (WHOLE, loop) if rebuilding.lowers(loop) else (PLAIN, None)
+            self.whole_loop = loop if rebuilding.lowers(loop) else None
 
     def __call__(self, *arguments: Any) -> Any:
         """Take the step, in a function that is being traced and is not itself compiled."""
@@ -71,17 +80,8 @@ class Choice:
         step = self.step
         return (
             len(step.eligible) == len(step.needs)
+            and not step.has_loops
             and step.count() <= _MOST_OPS_IN_A_LOOP
             # Inside a loop, XLA runs them many times slower.
             and not any(op.type in eligibility.CONVOLUTIONS for op in step.needs)
         )
-
-
-def tuned(function: Callable[..., Any], way: str) -> Any:
-    """`function` as a tf.function, with a Choice for each shape of its arguments."""
-
-    def tuned_step(*arguments: Any) -> Any:
-        specs = tf.nest.map_structure(tf.type_spec_from_value, arguments)
-        return Choice(function, specs, way)(*arguments)
-
-    return tf.function(tuned_step, autograph=False)

@@ -28,7 +28,7 @@ _ANY_TYPE = """
     Maximum Minimum Mul Neg NotEqual OnesLike Pack Select SelectV2 Square SquaredDifference Sub
     Unpack ZerosLike AssignVariableOp AssignAddVariableOp AssignSubVariableOp
 """.split()
-_FLOATS_ONLY = """
+FLOATS_ONLY = """
     BiasAdd BiasAddGrad Ceil Cos DivNoNan Elu EluGrad Erf Exp Floor IsFinite IsNan L2Loss LeakyRelu
     LeakyReluGrad Log Log1p LogSoftmax Pow RealDiv Reciprocal Relu Relu6 Relu6Grad ReluGrad Rsqrt
     RsqrtGrad Sigmoid SigmoidGrad Sign Sin Softmax SoftmaxCrossEntropyWithLogits Softplus Sqrt
@@ -38,9 +38,9 @@ _FLOATS_ONLY = """
     ResourceApplyRMSProp
 """.split()
 # The inputs that must be constant. XLA would compile again whenever one of them changed.
-_CONSTANT_INPUTS = {
+CONSTANT_INPUTS = {
     **dict.fromkeys("All Any ArgMax Max Mean Min Sum Prod".split(), (1,)),
-    **dict.fromkeys("BroadcastTo ExpandDims Pad Reshape Tile Transpose".split(), (1,)),
+    **dict.fromkeys("BroadcastTo ExpandDims Pad Reshape ReverseV2 Tile Transpose".split(), (1,)),
     **dict.fromkeys(["Conv2DBackpropFilter", "FloorDiv", "FloorMod", "OneHot"], (1,)),
     **dict.fromkeys(["Conv2DBackpropInput", "Fill", "Split"], (0,)),
     "ConcatV2": (-1,),
@@ -49,7 +49,7 @@ _CONSTANT_INPUTS = {
     "StridedSlice": (1, 2, 3),
     "StridedSliceGrad": (0, 1, 2, 3),
 }
-OPS = {*PLUMBING, *PRODUCTS, *_ANY_TYPE, *_FLOATS_ONLY, *_CONSTANT_INPUTS, "Cast", CHECKED}
+OPS = {*PLUMBING, *PRODUCTS, *_ANY_TYPE, *FLOATS_ONLY, *CONSTANT_INPUTS, "Cast", CHECKED}
 ON_CONSTANTS_ONLY = {
     *"BroadcastGradientArgs ConcatOffset DynamicStitch GatherV2 InvertPermutation Range".split()
 }
@@ -78,7 +78,7 @@ def is_eligible(op: Op, constants: Collection[Op], eligible: Collection[Op]) -> 
         and all(tensor.dtype in TYPES for tensor in (*values, *op.outputs))
         and all(has_shape(t) or t.op in constants or t.op in eligible for t in values)
         and (not handles or all(map(has_shape, op.outputs)))
-        and all(inputs[at].op in constants for at in _CONSTANT_INPUTS.get(op.type, ()))
+        and all(inputs[at].op in constants for at in CONSTANT_INPUTS.get(op.type, ()))
         and _is_the_usual_kind(op)
     )
 
@@ -100,7 +100,7 @@ def _is_the_usual_kind(op: Op) -> bool:
     if op.type in ("Pow", "Sign", "Mean", "Relu", "Relu6", "RealDiv", "BiasAdd"):
         return op.outputs[0].dtype.is_floating
     if op.type == CHECKED:
-        return has_shape(op.inputs[0])
+        return op.inputs[0].shape[1:].is_fully_defined()
     if op.type == "ResourceApplyAdam":
         return not op.get_attr("use_nesterov")
     if op.type in CONVOLUTIONS:

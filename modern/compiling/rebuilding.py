@@ -42,6 +42,12 @@ class Region:
             or any(user in step.needs and user not in inside for user in tensor.consumers())
         ]
 
+        self.function: Any = None
+        # Lists, and handles that have passed through a loop, cannot enter or leave XLA.
+        crossing = [t for t in (*taken.values(), *self.outputs) if t.op.type != "Placeholder"]
+        if any(tensor.dtype in (tf.variant, tf.resource) for tensor in crossing):
+            return
+
         def region(*values: Tensor) -> list[Tensor]:
             built = copy_for_xla(step, ops, dict(zip((t.name for t in self.inputs), values)))
             return [built[tensor.name] for tensor in self.outputs]

@@ -9,18 +9,20 @@ import tensorflow as tf
 
 from tpu_compat.graph import walk
 from tpu_compat.graph.walk import Op
-from tpu_compat.modern.compiling import eligibility
+from tpu_compat.modern.compiling import eligibility, recurrences
 
 # In elements. An op on less costs microseconds to run and tens of milliseconds to compile.
 _LARGE = 1 << 15
 # What a region's large element-wise ops must add up to, for fusing them to pay for one more call.
 _WORTH_A_CALL = 1 << 19
+# As many elements as take the time that calling an op does.
+_ONE_OP = 1 << 9
 
 
 class Step:
     """A traced step, sorted into constants, ops that XLA may take, and the rest."""
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: Any, with_loops: bool = False) -> None:
         self.function = function
         graph = function.graph
         self.constants: set[Op] = set()
@@ -46,6 +48,16 @@ class Step:
                 self.eligible.add(op)
             tensors = (t for t in (*op.inputs, *op.outputs) if t.dtype != tf.resource)
             self._sizes[op] = max((t.shape.num_elements() or 0 for t in tensors), default=0)
+            if with_loops and recurrences.is_eligible(op, self.constants):
+                self.eligible.add(op)
+                calls = recurrences.op_count(op) if op.type in recurrences.LOOPS else 0
+                self._sizes[op] = max(_LARGE, calls * _ONE_OP)
+
+    @property
+    def has_loops(self) -> bool:
+        return any(
+            op.type in recurrences.LOOPS or recurrences.is_on_lists(op) for op in self.eligible
+        )
 
     def count(self, ops: Any = None) -> int:
         """How many of `ops`, or of all, compute something."""
@@ -103,6 +115,8 @@ class Step:
         fused = [
             self._sizes[op]
             for op in region
-            if op.type not in eligibility.PLUMBING and op.type not in eligibility.PRODUCTS
+            if op.type not in eligibility.PLUMBING
+            and op.type not in eligibility.PRODUCTS
+            and not recurrences.is_on_lists(op)
         ]
         return len(fused) > 1 and sum(fused) >= _WORTH_A_CALL

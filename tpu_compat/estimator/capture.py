@@ -11,9 +11,10 @@ import tensorflow.compat.v1 as tf
 
 from tpu_compat import internals, scopes
 from tpu_compat.estimator import building
+from tpu_compat.estimator.tpu_use import runs_on_tpu
 from tpu_compat.graph import walk
 from tpu_compat.graph.captured import CapturedGraph, Inputs
-from tpu_compat.graph.gradients import noting_gradients
+from tpu_compat.graph.gradients import compilable_loops, noting_gradients
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,8 +30,8 @@ def capture(
     estimator: Any, input_fn: Any, mode: str, warm_start: bool, input_context: Any = None
 ) -> CapturedGraph:
     begun = input_fn.graph if isinstance(input_fn, CalledInput) else None
-    with new_graph(estimator, mode, begun) as graph:
-        if _runs_on_tpu(estimator, mode):
+    with new_graph(estimator, mode, begun) as graph, compilable_loops():
+        if runs_on_tpu(estimator, mode):
             from tpu_compat.estimator.capture_tpu import capture_core
 
             captured = capture_core(estimator, input_fn, mode)
@@ -55,13 +56,6 @@ def new_graph(estimator: Any, mode: str, begun: Any = None, bare: bool = False) 
         if mode == "train":
             internals.training_util._get_or_create_global_step_read(graph)
         yield graph
-
-
-def _runs_on_tpu(estimator: Any, mode: str) -> bool:
-    if not hasattr(estimator, "_ctx"):
-        return False
-    with estimator._ctx.with_mode(mode) as context:
-        return not context.is_running_on_cpu()
 
 
 def call_input_fn(

@@ -20,6 +20,7 @@ from tpu_compat.graph.ordering import order_accesses
 def capture_core(estimator: Any, input_fn: Any, mode: str) -> CapturedGraph:
     tpu = internals.tpu_estimator
     with estimator._ctx.with_mode(mode) as context:
+        context._validate_tpu_configuration()
         inputs, features, labels = build_inputs(estimator, input_fn, context)
         seen_features, seen_labels = tf.nest.map_structure(lambda leaf: leaf, (features, labels))
         # Google's wrapper knows which arguments and params a model_fn gets on a TPU.

@@ -58,6 +58,28 @@ def noting_gradients() -> Iterator[list[GradientCall]]:
         yield calls
 
 
+@contextlib.contextmanager
+def compilable_loops() -> Iterator[None]:
+    """Have a loop's gradient ask for the size of an unchanging list where it needs it.
+
+    Outside XLA, TensorFlow records that size at each forward iteration instead. The result is the
+    same, but no longer a constant, and XLA then refuses the loop.
+    """
+    body = internals.while_v2._WhileBodyGradFuncGraph
+    create = body._create_op_internal
+
+    def in_place(graph: Any, op_type: str, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        forward = graph._forward_graph
+        if op_type in ("TensorListElementShape", "TensorListLength") and any(
+            inputs[0] is taken is given for taken, given in zip(forward.inputs, forward.outputs)
+        ):
+            return super(body, graph)._create_op_internal(op_type, inputs, *args, **kwargs)
+        return create(graph, op_type, inputs, *args, **kwargs)
+
+    with scopes.replaced(body, "_create_op_internal", in_place):
+        yield
+
+
 def used_by(calls: Iterable[GradientCall], order: Iterable[walk.Op]) -> list[GradientCall]:
     """The calls, and of each only the gradients, that the ops in `order` include."""
     present = set(order)

@@ -15,7 +15,7 @@ class Candidate(Protocol):
     """One phase of the modern side. It takes each step with the reference's batch and draws."""
 
     # As the recorder's: variables, draws, hidden_draws, shuffles. Also the way in which the last
-    # batch runs, and the path in words. Complete after the first step.
+    # batch runs. Complete after the first step.
     facts: dict[str, Any]
     # Whether it is a TF1 graph, and so reports every output that the reference does.
     is_graph: bool
@@ -32,6 +32,9 @@ class Candidate(Protocol):
 
     def step_without_xla(self, given: Sequence[Given]) -> list[dict[str, Any]]:
         """The last step again, unseen by hooks."""
+
+    def path(self) -> tuple[str, set[str]]:
+        """What XLA compiles in training, in words, and those of its ops that step() ran without."""
 
     def fingerprints(self, given: Given) -> list[np.ndarray]:
         """Of every float tensor in the forward pass. May change the variables."""

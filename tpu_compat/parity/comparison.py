@@ -90,6 +90,8 @@ class Comparison:
         if isinstance(self._phase, TrainingPhase):
             if not self._phase.steps and self._ledger.report.first_difference is None:
                 raise ComparisonError("Nothing could be compared: the input gave no batch.")
+            if self._phase.steps:
+                self._phase.note_path()
             self._phase.judge_schedule()
         self.close()
 

@@ -66,7 +66,6 @@ class GraphCandidate:
         found = []
         with scopes.eager():
             self.facts["way"] = run.way(self._batch)
-            self.facts["path"] = run.training and run.loop.describe()
             for batch in run.strategy.experimental_local_results(self._batch):
                 feeds = {t.name: value for t, value in zip(run.captured.inputs.tensors, batch)}
                 values = run.runtime.run(list(self._inputs.values()), {**feeds, **self._call.feeds})
@@ -83,6 +82,9 @@ class GraphCandidate:
 
     def step_without_xla(self, given: Sequence[Given]) -> list[dict[str, Any]]:
         return self._step(self._wanted, given, Call(0, 1, feeds=self._call.feeds))
+
+    def path(self) -> tuple[str, set[str]]:
+        return self._run.loop.describe(), self._run.loop.unprobed_types()
 
     def fingerprints(self, given: Given) -> list[np.ndarray]:
         order = walk.ancestors([self._run.captured.loss], {t.name for t in self._inputs.values()})

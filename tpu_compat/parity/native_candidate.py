@@ -14,7 +14,7 @@ import tensorflow as tf
 from tpu_compat import internals
 from tpu_compat.graph import anatomy, gradients
 from tpu_compat.modern import feeding, strategies
-from tpu_compat.modern.compiling.choice import PARTS, PLAIN, WHOLE, tuned
+from tpu_compat.modern.compiling.choice import PARTS, PLAIN, WHOLE
 from tpu_compat.modern.task_run import TaskRun
 from tpu_compat.options import Options
 from tpu_compat.parity import conditions, probes
@@ -54,7 +54,6 @@ class NativeCandidate:
     def next_inputs(self) -> list[dict[str, np.ndarray]]:
         self._batches = self._run.strategy.experimental_local_results(self._run.feed.next())
         self.facts["way"] = self._run.way(self._batches[0])
-        self.facts["path"] = self._run.rule and self._run.loop.describe()
         return [
             {
                 path: value.numpy()
@@ -68,6 +67,9 @@ class NativeCandidate:
 
     def step_without_xla(self, given: Sequence[Given]) -> list[dict[str, Any]]:
         return self._step(given, PLAIN)
+
+    def path(self) -> tuple[str, set[str]]:
+        return self._run.loop.describe(), self._run.loop.unprobed_types()
 
     def fingerprints(self, given: Given) -> list[np.ndarray]:
         @tf.function(autograph=False)
@@ -145,7 +147,7 @@ class NativeCandidate:
             return found
 
         plain = tf.function(probed_step, autograph=False, reduce_retracing=True)
-        return {PLAIN: plain, **{way: tuned(probed_step, way) for way in (PARTS, WHOLE)}}
+        return {PLAIN: plain, **{way: run.loop.probe(probed_step, way) for way in (PARTS, WHOLE)}}
 
     def _replica_step(self, arguments: Any) -> dict[str, Any]:
         batch, draws, imposed = arguments

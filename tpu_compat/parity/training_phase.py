@@ -63,6 +63,14 @@ class TrainingPhase(Phase):
         self._before = after
         self.steps += 1
 
+    def note_path(self) -> None:
+        self.ledger.report.path, missed = self.candidate.path()
+        if missed:
+            self.ledger.skip(
+                f"XLA's version of {', '.join(sorted(missed))}: training compiles these ops, but "
+                "the compared steps ran them without it"
+            )
+
     def judge_schedule(self) -> None:
         """Compare the learning rates over the whole planned run."""
         ledger, curve = self.ledger, self.facts["rate"]
@@ -285,7 +293,6 @@ class TrainingPhase(Phase):
 
     def _note_progress(self, step: _Step, free_loss: float) -> None:
         report = self.ledger.report
-        report.path = self.candidate.facts["path"]
         report.steps, report.replicas = self.steps + 1, len(step.reference)
         for key, side in (("reference", step.reference), ("candidate", step.candidate)):
             report.losses[key].append(float(np.reshape(side[0]["loss"], ())))
