@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import tensorflow as tf
@@ -78,3 +79,12 @@ def dataset_from_variant(variant: Any, tensors: Sequence[Any]) -> Any:
     """A Dataset whose elements are flat tuples that can stand in for `tensors`."""
     specs = tuple(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors)
     return internals.dataset_ops._VariantDataset(variant, specs)
+
+
+def flat_batches(dataset: Any) -> Iterator[tuple[Tensor, ...]]:
+    """As iter() does for a dataset of flat tuples, at half the cost of a batch. For eager mode."""
+    iterator = iter(dataset)
+    form = dict(output_types=iterator._flat_output_types, output_shapes=iterator._flat_output_shapes)
+    with contextlib.suppress(tf.errors.OutOfRangeError):
+        while True:
+            yield tuple(tf.raw_ops.IteratorGetNext(iterator=iterator._iterator_resource, **form))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -112,13 +112,12 @@ def predict(
             service.end(0)
 
 
-def predict_dataset(run: GraphRun, dataset: Iterable[Any]) -> Iterator[Any]:
+def predict_from(run: GraphRun, batches: Iterator[Any]) -> Iterator[Any]:
     """Predict with an open run that has no hooks, and leave it open."""
     predictor, assemble = run.predictor
-    with scopes.eager():
-        batches = iter(dataset)
     with blaming(run.captured.graph):
-        yield from map(assemble, predictor.over(batches))
+        for found in predictor.over(batches):
+            yield assemble([value.numpy() for value in found])
 
 
 def predict_batch(run: GraphRun, call: Call) -> Any:

@@ -35,25 +35,30 @@ class Predictor:
             log.once(f"predict with jit={jit}: {describe_untuned(strategy, jit)}")
 
     def over(self, batches: Iterator[Any]) -> Iterator[Any]:
-        """The results as NumPy values. Each batch is read only when its result is asked for."""
+        """Each batch is read only when its result is asked for."""
         try:
             while True:
                 with scopes.eager():
                     if (batch := next(batches, None)) is None:
                         return
-                    found = tf.nest.map_structure(lambda value: value.numpy(), self._call(batch))
+                    found = self._call(batch)
                 yield found
         finally:
             memory.release()
 
     def _call(self, batch: Any) -> Any:
-        shapes = [leaf.shape for leaf in tf.nest.flatten(batch)] if self._way == PARTS else []
+        if self._way == PLAIN:
+            return self._general(batch)
+        tensors = tf.nest.flatten(batch)
+        shapes = [tensor._shape_tuple() for tensor in tensors]
         if self._usual_shapes is None:
-            self._usual_shapes = shapes
-            self._usual = self._tuned_for(batch) if self._way == PARTS else self._general
+            self._usual_shapes, self._usual = shapes, self._tuned_for(batch)
+        if shapes != self._usual_shapes:
+            return self._general(batch)
         if self._compiled:
             memory.keep_freed()
-        return (self._usual if shapes == self._usual_shapes else self._general)(batch)
+        # Matching arguments to a signature takes longer than a small model does.
+        return self._usual._call_flat(tensors, self._usual.captured_inputs)
 
     @functools.cached_property
     def _general(self) -> Any:

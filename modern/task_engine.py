@@ -46,4 +46,5 @@ def predict(run: TaskRun) -> Iterator[Any]:
         batches = iter(
             run.dataset if alone else run.strategy.experimental_distribute_dataset(run.dataset)
         )
-    yield from Predictor(predict_batch, batches.element_spec, run.strategy, run.jit).over(batches)
+    for found in Predictor(predict_batch, batches.element_spec, run.strategy, run.jit).over(batches):
+        yield tf.nest.map_structure(lambda value: value.numpy(), found)

@@ -99,7 +99,7 @@ def batches_for(estimator: Any, loaded: LoadedModel, called: capture.CalledInput
         with scopes.eager():
             (variant,) = runtime.run(inputs.datasets)
             dataset = feeding.dataset_from_variant(variant, inputs.tensors)
-        yield dataset
+        yield feeding.flat_batches(dataset)
 
 
 def _form(inputs: Any, features: Any) -> Any:

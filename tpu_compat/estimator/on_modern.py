@@ -13,7 +13,7 @@ from tpu_compat import internals, log
 from tpu_compat.checkpoints import state
 from tpu_compat.estimator import loaded, placement
 from tpu_compat.estimator.capture import capture
-from tpu_compat.modern import graph_engine, strategies
+from tpu_compat.modern import feeding, graph_engine, strategies
 from tpu_compat.modern.controller import Pace
 from tpu_compat.modern.graph_run import GraphRun
 from tpu_compat.modern.training import Schedule, claimed
@@ -97,7 +97,7 @@ class Engine:
             input_fn = loaded.call_input_fn(estimator, model, input_fn)
             with loaded.batches_for(estimator, model, input_fn) as batches:
                 if batches is not None:
-                    yield from graph_engine.predict_dataset(model.run, batches)
+                    yield from graph_engine.predict_from(model.run, batches)
                     return
         captured = capture(estimator, input_fn, "infer", warm_start=checkpoint is None)
         captured.predictions = estimator._extract_keys(captured.predictions, keys)
@@ -107,7 +107,7 @@ class Engine:
         run = GraphRun(captured, strategy, jit)
         run.open(checkpoint)
         loaded.keep(estimator, version, run)
-        yield from graph_engine.predict_dataset(run, run.dataset(0))
+        yield from graph_engine.predict_from(run, feeding.flat_batches(run.dataset(0)))
 
     def _schedule(self, steps: Any, max_steps: Any, for_tpu: bool) -> Schedule:
         estimator, config = self._estimator, self._estimator._config
