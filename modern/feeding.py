@@ -84,7 +84,9 @@ def dataset_from_variant(variant: Any, tensors: Sequence[Any]) -> Any:
 def flat_batches(dataset: Any) -> Iterator[tuple[Tensor, ...]]:
     """As iter() does for a dataset of flat tuples, at half the cost of a batch. For eager mode."""
     iterator = iter(dataset)
-    form = dict(output_types=iterator._flat_output_types, output_shapes=iterator._flat_output_shapes)
+    form = dict(
+        output_types=iterator._flat_output_types, output_shapes=iterator._flat_output_shapes
+    )
     with contextlib.suppress(tf.errors.OutOfRangeError):
         while True:
             yield tuple(tf.raw_ops.IteratorGetNext(iterator=iterator._iterator_resource, **form))

@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from tpu_compat import log, scopes
+from tpu_compat.graph.walk import Tensor
 from tpu_compat.modern import memory, randomness, stacking, strategies
 from tpu_compat.modern.compiling.choice import PARTS, PLAIN, Choice
 from tpu_compat.modern.loop import describe_untuned
@@ -30,7 +31,6 @@ class Predictor:
         self._way = way_for(strategy, jit, spec)
         self._usual_shapes: list[Any] | None = None
         self._usual: Any = None
-        self._compiled = False
         if self._way == PLAIN:
             log.once(f"predict with jit={jit}: {describe_untuned(strategy, jit)}")
 
@@ -55,23 +55,30 @@ class Predictor:
             self._usual_shapes, self._usual = shapes, self._tuned_for(batch)
         if shapes != self._usual_shapes:
             return self._general(batch)
-        if self._compiled:
-            memory.keep_freed()
-        # Matching arguments to a signature takes longer than a small model does.
-        return self._usual._call_flat(tensors, self._usual.captured_inputs)
+        return self._usual(tensors)
 
     @functools.cached_property
     def _general(self) -> Any:
         return tf.function(self._function, autograph=False).get_concrete_function(self._spec)
 
-    def _tuned_for(self, batch: Any) -> Any:
+    def _tuned_for(self, batch: Any) -> Callable[[list[Tensor]], Any]:
+        """It takes flat tensors: matching them to a signature takes longer than a small model."""
         spec = tf.nest.map_structure(tf.type_spec_from_value, batch)
         choice = Choice(self._function, [spec], PARTS)
         # A seeded kernel would start its stream again in the trace for other shapes.
         if randomness.has_seeded_kernel(choice.traced.graph) and spec != self._spec:
-            return self._general
+            return lambda tensors: self._general._call_flat(tensors, self._general.captured_inputs)
         log.once(f"predict with jit=auto: {choice.describe()}")
-        self._compiled = bool(choice.regions)
-        if not choice.regions:
-            return choice.traced
-        return tf.function(lambda batch: choice(batch), autograph=False).get_concrete_function(spec)
+        function, compiled = choice.traced, bool(choice.regions)
+        if compiled:
+            function = tf.function(lambda b: choice(b), autograph=False).get_concrete_function(spec)
+        # Waking the thread pool takes longer than a small model, too.
+        executor = "SINGLE_THREADED_EXECUTOR" if choice.is_small() else ""
+
+        def call(tensors: list[Tensor]) -> Any:
+            if compiled:
+                memory.keep_freed()
+            with tf.experimental.function_executor_type(executor):
+                return function._call_flat(tensors, function.captured_inputs)
+
+        return call

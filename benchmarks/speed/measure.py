@@ -25,9 +25,8 @@ def backend(workload: str, name: str, steps: int, other_steps: int) -> dict[str,
     if steps > 100:
         found["train"] = contestant.train(1 + steps)["train"]
     if other_steps:
-        found.update(
-            evaluate=contestant.evaluate(other_steps), predict=contestant.predict(other_steps)
-        )
+        found["evaluate"] = contestant.evaluate(max(steps, other_steps))
+        found["predict"] = contestant.predict(other_steps)
         found["predict_one"] = contestant.predict_one(3 if name == "legacy" else 30)
     return found
 

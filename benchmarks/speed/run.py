@@ -99,7 +99,7 @@ def scaling(workloads: Sequence[str]) -> None:
     print_table(
         ["Seconds to the first step, by BERT's layers", *depths],
         (
-            [who, *(f"{measure('start_up', who, d)['first_step']:.0f}" for d in depths)]
+            [who, *(f"{measure('start_up', who, d)['first_step']:.1f}" for d in depths)]
             for who in ("legacy", "modern")
         ),
     )

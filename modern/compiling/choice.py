@@ -56,7 +56,7 @@ class Choice:
 
     def consider_whole_loop(self, trace_loop: Callable[[], Any]) -> None:
         """For a small step, the calls of its ops cost more than the ops, so all of it is compiled."""
-        if self.way == PLAIN and self._is_small_and_eligible():
+        if self.is_small():
             loop = trace_loop()
             self.whole_loop = loop if rebuilding.lowers(loop) else None
 
@@ -76,10 +76,12 @@ class Choice:
         parts = f"{len(self.regions)} part" + "s" * (len(self.regions) > 1)
         return f"XLA compiles {compiled} of {self.step.count()} ops, in {parts}"
 
-    def _is_small_and_eligible(self) -> bool:
+    def is_small(self) -> bool:
+        """Whether the step is a few plain ops, none of which is worth a region."""
         step = self.step
         return (
-            len(step.eligible) == len(step.needs)
+            not self.regions
+            and len(step.eligible) == len(step.needs)
             and not step.has_loops
             and step.count() <= _MOST_OPS_IN_A_LOOP
             # Inside a loop, XLA runs them many times slower.
