@@ -111,6 +111,18 @@ def test_a_loop_is_left_alone_if_xla_would_mean_something_else_by_it(term, compi
     assert bool(choice.compiled_types & recurrences.LOOPS) == compiled
 
 
+@pytest.mark.parametrize("bound, compiled", [(10, True), (10**6, False)])
+def test_a_loops_safety_limit_reserves_no_memory(bound, compiled):
+    def slope(x):
+        _, y = tf.while_loop(
+            lambda i, _: i < 6, lambda i, y: (i + 1, tf.tanh(y)), (0, x), maximum_iterations=bound
+        )
+        return tf.gradients(y, x)
+
+    choice = Choice(slope, [tf.TensorSpec([1000])], WHOLE)
+    assert bool(choice.compiled_types & recurrences.LOOPS) == compiled
+
+
 @pytest.mark.parametrize("jit, path", [(False, "no XLA"), (True, "XLA compiles the whole step")])
 def test_the_choice_can_be_overridden(jit, path, tmp_path, capsys):
     estimator(regression(), tmp_path / "modern", "modern", jit=jit).train(rows(), steps=4)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -41,6 +42,8 @@ _TYPES = {each.as_datatype_enum for each in (*eligibility.TYPES, tf.variant, tf.
 _FLOAT = tf.float32.as_datatype_enum
 # In elements. XLA's gradient goes over the whole input sequence at each iteration.
 _LONGEST_LIST = 1 << 18
+# XLA fills a list for the loop's bound, which may be a safety limit that no run comes near.
+_MOST_RESERVED = 1 << 22
 
 
 def is_eligible(op: Op, constants: Collection[Op]) -> bool:
@@ -53,8 +56,10 @@ def is_eligible(op: Op, constants: Collection[Op]) -> bool:
     if op.type in LOOPS:
         functions = walk.functions_below(op.graph, op.node_def).values()
         return op_count(op) > 0 and all(_is_plain(f.definition.node_def) for f in functions)
-    return all(op.inputs[at].op in constants for at in _LIST_OPS[op.type]) and all(
-        (tensor.shape.num_elements() or 0) <= _LONGEST_LIST for tensor in values
+    return (
+        all(op.inputs[at].op in constants for at in _LIST_OPS[op.type])
+        and all((tensor.shape.num_elements() or 0) <= _LONGEST_LIST for tensor in values)
+        and _reserved(op) <= _MOST_RESERVED
     )
 
 
@@ -70,6 +75,14 @@ def op_count(loop: Op) -> int:
     iterations = internals.tensor_util.try_evaluate_constant(bound)
     computing = sum(node.op not in eligibility.PLUMBING for node in walk.inner_nodes(loop))
     return 0 if iterations is None or iterations.size != 1 else max(0, int(iterations) * computing)
+
+
+def _reserved(op: Op) -> float:
+    """The elements that a new list has room for, as far as its shape is known."""
+    if op.type not in ("EmptyTensorList", "TensorListReserve"):
+        return 0
+    sizes = map(internals.tensor_util.try_evaluate_constant, op.inputs)
+    return math.prod(math.inf if each is None else abs(each.prod(dtype=float)) for each in sizes)
 
 
 def _is_plain(body: Iterable[Any]) -> bool:
