@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import tensorflow as tf
 
 from tpu_compat import internals, scopes
+from tpu_compat.graph.walk import Tensor
 from tpu_compat.modern import strategies
 
 

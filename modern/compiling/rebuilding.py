@@ -55,7 +55,7 @@ class Region:
         specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in self.inputs]
         compiled = tf.function(region, jit_compile=True, autograph=False)
         function = compiled.get_concrete_function(*specs)
-        self.function: Any = function if lowers(function) else None
+        self.function = function if lowers(function) else None
 
 
 def lowers(function: Any) -> bool:
