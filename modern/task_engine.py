@@ -46,7 +46,6 @@ def predict(run: TaskRun) -> Iterator[Any]:
         batches = iter(
             run.dataset if alone else run.strategy.experimental_distribute_dataset(run.dataset)
         )
-    for found in Predictor(predict_batch, batches.element_spec, run.strategy, run.jit).over(
-        batches
-    ):
+    predictor = Predictor(predict_batch, batches.element_spec, run.strategy, run.jit)
+    for found in predictor.over(batches):
         yield tf.nest.map_structure(lambda value: value.numpy(), found)

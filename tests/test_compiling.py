@@ -73,11 +73,15 @@ def said(capsys, activity="train"):
 
 @pytest.mark.parametrize(
     "body, path",
-    [(small, "the whole loop"), (convolutional, r"\d+ of \d+ ops"), (recurrent, "no XLA")],
+    [
+        (small, "XLA compiles the whole loop"),
+        (convolutional, r"XLA compiles \d+ of \d+ ops"),
+        (recurrent, "no XLA"),
+    ],
 )
 def test_each_path_trains_as_legacy_does_through_ragged_batches(body, path, capsys):
     train_on_both(classifier(body), images(), steps=5, config=dict(save_checkpoints_steps=2))
-    assert re.search(f"jit=auto: (XLA compiles )?{path}", said(capsys))
+    assert re.search(f"jit=auto: {path}", said(capsys))
 
 
 def test_a_recurrence_on_fixed_batches_is_compiled_and_parity_follows():
