@@ -3,12 +3,13 @@ VENV ?= .venv
 # Further requirements for $(VENV), such as another TensorFlow.
 PINS ?=
 TESTS ?= tests
+MARKED ?= not slow
 BIN = $(VENV)/bin
 export TF_CPP_MIN_LOG_LEVEL ?= 3
-PYTEST = scripts/offline $(BIN)/python -m pytest -n 2 --dist loadfile
+PYTEST = scripts/offline $(BIN)/python -m pytest -n 2 --dist worksteal
 PYTHON37 := $(firstword $(wildcard $(HOME)/.pyenv/versions/3.7*/bin/python) $(shell command -v python3.7))
 
-.PHONY: bench demo test test-2.20 test-thorough test-tpu-check test-tpu lint
+.PHONY: bench demo test test-slow test-2.20 test-thorough test-tpu-check test-tpu lint
 
 demo: $(VENV)/.installed
 	@set -e; scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; \
@@ -18,7 +19,10 @@ demo: $(VENV)/.installed
 	$(BIN)/tpu-compat parity examples/quickstart.py --model_dir "$$scratch/parity"
 
 test: $(VENV)/.test-tools $(if $(PYTHON37),.venv-tf1/.installed)
-	$(PYTEST) $(TESTS)
+	$(PYTEST) -m "$(MARKED)" $(TESTS)
+
+test-slow:
+	$(MAKE) test MARKED=slow
 
 # The newest TensorFlow that reaches real TPUs.
 test-2.20:
@@ -26,10 +30,10 @@ test-2.20:
 	    TESTS="tests/test_contract.py tests/test_modern.py tests/test_tpu_strategy.py -k 'not bert and not resnet'"
 
 test-thorough: $(VENV)/.test-tools
-	TPU_COMPAT_THOROUGH=1 $(PYTEST) --dist load tests/test_parity_faithful.py tests/test_random_models.py
+	TPU_COMPAT_THOROUGH=1 $(PYTEST) tests/test_parity_faithful.py tests/test_random_models.py
 
 test-tpu-check:
-	$(MAKE) test VENV=.venv-tpu-check PINS="-e '.[tpu-check]'" TESTS="-rP tests/test_tpu_strategy.py -k 'compiles or oversized'"
+	$(MAKE) test MARKED= VENV=.venv-tpu-check PINS="-e '.[tpu-check]'" TESTS="-rP tests/test_tpu_strategy.py -k 'compiles or oversized'"
 
 test-tpu:
 	$(PYTHON) -m venv .venv-tpu
@@ -44,12 +48,13 @@ test-tpu:
 bench: $(VENV)/.test-tools
 	scripts/offline $(BIN)/python benchmarks/speed/run.py $(BENCH)
 
-# mypy cannot follow package_dir, so it is shown the package as it is installed.
+# mypy and import-linter cannot follow package_dir, so they are shown the package as it is installed.
 lint: $(VENV)/.test-tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	rm -rf build/typed && mkdir -p build/typed
 	cp -R tpu_compat build/typed/ && cp -R legacy modern build/typed/tpu_compat/
+	cd build/typed && $(abspath $(BIN))/lint-imports ../../pyproject.toml --no-cache --no-logo
 	cd build/typed && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml \
 	    --cache-dir ../../.mypy_cache -p tpu_compat
 

@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import os
 import time
-from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from tpu_compat import internals, log, scopes
+from tpu_compat import log, patching, scopes
 from tpu_compat.checkpoints import state
 from tpu_compat.errors import UnsupportedError
-from tpu_compat.estimator.switch import options_of
-from tpu_compat.legacy.engine import refuse_modern_options
+from tpu_compat.internals import estimator_lib
 from tpu_compat.legacy.stand_in import replication
+from tpu_compat.types import Estimator, InputFn, Tensor
 
 _SECONDS_BETWEEN_SAVES = 600
 
 
 class SessionLoop:
+    """Written here, and not Google's: Estimator has no loop of several steps off the TPU."""
+
     def __init__(
-        self, estimator: Any, input_fn: Any, iterations: int, master: str, isolated: bool
+        self, estimator: Estimator, input_fn: InputFn, iterations: int, master: str, isolated: bool
     ) -> None:
-        refuse_modern_options(options_of(estimator))
         self._estimator, self._iterations = estimator, iterations
         self._graph = tf.Graph()
         with scopes.building(self._graph):
@@ -38,7 +38,7 @@ class SessionLoop:
             )
             self._start()
 
-    def train(self, input_fn: Any, steps: int) -> None:
+    def train(self, input_fn: InputFn, steps: int) -> None:
         saved_at = time.monotonic()
         with scopes.building(self._graph):
             self._session.run(self._iterator.initializer)
@@ -60,13 +60,11 @@ class SessionLoop:
     def close(self) -> None:
         self._session.close()
 
-    def _build_loop(self) -> Any:
+    def _build_loop(self) -> Tensor:
         estimator = self._estimator
 
-        def step(index: Any, unused_loss: Any) -> tuple[Any, Any]:
-            features, labels = internals.estimator_util.parse_iterator_result(
-                self._iterator.get_next()
-            )
+        def step(index: Tensor, unused_loss: Tensor) -> tuple[Tensor, Tensor]:
+            features, labels = estimator_lib.util.parse_iterator_result(self._iterator.get_next())
             spec = estimator._call_model_fn(features, labels, "train", estimator.config)
             if (
                 spec.training_hooks
@@ -81,11 +79,10 @@ class SessionLoop:
             with tf.control_dependencies([spec.train_op]):
                 return index + 1, tf.reshape(tf.cast(spec.loss, tf.float32), [])
 
-        new_loops = scopes.replaced(internals.control_flow_util, "ENABLE_CONTROL_FLOW_V2", True)
         with (
-            new_loops,
+            scopes.control_flow_v2(),
             replication.device_code(),
-            scopes.replaced(estimator, "_log_every_n_steps", None),
+            patching.scoped(estimator, "_log_every_n_steps", None),
         ):
             body = replication.loop_body(step)
             return tf.while_loop(

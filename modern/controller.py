@@ -1,37 +1,37 @@
-"""The outer loop: decides how long each call is, and lets services act between calls."""
+"""The outer loop: decides how long each call is, and lets callbacks act between calls."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
+import numpy as np
 import tensorflow as tf
 
-from tpu_compat.modern import memory
-from tpu_compat.modern.loop import NEVER
-
-# Long enough to hide Python's share of a call, short enough for Ctrl-C and timed checkpoints.
-_CALL_SECONDS = 0.5
+from tpu_compat.modern.config import StepsPerCall
+from tpu_compat.modern.repeat import NEVER
+from tpu_compat.modern.xla import malloc
+from tpu_compat.types import Nest
 
 
 @dataclasses.dataclass
-class Call:
+class LoopCall:
     """One call into the inner loop: first the request, then what came of it."""
 
     first_step: int
     count: int
     stop_at: int = NEVER
-    fixed: bool = False  # a TPU loop, whose length no service may change
-    fetches: dict[Any, Any] = dataclasses.field(default_factory=dict)
-    feeds: dict[Any, Any] = dataclasses.field(default_factory=dict)
+    fixed: bool = False  # a TPU loop, whose length no callback may change
+    fetches: dict[Callback, Nest] = dataclasses.field(default_factory=dict)
+    feeds: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     steps: int = 0
     loss: float = 0.0
     step: int = 0  # the global step afterwards
-    results: Mapping[Any, Any] = dataclasses.field(default_factory=dict)
+    results: Mapping[Callback, Nest] = dataclasses.field(default_factory=dict)
+    predictions: Nest = None
     stop_requested: bool = False
 
     def end_at(self, step: int) -> None:
@@ -43,22 +43,8 @@ class Call:
             self.count = 1
 
 
-class Run(Protocol):
-    """A model that is ready to step: a captured graph, or a native Task."""
-
-    strategy: Any
-
-    def global_step(self) -> int: ...
-
-    def advance(self, call: Call) -> None: ...
-
-    def write_checkpoint(self, prefix: str, with_graph: bool) -> None: ...
-
-    def trainable_values(self) -> Mapping[str, Any]: ...
-
-
-class Service:
-    """Work between calls. Services are asked in list order in every phase, as hooks are."""
+class Callback:
+    """Work between calls. Callbacks are asked in list order in every phase, as hooks are."""
 
     def begin(self) -> None:
         """The graph can still be changed."""
@@ -66,10 +52,10 @@ class Service:
     def start(self, step: int) -> None:
         """The variables hold their starting values."""
 
-    def before(self, call: Call) -> None:
+    def before(self, call: LoopCall) -> None:
         """May shorten the call, and add fetches and feeds to it."""
 
-    def after(self, call: Call) -> None:
+    def after(self, call: LoopCall) -> None:
         """Not reached for a call in which the input ends."""
 
     def end(self, step: int) -> None:
@@ -79,49 +65,60 @@ class Service:
         """Always reached."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Pace:
-    """How many steps a call takes, unless a service shortens it."""
+class Controller:
+    """Makes one call after another, until a callback asks to stop or the input ends."""
 
-    steps: int | None = None  # None: as many as fit into `seconds`
-    seconds: float = _CALL_SECONDS
-    fixed: bool = False
+    def __init__(
+        self,
+        callbacks: Sequence[Callback],
+        global_step: Callable[[], int],
+        steps_per_call: StepsPerCall,
+    ) -> None:
+        self._callbacks = callbacks
+        self._global_step = global_step
+        self._length = steps_per_call
+        self.input_ended = False
 
+    def drive(self, advance: Callable[[LoopCall], None]) -> None:
+        for _ in self.calls(advance):
+            pass
 
-def drive(run: Run, services: Sequence[Service], pace: Pace) -> bool:
-    """Step until a service asks to stop or the input ends. Returns whether the input ended."""
-    step = run.global_step()
-    for service in services:
-        service.start(step)
-    count, ended = pace.steps or 1, False
-    while True:
-        call = Call(first_step=run.global_step(), count=count, fixed=pace.fixed)
-        began = time.monotonic()
-        try:
-            for service in services:
-                service.before(call)
-            run.advance(call)
-            seconds = time.monotonic() - began
-            call.step = run.global_step()
-            for service in services:
-                service.after(call)
-        except (tf.errors.OutOfRangeError, StopIteration):
-            ended = True
-        if ended or call.stop_requested:
-            break
-        if pace.steps is None:
-            fitting = int(call.steps * pace.seconds / max(seconds, 1e-6))
-            count = max(1, min(fitting, 16 * count))
-    step = run.global_step()
-    for service in services:
-        service.end(step)
-    return ended
+    def calls(self, advance: Callable[[LoopCall], None]) -> Iterator[LoopCall]:
+        """Yield each call once `advance` has carried it out and the callbacks have seen it."""
+        callbacks, length = self._callbacks, self._length
+        step = self._global_step()
+        for callback in callbacks:
+            callback.start(step)
+        count = length.steps or 1
+        while True:
+            call = LoopCall(first_step=self._global_step(), count=count, fixed=length.fixed)
+            began = time.monotonic()
+            try:
+                for callback in callbacks:
+                    callback.before(call)
+                advance(call)
+                seconds = time.monotonic() - began
+                call.step = self._global_step()
+                for callback in callbacks:
+                    callback.after(call)
+            except (tf.errors.OutOfRangeError, StopIteration):
+                self.input_ended = True
+                break
+            yield call
+            if call.stop_requested:
+                break
+            if length.steps is None:
+                fitting = int(call.steps * length.seconds / max(seconds, 1e-6))
+                count = max(1, min(fitting, 16 * count))
+        step = self._global_step()
+        for callback in callbacks:
+            callback.end(step)
 
 
 @contextlib.contextmanager
-def closing(services: Sequence[Service]) -> Iterator[None]:
+def closing(callbacks: Sequence[Callback]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        stack.callback(memory.release)
-        for service in services:
-            stack.callback(service.close)
+        stack.callback(malloc.release)
+        for callback in callbacks:
+            stack.callback(callback.close)
         yield

@@ -1,4 +1,4 @@
-"""Write tpu_compat/tf1/added_after_tf1.txt: names in tf.compat.v1 that TF 1.15 did not have.
+"""Write tpu_compat/tf1/dialect/added_after_tf1.txt: names in tf.compat.v1 that TF 1.15 did not have.
 
 Usage: python scripts/list_added_names.py PYTHON_WITH_TF_1_15
 """
@@ -37,7 +37,7 @@ def main() -> None:
     old = set(subprocess.check_output([sys.argv[1], __file__], text=True).split())
     added = (walk(tf.compat.v1) & walk(tf)) - old
     tops = sorted(name for name in added if name.rpartition(".")[0] not in added)
-    target = Path(__file__).parents[1] / "tpu_compat" / "tf1" / "added_after_tf1.txt"
+    target = Path(__file__).parents[1] / "tpu_compat" / "tf1" / "dialect" / "added_after_tf1.txt"
     target.write_text("\n".join(["# Written by scripts/list_added_names.py.", *tops, ""]))
 
 

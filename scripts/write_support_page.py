@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from tpu_compat.tf1 import era, table
+from tpu_compat.tf1.names import removed_python_names, table
 
 INTRODUCTION = """\
 # Supported names
 
-`scripts/write_support_page.py` writes this page from `tpu_compat/tf1/table.py`, which `install()`
+`scripts/write_support_page.py` writes this page from `tpu_compat/tf1/names/table.py`, which `install()`
 and `tpu-compat check` read too. To check your own project, run `tpu-compat check PATH`.
 
 A TF1 module gets all of `tf.compat.v1` as `tf`, and Google's Estimator 2.15 as `tf.estimator`.
@@ -38,7 +38,7 @@ def render() -> str:
                 if "Mapping" in found
                 else ", ".join(f"`{n}`" for n in found),
             )
-            for module, found in era.NAMES.items()
+            for module, found in removed_python_names.NAMES.items()
         ],
     }
     parts = [INTRODUCTION]
@@ -54,7 +54,7 @@ def render() -> str:
 def _source(path: str) -> str:
     if not path.startswith("tpu_compat"):
         return f"`{_short(path)}`"
-    from tpu_compat.tf1.names import load
+    from tpu_compat.tf1.names.lookup import load
 
     return "tpu_compat (" + ", ".join(f"`{name}`" for name in load(path).__all__) + ")"
 

@@ -14,10 +14,10 @@ tpu_compat.install()
 import tensorflow.compat.v2 as tf  # noqa: E402
 
 from tpu_compat import devices, internals, log, options  # noqa: E402
-from tpu_compat.tf1 import era  # noqa: E402
+from tpu_compat.tf1.names import removed_python_names  # noqa: E402
 
 devices.reserve(8)
-era.restore_python_names()
+removed_python_names.restore_python_names()
 # Collecting garbage would otherwise walk all of TensorFlow's objects, again and again.
 gc.freeze()
 gc.set_threshold(50_000, 20, 100)
@@ -34,7 +34,10 @@ internals.dataset_ops.DatasetV2._apply_debug_options = without_autotuning
 
 
 @pytest.fixture(autouse=True)
-def fresh_process_state():
+def fresh_process_state(request):
+    # Compiling takes longer than a test's few steps. The tests marked `xla` keep the default.
+    if not request.node.get_closest_marker("xla"):
+        options.process_defaults["jit"] = False
     yield
     options.process_defaults.clear()
     options._absl_flags.clear()

@@ -4,6 +4,7 @@ import contextlib
 import glob
 import io
 import json
+import multiprocessing
 import os
 import runpy
 import shutil
@@ -18,7 +19,8 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 import tpu_compat
-from tpu_compat import options
+from tpu_compat import options, scripts
+from tpu_compat.capture.notes import EstimatorNotes
 
 ROOT = Path(__file__).parents[1]
 WORKLOADS = ROOT / "tests" / "workloads"
@@ -158,7 +160,6 @@ def recorded_result(workload):
 
 def first_request(script, *words):
     """The estimator and input_fn of a script's first train call, which is not carried out."""
-    from tpu_compat.estimator import switch
 
     class Stop(BaseException):
         pass
@@ -166,12 +167,16 @@ def first_request(script, *words):
     def stop(request):
         raise Stop(request)
 
-    with mock.patch.object(switch.watch, "interceptor", stop):
+    with mock.patch.object(scripts.watch, "interceptor", stop):
         try:
             run_script(script, *words)
         except Stop as stopped:
             return stopped.args[0]
     raise AssertionError(f"{script} never trained")
+
+
+def model_fn_of(tpu_estimator):
+    return EstimatorNotes.of(tpu_estimator).model_fn
 
 
 def write(path, text):
@@ -195,8 +200,24 @@ def python(*words, status=0, env=None, **keywords):
     return done
 
 
-def command(*words, **keywords):
-    return python("-m", "tpu_compat", *words, **keywords)
+def command(*words, status=0):
+    """Run `tpu-compat WORDS` in a child of a process that has TensorFlow loaded; see warm.py."""
+    import warm
+
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["warm"])
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = [Path(folder, name) for name in ("stdout", "stderr")]
+        arguments = ([*map(str, words)], dict(os.environ), os.getcwd(), *outputs)
+        child = context.Process(target=warm.run, args=arguments)
+        # The server does not inherit sys.path, and would start each child cold without a word.
+        with mock.patch.dict(os.environ, PYTHONPATH=f"{ROOT}{os.pathsep}{ROOT / 'tests'}"):
+            child.start()
+        child.join(600)
+        child.kill()
+        done = subprocess.CompletedProcess(words, child.exitcode, *(p.read_text() for p in outputs))
+    assert done.returncode == status, done.stderr[-3000:] + done.stdout[-2000:]
+    return done
 
 
 def tf1_python():

@@ -6,7 +6,8 @@ import runpy
 from support import ROOT, WORKLOADS, write
 
 from tpu_compat.cli.main import main
-from tpu_compat.tf1 import audit, names, table
+from tpu_compat.tf1 import audit
+from tpu_compat.tf1.names import lookup, table
 
 
 def test_planted_problems_are_listed_by_line(tmp_path, capsys):
@@ -53,8 +54,8 @@ def test_projects_that_run_are_clean():
 
 def test_every_entry_of_the_table_resolves():
     for path in [*table.NAMESPACES, *table.MOVED, *table.RESTORED]:
-        assert audit._lookup(path) is not audit.evidence.MISSING, path
-    assert "layer_norm" in names.members("tensorflow.contrib.layers")
+        assert audit._lookup(path) is not audit.detect.MISSING, path
+    assert "layer_norm" in lookup.members("tensorflow.contrib.layers")
 
 
 def test_the_support_page_is_up_to_date():

@@ -12,9 +12,10 @@ import tf_keras
 from support import Spec, assert_same, estimator, regression, rows, train_on_both, variables
 
 import tpu_compat
-from tpu_compat.modern import memory
-from tpu_compat.modern.compiling import eligibility, rebuilding, recurrences
-from tpu_compat.modern.compiling.choice import PLAIN, WHOLE, Choice
+from tpu_compat.modern.xla import cpu_policy, malloc, rebuild, while_loops
+from tpu_compat.modern.xla.compiled_step import CompiledStep, XlaMode
+
+pytestmark = pytest.mark.xla
 
 RNG = np.random.RandomState(0)
 IMAGES, CLASSES = RNG.randn(40, 24, 24, 1).astype(np.float32), RNG.randint(0, 3, 40)
@@ -61,7 +62,7 @@ def recurrent(x, training):
 @contextlib.contextmanager
 def compiled_types():
     types = set()
-    with mock.patch.object(rebuilding, "with_regions", wraps=rebuilding.with_regions) as built:
+    with mock.patch.object(rebuild, "with_regions", wraps=rebuild.with_regions) as built:
         yield types
     types.update(op.type for call in built.mock_calls for each in call.args[1] for op in each.ops)
 
@@ -88,7 +89,7 @@ def test_a_recurrence_on_fixed_batches_is_compiled_and_parity_follows():
     model_fn, input_fn = classifier(recurrent), images(fixed=True)
     with compiled_types() as types:
         train_on_both(model_fn, input_fn, steps=4)
-    assert types & recurrences.LOOPS
+    assert types & while_loops.LOOPS
     task = tpu_compat.Task.from_model_fn(model_fn, input_fn, batch_size=16)
     report = tpu_compat.assert_parity(task, steps=1)
     assert report.path.startswith("XLA") and "XLA" not in str(report.not_compared)
@@ -111,8 +112,8 @@ def test_a_loop_is_left_alone_if_xla_would_mean_something_else_by_it(term, compi
 
         return tf.while_loop(lambda i, _: i < 6, body, (0, x), maximum_iterations=6)[1]
 
-    choice = Choice(summed, [tf.TensorSpec([6])], WHOLE)
-    assert bool(choice.compiled_types & recurrences.LOOPS) == compiled
+    choice = CompiledStep(summed, [tf.TensorSpec([6])], XlaMode.WHOLE)
+    assert bool(choice.compiled_types & while_loops.LOOPS) == compiled
 
 
 @pytest.mark.parametrize("bound, compiled", [(10, True), (10**6, False)])
@@ -123,8 +124,8 @@ def test_a_loops_safety_limit_reserves_no_memory(bound, compiled):
         )
         return tf.gradients(y, x)
 
-    choice = Choice(slope, [tf.TensorSpec([1000])], WHOLE)
-    assert bool(choice.compiled_types & recurrences.LOOPS) == compiled
+    choice = CompiledStep(slope, [tf.TensorSpec([1000])], XlaMode.WHOLE)
+    assert bool(choice.compiled_types & while_loops.LOOPS) == compiled
 
 
 @pytest.mark.parametrize("jit, path", [(False, "no XLA"), (True, "XLA compiles the whole step")])
@@ -169,7 +170,7 @@ def test_a_quotient_is_rounded_down_as_on_legacy(divisor, capsys):
 
 @pytest.mark.parametrize("body", [small, convolutional])
 def test_what_xla_refuses_runs_plain(body, capsys):
-    with mock.patch.object(rebuilding, "lowers", return_value=False):
+    with mock.patch.object(rebuild, "lowers", return_value=False):
         train_on_both(classifier(body), images(), steps=2)
     assert said(capsys).endswith("no XLA")
 
@@ -179,9 +180,7 @@ def test_xla_is_not_given_a_shape_that_depends_on_the_data():
         return tf.reduce_sum(tf.reshape(x, sizes))
 
     specs = tf.TensorSpec([6]), tf.TensorSpec([2], tf.int32)
-    assert not rebuilding.lowers(
-        tf.function(reshaped, jit_compile=True).get_concrete_function(*specs)
-    )
+    assert not rebuild.lowers(tf.function(reshaped, jit_compile=True).get_concrete_function(*specs))
 
 
 def test_ops_that_xla_may_take_give_tensorflows_results():
@@ -225,9 +224,9 @@ def test_ops_that_xla_may_take_give_tensorflows_results():
 
     with tf.variable_creator_scope(noting):
         weights = [tf2.Variable(x) for _ in rules]
-        choice = Choice(step, [tf.TensorSpec(x.shape)], WHOLE)
+        choice = CompiledStep(step, [tf.TensorSpec(x.shape)], XlaMode.WHOLE)
     compiled = {op.type for region in choice.regions for op in region.ops}
-    assert {op for op in eligibility.OPS if op.startswith("ResourceApply")} | {
+    assert {op for op in cpu_policy.OPS if op.startswith("ResourceApply")} | {
         "MaxPoolGrad"
     } <= compiled
     starts, results = [variable.numpy() for variable in made], []
@@ -244,22 +243,25 @@ def convolutional_task(activation):
 
 
 def test_parity_takes_the_compiled_path_and_catches_a_fault_in_it():
-    unpool = rebuilding._unpool
-    with mock.patch.object(rebuilding, "_unpool", lambda *given: 1.1 * unpool(*given)):
+    unpool = rebuild._unpool
+    with mock.patch.object(rebuild, "_unpool", lambda *given: 1.1 * unpool(*given)):
         report = tpu_compat.compare(convolutional_task(tf.tanh), steps=1)
     first = report.first_difference
     assert (first.step, first.stage) == (0, "gradients") and "jit=False" in first.cause
-    assert "As in training, XLA compiles" in report.summary()
+    assert "one step at a time, compiled by the rules of training" in report.summary()
 
 
 def test_parity_says_so_if_its_own_step_could_not_be_compiled():
-    with mock.patch("tpu_compat.modern.loop.Choice", lambda *given: Choice(*given[:2], PLAIN)):
+    with mock.patch(
+        "tpu_compat.parity.candidate.xla_probe.CompiledStep",
+        lambda *given: CompiledStep(*given[:2], XlaMode.PLAIN),
+    ):
         report = tpu_compat.assert_parity(convolutional_task(tf.tanh), steps=1)
     assert re.search("XLA's version of .*MaxPoolGrad", str(report.not_compared))
 
 
 def test_a_relu_that_falls_the_other_way_is_no_alarm():
-    for_xla = rebuilding._for_xla
+    for_xla = rebuild._for_xla
 
     def one_unit_flipped(op, inputs, step):
         if op.type == "ReluGrad":
@@ -270,16 +272,16 @@ def test_a_relu_that_falls_the_other_way_is_no_alarm():
             ]
         return for_xla(op, inputs, step)
 
-    with mock.patch.object(rebuilding, "_for_xla", one_unit_flipped):
+    with mock.patch.object(rebuild, "_for_xla", one_unit_flipped):
         report = tpu_compat.assert_parity(convolutional_task(tf.nn.relu), steps=1)
     assert report.gradients_without_xla == [0] and "judged without it" in report.summary()
 
 
 def test_freed_memory_is_kept_only_during_the_call_and_never_against_the_users_setting(tmp_path):
-    with mock.patch.object(memory, "_set") as changed, mock.patch.object(memory, "_is_glibc", True):
+    with mock.patch.object(malloc, "_set") as changed, mock.patch.object(malloc, "_is_glibc", True):
         with mock.patch.dict("os.environ", MALLOC_ARENA_MAX="2"):
-            memory.keep_freed()
+            malloc.keep_freed()
         assert not changed.called
-        with mock.patch.object(memory, "_is_ours_to_tune", return_value=True):
+        with mock.patch.object(malloc, "_is_ours_to_tune", return_value=True):
             estimator(classifier(convolutional), tmp_path, "modern").train(images(), steps=1)
-    assert [call.args[0] for call in changed.call_args_list] == [memory._KEEPING, memory._USUAL]
+    assert [call.args[0] for call in changed.call_args_list] == [malloc._KEEPING, malloc._USUAL]

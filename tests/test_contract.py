@@ -20,6 +20,8 @@ from support import (
 
 import tpu_compat
 
+pytestmark = pytest.mark.xla
+
 
 def test_steps_add_max_steps_is_absolute_and_input_restarts(backend, tmp_path):
     trainer = estimator(regression(), tmp_path, backend)

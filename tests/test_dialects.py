@@ -80,9 +80,9 @@ def test_api_overrides_the_evidence(load):
     try:
         assert module.kept() < 0.2
     finally:
-        from tpu_compat.tf1 import dialects
+        from tpu_compat.tf1.dialect import import_hook
 
-        dialects._project.api = "auto"
+        import_hook._project.api = "auto"
 
 
 def test_dimensions_have_a_value_in_tf1_modules_only(load):

@@ -26,7 +26,7 @@ from support import (
 from tpu_compat import files
 from tpu_compat.checkpoints import state
 from tpu_compat.errors import CheckpointError, InputFileError, ModelDirBusyError
-from tpu_compat.modern import model_dir
+from tpu_compat.modern.callbacks import model_dir
 
 TRAINER = """
 import conftest, resource, signal, sys, support, tensorflow.compat.v1 as tf

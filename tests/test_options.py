@@ -5,6 +5,8 @@ from support import estimator, regression
 import tpu_compat
 from tpu_compat.options import Options
 
+pytestmark = pytest.mark.xla
+
 
 def test_precedence_is_argument_flag_environment_default(monkeypatch):
     assert Options().resolved().backend == "modern"

@@ -8,8 +8,9 @@ from support import WORKLOADS, first_request
 
 import tpu_compat
 from tpu_compat.options import Options
-from tpu_compat.parity import recorder, sides
-from tpu_compat.parity.comparison import Comparison
+from tpu_compat.parity import wiring
+from tpu_compat.parity.judge.comparison import Comparison
+from tpu_compat.parity.reference import recorder
 
 THOROUGH = bool(os.environ.get("TPU_COMPAT_THOROUGH"))
 SEEDS = range(5 if THOROUGH else 1)
@@ -44,13 +45,13 @@ def test_workload_on_both_backends(workload, seed, tmp_path):
     request = first_request(WORKLOADS / workload / "train.py", "--model_dir", tmp_path)
     estimator, options = request.estimator, Options().resolved()
     estimator._config = estimator._config.replace(tf_random_seed=seed)
-    plan = recorder.Plan.for_call("train", request.arguments, 8, None, None)
+    plan = recorder.Plan.for_request(request, 8, None, None)
     comparison = Comparison(
-        sides.graph_candidates(estimator, request.input_fn, options, plan.hooks, "train"),
+        wiring.graph_candidates(estimator, request.input_fn, options, plan.hooks, "train"),
         None,
         True,
     )
-    sides.record_on_legacy(estimator, request.input_fn, plan, options, comparison)
+    wiring.record_on_legacy(estimator, request.input_fn, plan, options, comparison)
     report = comparison.report()
     assert report.ok and report.steps == 8 and report.stages["predictions"].compared, (
         report.summary()

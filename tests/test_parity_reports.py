@@ -8,13 +8,13 @@ import pytest
 import tensorflow.compat.v2 as tf
 import tf_keras
 from models import input_fn, keras_adam, keras_model, original, port
-from support import QUICKSTART, ROOT, command, first_request, tf1_python, write
+from support import QUICKSTART, ROOT, command, first_request, model_fn_of, tf1_python, write
 
 import tpu_compat
 from tpu_compat.errors import ComparisonError, InputFileError
-from tpu_compat.parity import curves, recording
+from tpu_compat.parity.judge.tolerance import measure
+from tpu_compat.parity.reference import curves, recording
 from tpu_compat.parity.report import Difference, Report
-from tpu_compat.parity.tolerance import measure
 
 STORED = ROOT / "tests" / "stored" / "quickstart-tf1.15-format1.recording"
 
@@ -22,7 +22,7 @@ STORED = ROOT / "tests" / "stored" / "quickstart-tf1.15-format1.recording"
 def test_a_stored_tf_1_15_recording_matches_and_catches_a_change(tmp_path):
     request = first_request(QUICKSTART)
     task = tpu_compat.Task.from_model_fn(
-        request.estimator._tpu_compat_model_fn, request.input_fn, batch_size=32
+        model_fn_of(request.estimator), request.input_fn, batch_size=32
     )
     report = tpu_compat.assert_parity(STORED, task)
     assert "1.15.5" in report.reference and not report.not_compared

@@ -202,7 +202,7 @@ PLACES = [
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize(("backend", "replicas"), PLACES)
 def test_a_native_task_takes_the_same_steps_everywhere(tmp_path, backend, replicas, optimizer):
-    from tpu_compat.modern import tpu as real
+    from tpu_compat.modern.distribute import tpu as real
 
     task = port(
         model=lambda: keras_model(norm=False),

@@ -19,13 +19,15 @@ from support import (
     variables,
 )
 
-from tpu_compat.modern import stacking
-from tpu_compat.modern.graph_run import GraphRun
+from tpu_compat.modern.captured.run import GraphRun
+from tpu_compat.modern.input import stacks
+
+pytestmark = pytest.mark.xla
 
 
 @pytest.fixture
 def short_stacks():
-    with mock.patch.object(stacking, "_MOST_BATCHES", 4):
+    with mock.patch.object(stacks, "_MOST_BATCHES", 4):
         yield
 
 
@@ -73,8 +75,8 @@ def test_a_generator_is_not_read_far_ahead(tmp_path):
 
 def test_a_stack_is_bounded_in_bytes():
     spec = tf.TensorSpec([32, 64, 64, 3])
-    assert stacking._stack_size(spec, []) == 2
-    assert stacking._stack_size(tf.TensorSpec([None, 64, 64, 3]), []) == 1
+    assert stacks._stack_size(spec, []) == 2
+    assert stacks._stack_size(tf.TensorSpec([None, 64, 64, 3]), []) == 1
 
 
 def test_a_seeded_sampler_keeps_its_stream_through_a_ragged_batch():

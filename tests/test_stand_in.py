@@ -7,10 +7,10 @@ from support import ROOT, command, run_script, variables
 
 import tpu_compat
 from tpu_compat import Task, Trainer, options, scopes
-from tpu_compat.tf1 import names
+from tpu_compat.tf1.names import lookup
 
 CORES = {"rewrite_session": 1, "infeed_loop": 2, "sonnet_strategy": 2}
-tpu = names.load("tensorflow.contrib.tpu")
+tpu = lookup.load("tensorflow.contrib.tpu")
 
 
 def run_program(name):
@@ -93,7 +93,7 @@ def test_a_strategy_step_sums_its_gradients(session):
             tf.get_variable("w", initializer=0.0) * x[0]
         )
 
-    strategy = names.load("tensorflow.contrib.distribute.TPUStrategy")()
+    strategy = lookup.load("tensorflow.contrib.distribute.TPUStrategy")()
     rows = strategy.make_dataset_iterator(tf.data.Dataset.from_tensors([1.0, 2.0]))
     work = strategy.unwrap(strategy.experimental_run(step, rows))
     session.run([rows.initialize(), tf.global_variables_initializer()])

@@ -24,7 +24,7 @@ from support import (
 
 import tpu_compat
 from tpu_compat import options, scopes
-from tpu_compat.tf1 import names
+from tpu_compat.tf1.names import lookup
 
 
 class Diary(tf.train.SessionRunHook, tf.train.CheckpointSaverListener):
@@ -218,7 +218,7 @@ def test_a_canned_estimator_under_train_and_evaluate_with_an_exporter(tmp_path):
 
 
 def test_a_host_call_writes_contrib_summaries(backend, tmp_path):
-    summary = names.load("tensorflow.contrib.summary")
+    summary = lookup.load("tensorflow.contrib.summary")
 
     def host_call(step, loss):
         with summary.create_file_writer(str(tmp_path / "host")).as_default():

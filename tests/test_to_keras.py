@@ -25,6 +25,7 @@ from support import (
 )
 
 import tpu_compat
+from tpu_compat.checkpoints.keras_weights import named_weights
 from tpu_compat.errors import CheckpointError, ConversionError, InputFileError
 
 
@@ -50,7 +51,7 @@ def convert(version=2, choices=None, **options):
 def twin_of(model, **choices):
     twin = keras_model(**choices)
     twin(POINTS)
-    by_name = {weight._tpu_compat_name: weight.numpy() for weight in model.weights}
+    by_name = {name: weight.numpy() for name, weight in named_weights(model).items()}
     names = ["hidden/kernel", "hidden/bias", "norm/gamma", "norm/beta", "norm/moving_mean"]
     twin.set_weights(
         [by_name[name] for name in [*names, "norm/moving_variance", "out/kernel", "out/bias"]]

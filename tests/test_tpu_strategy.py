@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import importlib.util
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from support import (
     WORKLOADS,
     command,
     first_request,
+    model_fn_of,
     regression,
     rows,
     variables,
@@ -20,10 +22,10 @@ from support import (
 )
 
 import tpu_compat
+from tpu_compat.frontend.task_estimator import as_estimator
 from tpu_compat.graph import walk
-from tpu_compat.modern.task_run import TaskRun
-from tpu_compat.task import native
-from tpu_compat.task.estimators import as_estimator
+from tpu_compat.modern.native.run import TaskRun
+from tpu_compat.task import keras_parts
 from tpu_compat.tpu_check import compiler, tracing, verdict
 from tpu_compat.tpu_check.topologies import Topology
 
@@ -35,10 +37,10 @@ MODELS = ["bert", "resnet", "native"]
 
 def tpu_estimator(name, folder, replicas=8):
     """The workload's model_fn, with the CrossShardOptimizer that it would have on a TPU."""
-    from tpu_compat.task.v1_optimizers import summing_gradients
+    from tpu_compat.optimizers.tf1_optimizers import summing_gradients
 
     request = first_request(WORKLOADS / name / "train.py", "--model_dir", folder)
-    scope = request.estimator._tpu_compat_model_fn.__globals__
+    scope = model_fn_of(request.estimator).__globals__
 
     def model_fn(features, labels, mode, params):
         if name == "bert":
@@ -46,14 +48,12 @@ def tpu_estimator(name, folder, replicas=8):
                 scope["net"], 2, None, 5e-3, 8, 0, True, True
             )
             with (
-                tpu_compat.scopes.replaced(scope["modeling"], "dropout", lambda x, _: x),
-                tpu_compat.scopes.replaced(
-                    scope["run_classifier"].tf.nn, "dropout", lambda x, **_: x
-                ),
+                mock.patch.object(scope["modeling"], "dropout", lambda x, _: x),
+                mock.patch.object(scope["run_classifier"].tf.nn, "dropout", lambda x, **_: x),
             ):
                 return stock(features, labels, mode, params)
         with summing_gradients():
-            return request.estimator._tpu_compat_model_fn(features, labels, mode, params)
+            return model_fn_of(request.estimator)(features, labels, mode, params)
 
     task = tpu_compat.Task.from_model_fn(model_fn, request.input_fn, batch_size=32)
     options = tpu_compat.options.Options("modern", replicas)
@@ -70,7 +70,7 @@ def traced(name, mode, folder, cores=8):
         task = port(batch_size=32)
         run = TaskRun(
             task,
-            native.load_dataset(task, mode),
+            keras_parts.load_dataset(task, mode),
             mode,
             tracing.made_up_strategy(cores),
             False,
@@ -79,7 +79,7 @@ def traced(name, mode, folder, cores=8):
         yield (
             run,
             tracing.TracedStep(
-                run.loop, run.predict_step if mode == "infer" else run.loop.program.step, made
+                run.loop, run.predict_step if mode == "infer" else run.replicated.program.step, made
             ),
         )
 
@@ -88,10 +88,8 @@ def traced(name, mode, folder, cores=8):
 @pytest.mark.parametrize("name", MODELS)
 def test_steps_trace(name, mode, tmp_path):
     with traced(name, mode, tmp_path) as (run, step):
-        graph = step.graph if mode == "infer" else run.loop.traced.graph
-        nodes = [
-            node for op in graph.get_operations() for node in [op.node_def, *walk.inner_nodes(op)]
-        ]
+        graph = step.graph if mode == "infer" else run.loop.calls.traced.graph
+        nodes = [node for op in graph.get_operations() for node in walk.nodes_of(op)]
         on_cores = collections.Counter(node.op for node in nodes if "_tpu_replicate" in node.attr)
         [metadata] = [node for node in nodes if node.op == "TPUReplicateMetadata"]
         assert metadata.attr["num_replicas"].i == 8

@@ -39,11 +39,11 @@ def local_devices(count: int) -> list[str]:
     if count > 1:
         reserve(count)
     for kind in ("GPU", "CPU"):
-        found = tf.config.list_logical_devices(kind)
-        if len(found) >= count:
-            return [device.name for device in found[:count]]
+        available = tf.config.list_logical_devices(kind)
+        if len(available) >= count:
+            return [device.name for device in available[:count]]
     raise DeviceError(
         f"replicas={count} needs {count} devices, but TensorFlow has already started with "
-        f"{len(found)}. Use `tpu-compat run --replicas {count}`, or construct the estimator or "
+        f"{len(available)}. Use `tpu-compat run --replicas {count}`, or construct the estimator or "
         "Trainer before the first TensorFlow operation runs."
     )

@@ -1,7 +1,15 @@
 """Errors that tpu_compat raises on its own account. Each names a cause and a next step."""
 
+from __future__ import annotations
+
+from collections.abc import Iterable
+
 NO_TPU_ADVICE = (
     "To run it on this machine's CPU or GPUs instead, use `tpu-compat run --replicas N`."
+)
+NO_EMBEDDINGS = (
+    "TPU embeddings (embedding_config_spec) are not supported. Use tf.nn.embedding_lookup, or "
+    "port to tf.tpu.experimental.embedding."
 )
 
 
@@ -54,3 +62,15 @@ class ComparisonError(TpuCompatError, ValueError):
 
 class InputFileError(TpuCompatError, ValueError):
     """A file handed to us is unreadable, too large or of the wrong form."""
+
+
+def abbreviate(names: Iterable[str], limit: int = 6) -> str:
+    """The first few names, for a message."""
+    names = list(names)
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if names[limit:] else "")
+
+
+def brief(error: BaseException) -> str:
+    """An error's type and first line, for a message."""
+    lines = str(getattr(error, "message", error)).strip().splitlines() or [""]
+    return f"{type(error).__name__}: {lines[0][:160]}"

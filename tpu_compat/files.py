@@ -10,11 +10,12 @@ from typing import Any
 import tensorflow as tf
 
 from tpu_compat.errors import InputFileError
+from tpu_compat.types import StrPath
 
 MAX_JSON_BYTES = 16 << 20
 
 
-def read_json_object(path: Any) -> dict[str, Any]:
+def read_json_object(path: StrPath) -> dict[str, Any]:
     path = tf.compat.as_str(os.fspath(path))
     try:
         with tf.io.gfile.GFile(path, "rb") as file:
@@ -44,19 +45,19 @@ def read_mapping(mapping: Any) -> dict[str, str]:
     if mapping is None:
         return {}
     entries = mapping if isinstance(mapping, Mapping) else read_json_object(mapping)
-    found: dict[str, Any] = {
+    names: dict[str, Any] = {
         key: getattr(value, "path", None) or getattr(value, "name", value)
         for key, value in entries.items()
     }
-    for key, value in found.items():
+    for key, value in names.items():
         if not (isinstance(key, str) and isinstance(value, str)):
             raise InputFileError(f"A mapping pairs names with names, got {key!r}: {value!r}.")
-    return found
+    return names
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+    entries: dict[str, Any] = {}
     for key, value in pairs:
-        if found.setdefault(key, value) != value:
+        if entries.setdefault(key, value) != value:
             raise ValueError(f"the key {key!r} has two different values")
-    return found
+    return entries

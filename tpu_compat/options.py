@@ -5,14 +5,19 @@ from __future__ import annotations
 import dataclasses
 import os
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from tpu_compat.types import Jit, Strategy
+
+if TYPE_CHECKING:
+    from absl.flags import Flag, FlagValues
 
 BACKENDS = ("legacy", "modern")
 BACKEND_VARIABLE = "TPU_COMPAT_BACKEND"
 
 # Values given to `tpu-compat run` or install(). They rank with the absl flags.
 process_defaults: dict[str, Any] = {}
-_absl_flags: dict[str, Any] = {}
+_absl_flags: dict[str, Flag] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,8 +26,8 @@ class Options:
 
     backend: str | None = None
     replicas: int | None = None
-    strategy: Any = None
-    jit: Any = None  # True, False or "auto"; None until resolved
+    strategy: Strategy | None = None
+    jit: Jit | None = None
 
     def __post_init__(self) -> None:
         check_backend(self.backend)
@@ -56,7 +61,7 @@ def check_backend(value: str | None, source: str = "backend") -> str | None:
     return value
 
 
-def check_length(steps: Any, max_steps: Any) -> None:
+def check_length(steps: int | None, max_steps: int | None) -> None:
     """Estimator's rules for the length of a train call."""
     if steps is not None and max_steps is not None:
         raise ValueError("Give either steps or max_steps, not both.")
@@ -65,7 +70,7 @@ def check_length(steps: Any, max_steps: Any) -> None:
             raise ValueError(f"{name} must be greater than 0, got {value}.")
 
 
-def define_flags(flag_values: Any = None) -> None:
+def define_flags(flag_values: FlagValues | None = None) -> None:
     """Add --backend and --replicas to an absl program. Calling it twice is harmless."""
     from absl import flags
 

@@ -8,23 +8,12 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Any
 
-from tpu_compat import internals
-
-
-@contextlib.contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Set an attribute, and put the old value back afterwards."""
-    old = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, old)
+from tpu_compat import internals, patching
+from tpu_compat.types import Graph
 
 
-def eager() -> Any:
+def eager() -> contextlib.AbstractContextManager[None]:
     """Execute eagerly, even after disable_v2_behavior() or inside a TF1 graph."""
     return contextlib.nullcontext() if internals.context.executing_eagerly() else detached()
 
@@ -35,13 +24,12 @@ def detached() -> Iterator[None]:
 
     A tf.function would otherwise inherit their seed, devices, collections and variable creators.
     """
-    stack = internals.ops._default_graph_stack
-    with replaced(stack, "stack", [_neutral_graph()]), internals.context.eager_mode():
+    with internals.graphs.as_only_graph(_neutral_graph()), internals.context.eager_mode():
         yield
 
 
 @functools.lru_cache(maxsize=None)  # noqa: UP033
-def _neutral_graph() -> Any:
+def _neutral_graph() -> Graph:
     return internals.ops.Graph()
 
 
@@ -58,7 +46,12 @@ def tf2_behavior() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def building(graph: Any) -> Iterator[None]:
+def building(graph: Graph) -> Iterator[None]:
     """Make `graph` the default graph, as it is while TF1 code runs under an Estimator."""
     with internals.context.graph_mode(), graph.as_default():
         yield
+
+
+def control_flow_v2() -> contextlib.AbstractContextManager[None]:
+    """Build If and While ops, even after disable_v2_behavior()."""
+    return patching.scoped(internals.control_flow_util, "ENABLE_CONTROL_FLOW_V2", True)

@@ -8,9 +8,9 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from tpu_compat.errors import UnsupportedError
-from tpu_compat.legacy import stand_in
-from tpu_compat.tf1.removed_modules import EMBEDDINGS
+from tpu_compat.errors import NO_EMBEDDINGS, UnsupportedError
+from tpu_compat.legacy.stand_in.cores import require_cores
+from tpu_compat.types import Op, Tensor
 
 TIMEOUT_VARIABLE = "TPU_COMPAT_INFEED_SECONDS"
 _DEFAULT_SECONDS = 30.0
@@ -18,13 +18,15 @@ _DEFAULT_SECONDS = 30.0
 _CAPACITY = 256
 
 
-def put(direction: str, core: int, tensors: Sequence[Any]) -> Any:
+def put(direction: str, core: int, tensors: Sequence[Tensor]) -> Op:
     with tf.device(None):
         packed = tf.stack([tf.io.serialize_tensor(tensor) for tensor in tensors])
         return tf.raw_ops.QueueEnqueueV2(handle=_queue(direction, core), components=[packed])
 
 
-def take(direction: str, core: int, dtypes: Sequence[Any], shapes: Sequence[Any]) -> list[Any]:
+def take(
+    direction: str, core: int, dtypes: Sequence[tf.DType], shapes: Sequence[tf.TensorShape]
+) -> list[Tensor]:
     with tf.device(None):
         queue = _queue(direction, core)
         with tf.control_dependencies([_wait(queue, core)] if direction == "infeed" else []):
@@ -35,21 +37,21 @@ def take(direction: str, core: int, dtypes: Sequence[Any], shapes: Sequence[Any]
         ]
 
 
-def _queue(direction: str, core: int) -> Any:
+def _queue(direction: str, core: int) -> Tensor:
     return tf.raw_ops.FIFOQueueV2(
         component_types=[tf.string], capacity=_CAPACITY, shared_name=f"stand_in/{direction}/{core}"
     )
 
 
-def _wait(queue: Any, core: int) -> Any:
+def _wait(queue: Tensor, core: int) -> Op:
     """A TPU waits for its infeed without end. This waits for a while, then says what is wrong."""
     limit = float(os.environ.get(TIMEOUT_VARIABLE, _DEFAULT_SECONDS))
     deadline = tf.timestamp() + limit
 
-    def is_empty() -> Any:
+    def is_empty() -> Tensor:
         return tf.equal(tf.raw_ops.QueueSizeV2(handle=queue), 0)
 
-    def pause(waiting: Any) -> Any:
+    def pause(waiting: Tensor) -> Tensor:
         # A dataset sleeps on a thread of its own, so waiting cores cannot crowd out the enqueue.
         kinds = dict(output_types=[tf.int64], output_shapes=[[]])
         once = tf.raw_ops.RangeDataset(start=0, stop=1, step=1, **kinds)
@@ -72,7 +74,7 @@ def _core(ordinal: int) -> int:
     if ordinal < 0:
         device = tf.DeviceSpec.from_string(tf.no_op().device)
         ordinal = (device.device_index or 0) if device.device_type == "TPU" else 0
-    if ordinal >= (cores := stand_in.require_cores()):
+    if ordinal >= (cores := require_cores()):
         raise ValueError(
             f"The program addresses core {ordinal}, and there are {cores}. Raise --replicas."
         )
@@ -80,38 +82,51 @@ def _core(ordinal: int) -> int:
 
 
 def _infeed_enqueue_tuple(
-    inputs: Any, shapes: Any, layouts: Any = (), device_ordinal: int = -1, name: Any = None
-) -> Any:
+    inputs: Sequence[Tensor],
+    shapes: object,
+    layouts: object = (),
+    device_ordinal: int = -1,
+    name: str | None = None,
+) -> Op:
     return put("infeed", _core(device_ordinal), inputs)
 
 
 def _infeed_enqueue(
-    input: Any, shape: Any = (), layout: Any = (), device_ordinal: int = -1, name: Any = None
-) -> Any:
+    input: Tensor,
+    shape: object = (),
+    layout: object = (),
+    device_ordinal: int = -1,
+    name: str | None = None,
+) -> Op:
     return put("infeed", _core(device_ordinal), [input])
 
 
 def _outfeed_dequeue_tuple(
-    dtypes: Any, shapes: Any, device_ordinal: int = -1, name: Any = None
-) -> Any:
+    dtypes: Sequence[tf.DType],
+    shapes: Sequence[tf.TensorShape],
+    device_ordinal: int = -1,
+    name: str | None = None,
+) -> list[Tensor]:
     return take("outfeed", _core(device_ordinal), dtypes, shapes)
 
 
-def _outfeed_dequeue(dtype: Any, shape: Any, device_ordinal: int = -1, name: Any = None) -> Any:
+def _outfeed_dequeue(
+    dtype: tf.DType, shape: tf.TensorShape, device_ordinal: int = -1, name: str | None = None
+) -> Tensor:
     return take("outfeed", _core(device_ordinal), [dtype], [shape])[0]
 
 
-def _configure(embedding_config: str = "", tpu_embedding_config: str = "", **unused: Any) -> Any:
+def _configure(embedding_config: str = "", tpu_embedding_config: str = "", **unused: Any) -> Tensor:
     if embedding_config or tpu_embedding_config:
-        raise UnsupportedError(EMBEDDINGS)
-    cores = stand_in.require_cores()
+        raise UnsupportedError(NO_EMBEDDINGS)
+    cores = require_cores()
     places = [[[index, 0, 0, 0] for index in range(cores)]]
     topology = tf.tpu.experimental.Topology(mesh_shape=[cores, 1, 1, 1], device_coordinates=places)
     return tf.constant(topology.serialized())
 
 
 def _refuse_embeddings(*args: Any, **kwargs: Any) -> None:
-    raise UnsupportedError(EMBEDDINGS)
+    raise UnsupportedError(NO_EMBEDDINGS)
 
 
 HOST_OPS: dict[str, Callable[..., Any]] = {

@@ -3,31 +3,41 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import dataclasses
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from tpu_compat import internals, log, scopes
+from tpu_compat import internals, log
+from tpu_compat.capture import model_scope
 from tpu_compat.errors import DeviceError, UnsupportedError
-from tpu_compat.estimator import building
 from tpu_compat.graph import walk
 from tpu_compat.graph.ordering import order_accesses
-from tpu_compat.legacy import stand_in
-from tpu_compat.legacy.stand_in.specializing import Specializer
+from tpu_compat.legacy.stand_in.cores import require_cores
+from tpu_compat.legacy.stand_in.specializer import Specializer
+from tpu_compat.notes import Notes
+from tpu_compat.types import Graph, Nest, Op, Tensor, Variable
+
+
+@dataclasses.dataclass(frozen=True)
+class _BodyNotes(Notes):
+    """Kept with the graph of a function's body."""
+
+    holds_a_step: bool = False
 
 
 def replicate(
-    computation: Callable[..., Any],
-    inputs: Any = None,
+    computation: Callable[..., Nest],
+    inputs: Nest = None,
     infeed_queue: Any = None,
-    device_assignment: Any = None,
+    device_assignment: tf.tpu.experimental.DeviceAssignment | None = None,
     name: str | None = None,
     **compiler_options: Any,
-) -> list[Any]:
+) -> list[Nest]:
     """In place of split_compile_and_replicate. Returns a compile status and each replica's outputs."""
     inputs = [[]] if inputs is None else inputs
-    replicas, cores = len(inputs), stand_in.require_cores()
+    replicas, cores = len(inputs), require_cores()
     if replicas > cores:
         raise DeviceError(
             f"The program runs on {replicas} cores, and there are {cores}. Use --replicas {replicas}."
@@ -39,7 +49,7 @@ def replicate(
     given = [[tf.convert_to_tensor(x) for x in tf.nest.flatten(each)] for each in inputs]
     returned: dict[str, Any] = {}
 
-    def one_replica(*flat: Any) -> list[Any]:
+    def one_replica(*flat: Any) -> list[Tensor]:
         arguments = list(tf.nest.pack_sequence_as(inputs[0], flat))
         if infeed_queue is not None:
             infeed_queue.set_number_of_shards(replicas)
@@ -55,8 +65,11 @@ def replicate(
             return [tf.identity(tensor) for tensor in [*tensors, tf.constant(0)]]
 
     graph = tf.get_default_graph()
-    body = internals.func_graph.FuncGraph("replica", collections=graph._collections)
-    body.is_control_flow_graph = body._holds_a_step = True
+    body = internals.func_graph.FuncGraph(
+        "replica", collections=internals.graphs.collections_of(graph)
+    )
+    body.is_control_flow_graph = True
+    _BodyNotes.update(body, holds_a_step=True)
     with internals.tpu_function.tpu_shard_context(replicas), device_code():
         specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in given[0]]
         internals.func_graph.func_graph_from_py_func(
@@ -66,15 +79,21 @@ def replicate(
     return [tf.constant(b""), [_pack(returned["outputs"], each[:-1], each[-1]) for each in results]]
 
 
-def while_loop(plain: Any, condition: Any, body: Any, *args: Any, **kwargs: Any) -> Any:
+def while_loop(
+    plain: Callable[..., Nest],
+    condition: Callable[..., Tensor],
+    body: Callable[..., Nest],
+    *args: Any,
+    **kwargs: Any,
+) -> Nest:
     return plain(condition, loop_body(body), *args, **kwargs)
 
 
-def loop_body(body: Callable[..., Any]) -> Callable[..., Any]:
+def loop_body(body: Callable[..., Nest]) -> Callable[..., Nest]:
     """`body` with its races settled, and without the loop's name in its variables' names."""
 
-    def ordered(*arguments: Any) -> Any:
-        tf.get_default_graph()._holds_a_step = True
+    def ordered(*arguments: Any) -> Nest:
+        _BodyNotes.update(tf.get_default_graph(), holds_a_step=True)
         with tf.name_scope(None):
             outputs = body(*arguments)
         order_accesses(walk.elements(outputs))
@@ -88,7 +107,7 @@ def loop_body(body: Callable[..., Any]) -> Callable[..., Any]:
 def device_code() -> Iterator[None]:
     """How variables and summaries behave in code that is built as a function for the device."""
 
-    def constant_start(create: Any, **kwargs: Any) -> Any:
+    def constant_start(create: Callable[..., Variable], **kwargs: Any) -> Variable:
         start = kwargs.get("initial_value")
         if isinstance(start, tf.Tensor) and (value := tf.get_static_value(start)) is not None:
             kwargs["initial_value"] = value
@@ -96,11 +115,10 @@ def device_code() -> Iterator[None]:
 
     graph, scope = tf.get_default_graph(), tf.get_variable_scope()
     getter = tf.variable_scope(
-        scope, custom_getter=building.unpartitioned, auxiliary_name_scope=False
+        scope, custom_getter=model_scope.unpartitioned, auxiliary_name_scope=False
     )
-    counts = _SeedCounts(internals.random_seed._graph_to_seed_dict)
-    seeds = scopes.replaced(internals.random_seed, "_graph_to_seed_dict", counts)
-    with building.resource_variables(), tf.variable_creator_scope(constant_start), getter, seeds:
+    seeds = internals.graphs.counting_seeds(_SeedCounts)
+    with model_scope.resource_variables(), tf.variable_creator_scope(constant_start), getter, seeds:
         yield
     summaries = graph.get_collection_ref(tf.GraphKeys.SUMMARIES)
     if inside := [summary for summary in summaries if summary.graph is not graph]:
@@ -113,24 +131,26 @@ def device_code() -> Iterator[None]:
 class _SeedCounts:
     """Numbers a step's random ops as if the step were built in the main graph, as it is on a CPU."""
 
-    def __init__(self, counts: Any) -> None:
+    def __init__(self, counts: MutableMapping[Graph, int]) -> None:
         self._counts = counts
 
-    def setdefault(self, graph: Any, start: int) -> int:
+    def setdefault(self, graph: Graph, start: int) -> int:
         return self._counts.setdefault(self._owner(graph), start)
 
-    def __getitem__(self, graph: Any) -> int:
+    def __getitem__(self, graph: Graph) -> int:
         return self._counts[self._owner(graph)]
 
-    def __setitem__(self, graph: Any, count: int) -> None:
+    def __setitem__(self, graph: Graph, count: int) -> None:
         self._counts[self._owner(graph)] = count
 
     @staticmethod
-    def _owner(graph: Any) -> Any:
-        return walk.outermost(graph) if hasattr(graph, "_holds_a_step") else graph
+    def _owner(graph: Graph) -> Graph:
+        return walk.outermost(graph) if _BodyNotes.of(graph).holds_a_step else graph
 
 
-def _run_replicas(body: Any, given: Sequence[Sequence[Any]], cluster: str) -> list[list[Any]]:
+def _run_replicas(
+    body: Graph, given: Sequence[Sequence[Tensor]], cluster: str
+) -> list[list[Tensor]]:
     """Replica 0 works on the real variables, and the others on copies made for this call."""
     specializer = Specializer(body, cluster)
     captured = [[*body.external_captures]]
@@ -160,7 +180,7 @@ def _run_replicas(body: Any, given: Sequence[Sequence[Any]], cluster: str) -> li
         ]
 
 
-def _copy(tensor: Any, name: str, copying: list[Any]) -> Any:
+def _copy(tensor: Tensor, name: str, copying: list[Op]) -> Tensor:
     variable = walk.variable_behind(tensor)
     if variable is None or not walk.variable_name(variable):
         return tensor
@@ -176,12 +196,12 @@ def _copy(tensor: Any, name: str, copying: list[Any]) -> Any:
     return copy
 
 
-def _pack(outputs: Any, tensors: list[Any], done: Any) -> Any:
+def _pack(outputs: Nest, tensors: list[Tensor], done: Tensor) -> Nest:
     """As on a TPU: a flat result becomes a list of its tensors, or an op if it has none."""
     if not tensors:
         return done.op
     listed = outputs if isinstance(outputs, list | tuple) else [outputs]
     if not any(map(tf.nest.is_nested, listed)):
         return tensors
-    found = iter(tensors)
-    return tf.nest.map_structure(lambda leaf: leaf if leaf is None else next(found), outputs)
+    remaining = iter(tensors)
+    return tf.nest.map_structure(lambda leaf: leaf if leaf is None else next(remaining), outputs)

@@ -4,42 +4,49 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
 
 import tensorflow.compat.v1 as tf
 
 from tpu_compat.errors import UnsupportedError
-from tpu_compat.legacy import stand_in
-from tpu_compat.task.v1_optimizers import summing_gradients
+from tpu_compat.legacy.stand_in.cores import require_cores
+from tpu_compat.optimizers.tf1_optimizers import summing_gradients
+from tpu_compat.types import Dataset, Element, InputFn, Nest, Op, Tensor
 
 __all__ = ["TPUStrategy", "initialize_tpu_system"]
 
 
-def initialize_tpu_system(cluster_resolver: Any = None) -> None:
+def initialize_tpu_system(cluster_resolver: object = None) -> None:
     """The stand-in needs no start-up. This only checks that it is switched on."""
-    stand_in.require_cores()
+    require_cores()
 
 
 @dataclasses.dataclass(frozen=True)
 class PerReplica:
-    values: tuple[Any, ...]
+    """One value for each replica."""
+
+    values: tuple[Element, ...]
 
     @property
-    def primary(self) -> Any:
+    def primary(self) -> Tensor:
         return self.values[0]
 
 
 class _Iterator:
-    def __init__(self, dataset: Any, share: Callable[[Any], Sequence[Any]]) -> None:
+    """Gives a PerReplica batch at each get_next()."""
+
+    def __init__(
+        self, dataset: Dataset, share: Callable[[tf.data.Iterator], Sequence[Nest]]
+    ) -> None:
         self._iterator = tf.data.make_initializable_iterator(dataset)
         self._share = share
         self.initializer = [self._iterator.initializer]
 
-    def initialize(self) -> list[Any]:
+    def initialize(self) -> list[Op]:
         return self.initializer
 
-    def get_next(self) -> Any:
+    def get_next(self) -> Nest:
         return _regroup(self._share(self._iterator))
 
 
@@ -48,23 +55,22 @@ class TPUStrategy:
 
     def __init__(
         self,
-        tpu_cluster_resolver: Any = None,
+        tpu_cluster_resolver: object = None,
         steps_per_run: int | None = None,
-        device_assignment: Any = None,
+        device_assignment: object = None,
     ) -> None:
         if steps_per_run not in (None, 1) or device_assignment is not None:
             raise UnsupportedError(
                 "The stand-in's TPUStrategy has no steps_per_run or device_assignment. Drop them."
             )
-        stand_in.attach()
-        self.num_replicas_in_sync = stand_in.require_cores()
+        self.num_replicas_in_sync = require_cores()
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(
             f"The stand-in's TPUStrategy has no {name}. Port the step with Task.from_computation."
         )
 
-    def scope(self) -> Any:
+    def scope(self) -> contextlib.ExitStack:
         stack = contextlib.ExitStack()
         stack.enter_context(
             tf.variable_scope(
@@ -73,11 +79,11 @@ class TPUStrategy:
         )
         return stack
 
-    def make_input_fn_iterator(self, input_fn: Any) -> _Iterator:
+    def make_input_fn_iterator(self, input_fn: InputFn) -> _Iterator:
         """Consecutive batches go to consecutive replicas."""
 
-        def share(iterator: Any) -> list[Any]:
-            batches: list[Any] = []
+        def share(iterator: tf.data.Iterator) -> list[Nest]:
+            batches: list[Nest] = []
             for _ in range(self.num_replicas_in_sync):
                 with tf.control_dependencies(tf.nest.flatten(batches[-1:])):
                     batches.append(iterator.get_next())
@@ -87,10 +93,10 @@ class TPUStrategy:
             input_fn(tf.distribute.InputContext(1, 0, self.num_replicas_in_sync)), share
         )
 
-    def make_dataset_iterator(self, dataset: Any) -> _Iterator:
+    def make_dataset_iterator(self, dataset: Dataset) -> _Iterator:
         """Each batch is cut into one slice for each replica."""
 
-        def share(iterator: Any) -> list[Any]:
+        def share(iterator: tf.data.Iterator) -> list[Nest]:
             batch = iterator.get_next()
             pieces = [
                 tf.split(tensor, self.num_replicas_in_sync) for tensor in tf.nest.flatten(batch)
@@ -99,16 +105,23 @@ class TPUStrategy:
 
         return _Iterator(dataset, share)
 
-    def experimental_run(self, fn: Any, input_iterator: _Iterator | None = None) -> Any:
+    def experimental_run(
+        self, fn: Callable[..., Nest], input_iterator: _Iterator | None = None
+    ) -> Nest:
         return self.run(fn, () if input_iterator is None else (input_iterator.get_next(),))
 
-    def run(self, fn: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def run(
+        self,
+        fn: Callable[..., Nest],
+        args: Sequence[Nest] = (),
+        kwargs: Mapping[str, Nest] | None = None,
+    ) -> Nest:
         given = (list(args), kwargs or {})
         flat = tf.nest.flatten(given)
         shared = [leaf for leaf in flat if isinstance(leaf, PerReplica)]
         returned = []
 
-        def step(*tensors: Any) -> list[Any]:
+        def step(*tensors: Any) -> list[Element]:
             own = iter(tensors)
             args, kwargs = tf.nest.pack_sequence_as(
                 given, [next(own) if isinstance(x, PerReplica) else x for x in flat]
@@ -133,12 +146,17 @@ class TPUStrategy:
 
     experimental_run_v2 = run
 
-    def experimental_local_results(self, value: Any) -> tuple[Any, ...]:
+    def experimental_local_results(self, value: PerReplica | Tensor) -> tuple[Tensor, ...]:
         return value.values if isinstance(value, PerReplica) else (value,)
 
     unwrap = experimental_local_results
 
-    def reduce(self, reduce_op: Any, value: Any, axis: int | None = None) -> Any:
+    def reduce(
+        self,
+        reduce_op: tf.distribute.ReduceOp | str,
+        value: PerReplica | Tensor,
+        axis: int | None = None,
+    ) -> Tensor:
         reduce = (
             tf.reduce_mean
             if str(getattr(reduce_op, "name", reduce_op)).upper() == "MEAN"
@@ -150,7 +168,7 @@ class TPUStrategy:
         )
 
 
-def _in_place_of(structure: Any, outputs: list[Any]) -> Any:
+def _in_place_of(structure: Nest, outputs: list[Tensor]) -> Nest:
     tensors = iter(outputs)
     return tf.nest.map_structure(
         lambda leaf: (
@@ -160,5 +178,5 @@ def _in_place_of(structure: Any, outputs: list[Any]) -> Any:
     )
 
 
-def _regroup(replicas: Sequence[Any]) -> Any:
+def _regroup(replicas: Sequence[Nest]) -> Nest:
     return tf.nest.map_structure(lambda *values: PerReplica(values), *replicas)

@@ -4,12 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypedDict
 
-from tpu_compat.adapter import packing
+from tpu_compat.adapter import serialization
+from tpu_compat.capture.model_fn import ModelFnCall
 from tpu_compat.errors import InputFileError, UnsupportedError
+from tpu_compat.types import Graph
 
 FORMAT_VERSION = 1
+
+
+class WeightSpec(TypedDict):
+    """A weight of a converted model, under its TF1 name."""
+
+    name: str
+    shape: list[int]
+    dtype: str
+    trainable: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,21 +49,23 @@ class Bundle:
 
     graphs: dict[str, str]
     slices: dict[str, Slice]
-    weights: list[dict[str, Any]]  # name, shape, dtype, trainable
+    weights: list[WeightSpec]
     tables: dict[str, list[str]]  # keys and values, as packed TensorProtos
     single_output: bool
     why_not_trainable: str = ""
     # Set for a bundle made in this process. It keeps the graphs' py_funcs alive.
-    origin: Any = None
+    origin: Mapping[str, ModelFnCall] | None = None
 
     @functools.cached_property
-    def loaded(self) -> dict[str, Any]:
+    def loaded(self) -> dict[str, Graph]:
         trusted = self.origin is not None
-        return {name: packing.unpack_graph(text, trusted) for name, text in self.graphs.items()}
+        return {
+            name: serialization.unpack_graph(text, trusted) for name, text in self.graphs.items()
+        }
 
     def to_config(self) -> dict[str, Any]:
         for graph in self.loaded.values():
-            if op := packing.unportable_op(graph):
+            if op := serialization.unportable_op(graph):
                 raise UnsupportedError(
                     f"This model uses a {op} op, which ties it to this process, so it cannot be "
                     "saved. Move that work into the input_fn, or save the weights alone."

@@ -7,28 +7,39 @@ import json
 import os
 import tempfile
 import zipfile
+from types import ModuleType
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tpu_compat import log, scopes
+from tpu_compat.adapter import weights
+from tpu_compat.adapter.split import Outputs, split_modes
+from tpu_compat.capture.model_fn import ModelFnCall
+from tpu_compat.capture.modes import ModelSource, capture_for_conversion
 from tpu_compat.checkpoints import state
-from tpu_compat.errors import InputFileError
+from tpu_compat.checkpoints.keras_weights import WeightNotes
+from tpu_compat.errors import InputFileError, brief
+from tpu_compat.frontend.install import ensure_installed
+from tpu_compat.task.definition import Task
+from tpu_compat.task.model_fns import source_of
+from tpu_compat.types import Estimator, InputFn, KerasModel, ModelFn, Params, StrPath
 
 _MAX_CONFIG_BYTES = 1 << 30
 
 
 def to_keras(
-    model_fn: Any,
-    input_fn: Any = None,
-    params: Any = None,
+    model_fn: ModelFn | Estimator | Task,
+    input_fn: InputFn | None = None,
+    params: Params = None,
     batch_size: int | None = None,
-    checkpoint: Any = None,
-    outputs: Any = None,
+    checkpoint: StrPath | None = None,
+    outputs: Outputs = None,
     keras_version: int = 2,
     *,
     inference_only: bool = False,
-) -> Any:
+) -> KerasModel:
     """A Keras model whose call gives the model_fn's predictions.
 
     Args:
@@ -42,42 +53,51 @@ def to_keras(
       inference_only: leave the TRAIN behaviour out.
     """
     flavour = keras_module(keras_version)
-    from tpu_compat.adapter import modes, restoring
-    from tpu_compat.adapter.cutting import Cutter
-
+    ensure_installed()
     with scopes.detached():
-        source = modes.source_of(model_fn, input_fn, params, batch_size)
+        source = source_of(model_fn, input_fn, params, batch_size)
         own = state.latest(source.estimator.model_dir) if source.owns_model_dir else None
         prefix = own if checkpoint is None else state.locate(checkpoint)
-        graphs = {"infer": modes.build(source, "infer")}
+        graphs = {"infer": _capture(source, "infer")}
         why_not = "it was converted with inference_only=True" if inference_only else ""
         for mode in () if inference_only else ("train", "eval"):
             try:
-                graphs[mode] = modes.build(source, mode)
+                graphs[mode] = _capture(source, mode)
             except Exception as error:
                 if mode == "train":
                     why_not = f"the model_fn fails in TRAIN mode on this input ({error!r})"
                     log.logger.warning(f"the model is for inference only: {why_not}.")
-        cutter = Cutter(graphs, outputs)
-        bundle = cutter.bundle(why_not)
-        values: dict[str, Any] = {}
+        split = split_modes(graphs, outputs, why_not)
+        bundle = split.bundle
+        values: dict[str, np.ndarray] = {}
         for mode in bundle.graphs:
             built = graphs[mode]
             if prefix is None and (settings := source.estimator._warm_start_settings):
                 with scopes.building(built.graph):
                     tf.compat.v1.train.warm_start(*settings)
-            names = [
-                w["name"]
-                for w in bundle.weights
-                if w["name"] in built.variables.keys() - values.keys()
-            ]
-            found, tables = restoring.read_state(built, names, cutter.tables(mode), prefix)
-            values.update(found)
+            unread = built.variables.keys() - values.keys()
+            names = [weight["name"] for weight in bundle.weights if weight["name"] in unread]
+            restored, tables = weights.read_state(built, names, split.tables[mode], prefix)
+            values.update(restored)
             bundle.tables.update({f"{mode}/{name}": packed for name, packed in tables.items()})
     return flavour.ConvertedModel(bundle, values)
 
 
-def load_model(path: Any, **keras_options: Any) -> Any:
+def _capture(source: ModelSource, mode: str) -> ModelFnCall:
+    """With the batch dimension left open, if the model_fn allows that."""
+    try:
+        return capture_for_conversion(source, mode, open_batch=True)
+    except Exception as error:  # the model_fn may raise anything
+        why = brief(error.__cause__ or error)
+    call = capture_for_conversion(source, mode)
+    log.logger.warning(
+        f"the model_fn's {mode} mode fails with an open batch size ({why}), so there the model "
+        "takes only batches of the input_fn's size. Use tf.shape(x)[0] in it to lift that."
+    )
+    return call
+
+
+def load_model(path: StrPath, **keras_options: Any) -> KerasModel:
     """Reopen a .keras file that holds a converted model, alone or inside a larger one."""
     path = os.fspath(path)
     if "://" in path:
@@ -90,11 +110,11 @@ def load_model(path: Any, **keras_options: Any) -> Any:
     # Inside a TF1 graph, as on the legacy backend, Keras would load into a Session of its own.
     with scopes.detached():
         model = flavour.keras.saving.load_model(path, compile=False)
-        values = {weight._tpu_compat_name: weight.numpy() for weight in model.weights}
+        values = {WeightNotes.of(weight).tf1_name: weight.numpy() for weight in model.weights}
     return flavour.ConvertedModel(model.runner.bundle, values)
 
 
-def keras_module(version: int) -> Any:
+def keras_module(version: int) -> ModuleType:
     if version not in (2, 3):
         raise ValueError(f"keras_version must be 2 (tf-keras) or 3, got {version!r}.")
     return importlib.import_module(f"tpu_compat.adapter.keras_{version}")

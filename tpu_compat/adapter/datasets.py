@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
+import tensorflow as tf
 
 from tpu_compat.task.definition import Task
-from tpu_compat.task.native import load_dataset
+from tpu_compat.task.keras_parts import load_dataset
+from tpu_compat.types import InputFn, Params, Strategy
 
 
 def to_distributed_dataset(
-    input_fn: Any, strategy: Any, batch_size: int, *, params: Any = None, mode: str = "train"
-) -> Any:
+    input_fn: InputFn,
+    strategy: Strategy,
+    batch_size: int,
+    *,
+    params: Params = None,
+    mode: str = "train",
+) -> tf.distribute.DistributedDataset:
     """Call `input_fn` with the global `batch_size`, and give each replica a slice of each batch."""
     if batch_size % strategy.num_replicas_in_sync:
         raise ValueError(

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import tensorflow as tf
 import tf_keras as keras
 
+from tpu_compat import internals, log
 from tpu_compat.adapter.bundle import Bundle
 from tpu_compat.adapter.model import Converted
 from tpu_compat.adapter.schedule import PackedRate
 from tpu_compat.checkpoints.keras_weights import assign
+from tpu_compat.types import Nest, Op, Tensor, Variable
+
+if TYPE_CHECKING:
+    import h5py
 
 register = keras.saving.register_keras_serializable("tpu_compat")
 
@@ -21,7 +27,7 @@ class ConvertedModel(Converted, keras.Model):
     """A TF1 model_fn as a tf-keras model. Make one with to_keras or load_model."""
 
     def __init__(
-        self, bundle: Bundle, values: Mapping[str, Any] | None = None, **kwargs: Any
+        self, bundle: Bundle, values: Mapping[str, np.ndarray] | None = None, **kwargs: Any
     ) -> None:
         super().__init__(**{"name": "converted_model", "autocast": False, **kwargs})
         layer = keras.layers.Layer(name="tf1_graph")
@@ -35,37 +41,67 @@ class ConvertedModel(Converted, keras.Model):
             layer.add_loss(lambda: tf.add_n([tf.reduce_sum(term) for term in runner.penalties()]))
         self.built = True
         if specs := self.feature_specs():
-            self._set_save_spec(specs)
+            internals.keras.set_save_spec(self, specs)
 
-    def train_step(self, data: Any) -> Any:
+    def train_step(self, data: Nest) -> dict[str, Tensor]:
         if self.loss:
             return super().train_step(data)
         features, labels = self._unpack(data)
         loss = self._train_on_own_loss(features, labels, self.trainable_weights)
         return self._own_logs(loss, features, labels)
 
-    def test_step(self, data: Any) -> Any:
+    def test_step(self, data: Nest) -> dict[str, Tensor]:
         if self.loss:
             return super().test_step(data)
         features, labels = self._unpack(data)
         return self._own_logs(self.runner.own_loss(features, labels, False), features, labels)
 
-    def _own_logs(self, loss: Any, features: Any, labels: Any) -> Any:
-        self.compiled_loss._total_loss_mean.update_state(
+    def _own_logs(self, loss: Tensor, features: Nest, labels: Nest) -> dict[str, Tensor]:
+        internals.keras.loss_tracker(self).update_state(
             loss, tf.shape(tf.nest.flatten(features)[0])[0]
         )
-        if self.compiled_metrics._metrics is not None:
+        if internals.keras.has_compiled_metrics(self):
             self.compiled_metrics.update_state(labels, self(features, training=False))
-        found = {metric.name: metric.result() for metric in self.compiled_metrics.metrics}
-        return {"loss": self.compiled_loss._total_loss_mean.result(), **found}
+        results = {metric.name: metric.result() for metric in self.compiled_metrics.metrics}
+        return {"loss": internals.keras.loss_tracker(self).result(), **results}
+
+    def save_own_variables(self, store: h5py.Group) -> None:
+        """tf-keras leaves a legacy optimizer's step and slots out of the file without a word."""
+        for index, variable in enumerate(self._legacy_optimizer_state()):
+            store[f"optimizer_{index}"] = variable.numpy()
+
+    def load_own_variables(self, store: h5py.Group) -> None:
+        state = self._legacy_optimizer_state()
+        if len(state) == len(store.keys()):
+            for index, variable in enumerate(state):
+                assign(variable, store[f"optimizer_{index}"][()])
+        elif state:
+            log.logger.warning(
+                f"the file holds no state for its {type(self.optimizer).__name__}, which starts at "
+                "step 0. To go on with a run, compile with to_keras_optimizer(..., checkpoint=)."
+            )
+
+    def _legacy_optimizer_state(self) -> list[Variable]:
+        optimizer = getattr(self, "optimizer", None)
+        if optimizer is None or not internals.optimizers.is_legacy(optimizer):
+            return []
+        internals.optimizers.build_legacy(optimizer, self.trainable_weights)
+        slots = sorted(optimizer.get_slot_names())
+        weights = self.trainable_weights
+        return [
+            optimizer.iterations,
+            *(optimizer.get_slot(w, slot) for w in weights for slot in slots),
+        ]
 
     def reset_metrics(self) -> None:
         super().reset_metrics()
         if self.compiled_loss is not None:
-            self.compiled_loss._total_loss_mean.reset_state()
+            internals.keras.loss_tracker(self).reset_state()
 
 
-def _add_weight(layer: Any, name: str, shape: list[int], dtype: str, trainable: bool) -> Any:
+def _add_weight(
+    layer: keras.layers.Layer, name: str, shape: list[int], dtype: str, trainable: bool
+) -> Variable:
     # Each replica updates its own batch statistics, and a read gives their mean, as in Keras.
     averaged = not trainable and tf.as_dtype(dtype).is_floating
     syncing = dict(
@@ -95,7 +131,7 @@ class Tf1Momentum(keras.optimizers.legacy.Optimizer):
 
     def __init__(
         self,
-        learning_rate: Any,
+        learning_rate: float | Tf1Schedule,
         momentum: float,
         nesterov: bool,
         name: str = "Tf1Momentum",
@@ -105,19 +141,19 @@ class Tf1Momentum(keras.optimizers.legacy.Optimizer):
         self._set_hyper("learning_rate", learning_rate)
         self.momentum, self.nesterov = momentum, nesterov
 
-    def _create_slots(self, var_list: Any) -> None:
+    def _create_slots(self, var_list: Sequence[Variable]) -> None:
         for variable in var_list:
             self.add_slot(variable, "accumulator")
 
-    def _resource_apply_dense(self, grad: Any, var: Any, apply_state: Any = None) -> Any:
+    def _resource_apply_dense(self, grad: Tensor, var: Variable, apply_state: object = None) -> Op:
         return tf.raw_ops.ResourceApplyMomentum(**self._arguments(grad, var))
 
     def _resource_apply_sparse(
-        self, grad: Any, var: Any, indices: Any, apply_state: Any = None
-    ) -> Any:
+        self, grad: Tensor, var: Variable, indices: Tensor, apply_state: object = None
+    ) -> Op:
         return tf.raw_ops.ResourceSparseApplyMomentum(indices=indices, **self._arguments(grad, var))
 
-    def _arguments(self, grad: Any, var: Any) -> dict[str, Any]:
+    def _arguments(self, grad: Tensor, var: Variable) -> dict[str, Tensor | bool]:
         return dict(
             var=var.handle,
             accum=self.get_slot(var, "accumulator").handle,

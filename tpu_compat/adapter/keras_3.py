@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
+from tpu_compat import internals
 from tpu_compat.adapter.bundle import Bundle
 from tpu_compat.adapter.model import Converted, to_keras_3_name
 from tpu_compat.adapter.schedule import PackedRate
-from tpu_compat.checkpoints.keras_weights import assign, tf_variable
+from tpu_compat.checkpoints.keras_weights import assign
 from tpu_compat.errors import UnsupportedError
+from tpu_compat.internals.keras import tf_variable
+from tpu_compat.types import Gradient, Nest, StrPath, Tensor, Variable, Weight
 
 if keras.backend.backend() != "tensorflow":
     raise UnsupportedError("A converted model runs TensorFlow ops. Set KERAS_BACKEND=tensorflow.")
@@ -25,11 +29,10 @@ class ConvertedModel(Converted, keras.Model):
     """A TF1 model_fn as a Keras 3 model. Make one with to_keras or load_model."""
 
     def __init__(
-        self, bundle: Bundle, values: Mapping[str, Any] | None = None, **kwargs: Any
+        self, bundle: Bundle, values: Mapping[str, np.ndarray] | None = None, **kwargs: Any
     ) -> None:
         super().__init__(**{"name": "converted_model", "autocast": False, **kwargs})
-        self._convert_input_args = False
-        self._allow_non_tensor_positional_args = True
+        internals.keras.pass_inputs_unchanged(self)
         layer = keras.layers.Layer(name="tf1_graph")
         weights = {
             each["name"]: layer.add_weight(
@@ -52,31 +55,35 @@ class ConvertedModel(Converted, keras.Model):
 
     def compute_loss(
         self,
-        x: Any = None,
-        y: Any = None,
-        y_pred: Any = None,
-        sample_weight: Any = None,
+        x: Nest = None,
+        y: Nest = None,
+        y_pred: Nest = None,
+        sample_weight: Nest = None,
         training: bool = True,
-    ) -> Any:
+    ) -> Tensor:
         if not self.loss:
             return self.runner.own_loss(x, y, training=False)
         outputs = y_pred if isinstance(self.loss, Mapping) else self._like_labels(y_pred, y)
         return super().compute_loss(x, y, outputs, sample_weight, training)
 
-    def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+    def compute_metrics(
+        self, x: Nest, y: Nest, y_pred: Nest, sample_weight: Nest = None
+    ) -> dict[str, Tensor]:
         return super().compute_metrics(x, y, self._like_labels(y_pred, y), sample_weight)
 
-    def train_step(self, data: Any) -> Any:
+    def train_step(self, data: Nest) -> dict[str, Tensor]:
         if self.loss:
             return super().train_step(data)
         features, labels = self._unpack(data)
         loss = self._train_on_own_loss(features, labels, self.trainable_weights)
-        self._loss_tracker.update_state(loss, tf.shape(tf.nest.flatten(features)[0])[0])
+        internals.keras.loss_tracker(self).update_state(
+            loss, tf.shape(tf.nest.flatten(features)[0])[0]
+        )
         return self.compute_metrics(
-            features, labels, self(features) if self._compile_metrics else None
+            features, labels, self(features) if internals.keras.has_compiled_metrics(self) else None
         )
 
-    def export(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+    def export(self, filepath: StrPath, *args: Any, **kwargs: Any) -> object:
         if len(args) < 3 and (specs := self.feature_specs()):
             kwargs.setdefault("input_signature", [specs])
         return super().export(filepath, *args, **kwargs)
@@ -91,18 +98,20 @@ class Tf1Schedule(PackedRate, keras.optimizers.schedules.LearningRateSchedule):
 class Tf1Momentum(keras.optimizers.Optimizer):
     """tf.train.MomentumOptimizer's rule: unlike Keras's SGD, it applies a new rate to old momentum."""
 
-    def __init__(self, learning_rate: Any, momentum: float, nesterov: bool, **kwargs: Any) -> None:
+    def __init__(
+        self, learning_rate: float | Tf1Schedule, momentum: float, nesterov: bool, **kwargs: Any
+    ) -> None:
         super().__init__(learning_rate=learning_rate, **kwargs)
         self.momentum, self.nesterov = momentum, nesterov
 
-    def build(self, variables: Any) -> None:
+    def build(self, variables: Sequence[Weight]) -> None:
         if not self.built:
             super().build(variables)
             self._accumulators = [
                 self.add_variable_from_reference(v, "accumulator") for v in variables
             ]
 
-    def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
+    def update_step(self, gradient: Gradient, variable: Variable, learning_rate: Tensor) -> None:
         accumulator = self._accumulators[self._get_variable_index(variable)]
         gradient = tf.convert_to_tensor(gradient)
         total = self.momentum * tf.convert_to_tensor(accumulator) + gradient

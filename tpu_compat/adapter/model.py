@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tpu_compat.adapter.bundle import Bundle
-from tpu_compat.adapter.running import Runner, build_tables
+from tpu_compat.adapter.slice_runner import SliceRunner, build_tables
+from tpu_compat.checkpoints.keras_weights import WeightNotes
+from tpu_compat.types import KerasModel, KerasOptimizer, Nest, Tensor, Weight
 
 
 def to_keras_3_name(name: str) -> str:
@@ -18,35 +20,35 @@ def to_keras_3_name(name: str) -> str:
 
 
 def from_keras_3_name(name: str) -> str:
-    return re.sub(r">>|>-|\.", lambda found: {">>": ">", ">-": ".", ".": "/"}[found.group()], name)
+    return re.sub(r">>|>-|\.", lambda match: {">>": ">", ">-": ".", ".": "/"}[match.group()], name)
 
 
 class _Untracked:
-    """Hides an object from Keras, which would otherwise walk through it looking for state."""
+    """Hides the runner from Keras, which would otherwise walk through it looking for state."""
 
-    def __init__(self, value: Any) -> None:
-        self.get = lambda: value
+    def __init__(self, runner: SliceRunner) -> None:
+        self.get = lambda: runner
 
 
 class Converted:
     """Mixed into each Keras's Model. `layer` holds the weights, so that summary() lists them."""
 
     trainable: bool
-    optimizer: Any
+    optimizer: KerasOptimizer
 
-    def _attach(self, bundle: Bundle, layer: Any, weights: Mapping[str, Any]) -> None:
+    def _attach(self, bundle: Bundle, layer: KerasModel, weights: Mapping[str, Weight]) -> None:
         for name, weight in weights.items():
-            weight._tpu_compat_name = name
+            WeightNotes.update(weight, tf1_name=name)
         self.graph_layer = layer
         tables = build_tables(bundle)
         self.lookup_tables = list(tables.values())
-        self._runner = _Untracked(Runner(bundle, weights, tables))
+        self._runner = _Untracked(SliceRunner(bundle, weights, tables))
 
     @property
-    def runner(self) -> Runner:
+    def runner(self) -> SliceRunner:
         return self._runner.get()
 
-    def call(self, inputs: Any, training: bool | None = None) -> Any:
+    def call(self, inputs: Nest, training: bool | None = None) -> Nest:
         """The PREDICT outputs. With training=True: TRAIN's dropout, batch statistics and updates."""
         if tf.is_tensor(training):
             return tf.cond(
@@ -54,22 +56,22 @@ class Converted:
             )
         return self.runner.predict(inputs, bool(training) and self.trainable)
 
-    def feature_specs(self) -> Any:
+    def feature_specs(self) -> tf.TensorSpec | dict[str, tf.TensorSpec] | None:
         """The features that a prediction needs, with their shapes and types; None if not dense."""
         specs = self.runner.input_specs()
         if list(specs) == ["features"]:
             return specs["features"]
-        found = {path.removeprefix("features/"): spec for path, spec in specs.items()}
-        return None if any(re.search(r"(^|/)part\d+$|^\d+$", key) for key in found) else found
+        by_key = {path.removeprefix("features/"): spec for path, spec in specs.items()}
+        return None if any(re.search(r"(^|/)part\d+$|^\d+$", key) for key in by_key) else by_key
 
-    def _train_on_own_loss(self, features: Any, labels: Any, weights: Any) -> Any:
+    def _train_on_own_loss(self, features: Nest, labels: Nest, weights: Sequence[Weight]) -> Tensor:
         with tf.GradientTape() as tape:
             loss = self.runner.own_loss(features, labels, training=True)
             objective = loss / tf.distribute.get_strategy().num_replicas_in_sync
         self.optimizer.apply_gradients(zip(tape.gradient(objective, weights), weights))
         return loss
 
-    def _unpack(self, data: Any) -> tuple[Any, Any]:
+    def _unpack(self, data: Nest) -> tuple[Nest, Nest]:
         features, labels, sample_weight = (
             (*data, None, None)[:3] if isinstance(data, tuple) else (data, None, None)
         )
@@ -80,7 +82,7 @@ class Converted:
         return features, labels
 
     @staticmethod
-    def _like_labels(outputs: Any, labels: Any) -> Any:
+    def _like_labels(outputs: Nest, labels: Nest) -> Nest:
         """A lone prediction may be scored against plain labels."""
         lone = isinstance(outputs, Mapping) and len(outputs) == 1
         return next(iter(outputs.values())) if lone and not isinstance(labels, Mapping) else outputs

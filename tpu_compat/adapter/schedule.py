@@ -6,9 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tpu_compat.adapter import packing
+from tpu_compat.adapter import serialization
 from tpu_compat.errors import InputFileError
 from tpu_compat.graph.replay import Replay
+from tpu_compat.types import Tensor
 
 FORMAT_VERSION = 1
 
@@ -26,14 +27,14 @@ class PackedRate:
         self._config = dict(
             graph=graph, rate=rate, reads=list(reads), format_version=format_version
         )
-        output = packing.unpack_graph(graph).get_tensor_by_name(rate)
+        output = serialization.unpack_graph(graph).get_tensor_by_name(rate)
 
-        def learning_rate(step: Any) -> Any:
+        def learning_rate(step: Tensor) -> Tensor:
             return Replay(dict.fromkeys(reads, step))([output])[0]
 
         self._rate = tf.function(learning_rate, autograph=False)
 
-    def __call__(self, step: Any) -> Any:
+    def __call__(self, step: Tensor) -> Tensor:
         return self._rate(tf.cast(tf.convert_to_tensor(step), tf.int64))
 
     def get_config(self) -> dict[str, Any]:

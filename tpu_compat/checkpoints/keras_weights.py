@@ -4,38 +4,54 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import re
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from tpu_compat import files, internals, log, scopes
 from tpu_compat.checkpoints import state
-from tpu_compat.checkpoints.matching import Pairing, natural_key, pair_up, slot_owner, some
-from tpu_compat.errors import CheckpointError
+from tpu_compat.checkpoints.counters import is_counter
+from tpu_compat.checkpoints.matching import (
+    Pairing,
+    matching_names,
+    natural_key,
+    pair_up,
+    slot_owner,
+)
+from tpu_compat.errors import CheckpointError, abbreviate
+from tpu_compat.internals.keras import tf_variable
+from tpu_compat.notes import Notes
+from tpu_compat.types import KerasModel, NameMapping, StrPath, Tensor, Variable, Weight
 
-_COUNTERS = re.compile(r"global_step|(.*/)?beta[12]_power(_\d+)?|optimizer/.*|_CHECKPOINTABLE.*")
+
+@dataclasses.dataclass(frozen=True)
+class WeightNotes(Notes):
+    """Kept with each weight of a converted model."""
+
+    tf1_name: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class LoadReport:
+    """What load_tf1_weights did with each weight and each variable of the checkpoint."""
+
     loaded: dict[str, str]  # weight name: the checkpoint's name for it
     skipped: list[str]  # in the checkpoint, and not used: optimizer state, for the most part
     missing: list[str]  # weights that keep their values
 
     def __str__(self) -> str:
         lines = [f"loaded {len(self.loaded)} weights"]
-        lines += [f"skipped {some(self.skipped, 4)}"] if self.skipped else []
-        lines += [f"missing {some(self.missing)}"] if self.missing else []
+        lines += [f"skipped {abbreviate(self.skipped, 4)}"] if self.skipped else []
+        lines += [f"missing {abbreviate(self.missing)}"] if self.missing else []
         return "; ".join(lines)
 
 
 def load_tf1_weights(
-    model: Any,
-    checkpoint: Any,
-    mapping: Any = None,
+    model: KerasModel,
+    checkpoint: StrPath,
+    mapping: NameMapping | None = None,
     *,
     allow_partial: bool = False,
     allow_ambiguous: bool = False,
@@ -61,7 +77,9 @@ def load_tf1_weights(
     return report
 
 
-def save_tf1_weights(model: Any, prefix: Any, mapping: Any = None, *, global_step: int = 0) -> str:
+def save_tf1_weights(
+    model: KerasModel, prefix: StrPath, mapping: NameMapping | None = None, *, global_step: int = 0
+) -> str:
     """Write a model's weights as a checkpoint that TF 1.15 reads. Returns the prefix.
 
     `mapping` is as for load_tf1_weights, and that function's `loaded` is one. Weights that it does
@@ -72,20 +90,19 @@ def save_tf1_weights(model: Any, prefix: Any, mapping: Any = None, *, global_ste
     for left, right in files.read_mapping(mapping).items():
         hits = [
             (name, other)
-            for ours, other in ((right, left), (left, right))
-            for name in weights
-            if f"/{name}".endswith("/" + ours.removesuffix(":0"))
+            for given, other in ((right, left), (left, right))
+            for name in matching_names(given, weights)
         ]
         hits = [hit for hit in hits if hit[0] in (left, right)][:1] or hits
         if len(hits) != 1:
             raise CheckpointError(
                 f"The mapping entry {left!r}: {right!r} does not name exactly one weight. "
-                f"The model has {some(weights)}."
+                f"The model has {abbreviate(weights)}."
             )
-        stored[hits[0][0]] = hits[0][1]
+        stored.update(hits)
     if len(set(stored.values())) < len(stored):
         raise CheckpointError("The mapping gives two weights the same name. Give each its own.")
-    prefix = tf.compat.as_str(os.fspath(prefix))
+    prefix = os.fsdecode(prefix)
     if prefix.endswith("/") or tf.io.gfile.isdir(prefix):
         prefix = os.path.join(prefix, f"model.ckpt-{global_step}")
     folder = os.path.dirname(prefix) or "."
@@ -99,7 +116,9 @@ def save_tf1_weights(model: Any, prefix: Any, mapping: Any = None, *, global_ste
     return prefix
 
 
-def stored_names(model: Any, checkpoint: str | None, mapping: Any) -> dict[str, Any]:
+def stored_names(
+    model: KerasModel, checkpoint: str | None, mapping: NameMapping | None
+) -> dict[str, Weight]:
     """A model's weights under the names that its model_dir uses, or is going to use."""
     weights = named_weights(model)
     if checkpoint is None:
@@ -109,9 +128,9 @@ def stored_names(model: Any, checkpoint: str | None, mapping: Any) -> dict[str, 
 
 
 def match_checkpoint(
-    weights: Mapping[str, Any],
+    weights: Mapping[str, Weight],
     prefix: str,
-    mapping: Any = None,
+    mapping: NameMapping | None = None,
     allow_partial: bool = False,
     allow_ambiguous: bool = False,
 ) -> Pairing:
@@ -122,7 +141,7 @@ def match_checkpoint(
         )
     mapping = files.read_mapping(mapping)
     named = {*weights, *mapping, *mapping.values()}
-    own = [n for n in stored if n in named or not (_COUNTERS.fullmatch(n) or slot_owner(n, stored))]
+    own = [name for name in stored if name in named or _is_models(name, stored)]
     created = _creation_order(prefix)
     ordered = set(own) <= set(created)
     own.sort(key=created.__getitem__ if ordered else natural_key)
@@ -136,21 +155,21 @@ def match_checkpoint(
     if (pairing.missing or pairing.unused) and not allow_partial:
         raise CheckpointError(
             f"{prefix} does not fit the model. Weights that it lacks: "
-            f"{some(f'{n} {shapes[n]}' for n in pairing.missing) or 'none'}. Its variables left "
-            f"over: {some(f'{n} {stored[n]}' for n in pairing.unused) or 'none'}. Check that it is "
+            f"{abbreviate(f'{n} {shapes[n]}' for n in pairing.missing) or 'none'}. Its variables left "
+            f"over: {abbreviate(f'{n} {stored[n]}' for n in pairing.unused) or 'none'}. Check that it is "
             "the right checkpoint and that the shapes agree, pass mapping=, or allow_partial=True."
         )
     doubtful = [name for name in pairing.ambiguous if name in pairing.pairs]
     if doubtful and not allow_ambiguous:
         raise CheckpointError(
             f"The match is ambiguous: {doubtful[0]} could be any of "
-            f"{some(pairing.ambiguous[doubtful[0]])} in {prefix}. Name the layers as TF1 did, pass "
+            f"{abbreviate(pairing.ambiguous[doubtful[0]])} in {prefix}. Name the layers as TF1 did, pass "
             "mapping=, or allow_ambiguous=True to take them in order."
         )
     return pairing
 
 
-def named_weights(model: Any) -> dict[str, Any]:
+def named_weights(model: KerasModel) -> dict[str, Weight]:
     """A built model's weights, by names that a checkpoint can hold, layer after layer."""
     try:
         weights = list(model.weights)
@@ -158,37 +177,32 @@ def named_weights(model: Any) -> dict[str, Any]:
         weights = []
     if not weights and not getattr(model, "built", True):
         raise CheckpointError("The model has no weights yet. Call it on a batch first.")
-    found: dict[str, Any] = {}
+    by_name: dict[str, Weight] = {}
     for weight in weights:
-        base = getattr(weight, "_tpu_compat_name", None) or getattr(weight, "path", None)
+        base = WeightNotes.of(weight).tf1_name or getattr(weight, "path", None)
         name = base = base or weight.name.rpartition(":")[0] or weight.name
         count = 0
-        while name in found:
+        while name in by_name:
             count += 1
             name = f"{base}_{count}"
-        found[name] = weight
-    return found
+        by_name[name] = weight
+    return by_name
 
 
-def is_keras_3(thing: Any) -> bool:
-    return any(cls.__module__.startswith("keras.") for cls in type(thing).__mro__)
-
-
-def tf_variable(weight: Any) -> Any:
-    """The tf.Variable inside a Keras 3 variable, or the weight itself."""
-    return weight._value if is_keras_3(weight) else weight
-
-
-def assign(variable: Any, value: Any) -> None:
+def assign(variable: Variable, value: ArrayLike | Tensor) -> None:
     """Give every copy of a variable `value`. In a TF1 graph, make it the initial value."""
-    if getattr(variable, "_in_graph_mode", False):
+    if internals.variables.is_in_tf1_graph(variable):
         with tf.init_scope():
-            variable._initializer_op = variable.assign(value, read_value=False)
+            internals.variables.set_initializer(variable, variable.assign(value, read_value=False))
         return
     with scopes.eager():
         distributed = isinstance(variable, tf.distribute.DistributedValues)
         for each in variable.values if distributed else [variable]:
             each.assign(tf.cast(value, each.dtype))
+
+
+def _is_models(name: str, stored: Mapping[str, list[int]]) -> bool:
+    return not (is_counter(name) or name.startswith("_CHECKPOINTABLE") or slot_owner(name, stored))
 
 
 def _creation_order(prefix: str) -> dict[str, int]:

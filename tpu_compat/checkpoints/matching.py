@@ -5,12 +5,11 @@ from __future__ import annotations
 import collections
 import dataclasses
 import re
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 
-from tpu_compat.errors import CheckpointError
+from tpu_compat.errors import CheckpointError, abbreviate
 
-Shapes = Mapping[str, Sequence[Any]]
+Shapes = Mapping[str, Sequence[int | None]]
 
 # What TF1 layers, slim and Sonnet call the things that Keras has its own words for.
 _SYNONYMS = {
@@ -81,7 +80,7 @@ def pair_up(
     return result
 
 
-def natural_key(name: str) -> list[Any]:
+def natural_key(name: str) -> list[list[int | str]]:
     """Sorts dense, dense_1, dense_2, dense_10 in that order."""
     return [
         [int(piece) if piece.isdigit() else piece for piece in re.split(r"(\d+)", part)]
@@ -89,7 +88,7 @@ def natural_key(name: str) -> list[Any]:
     ]
 
 
-def slot_owner(name: str, names: Any) -> tuple[str, str] | None:
+def slot_owner(name: str, names: Collection[str]) -> tuple[str, str] | None:
     """(variable, slot) if `name` is an optimizer slot such as `scope/w/Adam_1` of one of `names`."""
     owner, _, slot = name.rpartition("/")
     while owner:
@@ -102,27 +101,32 @@ def slot_owner(name: str, names: Any) -> tuple[str, str] | None:
 def _oriented(
     mapping: Mapping[str, str], sources: Shapes, targets: Shapes
 ) -> list[tuple[str, str]]:
-    def find(name: str, among: Shapes) -> str | None:
-        name = name.removesuffix(":0")
-        hits = [name] if name in among else [n for n in among if n.endswith("/" + name)]
-        return hits[0] if len(hits) == 1 else None
-
-    found = []
+    """A mapping's entries as (source, target), under their full names."""
+    pairs: list[tuple[str, str]] = []
     for left, right in mapping.items():
         for source, target in ((left, right), (right, left)):
-            pair = find(source, sources), find(target, targets)
-            if pair[0] and pair[1]:
-                found.append((pair[0], pair[1]))
+            in_sources, in_targets = (
+                matching_names(source, sources),
+                matching_names(target, targets),
+            )
+            if len(in_sources) == len(in_targets) == 1:
+                pairs += zip(in_sources, in_targets)
                 break
         else:
             raise CheckpointError(
                 f"The mapping entry {left!r}: {right!r} does not name one TF1 variable and one "
-                f"weight. TF1 has {some(sources)}; the model has {some(targets)}."
+                f"weight. TF1 has {abbreviate(sources)}; the model has {abbreviate(targets)}."
             )
-    for side in zip(*found):
+    for side in zip(*pairs):
         if twice := [name for name, count in collections.Counter(side).items() if count > 1]:
             raise CheckpointError(f"The mapping uses {twice[0]!r} twice. Give each name once.")
-    return found
+    return pairs
+
+
+def matching_names(name: str, among: Collection[str]) -> list[str]:
+    """What a mapping may mean by `name`: that very name, or else those that end with it."""
+    name = name.removesuffix(":0")
+    return [name] if name in among else [each for each in among if each.endswith("/" + name)]
 
 
 def _by_name(sources: Shapes, targets: Shapes) -> list[tuple[str, str]]:
@@ -135,7 +139,7 @@ def _by_name(sources: Shapes, targets: Shapes) -> list[tuple[str, str]]:
     by_tail = collections.defaultdict(list)
     for source in sources:
         by_tail[_words(source)[-2:]].append(source)
-    found = {}
+    sources_by_target = {}
     for target in targets:
         words = _words(target)
         if _is_automatic(words):
@@ -145,9 +149,9 @@ def _by_name(sources: Shapes, targets: Shapes) -> list[tuple[str, str]]:
         ]
         fits = [target] if target in fits else fits
         if len(fits) == 1:
-            found[target] = fits[0]
-    counts = collections.Counter(found.values())
-    return [(s, t) for t, s in found.items() if counts[s] == 1 or s == t]
+            sources_by_target[target] = fits[0]
+    counts = collections.Counter(sources_by_target.values())
+    return [(s, t) for t, s in sources_by_target.items() if counts[s] == 1 or s == t]
 
 
 def _is_automatic(words: tuple[str, ...]) -> bool:
@@ -160,12 +164,14 @@ def _words(name: str) -> tuple[str, ...]:
     return (*scopes, _SYNONYMS.get(last, last))
 
 
-def _shape_and_kind(name: str, shape: Sequence[Any]) -> Any:
+def _shape_and_kind(name: str, shape: Sequence[int | None]) -> Hashable:
     kind = _words(name)[-1]
     return tuple(shape), kind if kind in _KINDS else None
 
 
-def _grouped(shapes: Shapes, key: Callable[[str, Any], Any]) -> dict[Any, list[str]]:
+def _grouped(
+    shapes: Shapes, key: Callable[[str, Sequence[int | None]], Hashable]
+) -> dict[Hashable, list[str]]:
     groups = collections.defaultdict(list)
     for name, shape in shapes.items():
         groups[key(name, shape)].append(name)
@@ -174,8 +180,3 @@ def _grouped(shapes: Shapes, key: Callable[[str, Any], Any]) -> dict[Any, list[s
 
 def _unnumbered(name: str) -> str:
     return re.sub(r"_?\d+", "", name)
-
-
-def some(names: Any, limit: int = 6) -> str:
-    names = list(names)
-    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if names[limit:] else "")

@@ -8,22 +8,25 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from google.protobuf import text_format
+from numpy.typing import ArrayLike
 
 from tpu_compat import internals, log, scopes
 from tpu_compat.errors import CheckpointError
+from tpu_compat.types import StrPath, Tensor
 
 _PART = re.compile(r"\.(index|meta|data-\d+-of-\d+)$")
 
 
-def read_state(folder: Any, latest_filename: str | None = None) -> Any:
+def read_state(folder: StrPath, latest_filename: str | None = None) -> Any:
     """Like tf.train.get_checkpoint_state, for a folder that may have been moved or edited.
 
     A listed checkpoint that lies in `folder` itself is taken from there, whatever its stored path
     says. An unreadable file is an error: TensorFlow would start the training afresh.
     """
-    folder = tf.compat.as_str(os.fspath(folder))
+    folder = os.fsdecode(folder)
     path = os.path.join(folder, latest_filename or "checkpoint")
     try:
         with tf.io.gfile.GFile(path, "rb") as file:
@@ -62,7 +65,7 @@ def latest(folder: str) -> str | None:
     return state and state.model_checkpoint_path
 
 
-def locate(checkpoint: Any) -> str:
+def locate(checkpoint: StrPath) -> str:
     """The prefix of a checkpoint given as a folder, a prefix, or one of its files."""
     given = tf.compat.as_str(os.fspath(checkpoint))
     prefix = _PART.sub("", given)
@@ -77,21 +80,21 @@ def locate(checkpoint: Any) -> str:
         )
     if newest := latest(given):
         return newest
-    found = prefixes_in(given) or prefixes_in(os.path.join(given, "variables"))
-    if len(found) == 1:
-        return found[0]
+    prefixes = prefixes_in(given) or prefixes_in(os.path.join(given, "variables"))
+    if len(prefixes) == 1:
+        return prefixes[0]
     raise CheckpointError(
-        f"{given!r} has no `checkpoint` file and holds {len(found)} checkpoints"
-        + (f". Name one by its prefix, such as {found[-1]}." if found else ". Train first.")
+        f"{given!r} has no `checkpoint` file and holds {len(prefixes)} checkpoints"
+        + (f". Name one by its prefix, such as {prefixes[-1]}." if prefixes else ". Train first.")
     )
 
 
-def to_restore(given: Any, model_dir: str) -> str | None:
+def to_restore(given: StrPath | None, model_dir: str) -> str | None:
     """The checkpoint that evaluate or predict uses."""
-    found = locate(given) if given else latest(model_dir)
-    if found is None:
+    prefix = locate(given) if given else latest(model_dir)
+    if prefix is None:
         log.logger.warning(f"{model_dir} has no checkpoint, so initial values are used.")
-    return found
+    return prefix
 
 
 def shapes(prefix: str) -> dict[str, list[int]]:
@@ -99,7 +102,7 @@ def shapes(prefix: str) -> dict[str, list[int]]:
         return reader.get_variable_to_shape_map()
 
 
-def read(prefix: str, names: Iterable[str]) -> dict[str, Any]:
+def read(prefix: str, names: Iterable[str]) -> dict[str, np.ndarray]:
     with _reading(prefix) as reader:
         names = list(names)
         if missing := [name for name in names if not reader.has_tensor(name)]:
@@ -107,7 +110,7 @@ def read(prefix: str, names: Iterable[str]) -> dict[str, Any]:
         return {name: reader.get_tensor(name) for name in names}
 
 
-def write(prefix: str, values: Mapping[str, Any]) -> None:
+def write(prefix: str, values: Mapping[str, ArrayLike | Tensor]) -> None:
     with scopes.eager():
         tf.raw_ops.SaveV2(
             prefix=prefix,

@@ -9,12 +9,24 @@ import json
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tpu_compat.cli import script
 from tpu_compat.errors import InputFileError, TpuCompatError
+from tpu_compat.scripts import Request
+
+if TYPE_CHECKING:
+    from tpu_compat.tpu_check.verdict import TpuVerdict
 
 FORMAT_VERSION = 1
+
+
+class _Result(NamedTuple):
+    """What a check found, for the terminal and for the JSON report."""
+
+    ok: bool
+    lines: list[str]
+    content: dict[str, Any]
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -28,13 +40,13 @@ def main(arguments: argparse.Namespace) -> int:
     return 0 if ok else 1
 
 
-def _read_project(arguments: argparse.Namespace) -> tuple[bool, list[str], dict[str, Any]]:
+def _read_project(arguments: argparse.Namespace) -> _Result:
     if arguments.module:
         raise InputFileError("check reads files. Give the module's path in place of -m.")
     for path in arguments.script:
         if not os.path.exists(path):
             raise InputFileError(f"There is no file or folder at {path!r}. Options come before it.")
-    from tpu_compat.tf1.install import ensure_installed
+    from tpu_compat.frontend.install import ensure_installed
 
     ensure_installed()
     from tpu_compat.tf1 import audit
@@ -46,14 +58,14 @@ def _read_project(arguments: argparse.Namespace) -> tuple[bool, list[str], dict[
     errors = sum(finding.severity == "error" for finding in findings)
     lines = [f"{f.file}:{f.line}: {f.severity}: {f.message}" for f in findings]
     lines.append(f"{len(files)} files read: {errors} errors, {len(findings) - errors} warnings.")
-    return (
+    return _Result(
         not errors,
         lines,
         {"files": len(files), "findings": [*map(dataclasses.asdict, findings)]},
     )
 
 
-def _for_tpu(arguments: argparse.Namespace) -> tuple[bool, list[str], dict[str, Any]]:
+def _for_tpu(arguments: argparse.Namespace) -> _Result:
     from tpu_compat.tpu_check import compiler
     from tpu_compat.tpu_check.topologies import Topology
 
@@ -62,7 +74,7 @@ def _for_tpu(arguments: argparse.Namespace) -> tuple[bool, list[str], dict[str, 
     os.environ.update(compiler.OFFLINE)
     arguments.replicas = topology.cores  # so that the script's resolver stays offline
 
-    def judge(request: Any) -> Any:
+    def judge(request: Request) -> TpuVerdict:
         from tpu_compat.tpu_check import verdict
 
         with verdict.traced(request.estimator, request.input_fn, request.mode, topology.cores) as (
@@ -73,10 +85,12 @@ def _for_tpu(arguments: argparse.Namespace) -> tuple[bool, list[str], dict[str, 
 
     try:
         with contextlib.redirect_stdout(sys.stderr):
-            found = script.intercept(arguments, judge)
+            result = script.intercept(arguments, judge)
     except TpuCompatError:
         raise
     except Exception as error:
         script.report(error)
         raise InputFileError("The script failed before its step could be compiled.") from None
-    return found.ok, [found.summary, *(f"  {op}" for op in found.ops)], dataclasses.asdict(found)
+    return _Result(
+        result.ok, [result.summary, *(f"  {op}" for op in result.ops)], dataclasses.asdict(result)
+    )

@@ -7,11 +7,16 @@ import contextlib
 import os
 import sys
 import tempfile
-from typing import Any
+from typing import TYPE_CHECKING
 
+from tpu_compat.capture.tpu_use import on_cpu
 from tpu_compat.cli import script
 from tpu_compat.errors import ConversionError, InputFileError
-from tpu_compat.estimator.tpu_use import on_cpu
+from tpu_compat.scripts import Request
+from tpu_compat.types import KerasModel
+
+if TYPE_CHECKING:
+    from tpu_compat.parity.reference.messages import Message
 
 _BATCHES = 2
 
@@ -25,7 +30,7 @@ def main(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _convert(request: Any, arguments: argparse.Namespace) -> str:
+def _convert(request: Request, arguments: argparse.Namespace) -> str:
     import tensorflow as tf
 
     from tpu_compat import log, scopes
@@ -57,16 +62,18 @@ def _convert(request: Any, arguments: argparse.Namespace) -> str:
     )
 
 
-def _verify(model: Any, request: Any, checkpoint: str | None) -> float:
+def _verify(model: KerasModel, request: Request, checkpoint: str | None) -> float:
     """Hold the reloaded model against Google's Estimator, on the script's own input."""
     from tpu_compat import scopes
     from tpu_compat.checkpoints import keras_weights
     from tpu_compat.options import Options
-    from tpu_compat.parity import recorder, sides, tolerance
+    from tpu_compat.parity import wiring
+    from tpu_compat.parity.judge import tolerance
+    from tpu_compat.parity.reference import recorder
 
-    gaps: dict[tuple[str, int], Any] = {}
+    gaps: dict[tuple[str, int], tolerance.Gap] = {}
 
-    def take(message: dict[str, Any]) -> None:
+    def take(message: Message) -> None:
         with scopes.eager():
             if message["kind"] == "phase" and checkpoint is None:
                 for name, weight in keras_weights.named_weights(model).items():
@@ -74,13 +81,13 @@ def _verify(model: Any, request: Any, checkpoint: str | None) -> float:
                         weight.assign(message["variables"][name])
             for replica in message.get("replicas", ()):
                 for name, value in model.runner("predict", replica["inputs"]).items():
-                    expected = replica["tail"].get(name, replica["outputs"].get(name))
+                    expected = {**replica["outputs"], **replica["tail"]}[name]
                     gaps[name, len(gaps)] = tolerance.measure(expected, value.numpy())
 
     names = tuple(model.runner.bundle.slices["predict"].outputs.items())
     plan = recorder.Plan("infer", _BATCHES, checkpoint, tensors=names)
     with on_cpu(request.estimator):
-        sides.record_on_legacy(request.estimator, request.input_fn, plan, Options(), take)
+        wiring.record_on_legacy(request.estimator, request.input_fn, plan, Options(), take)
     if not gaps:
         raise ConversionError(
             "The input gave no batch to verify the model on, so nothing was written."

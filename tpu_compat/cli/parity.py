@@ -11,11 +11,16 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, BinaryIO
 
 import tpu_compat
 from tpu_compat.cli import script
 from tpu_compat.errors import ComparisonError, InputFileError
+from tpu_compat.scripts import Request
+
+if TYPE_CHECKING:
+    from tpu_compat.parity.reference.messages import Sink
+    from tpu_compat.parity.report import Report
 
 SAME, DIFFERENT, NO_RESULT = 0, 1, 2
 _DEFAULT_STEPS = 20
@@ -72,26 +77,26 @@ def _check(arguments: argparse.Namespace) -> None:
             setattr(arguments, option, os.path.abspath(getattr(arguments, option)))
 
 
-def _compare(arguments: argparse.Namespace) -> Any:
+def _compare(arguments: argparse.Namespace) -> Report:
     folder, environment = os.getcwd(), dict(os.environ)
 
-    def compare(request: Any) -> Any:
-        from tpu_compat.estimator.switch import options_of
-        from tpu_compat.parity import sides
-        from tpu_compat.parity.comparison import Comparison
+    def compare(request: Request) -> Report:
+        from tpu_compat.frontend.dispatch import options_of
+        from tpu_compat.parity import wiring
+        from tpu_compat.parity.judge.comparison import Comparison
 
         options = options_of(request.estimator)
         hooks = request.arguments["hooks"] or ()
-        candidates = sides.graph_candidates(
+        candidates = wiring.graph_candidates(
             request.estimator, request.input_fn, options, hooks, request.mode
         )
-        comparison = Comparison(candidates, same_graph=sides.shares_streams(options))
+        comparison = Comparison(candidates, same_graph=wiring.shares_streams(options))
         with contextlib.closing(comparison):
             if arguments.against:
-                sides.play(arguments.against, comparison)
+                wiring.play(arguments.against, comparison)
             elif arguments.legacy_python:
                 with _recording_elsewhere(arguments, folder, environment) as pipe:
-                    sides.play(pipe, comparison)
+                    wiring.play(pipe, comparison)
             else:
                 _run_reference(request, arguments, comparison)
         return comparison.report()
@@ -107,7 +112,7 @@ def _record(arguments: argparse.Namespace) -> None:
                 with _recording_elsewhere(arguments, os.getcwd(), dict(os.environ)) as pipe:
                     shutil.copyfileobj(pipe, file)
             else:
-                from tpu_compat.parity.recording import Writer
+                from tpu_compat.parity.reference.recording import Writer
 
                 script.intercept(
                     arguments, lambda request: _run_reference(request, arguments, Writer(file))
@@ -117,24 +122,23 @@ def _record(arguments: argparse.Namespace) -> None:
         Path(draft).unlink(missing_ok=True)
 
 
-def _run_reference(request: Any, arguments: argparse.Namespace, sink: Any) -> None:
+def _run_reference(request: Request, arguments: argparse.Namespace, sink: Sink) -> None:
     from tpu_compat.checkpoints import state
-    from tpu_compat.estimator.switch import options_of
-    from tpu_compat.parity import recorder, sides
+    from tpu_compat.frontend.dispatch import options_of
+    from tpu_compat.parity import wiring
+    from tpu_compat.parity.reference import recorder
 
     estimator = request.estimator
     given = arguments.checkpoint or request.arguments.get("checkpoint_path")
     checkpoint = state.locate(given) if given else state.latest(estimator.model_dir)
-    plan = recorder.Plan.for_call(
-        request.mode, request.arguments, arguments.steps, checkpoint, arguments.start_step
-    )
-    sides.record_on_legacy(estimator, request.input_fn, plan, options_of(estimator), sink)
+    plan = recorder.Plan.for_request(request, arguments.steps, checkpoint, arguments.start_step)
+    wiring.record_on_legacy(estimator, request.input_fn, plan, options_of(estimator), sink)
 
 
 @contextlib.contextmanager
 def _recording_elsewhere(
     arguments: argparse.Namespace, folder: str, environment: dict[str, str]
-) -> Iterator[Any]:
+) -> Iterator[BinaryIO]:
     """Start the recorder in the old interpreter. Yields a pipe, so that nothing piles up on disk."""
     words = ["--steps", str(arguments.steps)]
     if arguments.checkpoint:
@@ -173,10 +177,10 @@ def _recording_elsewhere(
         )
 
 
-def _show(report: Any, arguments: argparse.Namespace) -> None:
+def _show(report: Report, arguments: argparse.Namespace) -> None:
     from rich.console import Console
 
-    from tpu_compat.parity import terminal
+    from tpu_compat.parity.report import terminal
 
     Console().print(terminal.renderable(report), soft_wrap=True)
     if arguments.json:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 
+from tpu_compat import log, scripts
 from tpu_compat.cli import script
 
 
@@ -19,10 +20,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _note_unused_backend(arguments: argparse.Namespace) -> None:
-    from tpu_compat import log
-    from tpu_compat.estimator.switch import watch
-
-    if arguments.backend == "modern" and not watch.requests:
+    if arguments.backend == "modern" and not scripts.watch.used_a_backend:
         log.logger.warning(
             "--backend modern had no effect, because the script used no Estimator. To bring a "
             "program with its own Session loop to the modern backend, use Task.from_computation."

@@ -5,15 +5,16 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import os
-import runpy
 import sys
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
-from tpu_compat import options
-from tpu_compat.cli import interception
+from tpu_compat import options, scripts
 from tpu_compat.errors import InputFileError, TpuCompatError
+from tpu_compat.scripts import Request
+
+_Result = TypeVar("_Result")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -25,9 +26,10 @@ def run(arguments: argparse.Namespace) -> None:
     # TensorFlow is loaded before the project's folder joins the path, where a file might shadow
     # one of TensorFlow's own imports.
     from tpu_compat import devices
-    from tpu_compat.tf1 import dialects, era
+    from tpu_compat.tf1.dialect import import_hook
+    from tpu_compat.tf1.names import removed_python_names
 
-    era.restore_python_names()
+    removed_python_names.restore_python_names()
     if replicas := options.process_defaults.get("replicas"):
         devices.reserve(replicas)
     if (
@@ -38,28 +40,25 @@ def run(arguments: argparse.Namespace) -> None:
         from tpu_compat.modern import cluster
 
         cluster.from_environment(chosen)  # must come before the first TensorFlow operation
-    sys.path[0] = os.getcwd() if by_module else os.path.dirname(os.path.realpath(target))
-    sys.argv = [target, *words]
-    if by_module:
-        dialects.adopt({"__file__": _top_level_file(target)}, arguments.api)
-        entry = {"__name__": "__main__", "__file__": _module_file(target)}
-        dialects.choose_execution_mode(entry, owns_process=True)
-        runpy.run_module(target, run_name="__main__", alter_sys=True)
-    else:
-        entry = {"__name__": "__main__", "__file__": target}
-        dialects.adopt(entry, arguments.api)
-        dialects.choose_execution_mode(entry, owns_process=True)
-        runpy.run_path(target, run_name="__main__")
+    scripts.prepare_process(target, words, by_module)
+    import_hook.adopt(
+        {"__file__": _top_level_file(target)}
+        if by_module
+        else {"__name__": "__main__", "__file__": target},
+        arguments.api,
+    )
+    entry = {"__name__": "__main__", "__file__": _module_file(target) if by_module else target}
+    import_hook.choose_execution_mode(entry, owns_process=True)
+    scripts.run_as_main(target, by_module)
 
 
-def intercept(arguments: argparse.Namespace, handle: Callable[[Any], Any]) -> Any:
+def intercept(arguments: argparse.Namespace, handle: Callable[[Request], _Result]) -> _Result:
     """Run the script up to its first train, evaluate or predict, and return `handle(request)`."""
-    from tpu_compat.estimator import switch
 
-    def arm(interceptor: Any) -> None:
-        switch.watch.interceptor = interceptor
+    def arm(interceptor: Callable[[Request], None]) -> None:
+        scripts.watch.interceptor = interceptor
 
-    return interception.first_request(lambda: run(arguments), arm, handle)
+    return scripts.first_request(lambda: run(arguments), arm, handle)
 
 
 def report(error: BaseException) -> None:
@@ -86,7 +85,7 @@ def _take_options(arguments: argparse.Namespace) -> None:
         options.Options().resolved()
     except ValueError as error:
         raise InputFileError(str(error)) from None
-    from tpu_compat.tf1.install import ensure_installed
+    from tpu_compat.frontend.install import ensure_installed
 
     ensure_installed()
 

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.util
 import os
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
+from traceback import FrameSummary
 
 import tensorflow as tf
 
-from tpu_compat.graph.walk import Op
+from tpu_compat import checkout
+from tpu_compat.types import Graph, Op
 
 _LIBRARIES = re.compile(
     r"[/\\](tensorflow|tensorflow_estimator|tf_keras|keras|tf_slim|absl)[/\\]"
@@ -19,12 +19,9 @@ _LIBRARIES = re.compile(
 )
 
 
-def users_frames(frames: Iterable[Any]) -> list[Any]:
+def users_frames(frames: Iterable[FrameSummary]) -> list[FrameSummary]:
     """The stack frames that are neither TensorFlow's nor ours."""
-    ours = [os.path.dirname(os.path.dirname(__file__))]
-    for backend in ("legacy", "modern"):
-        ours.append(os.path.dirname(importlib.util.find_spec(f"tpu_compat.{backend}").origin))  # type: ignore
-    folders = tuple(folder + os.sep for folder in ours)
+    folders = tuple(folder + os.sep for folder in checkout.FOLDERS)
     return [
         frame
         for frame in frames
@@ -38,7 +35,7 @@ def origin(op: Op) -> str | None:
     return f"{frames[-1].filename}:{frames[-1].lineno}" if frames else None
 
 
-def find_op(graph: Any, rebuilt_name: str) -> Op | None:
+def find_op(graph: Graph, rebuilt_name: str) -> Op | None:
     """The source of a replayed op, whose name has gained the scopes of loops and replicas."""
     parts = rebuilt_name.split("/")
     for start in range(len(parts)):
@@ -49,7 +46,7 @@ def find_op(graph: Any, rebuilt_name: str) -> Op | None:
 
 
 @contextlib.contextmanager
-def blaming(graph: Any) -> Iterator[None]:
+def blaming(graph: Graph) -> Iterator[None]:
     """Add the user's file and line to an op's error at run time."""
     try:
         yield

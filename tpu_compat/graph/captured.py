@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
 from tpu_compat.graph.gradients import GradientCall
-from tpu_compat.graph.walk import Tensor
+from tpu_compat.types import Element, Graph, Hook, Nest, Scaffold, Tensor
 
 
 @dataclasses.dataclass
@@ -31,27 +30,30 @@ class HostWork:
 
     sent: list[Tensor] = dataclasses.field(default_factory=list)
     received: list[Tensor] = dataclasses.field(default_factory=list)
-    ops: list[Any] = dataclasses.field(default_factory=list)
+    ops: list[Element] = dataclasses.field(default_factory=list)
     first_replica_only: bool = False
     every_n_steps: int = 1
 
 
 @dataclasses.dataclass
 class CapturedGraph:
-    graph: Any
+    """One mode of an estimator, built and ready to be replayed."""
+
+    graph: Graph
+    mode: str
     inputs: Inputs
-    features: Any
-    labels: Any
-    scaffold: Any
+    features: Nest
+    labels: Nest
+    scaffold: Scaffold = None
     loss: Tensor | None = None
     # What each step runs: the train_op, or the metric updates.
-    step_ops: list[Any] = dataclasses.field(default_factory=list)
-    predictions: Any = None
+    step_ops: list[Element] = dataclasses.field(default_factory=list)
+    predictions: Nest = None
     # What an evaluation reads once its steps are done.
-    metrics: dict[str, Any] = dataclasses.field(default_factory=dict)
+    metrics: dict[str, Nest] = dataclasses.field(default_factory=dict)
     gradient_calls: list[GradientCall] = dataclasses.field(default_factory=list)
     host: HostWork = dataclasses.field(default_factory=HostWork)
-    hooks: list[Any] = dataclasses.field(default_factory=list)
-    chief_hooks: list[Any] = dataclasses.field(default_factory=list)
+    hooks: list[Hook] = dataclasses.field(default_factory=list)
+    chief_hooks: list[Hook] = dataclasses.field(default_factory=list)
     # Built for one TPU core: TPUEstimator's rules apply, and the graph holds its own sums.
     for_tpu: bool = False

@@ -7,15 +7,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 import tensorflow.compat.v2 as tf2
 
-from tpu_compat import internals, scopes
-from tpu_compat.graph import walk
-from tpu_compat.graph.walk import Tensor
+from tpu_compat import internals
+from tpu_compat.types import Gradient, Graph, Nest, Op, Tensor, Variable
 
 
 @dataclasses.dataclass
@@ -24,8 +23,8 @@ class GradientCall:
 
     objectives: list[Tensor]
     seeds: list[Tensor]  # the ones that the backward pass starts from
-    variables: list[Any]
-    gradients: list[Any]  # tensors or IndexedSlices, one for each variable
+    variables: list[Variable]
+    gradients: list[Gradient]  # tensors or IndexedSlices, one for each variable
 
 
 @contextlib.contextmanager
@@ -33,54 +32,40 @@ def noting_gradients() -> Iterator[list[GradientCall]]:
     """Collect the gradient calls made in the current graph."""
     calls: list[GradientCall] = []
     graph = tf.get_default_graph()
-    differentiate = internals.gradients_util._GradientsHelper
 
-    def noted(ys: Any, xs: Any, grad_ys: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def noted(
+        differentiate: Callable[..., list[Gradient]],
+        ys: Nest,
+        xs: Nest,
+        grad_ys: Nest = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> list[Gradient]:
         targets, sources = _as_list(ys), _as_variables(_as_list(xs), graph)
         if (
             grad_ys is not None
             or tf.get_default_graph() is not graph
-            or graph._control_flow_context is not None
+            or internals.graphs.in_tf1_control_flow(graph)
             or not all(isinstance(x, tf2.Variable) for x in sources)
             or not all(isinstance(y, tf.Tensor) and y.dtype.is_floating for y in targets)
         ):
             return differentiate(ys, xs, grad_ys, *args, **kwargs)
         with tf.name_scope("cut"):
             seeds = [tf.ones_like(y) for y in targets]
-        found = differentiate(targets, sources, seeds, *args, **kwargs)
+        gradients = differentiate(targets, sources, seeds, *args, **kwargs)
         with tf.name_scope("cut"):
-            found = [None if gradient is None else _separate(gradient) for gradient in found]
-        pairs = {id(x): (x, g) for x, g in zip(sources, found) if g is not None}.values()
+            gradients = [
+                None if gradient is None else _separate(gradient) for gradient in gradients
+            ]
+        pairs = {id(x): (x, g) for x, g in zip(sources, gradients) if g is not None}.values()
         calls.append(GradientCall(targets, seeds, [x for x, _ in pairs], [g for _, g in pairs]))
-        return found
+        return gradients
 
-    with scopes.replaced(internals.gradients_util, "_GradientsHelper", noted):
+    with internals.graphs.intercept_gradients(noted):
         yield calls
 
 
-@contextlib.contextmanager
-def compilable_loops() -> Iterator[None]:
-    """Have a loop's gradient ask for the size of an unchanging list where it needs it.
-
-    Outside XLA, TensorFlow records that size at each forward iteration instead. The result is the
-    same, but no longer a constant, and XLA then refuses the loop.
-    """
-    body = internals.while_v2._WhileBodyGradFuncGraph
-    create = body._create_op_internal
-
-    def in_place(graph: Any, op_type: str, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        forward = graph._forward_graph
-        if op_type in ("TensorListElementShape", "TensorListLength") and any(
-            inputs[0] is taken is given for taken, given in zip(forward.inputs, forward.outputs)
-        ):
-            return super(body, graph)._create_op_internal(op_type, inputs, *args, **kwargs)
-        return create(graph, op_type, inputs, *args, **kwargs)
-
-    with scopes.replaced(body, "_create_op_internal", in_place):
-        yield
-
-
-def used_by(calls: Iterable[GradientCall], order: Iterable[walk.Op]) -> list[GradientCall]:
+def used_by(calls: Iterable[GradientCall], order: Iterable[Op]) -> list[GradientCall]:
     """The calls, and of each only the gradients, that the ops in `order` include."""
     present = set(order)
     kept = []
@@ -94,17 +79,17 @@ def used_by(calls: Iterable[GradientCall], order: Iterable[walk.Op]) -> list[Gra
     return kept
 
 
-def parts(gradient: Any) -> list[Tensor]:
+def parts(gradient: Gradient) -> list[Tensor]:
     if not isinstance(gradient, tf.IndexedSlices):
         return [gradient]
     return [t for t in (gradient.values, gradient.indices, gradient.dense_shape) if t is not None]
 
 
-def from_parts(found: list[Tensor]) -> Any:
-    return found[0] if len(found) == 1 else tf.IndexedSlices(*found)
+def from_parts(tensors: list[Tensor]) -> Gradient:
+    return tensors[0] if len(tensors) == 1 else tf.IndexedSlices(*tensors)
 
 
-def standing_in(old: Any, new: Any) -> dict[str, Tensor]:
+def substitutions(old: Gradient, new: Gradient) -> dict[str, Tensor]:
     """The tensors of gradient `new`, by the names of `old`'s, and in its dense or sparse form."""
     if not isinstance(old, tf.IndexedSlices):
         return {old.name: tf.convert_to_tensor(new)}
@@ -113,7 +98,7 @@ def standing_in(old: Any, new: Any) -> dict[str, Tensor]:
     return {old.values.name: new.values, old.indices.name: tf.cast(new.indices, old.indices.dtype)}
 
 
-def _separate(gradient: Any) -> Any:
+def _separate(gradient: Gradient) -> Gradient:
     """Give a gradient a tensor of its own: two variables may otherwise share one."""
     if isinstance(gradient, tf.IndexedSlices):
         values, indices = tf.identity(gradient.values), tf.identity(gradient.indices)
@@ -121,11 +106,11 @@ def _separate(gradient: Any) -> Any:
     return tf.identity(gradient)
 
 
-def _as_list(value: Any) -> list[Any]:
+def _as_list(value: Nest) -> list[Tensor]:
     return list(value) if isinstance(value, (list, tuple)) else [value]
 
 
-def _as_variables(sources: list[Any], graph: Any) -> list[Any]:
+def _as_variables(sources: list[Tensor], graph: Graph) -> list[Tensor | Variable]:
     """A TF 1.15 optimizer names a reference variable by its tensor."""
     if not any(isinstance(x, tf.Tensor) and x.op.type == "VariableV2" for x in sources):
         return sources

@@ -7,15 +7,16 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Iterable
-from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from tpu_compat import internals
 from tpu_compat.graph import walk
-from tpu_compat.graph.walk import Op, Tensor
+from tpu_compat.internals.graphs import position
+from tpu_compat.types import Element, Op, Tensor
 
 
-def order_accesses(roots: Iterable[Any]) -> None:
+def order_accesses(roots: Iterable[Element]) -> None:
     """Add control edges among the ops that computing `roots` runs.
 
     A write waits for the reads and writes of its variable that were built before it. A read built
@@ -25,9 +26,9 @@ def order_accesses(roots: Iterable[Any]) -> None:
     still changes nothing.
     """
     order = walk.ancestors(roots)
-    reads: dict[Any, list[Any]] = collections.defaultdict(list)
-    writes: dict[Any, list[Any]] = collections.defaultdict(list)
-    for op in sorted(filter(_is_top_level, order), key=_position):
+    reads: dict[Op, list[Op]] = collections.defaultdict(list)
+    writes: dict[Op, list[Op]] = collections.defaultdict(list)
+    for op in sorted(filter(_is_top_level, order), key=position):
         for variable, written in walk.accesses(op):
             (writes if written else reads)[variable].append(op)
     pulls = [op for op in order if op.type.startswith(walk.INPUT_OPS) and _is_top_level(op)]
@@ -39,7 +40,7 @@ def order_accesses(roots: Iterable[Any]) -> None:
             for earlier in pulls + variable_writes[index - 1 : index]:
                 edges.add(earlier, write)
             for read in variable_reads:
-                if _position(read) < _position(write):
+                if position(read) < position(write):
                     edges.add(read, write)
                 else:
                     late.append((read, write))
@@ -53,7 +54,7 @@ def without_waiting(tensor: Tensor) -> Tensor:
     A learning rate that is built under control_dependencies(UPDATE_OPS) would use up a batch.
     """
     effects = (
-        op.type.startswith(walk.INPUT_OPS) or any(writes for _, writes in walk.accesses(op))
+        op.type.startswith(walk.INPUT_OPS) or walk.written_by([op])
         for op in walk.ancestors([tensor])
     )
     if tensor.graph.building_function or not any(effects):
@@ -77,13 +78,9 @@ def without_waiting(tensor: Tensor) -> Tensor:
     return tf.import_graph_def(copied, variables, [tensor.name], name="at_once")[0]
 
 
-def _position(op: Op) -> int:
-    return op._id
-
-
 def _is_top_level(op: Op) -> bool:
     """An edge may not cross into a TF1 cond or while loop."""
-    return op._control_flow_context is None
+    return not internals.graphs.in_tf1_control_flow(op)
 
 
 def _loose_reads(variable: Op, known: list[Op]) -> list[Op]:
@@ -117,7 +114,7 @@ class _Edges:
         above, bit = self._masks.get(first, 0), self._bits[write]
         if above & bit:
             return
-        write._add_control_input(first)
+        internals.graphs.add_control_input(write, first)
         if above & ~self._masks[write]:
             for op, mask in self._masks.items():
                 if mask & bit:

@@ -1,18 +1,26 @@
-"""Rebuilds slices of a TF1 graph inside the function that is being traced."""
+"""Rebuilds slices of a TF1 graph inside the function that is being traced.
+
+This module also runs on Python 3.7 with TF 1.15, for the parity recorder.
+"""
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tensorflow.compat.v1 as tf
 
 from tpu_compat import internals
 from tpu_compat.graph import walk
-from tpu_compat.graph.walk import Op, Tensor
+from tpu_compat.types import Element, Op, Tensor
 
-# Given a source op and its rebuilt inputs: its outputs, or None to have the op copied as it is.
-Rewrite = Callable[[Op, list[Tensor]], Sequence[Tensor] | None]
+if TYPE_CHECKING:  # Python 3.7 cannot evaluate the alias
+    # Given a source op and its rebuilt inputs: its outputs, or None to have the op copied as it is.
+    Rewrite = Callable[[Op, list[Tensor]], Sequence[Tensor] | None]
+
+# By function. Each stands for its definition in the eager context for as long as it lives.
+_eager_twins: weakref.WeakKeyDictionary[object, object] = weakref.WeakKeyDictionary()
 
 
 class Replay:
@@ -32,7 +40,7 @@ class Replay:
         self._rewrite = rewrite
         self._done: dict[Op, list[Op]] = {op: [] for op in skipped}
 
-    def __call__(self, elements: Iterable[Any]) -> list[Tensor]:
+    def __call__(self, elements: Iterable[Element]) -> list[Tensor]:
         """Rebuild what `elements` need. Returns the values of the tensors among them."""
         elements = list(elements)
         for op in walk.ancestors(elements, self.values, self._done):
@@ -44,6 +52,12 @@ class Replay:
         sources = list(sources)
         self(op for op in sources if not op.outputs or op.outputs[0].name not in self.values)
         return [built for source in sources for built in self._done.get(source, ())]
+
+    def share(self, op: Op) -> None:
+        """Use `op` itself, which lies in the graph that is being built, in place of a copy."""
+        self._done[op] = [op]
+        for tensor in op.outputs:
+            self.values.setdefault(tensor.name, tensor)
 
     def stand_in(self, sources: Iterable[Op], built: Op, values: Mapping[str, Tensor]) -> None:
         """Note that `built` does the work of all `sources`, and gives `values`."""
@@ -80,8 +94,8 @@ class Replay:
 
 
 def rewired(
-    elements: Sequence[Any], replaced: Mapping[str, Tensor], skipped: Collection[Op] = ()
-) -> list[Any]:
+    elements: Sequence[Element], replaced: Mapping[str, Tensor], skipped: Collection[Op] = ()
+) -> list[Element]:
     """Versions of `elements`, in their own graph, that use other tensors and leave ops out.
 
     Whatever depends on neither is shared with the original.
@@ -92,8 +106,7 @@ def rewired(
         if any(t.name in replaced for t in op.inputs) or not changed.isdisjoint(walk.needs(op)):
             changed.add(op)
         else:
-            replay._done[op] = [op]
-            replay.values.update({t.name: t for t in op.outputs if t.name not in replaced})
+            replay.share(op)
     return [
         tf.group(replay.ops([each])) if isinstance(each, tf.Operation) else replay([each])[0]
         for each in elements
@@ -113,9 +126,9 @@ def copy_op(op: Op, inputs: Sequence[Tensor], **changed: Any) -> Op:
         if internals.control_flow_util.GraphOrParentsInXlaContext(graph):
             del attributes["_lower_using_switch_merge"]
     for function in walk.functions_below(op.graph, node).values():
-        graph._add_function_recursive(_callable_from_eager(function))
-    copy = graph._create_op_internal(
-        op.type, list(inputs), [out.dtype for out in op.outputs], name=op.name, attrs=attributes
+        internals.graphs.add_function(graph, _callable_from_eager(function))
+    copy = internals.graphs.create_op(
+        graph, op.type, inputs, [out.dtype for out in op.outputs], name=op.name, attrs=attributes
     )
     for source, value in zip(op.outputs, copy.outputs):
         if source.dtype in (tf.variant, tf.resource):
@@ -127,11 +140,11 @@ def _callable_from_eager(function: Any) -> Any:
     """A Defun, or a function that came with an imported GraphDef, is unknown to eager TF."""
     if isinstance(function, internals.atomic_function.AtomicFunction):
         return function
-    if not hasattr(function, "_tpu_compat_atomic"):
+    if function not in _eager_twins:
         definition, context = function.definition, internals.context.context()
         if not context.has_function(definition.signature.name):
             context.add_function_def(definition)
-        function._tpu_compat_atomic = internals.atomic_function.AtomicFunction(
+        _eager_twins[function] = internals.atomic_function.AtomicFunction(
             definition.signature.name, context, function_type=None
         )
-    return function._tpu_compat_atomic
+    return _eager_twins[function]

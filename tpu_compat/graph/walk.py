@@ -10,8 +10,8 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-Op = Any
-Tensor = Any
+from tpu_compat import internals
+from tpu_compat.types import Element, Graph, Nest, NodeDef, Op, Tensor, Variable
 
 VARIABLE_OPS = ("VarHandleOp", "VariableV2", "Variable")
 INPUT_OPS = ("IteratorGetNext", "QueueDequeue", "ReaderRead")
@@ -19,39 +19,40 @@ _READS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd")
 _NEITHER = ("Identity", "IdentityN", "VariableShape", "VarIsInitializedOp", "ZerosLike")
 
 
-def op_of(element: Any) -> Op:
+def op_of(element: Element) -> Op:
     return element if isinstance(element, tf.Operation) else element.op
 
 
-def outermost(graph: Any) -> Any:
+def outermost(graph: Graph) -> Graph:
     """The TF1 graph around any number of function bodies."""
     while graph.building_function:
         graph = graph.outer_graph
     return graph
 
 
-def elements(structure: Any) -> list[Any]:
+def elements(structure: Nest) -> list[Element]:
     """Flatten specs' fields into tensors and ops, as Session.run would read them."""
-    found = []
+    flat = []
     for item in tf.nest.flatten(structure):
-        if hasattr(item, "_as_graph_element") and item._as_graph_element() is not None:
-            found.append(item._as_graph_element())
+        element = internals.graphs.as_element(item)
+        if element is not None:
+            flat.append(element)
         elif item is not None:
-            found.extend(tf.nest.flatten(item, expand_composites=True))
-    return [item for item in found if isinstance(item, (tf.Tensor, tf.Operation))]
+            flat.extend(tf.nest.flatten(item, expand_composites=True))
+    return [item for item in flat if isinstance(item, (tf.Tensor, tf.Operation))]
 
 
 def needs(op: Op, given: Collection[str] = ()) -> list[Op]:
     """The ops that must run before `op`, when the tensors named in `given` are fed."""
-    found = [tensor.op for tensor in op.inputs if tensor.name not in given]
+    earlier = [tensor.op for tensor in op.inputs if tensor.name not in given]
     for control in op.control_inputs:
         if not control.outputs or any(out.name not in given for out in control.outputs):
-            found.append(control)
-    return found
+            earlier.append(control)
+    return earlier
 
 
 def ancestors(
-    roots: Iterable[Any], given: Collection[str] = (), done: Collection[Op] = ()
+    roots: Iterable[Element], given: Collection[str] = (), done: Collection[Op] = ()
 ) -> list[Op]:
     """The ops that computing `roots` runs, each after those that it needs."""
     order = []
@@ -69,8 +70,20 @@ def ancestors(
     return order
 
 
+def data_ancestors(roots: Iterable[Tensor], given: Collection[str] = ()) -> set[Op]:
+    """The ops that the values of `roots` come from, without those that they only wait for."""
+    ops: set[Op] = set()
+    todo = list(roots)
+    while todo:
+        tensor = todo.pop()
+        if tensor.name not in given and tensor.op not in ops:
+            ops.add(tensor.op)
+            todo.extend(tensor.op.inputs)
+    return ops
+
+
 def reached(
-    order: Iterable[Op], sources: Iterable[Any], barriers: Collection[str] = ()
+    order: Iterable[Op], sources: Iterable[Tensor], barriers: Collection[str] = ()
 ) -> set[str]:
     """Names of the tensors in `order` whose value depends on `sources`.
 
@@ -83,7 +96,7 @@ def reached(
     return names
 
 
-def uses(order: Iterable[Op], roots: Iterable[Any], tensors: Iterable[Tensor]) -> bool:
+def uses(order: Iterable[Op], roots: Iterable[Element], tensors: Iterable[Tensor]) -> bool:
     """Whether any of `tensors` is one of `roots` or an input of an op in `order`."""
     names = {tensor.name for tensor in tensors}
     return any(root.name in names for root in roots) or any(
@@ -132,12 +145,12 @@ def _read_only_inputs(op: Op) -> Collection[int]:
         return ()
 
 
-def handle_of(variable: Any) -> Tensor:
+def handle_of(variable: Variable) -> Tensor:
     """The tensor that stands for a variable in its graph, resource or ref."""
     return variable.handle if hasattr(variable, "handle") else variable.op.outputs[0]
 
 
-def called_functions(node: Any) -> list[str]:
+def called_functions(node: NodeDef) -> list[str]:
     """Names of the library functions in a NodeDef's attributes."""
     names = []
     for value in node.attr.values():
@@ -149,21 +162,34 @@ def called_functions(node: Any) -> list[str]:
     return names
 
 
-def functions_below(graph: Any, node: Any) -> dict[str, Any]:
+def functions_below(graph: Graph, node: NodeDef) -> dict[str, Any]:
     """Every library function that a NodeDef calls, directly or not, by name."""
-    found: dict[str, Any] = {}
+    by_name: dict[str, Any] = {}
     todo = [node.op, *called_functions(node)]
     while todo:
         name = todo.pop()
-        if name not in found and name in graph._functions:
-            found[name] = graph._functions[name]
-            for inner in found[name].definition.node_def:
+        if name not in by_name and name in internals.graphs.functions(graph):
+            by_name[name] = internals.graphs.functions(graph)[name]
+            for inner in by_name[name].definition.node_def:
                 todo += [inner.op, *called_functions(inner)]
-    return found
+    return by_name
 
 
-def inner_nodes(op: Op) -> Iterator[Any]:
+def inner_nodes(op: Op) -> Iterator[NodeDef]:
     """The NodeDefs inside the branches, loop bodies and functions that `op` calls."""
-    if op.type in op.graph._functions or op.type.endswith(("If", "While", "Case", "Call")):
+    if op.type in internals.graphs.functions(op.graph) or op.type.endswith(
+        ("If", "While", "Case", "Call")
+    ):
         for function in functions_below(op.graph, op.node_def).values():
             yield from function.definition.node_def
+
+
+def nodes_of(op: Op) -> list[NodeDef]:
+    """The op's own NodeDef, and those inside it."""
+    return [op.node_def, *inner_nodes(op)]
+
+
+def written_by(ops: Iterable[Op]) -> list[Op]:
+    """The ops that create the variables which `ops` change."""
+    variables = (variable for op in ops for variable, writes in accesses(op) if writes)
+    return list(dict.fromkeys(variables))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 import tempfile
 from collections.abc import Callable
@@ -12,24 +13,30 @@ from typing import Any
 from tpu_compat import devices, files
 from tpu_compat.checkpoints import state
 from tpu_compat.options import Options
-from tpu_compat.parity.candidate import Candidate
+from tpu_compat.parity import wiring
+from tpu_compat.parity.candidate.native import NativeCandidate
+from tpu_compat.parity.candidate.protocol import Candidate
+from tpu_compat.parity.judge.comparison import Comparison
+from tpu_compat.parity.reference import recorder
 from tpu_compat.parity.report import Report
 from tpu_compat.task.definition import Task
+from tpu_compat.task.model_fns import as_input_fn
+from tpu_compat.types import Estimator, Jit, NameMapping, StrPath
 
 _DEFAULT_STEPS = 20
 
 
 def compare(
-    reference: Any,
+    reference: Task | StrPath,
     candidate: Task | None = None,
     steps: int | None = None,
     *,
-    checkpoint: Any = None,
+    checkpoint: StrPath | None = None,
     start_step: int | None = None,
     planned_steps: int | None = None,
-    mapping: Any = None,
+    mapping: NameMapping | None = None,
     replicas: int | None = None,
-    jit: bool | str | None = None,
+    jit: Jit | None = None,
     seed: int | None = None,
 ) -> Report:
     """Train `reference` on legacy and `candidate` on modern, and find the first difference.
@@ -49,10 +56,9 @@ def compare(
       ComparisonError: if nothing could be compared. A difference is no error; see the report.
     """
     recorded = isinstance(reference, str | os.PathLike)
-    candidate = reference if candidate is None else candidate
-    for name, task in (("reference", reference), ("candidate", candidate))[recorded:]:
-        if not isinstance(task, Task):
-            raise TypeError(f"The {name} must be a Task, got {task!r}. See Task.from_model_fn.")
+    if not recorded:
+        _require_task(reference, "reference")
+    candidate = _require_task(reference if candidate is None else candidate, "candidate")
     fixed = dict(
         steps=steps,
         checkpoint=checkpoint,
@@ -66,38 +72,42 @@ def compare(
         raise ValueError(f"steps must be at least 1, got {steps}.")
     options = Options("modern", replicas, None, jit).resolved()
     devices.reserve(options.replicas or 1)
-    mapping = files.read_mapping(mapping)
+    names = files.read_mapping(mapping)
 
-    from tpu_compat.task.estimators import as_estimator, as_input_fn  # isort: skip
-    from tpu_compat.parity import recorder, sides
-    from tpu_compat.parity.comparison import Comparison
+    # Importing it loads Estimator, which only a comparison that is going to run should do.
+    from tpu_compat.frontend.task_estimator import as_estimator
 
     with tempfile.TemporaryDirectory() as unused:
 
-        def estimator_for(task: Task, checkpoint: str | None = None) -> Any:
+        def estimator_for(task: Task, checkpoint: str | None = None) -> Estimator:
             return as_estimator(task, options, checkpoint, model_dir=unused, tf_random_seed=seed)
 
+        candidates: Callable[[str], Candidate]
         if candidate.model_fn is None:
-            candidates = _native_candidates(candidate, options)
+            candidates = functools.partial(NativeCandidate, candidate, options=options)
         else:
-            if mapping and not candidate.keeps("model"):
-                candidate, mapping = dataclasses.replace(candidate, mapping=mapping), {}
-            candidates = sides.graph_candidates(
+            if names and not candidate.keeps("model"):
+                candidate, names = dataclasses.replace(candidate, mapping=names), {}
+            candidates = wiring.graph_candidates(
                 estimator_for(candidate), as_input_fn(candidate.input_fn), options
             )
-        same_graph = not recorded and candidate.keeps("model") and reference.keeps("model")
-        same_graph = same_graph and candidate.model_fn is reference.model_fn
-        comparison = Comparison(candidates, mapping, same_graph and sides.shares_streams(options))
+        same_graph = (
+            isinstance(reference, Task)
+            and candidate.keeps("model")
+            and reference.keeps("model")
+            and candidate.model_fn is reference.model_fn
+        )
+        comparison = Comparison(candidates, names, same_graph and wiring.shares_streams(options))
         with contextlib.closing(comparison):
-            if recorded:
-                sides.play(reference, comparison)
+            if not isinstance(reference, Task):
+                wiring.play(reference, comparison)
             else:
-                prefix = checkpoint and state.locate(checkpoint)
+                prefix = state.locate(checkpoint) if checkpoint else None
                 plan = recorder.Plan(
                     "train", steps or _DEFAULT_STEPS, prefix, start_step, planned_steps
                 )
                 source = estimator_for(reference, prefix), as_input_fn(reference.input_fn)
-                sides.record_on_legacy(*source, plan, options, comparison)
+                wiring.record_on_legacy(*source, plan, options, comparison)
     report = comparison.report()
     if candidate is not reference:
         report.reference, report.candidate = (
@@ -108,7 +118,10 @@ def compare(
 
 
 def assert_parity(
-    reference: Any, candidate: Task | None = None, steps: int | None = None, **options: Any
+    reference: Task | StrPath,
+    candidate: Task | None = None,
+    steps: int | None = None,
+    **options: Any,
 ) -> Report:
     """compare(), for pytest and absltest: raises AssertionError with the summary if they differ."""
     __tracebackhide__ = True
@@ -118,7 +131,7 @@ def assert_parity(
     return report
 
 
-def _native_candidates(task: Task, options: Options) -> Callable[[str], Candidate]:
-    from tpu_compat.parity.native_candidate import NativeCandidate
-
-    return lambda mode: NativeCandidate(task, mode, options)
+def _require_task(task: object, name: str) -> Task:
+    if not isinstance(task, Task):
+        raise TypeError(f"The {name} must be a Task, got {task!r}. See Task.from_model_fn.")
+    return task

@@ -8,14 +8,15 @@ FOLDER holds a copy of this package. Nothing needs installing, and Python 3.7 wi
 from __future__ import annotations
 
 import argparse
+import contextlib
 import inspect
-import os
-import runpy
 import sys
-from typing import Any
+from collections.abc import Callable
 
-from tpu_compat.cli.interception import first_request
-from tpu_compat.estimator.tpu_use import runs_on_tpu
+from tpu_compat import patching, scripts
+from tpu_compat.capture.tpu_use import runs_on_tpu
+from tpu_compat.scripts import Request
+from tpu_compat.types import Estimator
 
 
 def main() -> None:
@@ -27,9 +28,9 @@ def main() -> None:
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER)
     parser.add_argument("script", nargs=argparse.REMAINDER)
     arguments = parser.parse_args()
-    sys.argv = (arguments.module or []) + arguments.script
-    if not sys.argv:
+    if not (arguments.module or arguments.script):
         parser.error("name a script, or -m and a module")
+    target, *words = (arguments.module or []) + arguments.script
     try:
         import tensorflow.compat.v1 as tf
 
@@ -38,49 +39,40 @@ def main() -> None:
         sys.exit(
             f"{sys.executable} needs a TensorFlow from 1.15 to 2.15, with tf.estimator: {error}"
         )
-    from tpu_compat.parity import recorder, recording
+    from tpu_compat.parity.reference import recorder, recording
 
     def run_script() -> None:
-        sys.path[0] = (
-            os.getcwd() if arguments.module else os.path.dirname(os.path.realpath(sys.argv[0]))
-        )
-        if arguments.module:
-            runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(sys.argv[0], run_name="__main__")
+        scripts.prepare_process(target, words, bool(arguments.module))
+        scripts.run_as_main(target, bool(arguments.module))
 
-    def record(request: tuple[str, dict[str, Any]]) -> None:
-        mode, given = request
-        estimator = given["self"]
-        if runs_on_tpu(estimator, mode):
+    def record(request: Request) -> None:
+        estimator = request.estimator
+        if runs_on_tpu(estimator, request.mode):
             sys.exit("A recording is made on the CPU. Run the script with use_tpu=False.")
-        checkpoint = (
-            arguments.checkpoint or given.get("checkpoint_path") or estimator.latest_checkpoint()
-        )
-        plan = recorder.Plan.for_call(
-            mode, given, arguments.steps, checkpoint, arguments.start_step
-        )
+        given = arguments.checkpoint or request.arguments.get("checkpoint_path")
+        checkpoint = given or estimator.latest_checkpoint()
+        plan = recorder.Plan.for_request(request, arguments.steps, checkpoint, arguments.start_step)
         with open(arguments.out, "wb") as file:
-            recorder.record(estimator, given["input_fn"], plan, recording.Writer(file))
+            recorder.record(estimator, request.input_fn, plan, recording.Writer(file))
 
-    first_request(run_script, lambda interceptor: _arm(estimator_class, interceptor), record)
+    scripts.first_request(
+        run_script, lambda interceptor: _arm(estimator_class, interceptor), record
+    )
 
 
-def _arm(cls: Any, interceptor: Any) -> None:
-    modes = {"train": "train", "evaluate": "eval", "predict": "infer"}
-    originals = {name: getattr(cls, name) for name in modes}
+def _arm(cls: type[Estimator], interceptor: Callable[[Request], None]) -> None:
+    armed = contextlib.ExitStack()
 
-    def stand_in(name: str) -> Any:
-        def method(*args: Any, **kwargs: Any) -> None:
-            for each, original in originals.items():
-                setattr(cls, each, original)
-            given = inspect.signature(originals[name]).bind(*args, **kwargs).arguments
-            interceptor((modes[name], dict(given)))
+    def in_place_of(method: Callable[..., object], mode: str) -> Callable[..., None]:
+        def intercept(*args: object, **kwargs: object) -> None:
+            armed.close()
+            given = dict(inspect.signature(method).bind(*args, **kwargs).arguments)
+            interceptor(Request(given.pop("self"), mode, given.pop("input_fn"), given))
 
-        return method
+        return intercept
 
-    for name in modes:
-        setattr(cls, name, stand_in(name))
+    for name, mode in (("train", "train"), ("evaluate", "eval"), ("predict", "infer")):
+        armed.enter_context(patching.scoped(cls, name, in_place_of(getattr(cls, name), mode)))
 
 
 if __name__ == "__main__":

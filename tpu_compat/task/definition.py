@@ -8,6 +8,22 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import tpu_compat
+from tpu_compat.types import (
+    InputFn,
+    KerasModel,
+    KerasOptimizer,
+    ModelFn,
+    NameMapping,
+    Nest,
+    Params,
+    Tensor,
+    Tf1Optimizer,
+)
+
+# A Keras metric, its class, or a function of (labels, outputs).
+Metric = object
+Metrics = Mapping[str, Metric] | Sequence[Metric] | Callable[..., object] | None
 _PARTS = ("model", "loss", "optimizer")
 
 
@@ -16,9 +32,9 @@ class FromModelFn:
     """Stands for a part of a Task that is still the TF1 model_fn's own."""
 
     part: str
-    convert: Callable[[], Any] | None = None
+    convert: Callable[[], KerasModel] | None = None
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: object) -> KerasModel:
         if self.convert is None:
             raise TypeError(
                 f"This task's {self.part} lives inside its model_fn and cannot be called alone. "
@@ -48,17 +64,17 @@ class Task:
       mapping: {TF1 name: weight name}, where a swapped-in model's weights do not pair by themselves.
     """
 
-    model: Callable[[], Any]
-    input_fn: Callable[..., Any]
-    loss: Callable[[Any, Any], Any] | None = None
-    optimizer: Callable[[], Any] | None = None
+    model: Callable[[], KerasModel]
+    input_fn: InputFn
+    loss: Callable[[Nest, Nest], Tensor] | None = None
+    optimizer: Callable[[], KerasOptimizer | Tf1Optimizer] | None = None
     batch_size: int
-    metrics: Any = None
+    metrics: Metrics = None
     params: Mapping[str, Any] | None = None
     label_key: str | None = None
     input_keys: Sequence[str] | None = None
-    model_fn: Callable[..., Any] | None = None
-    mapping: Mapping[str, str] | None = None
+    model_fn: ModelFn | None = None
+    mapping: NameMapping | None = None
 
     def __post_init__(self) -> None:
         for name, giveaway in (("model", "weights"), ("optimizer", "apply_gradients")):
@@ -83,18 +99,16 @@ class Task:
     @classmethod
     def from_model_fn(
         cls,
-        model_fn: Callable[..., Any],
-        input_fn: Callable[..., Any],
+        model_fn: ModelFn,
+        input_fn: InputFn,
         *,
         batch_size: int,
         params: Mapping[str, Any] | None = None,
     ) -> Task:
         """The same interface from TF1 code. Use replace() to port one part at a time."""
 
-        def convert() -> Any:
-            from tpu_compat.adapter.convert import to_keras
-
-            return to_keras(model_fn, input_fn, params=params, batch_size=batch_size)
+        def convert() -> KerasModel:
+            return tpu_compat.to_keras(model_fn, input_fn, params=params, batch_size=batch_size)
 
         return cls(
             model=FromModelFn("model", convert),
@@ -108,7 +122,7 @@ class Task:
 
     @classmethod
     def from_computation(
-        cls, fn: Callable[..., Any], input_fn: Callable[..., Any], *, batch_size: int
+        cls, fn: Callable[..., Nest], input_fn: InputFn, *, batch_size: int
     ) -> Task:
         """The same interface from a low-level TPU program.
 
@@ -116,7 +130,7 @@ class Task:
         returns tensors followed by ops. `fn(inputs)` is a strategy's step function. The loss is
         the first scalar that it returns, or else what it differentiates.
         """
-        from tpu_compat.task.computations import model_fn_for
+        from tpu_compat.task.computation import model_fn_for
 
         return cls.from_model_fn(model_fn_for(fn, input_fn), input_fn, batch_size=batch_size)
 
@@ -131,12 +145,12 @@ class Task:
         """Whether the model, loss or optimizer is still the model_fn's own."""
         return self.model_fn is not None and isinstance(getattr(self, part), FromModelFn)
 
-    def require(self, part: str) -> Any:
+    def require(self, part: str) -> Callable[..., Any]:
         if getattr(self, part) is None:
             raise ValueError(f"This needs a {part}, and the Task has none. Pass {part}=...")
         return getattr(self, part)
 
-    def user_params(self) -> Any:
+    def user_params(self) -> Params:
         """`params` without the entry that the backends fill in."""
         if not isinstance(self.params, Mapping):
             return copy.deepcopy(self.params) or {}

@@ -14,9 +14,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tpu_compat.tf1 import era, evidence, meanings, names
-from tpu_compat.tf1.source import Use, scan
-from tpu_compat.tf1.table import LIMITED
+from tpu_compat.tf1.dialect import call_differences, detect
+from tpu_compat.tf1.dialect.scanner import Use, scan
+from tpu_compat.tf1.names import lookup, removed_python_names
+from tpu_compat.tf1.names.table import LIMITED
 
 _ROOTS = {"tensorflow", "tensorflow_estimator", "tf_slim"}
 _SKIPPED_FOLDERS = {"__pycache__", "node_modules", "site-packages"}
@@ -24,6 +25,8 @@ _SKIPPED_FOLDERS = {"__pycache__", "node_modules", "site-packages"}
 
 @dataclasses.dataclass(frozen=True, order=True)
 class Finding:
+    """One line of a project that will not work, or only in part."""
+
     file: str
     line: int
     severity: str  # "error": fails when reached. "warning": works in part, or is guarded.
@@ -49,19 +52,19 @@ def audit(file: Path, api: str = "auto") -> list[Finding]:
         return [
             Finding(str(file), line, "error", "syntax", f"Python cannot read this: {why}. {advice}")
         ]
-    dialect = evidence.judge_file(file.resolve()).dialect if api == "auto" else api
-    found = set()
+    dialect = detect.judge_file(file.resolve()).dialect if api == "auto" else api
+    findings = set()
     for use in source.uses:
         for severity, message in _problems(use, dialect):
             severity = "warning" if use.guarded else severity
-            found.add(Finding(str(file), use.line, severity, use.path, message))
-    return sorted(found)
+            findings.add(Finding(str(file), use.line, severity, use.path, message))
+    return sorted(findings)
 
 
 def _problems(use: Use, dialect: str | None) -> Iterator[tuple[str, str]]:
     top, *parts = use.path.split(".")
-    if top in era.MODULES and parts:
-        if not era.provides(top, parts[0]):
+    if top in removed_python_names.MODULES and parts:
+        if not removed_python_names.provides(top, parts[0]):
             yield (
                 "error",
                 f"{top}.{parts[0]} no longer exists. See {top}'s release notes for its successor.",
@@ -73,14 +76,14 @@ def _problems(use: Use, dialect: str | None) -> Iterator[tuple[str, str]]:
         spelled = [
             ".".join([home, *parts[2:]]) for home in ("tensorflow.compat.v1.keras", "tf_keras.src")
         ]
-        if any(_lookup(path) is not evidence.MISSING for path in spelled):
+        if any(_lookup(path) is not detect.MISSING for path in spelled):
             return
-    plain = top == "tensorflow" and evidence.is_plain(use) and parts[0] != "contrib"
+    plain = top == "tensorflow" and detect.is_plain(use) and parts[0] != "contrib"
     old, new = (".".join([root, *parts]) for root in ("tensorflow.compat.v1", "tensorflow"))
     spellings = {"tf1": [old], "tf2": [new], None: [new, old]}[dialect] if plain else [use.path]
-    values = [value for value in map(_lookup, spellings) if value is not evidence.MISSING]
+    values = [value for value in map(_lookup, spellings) if value is not detect.MISSING]
     if not values:
-        yield "error", names.advice(use.path)
+        yield "error", lookup.advice(use.path)
         return
     keywords = (
         [each.arg for each in use.call.keywords if each.arg and not _is_none(each.value)]
@@ -89,10 +92,13 @@ def _problems(use: Use, dialect: str | None) -> Iterator[tuple[str, str]]:
     )
     for word in [parts[-1], *keywords]:
         if word in LIMITED:
-            yield LIMITED[word][0], f"{word}: {LIMITED[word][1]}"
+            severity, advice = LIMITED[word]
+            yield severity, f"{word}: {advice}"
     if use.call and len(values) == 2 and values[0] is not values[1]:
         name = ".".join(parts)
-        if how := meanings.difference(name, values[1], values[0], len(use.call.args), keywords):
+        if how := call_differences.difference(
+            name, values[1], values[0], len(use.call.args), keywords
+        ):
             yield (
                 "error",
                 f"tf.{name} differs between TF1 and TF2 ({how}), and this file does not show which it is. Pass --api.",
@@ -113,7 +119,7 @@ def _lookup(path: str) -> Any:
             try:
                 value = importlib.import_module(at)
             except ImportError:
-                return evidence.MISSING
+                return detect.MISSING
     return value
 
 

@@ -4,56 +4,45 @@ from __future__ import annotations
 
 import importlib
 import inspect
-import sys
 import types
 from typing import Any
 
 import tensorflow as tf
 from google.protobuf import text_format
 
-from tpu_compat import internals
+from tpu_compat import internals, patching
 from tpu_compat.checkpoints import state
-from tpu_compat.legacy import stand_in
-from tpu_compat.tf1 import names, removed_modules, resolver
-from tpu_compat.tf1.table import RESTORED
+from tpu_compat.tf1 import resolver
+from tpu_compat.tf1.names import lookup, removed_modules
+from tpu_compat.tf1.names.table import RESTORED
+from tpu_compat.types import StrPath
 
 
 def apply() -> None:
-    _restore_estimator_exports()
+    internals.exports.restore_estimator_exports()
     _drop_estimator_deprecations()
     removed_modules.register()
     for path, source in RESTORED.items():
         owner, _, name = path.rpartition(".")
         module = importlib.import_module(owner)
         if not hasattr(module, name):
-            setattr(module, name, names.load(source))
-    # TensorFlow asks tf-keras for these under a path that tf-keras has only below `src`.
-    for suffix in ("", ".normalization"):
-        layers = importlib.import_module(f"tf_keras.src.legacy_tf_layers{suffix}")
-        sys.modules[f"tf_keras.legacy_tf_layers{suffix}"] = layers
+            patching.permanent(module, name, lookup.load(source))
+    internals.exports.alias_legacy_layers()
     _import_on_access(tf, "tensorflow", "estimator")
     _import_on_access(tf.compat.v2, "tensorflow.compat.v2", "estimator")
-    _import_on_access(tf.compat.v1._tfmw_wrapped_module, "tensorflow.compat.v1", "estimator")
+    _import_on_access(
+        internals.exports.unwrapped(tf.compat.v1), "tensorflow.compat.v1", "estimator"
+    )
     _mend_write_graph()
     _mend_disable_eager_execution()
     resolver.attach()
-    stand_in.attach()
     # Every reader of a model_dir then copes with one that was moved.
     for module in (internals.checkpoint_management, tf.train, tf.compat.v1.train):
-        module.get_checkpoint_state = _get_checkpoint_state
+        patching.permanent(module, "get_checkpoint_state", _get_checkpoint_state)
 
 
-def _get_checkpoint_state(checkpoint_dir: Any, latest_filename: str | None = None) -> Any:
+def _get_checkpoint_state(checkpoint_dir: StrPath, latest_filename: str | None = None) -> Any:
     return state.read_state(checkpoint_dir, latest_filename)
-
-
-def _restore_estimator_exports() -> None:
-    export = internals.tf_export
-    export.ESTIMATOR_API_NAME = "estimator"
-    for table, suffix in ((export.API_ATTRS, ""), (export.API_ATTRS_V1, "_v1")):
-        table["estimator"] = export._Attributes(
-            f"_estimator_api_names{suffix}", f"_estimator_api_constants{suffix}"
-        )
 
 
 def _drop_estimator_deprecations() -> None:
@@ -65,16 +54,16 @@ def _drop_estimator_deprecations() -> None:
             return lambda symbol: symbol
         return deprecated(date, instructions, *args, **kwargs)
 
-    internals.deprecation.deprecated = unless_estimator
+    patching.permanent(internals.deprecation, "deprecated", unless_estimator)
 
 
-def _import_on_access(module: Any, path: str, member: str) -> None:
-    def lookup(name: str) -> Any:
+def _import_on_access(module: types.ModuleType, path: str, member: str) -> None:
+    def import_member(name: str) -> types.ModuleType:
         if name != member:
             raise AttributeError(f"module {path!r} has no attribute {name!r}")
         return importlib.import_module(f"{path}.{name}")
 
-    module.__getattr__ = lookup
+    patching.permanent(module, "__getattr__", import_member)
 
 
 def _mend_disable_eager_execution() -> None:
@@ -87,13 +76,14 @@ def _mend_disable_eager_execution() -> None:
         if switches and switches[0].enter_context_fn is internals.context.eager_mode:
             del switches[0]
 
-    internals.ops.disable_eager_execution = disable_eager_execution
-    tf.compat.v1.disable_eager_execution = disable_eager_execution
+    for module in (internals.ops, tf.compat.v1):
+        patching.permanent(module, "disable_eager_execution", disable_eager_execution)
 
 
 def _mend_write_graph() -> None:
     """TF 2.20 passes `float_format` when it writes graph.pbtxt; protobuf 7 dropped that."""
     if "float_format" not in inspect.signature(text_format.MessageToString).parameters:
-        internals.graph_io.text_format = types.SimpleNamespace(
+        plain = types.SimpleNamespace(
             MessageToString=lambda message, float_format=None: text_format.MessageToString(message)
         )
+        patching.permanent(internals.graph_io, "text_format", plain)

@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tpu_compat import patching
 from tpu_compat.errors import NO_TPU_ADVICE, DeviceError
 from tpu_compat.options import Options
 
@@ -28,13 +29,13 @@ class OfflineResolver(_Resolver):  # type: ignore[valid-type, misc]
     def get_job_name(self) -> None:
         return None
 
-    def cluster_spec(self) -> Any:
+    def cluster_spec(self) -> tf.train.ClusterSpec:
         return tf.train.ClusterSpec({})
 
     def num_accelerators(self, *args: Any, **kwargs: Any) -> dict[str, int]:
         return {"TPU": self.cores}
 
-    def get_tpu_system_metadata(self) -> Any:
+    def get_tpu_system_metadata(self) -> tf.tpu.experimental.TPUSystemMetadata:
         return tf.tpu.experimental.TPUSystemMetadata(self.cores, 1, self.cores, None, [])
 
 
@@ -51,7 +52,7 @@ def attach() -> None:
         except (ImportError, OSError, RuntimeError, ValueError) as error:
             raise _NoTpu(f"The TPU cannot be found: {error} {NO_TPU_ADVICE}") from error
 
-    _Resolver.__init__ = initialize
+    patching.permanent(_Resolver, "__init__", initialize)
 
 
 class _NoTpu(DeviceError, ValueError):

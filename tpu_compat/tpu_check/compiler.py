@@ -12,11 +12,14 @@ import os
 import subprocess
 import sys
 import tempfile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tpu_compat.errors import DeviceError
+
+if TYPE_CHECKING:  # the compiler's own process must not import TensorFlow
+    from tpu_compat.tpu_check.tracing import Lowered
 
 # Without these, libtpu asks a cloud metadata address who it is, and takes a machine-wide lock.
 OFFLINE = {
@@ -38,7 +41,7 @@ def require_extra() -> None:
         )
 
 
-def submit(lowered: Any, topology: str, replicas: int) -> dict[str, Any]:
+def submit(lowered: Lowered, topology: str, replicas: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         job = os.path.join(folder, "job.npz")
         np.savez(
@@ -65,15 +68,15 @@ def _compile(hlo: bytes, devices: Any, load: bool) -> Any:
     options = compiler.get_compile_options(len(devices), 1, device_assignment=assignment)
     with mlir.make_ir_context():
         module = ir.Module.parse(_jax.mlir.hlo_to_stablehlo(hlo))
-        found: list[Any] = []
+        operations: list[Any] = []
 
         def note(operation: Any) -> Any:
-            found.append(operation)
+            operations.append(operation)
             return ir.WalkResult.ADVANCE
 
         module.operation.walk(note)
         # TensorFlow ends a program with copies, which have no StableHLO form.
-        for copy in [operation for operation in found if operation.name == "mhlo.copy"]:
+        for copy in [operation for operation in operations if operation.name == "mhlo.copy"]:
             copy.results[0].replace_all_uses_with(copy.operands[0])
             copy.erase()
         client = devices[0].client
@@ -120,12 +123,12 @@ def _main(path: str, topology: str, replicas: str) -> None:
     os.environ.update(OFFLINE)
     job = np.load(path)
     hlo, arguments = job["hlo"].tobytes(), [job[f"arr_{i}"] for i in range(len(job.files) - 1)]
-    found = (
+    answer = (
         _on_cpus(hlo, arguments, int(replicas))
         if topology == "cpu"
         else _for_tpu(hlo, topology, int(replicas))
     )
-    print(json.dumps(found))
+    print(json.dumps(answer))
 
 
 if __name__ == "__main__":

@@ -21,17 +21,19 @@ _CHIPS = {
 
 @dataclasses.dataclass(frozen=True)
 class Topology:
+    """A TPU slice, as far as compiling for it goes."""
+
     name: str
     cores: int
     memory: int  # bytes for each core
 
     @classmethod
     def parse(cls, name: str) -> Topology:
-        found = re.fullmatch(r"(\w+):([1-9]\d*(?:x[1-9]\d*){1,2})", name)
-        if not found or found.group(1) not in _CHIPS:
+        match = re.fullmatch(r"(\w+):([1-9]\d*(?:x[1-9]\d*){1,2})", name)
+        if not match or match.group(1) not in _CHIPS:
             raise InputFileError(
                 f"{name!r} is not a TPU topology. Write a chip ({', '.join(_CHIPS)}) and a layout, "
                 "such as v5e:2x4 or v4:2x2x1."
             )
-        cores, gibibytes = _CHIPS[found.group(1)]
-        return cls(name, cores * math.prod(map(int, found.group(2).split("x"))), gibibytes << 30)
+        cores, gibibytes = _CHIPS[match.group(1)]
+        return cls(name, cores * math.prod(map(int, match.group(2).split("x"))), gibibytes << 30)

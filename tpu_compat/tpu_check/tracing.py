@@ -11,48 +11,47 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tpu_compat import internals
+from tpu_compat import internals, patching
 from tpu_compat.graph import walk
 from tpu_compat.graph.replay import Replay
-from tpu_compat.graph.walk import Op, Tensor
-from tpu_compat.modern.loop import Loop
+from tpu_compat.modern import Loop
+from tpu_compat.types import Nest, Op, Strategy, Tensor, Variable
 
 _CLUSTER = "_tpu_replicate"
 
 
 class _MadeUpTpu(tf.distribute.cluster_resolver.SimpleClusterResolver):
+    """Reports a TPU with so many cores, and connects to nothing."""
+
     def __init__(self, cores: int) -> None:
         super().__init__(tf.train.ClusterSpec({}))
         name = "/job:localhost/replica:0/task:0/device:TPU:{}".format
-        devices = [internals.session._DeviceAttributes(name(i), "TPU", 0, 0) for i in range(cores)]
+        devices = [internals.strategies.tpu_device(name(i)) for i in range(cores)]
         self._metadata = tf.tpu.experimental.TPUSystemMetadata(cores, 1, cores, None, devices)
 
-    def get_tpu_system_metadata(self) -> Any:
+    def get_tpu_system_metadata(self) -> tf.tpu.experimental.TPUSystemMetadata:
         return self._metadata
 
 
-def made_up_strategy(cores: int) -> Any:
+def made_up_strategy(cores: int) -> Strategy:
     """A TPUStrategy that can trace a step and not run it. Its variables live on the CPU."""
     tf.config.set_soft_device_placement(True)
     return tf.distribute.TPUStrategy(_MadeUpTpu(cores))
 
 
 @contextlib.contextmanager
-def noting_variables() -> Iterator[list[Any]]:
+def noting_variables() -> Iterator[list[Variable]]:
     """Collect the strategy's variables, including those that only Keras knows of."""
-    made: list[Any] = []
-    cls = internals.tpu_values.TPUVariableMixin
-    construct = cls.__init__
+    made: list[Variable] = []
 
-    def noted(variable: Any, *args: Any, **kwargs: Any) -> None:
+    def noted(
+        construct: Callable[..., None], variable: Variable, *args: Any, **kwargs: Any
+    ) -> None:
         made.append(variable)
         construct(variable, *args, **kwargs)
 
-    cls.__init__ = noted
-    try:
+    with patching.intercepted(internals.tpu_values.TPUVariableMixin, "__init__", noted):
         yield made
-    finally:
-        cls.__init__ = construct
 
 
 @dataclasses.dataclass
@@ -68,24 +67,21 @@ class Lowered:
 class TracedStep:
     """The part of `loop`'s step that runs on the cores."""
 
-    def __init__(self, loop: Loop, step: Callable[..., Any], variables: Sequence[Any]) -> None:
+    def __init__(
+        self, loop: Loop, step: Callable[..., Nest], variables: Sequence[Variable]
+    ) -> None:
         @tf.function(autograph=False)
-        def replicated_step(batch: Any) -> Any:
-            return loop.on_replicas(step, batch)
+        def replicated_step(batch: Nest) -> list[Nest]:
+            return loop.step.on_replicas(step, batch)
 
         batch = loop.feed.next()
         self.graph = replicated_step.get_concrete_function(batch).graph
         self.ops = [op for op in self.graph.get_operations() if _CLUSTER in op.node_def.attr]
         flat = tf.nest.flatten(batch, expand_composites=True)
         self._fed = {tensor.name: value.numpy() for tensor, value in zip(self.graph.inputs, flat)}
-        by_handle = {}
-        for variable in variables:
-            packed = (
-                [variable._packed_var.packed_handle] if variable._packed_var is not None else []
-            )
-            by_handle.update(
-                {id(h): variable for h in [*packed, *(v.handle for v in variable.values)]}
-            )
+        by_handle = {
+            id(handle): v for v in variables for handle in internals.variables.handles_on_tpu(v)
+        }
         self._captured = {
             inner.name: by_handle.get(id(outer), outer) for outer, inner in self.graph.captures
         }
@@ -95,12 +91,13 @@ class TracedStep:
         tf.function(lambda: tf.zeros([]), jit_compile=True)()  # loads the list
         kernels = internals.kernels.get_all_registered_kernels().kernel
         known = {kernel.op for kernel in kernels if kernel.device_type == "XLA_CPU_JIT"}
-        known |= {"CrossReplicaSum", "AllToAll", "TPUReplicateMetadata", *self.graph._functions}
-        return [
-            op
-            for op in self.ops
-            if not known.issuperset(n.op for n in [op.node_def, *walk.inner_nodes(op)])
-        ]
+        known |= {
+            "CrossReplicaSum",
+            "AllToAll",
+            "TPUReplicateMetadata",
+            *internals.graphs.functions(self.graph),
+        }
+        return [op for op in self.ops if not known.issuperset(n.op for n in walk.nodes_of(op))]
 
     def lower(self) -> Lowered:
         inside = {op for op in self.ops if op.type != "TPUReplicateMetadata"}
@@ -109,8 +106,8 @@ class TracedStep:
         }
         sources = {name: self._sources(tensor) for name, tensor in crossing.items()}
         fed = {
-            name: np.stack(found)
-            for name, found in sources.items()
+            name: np.stack(values)
+            for name, values in sources.items()
             if crossing[name].dtype != tf.resource
         }
         held = {name: sources[name][0] for name in crossing if name not in fed}
@@ -118,7 +115,7 @@ class TracedStep:
         results = [
             op.inputs[0] for op in self.graph.get_operations() if op.type == "TPUReplicatedOutput"
         ]
-        effects = [op for op in self.ops if op in inside and op._is_stateful]
+        effects = [op for op in self.ops if op in inside and internals.graphs.is_stateful(op)]
 
         def rewrite(op: Op, inputs: list[Tensor]) -> Sequence[Tensor] | None:
             # Stock TensorFlow cannot lower the TPU's own collectives.
@@ -146,13 +143,13 @@ class TracedStep:
             {int(output): int(argument) for output, argument in aliases},
         )
 
-    def _sources(self, tensor: Tensor) -> list[Any]:
+    def _sources(self, tensor: Tensor) -> list[Nest]:
         """For each replica, the value or variable behind a tensor that enters the cores."""
-        found = []
+        values = []
         for part in tensor.op.inputs if tensor.op.type == "TPUReplicatedInput" else [tensor]:
             value = self._fed.get(part.name, self._captured.get(part.name))
-            found.append(tf.get_static_value(part) if value is None else value)
-        return found
+            values.append(tf.get_static_value(part) if value is None else value)
+        return values
 
 
 def _all_to_all(op: Op, value: Tensor, groups: Tensor) -> Tensor:

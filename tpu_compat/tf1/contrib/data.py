@@ -7,16 +7,18 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from tpu_compat.types import Dataset
+
 __all__ = ["batch_and_drop_remainder", "padded_batch_and_drop_remainder", "sloppy_interleave"]
 
 
-def batch_and_drop_remainder(batch_size: Any) -> Callable[[Any], Any]:
+def batch_and_drop_remainder(batch_size: Any) -> Callable[[Dataset], Dataset]:
     return lambda dataset: dataset.batch(batch_size, drop_remainder=True)
 
 
 def padded_batch_and_drop_remainder(
     batch_size: Any, padded_shapes: Any, padding_values: Any = None
-) -> Callable[[Any], Any]:
+) -> Callable[[Dataset], Dataset]:
     return lambda dataset: dataset.padded_batch(batch_size, padded_shapes, padding_values, True)
 
 

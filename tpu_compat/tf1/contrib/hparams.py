@@ -53,7 +53,7 @@ class HParams:
 
     def parse(self, values: str) -> HParams:
         """Override from text such as "rate=0.1,sizes=[8,4],name=small"."""
-        found: dict[str, Any] = {}
+        overrides: dict[str, Any] = {}
         position = 0
         while position < len(values):
             match = _ASSIGNMENT.match(values, position)
@@ -65,13 +65,13 @@ class HParams:
                 raise ValueError(
                     f"There is no hyperparameter {name}{f'[{index}]' if index else ''}."
                 )
-            if name in found:
+            if name in overrides:
                 raise ValueError(f"{name} is assigned twice in {values!r}.")
-            kind = self._hparam_types[name][0]
+            kind, _ = self._hparam_types[name]
             texts = [one] if several is None else [t for t in re.split("[ ,]", several) if t]
             parsed = [_from_text(name, kind, text) for text in texts]
-            found[name] = parsed[0] if several is None else parsed
-        return self.override_from_dict(found)
+            overrides[name] = parsed[0] if several is None else parsed
+        return self.override_from_dict(overrides)
 
     def override_from_dict(self, values_dict: Mapping[str, Any]) -> HParams:
         for name, value in values_dict.items():

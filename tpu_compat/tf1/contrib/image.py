@@ -6,16 +6,18 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from tpu_compat.types import Tensor
+
 __all__ = ["rotate", "transform", "translate"]
 
 
 def transform(
-    images: Any,
-    transforms: Any,
+    images: Tensor,
+    transforms: Tensor,
     interpolation: str = "NEAREST",
     output_shape: Any = None,
-    name: Any = None,
-) -> Any:
+    name: str | None = None,
+) -> Tensor:
     """Each transform is eight numbers that map an output point to the input point that it shows."""
     batch = _as_batch(images := tf.convert_to_tensor(images))
     moved = tf.raw_ops.ImageProjectiveTransformV2(
@@ -31,15 +33,17 @@ def transform(
 
 
 def translate(
-    images: Any, translations: Any, interpolation: str = "NEAREST", name: Any = None
-) -> Any:
+    images: Tensor, translations: Tensor, interpolation: str = "NEAREST", name: str | None = None
+) -> Tensor:
     right, down = tf.unstack(tf.reshape(tf.cast(translations, tf.float32), [-1, 2]), axis=1)
     zero = tf.zeros_like(right)
     rows = [zero + 1, zero, -right, zero, zero + 1, -down, zero, zero]
     return transform(images, tf.stack(rows, 1), interpolation, name=name)
 
 
-def rotate(images: Any, angles: Any, interpolation: str = "NEAREST", name: Any = None) -> Any:
+def rotate(
+    images: Tensor, angles: Tensor, interpolation: str = "NEAREST", name: str | None = None
+) -> Tensor:
     """Anticlockwise about the centre, in radians."""
     angles = tf.reshape(tf.cast(angles, tf.float32), [-1])
     last_y, last_x = tf.unstack(
@@ -56,7 +60,7 @@ def rotate(images: Any, angles: Any, interpolation: str = "NEAREST", name: Any =
     )
 
 
-def _as_batch(images: Any) -> Any:
+def _as_batch(images: Tensor) -> Tensor:
     if images.shape.rank not in (2, 3, 4):
         raise TypeError(f"Images must have a known rank of 2, 3 or 4, got shape {images.shape}.")
     return (

@@ -7,20 +7,22 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 import tf_slim
 
+from tpu_compat.types import Tensor
+
 __all__ = ["embed_sequence"]
 
 
 def embed_sequence(
-    ids: Any,
+    ids: Tensor,
     vocab_size: int | None = None,
     embed_dim: int | None = None,
     unique: bool = False,
     initializer: Any = None,
     regularizer: Any = None,
     trainable: bool = True,
-    scope: Any = None,
-    reuse: Any = None,
-) -> Any:
+    scope: str | None = None,
+    reuse: bool | None = None,
+) -> Tensor:
     """`unique` only saved traffic to parameter servers; the result is the same either way."""
     if not (reuse or (vocab_size and embed_dim)):
         raise ValueError("Give vocab_size and embed_dim, or reuse an existing embedding.")

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from tpu_compat import internals
+from tpu_compat.types import Tensor
 
 __all__ = [
     "index_table_from_tensor",
@@ -24,10 +25,14 @@ def index_to_string_table_from_tensor(mapping: Any, *args: Any, **kwargs: Any) -
     return internals.lookup_ops.index_to_string_table_from_tensor(mapping, *args, **kwargs)
 
 
-def string_to_index(tensor: Any, mapping: Any, default_value: int = -1, name: Any = None) -> Any:
+def string_to_index(
+    tensor: Tensor, mapping: Any, default_value: int = -1, name: str | None = None
+) -> Any:
     table = index_table_from_tensor(mapping, default_value=default_value, name=name)
     return table.lookup(tf.convert_to_tensor(tensor))
 
 
-def index_to_string(tensor: Any, mapping: Any, default_value: str = "UNK", name: Any = None) -> Any:
+def index_to_string(
+    tensor: Tensor, mapping: Any, default_value: str = "UNK", name: str | None = None
+) -> Any:
     return index_to_string_table_from_tensor(mapping, default_value, name).lookup(tensor)

@@ -6,6 +6,9 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from tpu_compat import internals
+from tpu_compat.types import Op, Tensor, Variable
+
 __all__ = [
     "AdamWOptimizer",
     "DecoupledWeightDecayExtension",
@@ -20,12 +23,12 @@ __all__ = [
 class DecoupledWeightDecayExtension:
     """Takes `weight_decay` times each weight off it before the update. The rate plays no part."""
 
-    def __init__(self, weight_decay: Any, **kwargs: Any) -> None:
+    def __init__(self, weight_decay: float | Tensor, **kwargs: Any) -> None:
         self._weight_decay = weight_decay
         self._decayed: set[int] = set()
         super().__init__(**kwargs)
 
-    def minimize(self, loss: Any, *args: Any, decay_var_list: Any = None, **kwargs: Any) -> Any:
+    def minimize(self, loss: Tensor, *args: Any, decay_var_list: Any = None, **kwargs: Any) -> Any:
         self._decayed = set(map(id, decay_var_list or ()))
         return super().minimize(loss, *args, **kwargs)  # type: ignore[misc]
 
@@ -33,14 +36,14 @@ class DecoupledWeightDecayExtension:
         self,
         grads_and_vars: Any,
         global_step: Any = None,
-        name: Any = None,
+        name: str | None = None,
         decay_var_list: Any = None,
     ) -> Any:
         # As in TF 1.15, this also forgets a list that was given to minimize.
         self._decayed = set(map(id, decay_var_list or ()))
         return super().apply_gradients(grads_and_vars, global_step, name)  # type: ignore[misc]
 
-    def _decay(self, grad: Any, var: Any, rows: Any = None) -> list[Any]:
+    def _decay(self, grad: Tensor, var: Variable, rows: Any = None) -> list[Any]:
         if self._decayed and id(var) not in self._decayed:
             return []
         share = tf.cast(
@@ -53,11 +56,11 @@ class DecoupledWeightDecayExtension:
                 return [var.assign_sub(share * var)]
             return [tf.scatter_sub(var, rows, share * tf.gather(var, rows))]
 
-    def _resource_apply_dense(self, grad: Any, var: Any) -> Any:
+    def _resource_apply_dense(self, grad: Tensor, var: Variable) -> Op:
         with tf.control_dependencies(self._decay(grad, var)):
             return super()._resource_apply_dense(grad, var)  # type: ignore[misc]
 
-    def _resource_apply_sparse(self, grad: Any, var: Any, indices: Any) -> Any:
+    def _resource_apply_sparse(self, grad: Tensor, var: Variable, indices: Tensor) -> Op:
         with tf.control_dependencies(self._decay(grad, var, indices)):
             return super()._resource_apply_sparse(grad, var, indices)  # type: ignore[misc]
 
@@ -69,10 +72,12 @@ def extend_with_decoupled_weight_decay(base_optimizer: type) -> type:
 
 
 class AdamWOptimizer(DecoupledWeightDecayExtension, tf.train.AdamOptimizer):
+    """Adam with decoupled weight decay."""
+
     def __init__(
         self,
-        weight_decay: Any,
-        learning_rate: Any = 0.001,
+        weight_decay: float | Tensor,
+        learning_rate: float | Tensor = 0.001,
         beta1: float = 0.9,
         beta2: float = 0.999,
         epsilon: float = 1e-8,
@@ -84,11 +89,13 @@ class AdamWOptimizer(DecoupledWeightDecayExtension, tf.train.AdamOptimizer):
 
 
 class MomentumWOptimizer(DecoupledWeightDecayExtension, tf.train.MomentumOptimizer):
+    """Momentum with decoupled weight decay."""
+
     def __init__(
         self,
-        weight_decay: Any,
-        learning_rate: Any,
-        momentum: Any,
+        weight_decay: float | Tensor,
+        learning_rate: float | Tensor,
+        momentum: float | Tensor,
         use_locking: bool = False,
         name: str = "MomentumW",
         use_nesterov: bool = False,
@@ -97,22 +104,16 @@ class MomentumWOptimizer(DecoupledWeightDecayExtension, tf.train.MomentumOptimiz
         super().__init__(weight_decay, learning_rate=learning_rate, momentum=momentum, **rest)
 
 
-def _adam_terms(adam: Any, var: Any) -> list[Any]:
+def _adam_terms(adam: Any, var: Variable) -> list[Any]:
     """The two beta powers, the rate, the two betas and epsilon, in the variable's type."""
-    terms = (
-        *adam._get_beta_accumulators(),
-        adam._lr_t,
-        adam._beta1_t,
-        adam._beta2_t,
-        adam._epsilon_t,
-    )
+    terms = internals.optimizers.adam_terms(adam)
     return [tf.cast(term, var.dtype.base_dtype) for term in terms]
 
 
 class LazyAdamOptimizer(tf.train.AdamOptimizer):
     """On a sparse gradient, only the rows that were used move, and only their moments decay."""
 
-    def _resource_apply_sparse(self, grad: Any, var: Any, indices: Any) -> Any:
+    def _resource_apply_sparse(self, grad: Tensor, var: Variable, indices: Tensor) -> Op:
         power1, power2, rate, beta1, beta2, epsilon = _adam_terms(self, var)
         first, second = self.get_slot(var, "m"), self.get_slot(var, "v")
         mean = beta1 * tf.gather(first, indices) + (1 - beta1) * grad
@@ -126,7 +127,9 @@ class LazyAdamOptimizer(tf.train.AdamOptimizer):
 
 
 class NadamOptimizer(tf.train.AdamOptimizer):
-    def _resource_apply_dense(self, grad: Any, var: Any) -> Any:
+    """Adam with Nesterov momentum."""
+
+    def _resource_apply_dense(self, grad: Tensor, var: Variable) -> Op:
         names = ("beta1_power", "beta2_power", "lr", "beta1", "beta2", "epsilon")
         slots = {name: self.get_slot(var, name).handle for name in "mv"}
         terms = dict(zip(names, _adam_terms(self, var)))
@@ -134,7 +137,7 @@ class NadamOptimizer(tf.train.AdamOptimizer):
             var=var.handle, grad=grad, use_nesterov=True, **slots, **terms
         )
 
-    def _resource_apply_sparse(self, grad: Any, var: Any, indices: Any) -> Any:
+    def _resource_apply_sparse(self, grad: Tensor, var: Variable, indices: Tensor) -> Op:
         raise NotImplementedError(
             "NadamOptimizer on sparse gradients is not provided. Make them dense first."
         )
@@ -145,7 +148,7 @@ class LARSOptimizer(tf.train.Optimizer):
 
     def __init__(
         self,
-        learning_rate: Any,
+        learning_rate: float | Tensor,
         momentum: float = 0.9,
         weight_decay: float = 0.0001,
         eeta: float = 0.001,
@@ -163,7 +166,7 @@ class LARSOptimizer(tf.train.Optimizer):
         for var in var_list:
             self._zeros_slot(var, "momentum", self._name)
 
-    def _resource_apply_dense(self, grad: Any, var: Any) -> Any:
+    def _resource_apply_dense(self, grad: Tensor, var: Variable) -> Op:
         rate = self._learning_rate
         if not any(word in var.name for word in self._skipped):
             weight, slope = tf.norm(var), tf.norm(grad)
@@ -181,7 +184,9 @@ class LARSOptimizer(tf.train.Optimizer):
 
 
 class _ClippingOptimizer(tf.train.Optimizer):
-    def __init__(self, optimizer: Any, clip_norm: Any) -> None:
+    """Another optimizer, with its gradients clipped by their global norm."""
+
+    def __init__(self, optimizer: Any, clip_norm: float | Tensor) -> None:
         super().__init__(False, f"{optimizer.get_name()}ClipByNorm")
         self._optimizer, self._clip_norm = optimizer, clip_norm
 
@@ -189,10 +194,10 @@ class _ClippingOptimizer(tf.train.Optimizer):
         return self._optimizer.compute_gradients(*args, **kwargs)
 
     def apply_gradients(
-        self, grads_and_vars: Any, global_step: Any = None, name: Any = None
+        self, grads_and_vars: Any, global_step: Any = None, name: str | None = None
     ) -> Any:
-        found, variables = zip(*grads_and_vars)
-        clipped, _ = tf.clip_by_global_norm(found, self._clip_norm)
+        gradients, variables = zip(*grads_and_vars)
+        clipped, _ = tf.clip_by_global_norm(gradients, self._clip_norm)
         return self._optimizer.apply_gradients(list(zip(clipped, variables)), global_step, name)
 
     def get_slot(self, *args: Any, **kwargs: Any) -> Any:
@@ -202,5 +207,5 @@ class _ClippingOptimizer(tf.train.Optimizer):
         return self._optimizer.get_slot_names()
 
 
-def clip_gradients_by_norm(optimizer: Any, clip_norm: Any) -> Any:
+def clip_gradients_by_norm(optimizer: Any, clip_norm: float | Tensor) -> Any:
     return _ClippingOptimizer(optimizer, clip_norm)

@@ -9,12 +9,17 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from tpu_compat import scopes
+from tpu_compat.types import Estimator, Graph, Nest, Session
 
 __all__ = ["from_estimator", "from_saved_model"]
 
 
-class Predictor:
-    def __init__(self, session: Any, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> None:
+class SessionPredictor:
+    """A loaded SavedModel's signature, called with a dict of arrays."""
+
+    def __init__(
+        self, session: Session, inputs: Mapping[str, str], outputs: Mapping[str, str]
+    ) -> None:
         self.session, self.graph = session, session.graph
         self.feed_tensors = {
             key: self.graph.get_tensor_by_name(name) for key, name in inputs.items()
@@ -23,7 +28,7 @@ class Predictor:
             key: self.graph.get_tensor_by_name(name) for key, name in outputs.items()
         }
 
-    def __call__(self, input_dict: Mapping[str, Any]) -> dict[str, Any]:
+    def __call__(self, input_dict: Mapping[str, object]) -> dict[str, Nest]:
         if unknown := sorted(input_dict.keys() - self.feed_tensors.keys()):
             raise ValueError(
                 f"The model has no input {unknown}. It takes {sorted(self.feed_tensors)}."
@@ -41,9 +46,9 @@ def from_saved_model(
     input_names: Mapping[str, str] | None = None,
     output_names: Mapping[str, str] | None = None,
     tags: str | None = None,
-    graph: Any = None,
-    config: Any = None,
-) -> Predictor:
+    graph: Graph | None = None,
+    config: tf.ConfigProto | None = None,
+) -> SessionPredictor:
     with scopes.building(graph or tf.Graph()):
         session = tf.Session(config=config)
         signatures = tf.saved_model.load(
@@ -56,16 +61,16 @@ def from_saved_model(
         signature = signature_def or signatures[key]
         input_names = input_names or {name: info.name for name, info in signature.inputs.items()}
         output_names = output_names or {name: info.name for name, info in signature.outputs.items()}
-    return Predictor(session, input_names, output_names)
+    return SessionPredictor(session, input_names, output_names)
 
 
 def from_estimator(
-    estimator: Any,
+    estimator: Estimator,
     serving_input_receiver_fn: Any,
     output_key: str | None = None,
-    graph: Any = None,
-    config: Any = None,
-) -> Predictor:
+    graph: Graph | None = None,
+    config: tf.ConfigProto | None = None,
+) -> SessionPredictor:
     with tempfile.TemporaryDirectory() as folder:
         exported = estimator.export_saved_model(folder, serving_input_receiver_fn)
         return from_saved_model(exported, output_key, graph=graph, config=config)

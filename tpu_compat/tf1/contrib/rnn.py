@@ -6,6 +6,8 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from tpu_compat.types import Tensor
+
 __all__ = [
     "LSTMBlockCell",
     "LSTMBlockFusedCell",
@@ -25,8 +27,8 @@ class LSTMBlockCell(_cells.LSTMCell):  # type: ignore[name-defined]
         forget_bias: float = 1.0,
         cell_clip: float | None = None,
         use_peephole: bool = False,
-        dtype: Any = None,
-        reuse: Any = None,
+        dtype: tf.DType | None = None,
+        reuse: bool | None = None,
         name: str = "lstm_cell",
     ) -> None:
         clip = cell_clip if cell_clip is not None and cell_clip > 0 else None
@@ -47,7 +49,11 @@ class LSTMBlockFusedCell:
         self._cell = LSTMBlockCell(num_units, *args, **{**kwargs, "name": name})
 
     def __call__(
-        self, inputs: Any, initial_state: Any = None, dtype: Any = None, sequence_length: Any = None
+        self,
+        inputs: Tensor,
+        initial_state: Any = None,
+        dtype: tf.DType | None = None,
+        sequence_length: Any = None,
     ) -> Any:
         state = initial_state and _cells.LSTMStateTuple(*initial_state)
         scope = tf.get_variable_scope()  # the variables get no `rnn/` in their names
@@ -70,7 +76,7 @@ class LayerNormBasicLSTMCell(_cells.RNNCell):  # type: ignore[name-defined]
         norm_shift: float = 0.0,
         dropout_keep_prob: Any = 1.0,
         dropout_prob_seed: int | None = None,
-        reuse: Any = None,
+        reuse: bool | None = None,
     ) -> None:
         super().__init__(_reuse=reuse)
         self._units, self._forget_bias, self._activation = num_units, forget_bias, activation
@@ -85,7 +91,7 @@ class LayerNormBasicLSTMCell(_cells.RNNCell):  # type: ignore[name-defined]
     def output_size(self) -> int:
         return self._units
 
-    def call(self, inputs: Any, state: Any) -> Any:
+    def call(self, inputs: Tensor, state: Any) -> Any:
         memory, output = state
         joined = tf.concat([inputs, output], 1)
         gates = joined @ tf.get_variable(
@@ -103,7 +109,7 @@ class LayerNormBasicLSTMCell(_cells.RNNCell):  # type: ignore[name-defined]
         output = self._activation(memory) * tf.sigmoid(read)
         return output, _cells.LSTMStateTuple(memory, output)
 
-    def _normalize(self, x: Any, scope: str) -> Any:
+    def _normalize(self, x: Tensor, scope: str) -> Any:
         if self._starts is None:
             return x
         with tf.variable_scope(scope):
@@ -119,14 +125,14 @@ class LayerNormBasicLSTMCell(_cells.RNNCell):  # type: ignore[name-defined]
 def stack_bidirectional_dynamic_rnn(
     cells_fw: Any,
     cells_bw: Any,
-    inputs: Any,
+    inputs: Tensor,
     initial_states_fw: Any = None,
     initial_states_bw: Any = None,
-    dtype: Any = None,
+    dtype: tf.DType | None = None,
     sequence_length: Any = None,
     parallel_iterations: Any = None,
     time_major: bool = False,
-    scope: Any = None,
+    scope: str | None = None,
     swap_memory: bool = False,
 ) -> Any:
     """Each layer reads both directions of the layer below."""

@@ -61,8 +61,8 @@ def all_summary_ops() -> Any:
     return tf.summary.all_v2_summary_ops()
 
 
-def flush(writer: Any = None, name: Any = None) -> Any:
-    writer = writer or _ops._summary_state.writer
+def flush(writer: Any = None, name: str | None = None) -> Any:
+    writer = writer or internals.eager.default_summary_writer()
     return tf.no_op() if writer is None else _ops.legacy_raw_flush(writer, name)
 
 

@@ -1,0 +1,92 @@
+"""Serves an estimator's train, evaluate and predict with Google's own methods."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, NamedTuple
+
+from tpu_compat import patching
+from tpu_compat.capture import tpu_system
+from tpu_compat.capture.tpu_use import uses_tpu
+from tpu_compat.checkpoints import state
+from tpu_compat.errors import UnsupportedError
+from tpu_compat.legacy.stand_in import cores
+from tpu_compat.options import Options
+from tpu_compat.types import Estimator, InputFn, Nest
+
+
+class GoogleMethods(NamedTuple):
+    """Estimator's methods, as they were before the choice of backend took their place."""
+
+    train: Callable[..., Estimator]
+    evaluate: Callable[..., dict[str, Nest]]
+    predict: Callable[..., Generator[Nest, None, None]]
+
+
+class LegacyBackend:
+    """One call of an estimator: Google's own method, on the stand-in if it asks for a TPU."""
+
+    def __init__(self, estimator: Estimator, options: Options, google: GoogleMethods) -> None:
+        refuse_modern_options(options)
+        if not uses_tpu(estimator):
+            tpu_system.warn_if_replicas_unused(options)
+        elif not options.replicas:
+            raise UnsupportedError(
+                "The legacy backend cannot use a real TPU: TensorFlow 2.16 removed what Estimator "
+                "needs for that. Use the modern backend, or --replicas N for the CPU stand-in."
+            )
+        self._estimator = estimator
+        self._replicas = options.replicas
+        self._google = google
+
+    def train(self, input_fn: InputFn, **arguments: Any) -> None:
+        # Estimator takes a checkpoint that it cannot read for step 0, or retries it without end.
+        state.global_step(state.latest(self._estimator.model_dir))
+        with self._devices():
+            self._google.train(self._estimator, input_fn, **arguments)
+
+    def evaluate(self, input_fn: InputFn, **arguments: Any) -> dict[str, Nest]:
+        with self._devices():
+            return self._google.evaluate(self._estimator, input_fn, **_located(arguments))
+
+    def predict(self, input_fn: InputFn, **arguments: Any) -> Iterator[Nest]:
+        with contextlib.closing(
+            self._google.predict(self._estimator, input_fn, **_located(arguments))
+        ) as predictions:
+            with self._devices():  # the graph is built on the way to the first prediction
+                first = list(itertools.islice(predictions, 1))
+            yield from first
+            yield from predictions
+
+    @contextlib.contextmanager
+    def _devices(self) -> Iterator[None]:
+        estimator = self._estimator
+        if not uses_tpu(estimator):
+            yield
+            return
+        assert self._replicas
+        with contextlib.ExitStack() as stack:
+            for config in {id(c): c for c in (estimator._config, estimator._ctx._config)}.values():
+                for name, local in (
+                    ("_master", ""),
+                    ("_evaluation_master", ""),
+                    ("_cluster", None),
+                ):
+                    stack.enter_context(patching.scoped(config, name, local))
+            tpu_system.describe(estimator, self._replicas)
+            stack.enter_context(cores.switched_on(self._replicas))
+            yield
+
+
+def refuse_modern_options(options: Options) -> None:
+    if options.strategy is not None or options.jit is True:
+        raise UnsupportedError(
+            "strategy= and jit=True belong to the modern backend. Drop them, or use backend='modern'."
+        )
+
+
+def _located(arguments: dict[str, Any]) -> dict[str, Any]:
+    given = arguments["checkpoint_path"]
+    return {**arguments, "checkpoint_path": given and state.locate(given)}

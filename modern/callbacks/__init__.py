@@ -1,0 +1,1 @@
+"""The work between calls of the inner loop: saving, summaries, stopping, progress."""

@@ -1,0 +1,178 @@
+"""A captured model_fn, made ready to step in the modern loop."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from tpu_compat import scopes
+from tpu_compat.errors import UnsupportedError
+from tpu_compat.graph.blame import blaming, origin
+from tpu_compat.graph.captured import CapturedGraph
+from tpu_compat.modern import predictor
+from tpu_compat.modern.captured import training
+from tpu_compat.modern.captured.fetches import FetchPlanner, by_name
+from tpu_compat.modern.captured.hooks import HookCallback
+from tpu_compat.modern.captured.input import GraphInput
+from tpu_compat.modern.captured.runtime import GraphRuntime
+from tpu_compat.modern.captured.single_steps import SingleSteps
+from tpu_compat.modern.captured.state import GraphState
+from tpu_compat.modern.captured.step import GraphStep
+from tpu_compat.modern.config import TrainConfig
+from tpu_compat.modern.controller import LoopCall
+from tpu_compat.modern.input import feeds
+from tpu_compat.modern.loop import Loop
+from tpu_compat.modern.run import TrainingPlan, UserHooks
+from tpu_compat.modern.step import ReplicatedStep
+from tpu_compat.modern.xla.compiled_step import XlaMode
+from tpu_compat.types import Element, Graph, Hook, Jit, Listener, Nest, Strategy, Tensor
+
+_V1_CONTROL_FLOW = ("Switch", "Enter", "RefSwitch", "RefEnter")
+
+
+class GraphRun:
+    """Puts a captured graph's state, input and step together, as the engine's Run."""
+
+    def __init__(
+        self,
+        captured: CapturedGraph,
+        strategy: Strategy,
+        jit: Jit,
+        checkpoint: str | None = None,
+        *,
+        hooks: Sequence[Hook] = (),
+        listeners: Sequence[Listener] = (),
+        most_steps: int | None = None,
+    ) -> None:
+        _refuse_tf1_only_ops(captured.graph)
+        self.captured, self.strategy, self.for_tpu = captured, strategy, captured.for_tpu
+        self._jit, self._checkpoint = jit, checkpoint
+        self._given_hooks, self._listeners = hooks, listeners
+        runtime = GraphRuntime(captured.graph, strategy)
+        self.input = GraphInput(captured, runtime, most_steps)
+        self.state = GraphState(captured, runtime, self.input)
+        self.step = GraphStep(captured, runtime)
+        self._fetches = FetchPlanner(captured, self.step.order)
+        groups = (captured.chief_hooks, hooks, captured.hooks)
+        self.hooks = UserHooks(
+            *([HookCallback(hook, self.state) for hook in group] for group in groups)
+        )
+
+    def plan_training(self, config: TrainConfig) -> TrainingPlan:
+        return training.plan(self.state, config, self._given_hooks, self._listeners)
+
+    def open(self) -> None:
+        self.state.open(self._checkpoint, self.step.order)
+
+    def restart(self, checkpoint: str | None) -> None:
+        self.state.load(checkpoint)
+        self._forget_traces()
+
+    def close(self) -> None:
+        self._forget_traces()
+        self.state.close()
+
+    def global_step(self) -> int:
+        with scopes.eager():
+            return int(self.state.read_global_step())
+
+    def advance(self, call: LoopCall) -> None:
+        """What the call fetches is fetched in the last of its steps."""
+
+        def compute(extras: Sequence[Element], feeds: Mapping[str, np.ndarray]) -> list[Tensor]:
+            before_step, in_step = self._fetches.plan(extras, feeds)
+            values = by_name(
+                before_step, self.state.runtime.run(before_step, feeds) if before_step else []
+            )
+            if in_step and self._fetches.needs_one_trace:
+                call.single()
+            last_alone = bool(in_step or feeds)
+            if call.count > last_alone:
+                outcome = self.loop.run(call.count - last_alone, call.stop_at)
+                call.steps, call.loss = outcome.steps, outcome.loss
+            if last_alone:
+                first_replica, *_ = self.single_steps.take(in_step, [feeds], index=call.steps)
+                call.steps, call.loss = call.steps + 1, float(tf.reshape(first_replica.loss, []))
+                values.update(by_name(in_step, first_replica.fetched))
+            self.replicated.broadcast_replica_0()
+            return [values[extra.name] for extra in extras if extra.name in values]
+
+        self.state.coordinator.raise_requested_exception()
+        with scopes.eager(), blaming(self.captured.graph):
+            if call.fetches or call.feeds:
+                call.results = self.state.session.run_with(compute, call.fetches, call.feeds)
+            else:
+                compute([], {})
+
+    def predict_batch(self, call: LoopCall) -> None:
+        wanted = {"predictions": self.captured.predictions, "hooks": call.fetches}
+        values = self.state.session.run_with(self.single_steps.predict, wanted, call.feeds)
+        call.predictions, call.results = values["predictions"], values["hooks"]
+
+    def predict_next(self, batches: Iterator[Nest], call: LoopCall) -> None:
+        """As predict_batch, but faster, on other input. For one replica and no hooks."""
+        tuned, assemble = self._predictor
+        with blaming(self.captured.graph):
+            call.predictions = assemble([value.numpy() for value in tuned.on_next(batches)])
+
+    def metrics(self) -> dict[str, Nest]:
+        return self.state.session.run(self.captured.metrics)
+
+    def write_checkpoint(self, prefix: str, with_graph: bool) -> None:
+        self.state.write_checkpoint(prefix, with_graph)
+
+    def trainable_values(self) -> Mapping[str, Tensor]:
+        return self.state.trainable_values()
+
+    def xla_mode(self, batch: Nest) -> XlaMode:
+        """How much of the step on `batch` jit="auto" gives to XLA."""
+        if self.captured.mode == "infer":
+            return predictor.xla_mode(self.strategy, self._jit, self.input.spec)
+        return self.loop.xla_mode(batch)
+
+    @functools.cached_property
+    def replicated(self) -> ReplicatedStep:
+        counted = self.captured.mode == "train" and not self.for_tpu
+        program = self.step.program(self.state.read_global_step if counted else None)
+        return ReplicatedStep(self.strategy, program, self._jit)
+
+    @functools.cached_property
+    def loop(self) -> Loop:
+        if self.for_tpu or self.input.is_needed_by(self.step.roots):
+            return Loop(self.replicated, self.input.feed, self.input.spec)
+        return Loop(self.replicated, feeds.NoInput())
+
+    @functools.cached_property
+    def single_steps(self) -> SingleSteps:
+        return SingleSteps(self.captured, self.step, self.replicated, self.input)
+
+    @functools.cached_property
+    def _predictor(self) -> tuple[predictor.Predictor, Callable[[Sequence[np.ndarray]], Nest]]:
+        """The function gives the predictor's results the form of the predictions."""
+        tensors, assemble = self.state.session.prepared(self.captured.predictions)
+
+        def predict(batch: Nest) -> Sequence[Tensor]:
+            [only] = self.replicated.on_replicas(
+                lambda batch: self.step(batch, {}, tensors).fetched, batch
+            )
+            return only
+
+        return predictor.Predictor(predict, self.input.spec, self.strategy, self._jit), assemble
+
+    def _forget_traces(self) -> None:
+        self.input.restart()
+        for cached in ("replicated", "loop", "single_steps", "_predictor"):
+            vars(self).pop(cached, None)
+
+
+def _refuse_tf1_only_ops(graph: Graph) -> None:
+    for op in graph.get_operations():
+        if op.type in _V1_CONTROL_FLOW or op.type in ("VariableV2", "Variable"):
+            raise UnsupportedError(
+                f"{op.name} (built at {origin(op)}) is a {op.type} op, which only a Session can "
+                "run. It usually comes from an imported GraphDef or a hand-built switch. Rebuild "
+                "it with tf.get_variable, tf.cond or tf.while_loop, or use the legacy backend."
+            )

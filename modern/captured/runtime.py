@@ -1,0 +1,187 @@
+"""Holds a captured graph's state in eager TensorFlow, and runs slices of the graph on it."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import uuid
+from collections.abc import Mapping, Sequence
+
+import tensorflow as tf
+from numpy.typing import ArrayLike
+
+from tpu_compat import internals, scopes
+from tpu_compat.graph import walk
+from tpu_compat.graph.blame import blaming
+from tpu_compat.graph.replay import Replay, copy_op
+from tpu_compat.modern.captured.random_streams import Streams
+from tpu_compat.modern.distribute import collectives, strategies
+from tpu_compat.types import ConcreteFunction, Element, Graph, Op, Strategy, Tensor, Variable
+
+
+class GraphRuntime:
+    """Initialisers, savers, hooks and the training step all run through this one object.
+
+    Variables begin as bare, uninitialised handles, so that TF1's initialisation logic sees what it
+    would see in a new Session. distribute() then moves those that the step uses to the strategy.
+    """
+
+    def __init__(self, graph: Graph, strategy: Strategy) -> None:
+        self.graph = graph
+        self.strategy = strategy
+        self.variables: dict[Op, Variable] = {}
+        self._streams = Streams([])
+        self._handles: dict[Op, Tensor] = {}
+        self._owners: list[ConcreteFunction] = []
+        self._slices: dict[tuple[tuple[str, ...], ...], ConcreteFunction] = {}
+        self._prefix = uuid.uuid4().hex
+        self._lock = threading.RLock()  # queue runners call from their own threads
+
+    def distribute(self, step: Sequence[Op]) -> None:
+        """Turn the variables among `step` into variables of the strategy."""
+        once = set(walk.ancestors(self._initializers()))
+        with self._lock, scopes.eager(), self.strategy.scope():
+            for op in step:
+                if op.type == "VarHandleOp" and op not in self.variables:
+                    self.variables[op] = self._adopt(op)
+            self._streams = Streams([op for op in self.graph.get_operations() if op not in once])
+            self._slices.clear()
+
+    def read(self, op: Op) -> Tensor:
+        return tf.raw_ops.ReadVariableOp(resource=self.handle(op), dtype=op.get_attr("dtype"))
+
+    def write(self, op: Op, value: ArrayLike | Tensor) -> None:
+        with scopes.eager():
+            value = tf.convert_to_tensor(value, op.get_attr("dtype"))
+            if op not in self.variables:
+                tf.raw_ops.AssignVariableOp(resource=self.handle(op), value=value)
+            for each in strategies.copies(self.variables[op]) if op in self.variables else ():
+                each.assign(value)
+
+    def handle(self, op: Op) -> Tensor:
+        """The eager resource behind a variable, table, queue or iterator, as the host sees it."""
+        if op in self.variables:
+            return strategies.copies(self.variables[op])[0].handle
+        with self._lock:
+            if op not in self._handles:
+                with tf.init_scope():
+                    self._handles[op] = self._create(op)
+            return self._handles[op]
+
+    def replay(self, given: Mapping[str, Tensor], on_replica: bool = False) -> Replay:
+        return Replay(given, lambda op, inputs: self._rewrite(op, inputs, on_replica))
+
+    def run_on_host(self, elements: Sequence[Element], given: Mapping[str, Tensor]) -> list[Tensor]:
+        """While tracing, on the host: the values of the tensors among `elements`, then a token.
+
+        The token waits for the ops among them. A tf.function would otherwise drop one that only
+        reads, such as a summary under a cond.
+        """
+        replay = self.replay(given)
+        values = replay(elements)
+        with tf.control_dependencies(
+            replay.ops(e for e in elements if isinstance(e, tf.Operation))
+        ):
+            return [*values, tf.identity(tf.constant(True))]
+
+    def run(
+        self, elements: Sequence[Element], feeds: Mapping[str, ArrayLike | Tensor] | None = None
+    ) -> list[Tensor]:
+        """Compute `elements` on the host. Returns the values of the tensors among them."""
+        feeds = feeds or {}
+        key = (tuple(element.name for element in elements), tuple(feeds))
+        with scopes.eager(), blaming(self.graph):
+            with self._lock:
+                if key not in self._slices:
+                    self._slices[key] = self._trace(elements, list(feeds))
+                function = self._slices[key]
+            fed = map(self.graph.get_tensor_by_name, feeds)
+            return function(*[tf.convert_to_tensor(feeds[t.name], t.dtype) for t in fed])[:-1]
+
+    def close(self) -> None:
+        with scopes.eager():
+            for op, handle in self._handles.items():
+                if op.type != "VarHandleOp":
+                    with contextlib.suppress(tf.errors.OpError):
+                        tf.raw_ops.DestroyResourceOp(resource=handle)
+        for held in (self._slices, self._handles, self._owners, self.variables):
+            held.clear()
+
+    def __del__(self) -> None:
+        """A model that was kept loaded is never closed, and its tables are held by name."""
+        with contextlib.suppress(Exception):
+            if not sys.is_finalizing() and tf.executing_eagerly():
+                self.close()
+
+    def _trace(self, elements: Sequence[Element], fed: list[str]) -> ConcreteFunction:
+        order = walk.ancestors(elements, fed)
+        changed = [self.variables[op] for op in walk.written_by(order) if op in self.variables]
+
+        def graph_slice(*values: Tensor) -> list[Tensor]:
+            results = self.run_on_host(elements, dict(zip(fed, values)))
+            for first, *others in map(strategies.copies, changed):
+                for other in others:
+                    other.assign(first.read_value())
+            return results
+
+        tensors = map(self.graph.get_tensor_by_name, fed)
+        specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors]
+        return tf.function(graph_slice, autograph=False).get_concrete_function(*specs)
+
+    def _rewrite(self, op: Op, inputs: list[Tensor], on_replica: bool) -> Sequence[Tensor] | None:
+        if op in self.variables:
+            return [self._bind(self.variables[op], on_replica)]
+        if _makes_resource(op):
+            return [self.handle(op)]
+        if op in self._streams.states:
+            state = self._bind(self._streams.states[op], on_replica)
+            return self._streams.draw(
+                op, inputs, state, strategies.replica_id() if on_replica else 0
+            )
+        if on_replica and op.type in collectives.OPS:
+            return collectives.rebuild(op, inputs, self.strategy)
+        return None
+
+    def _bind(self, variable: Variable, on_replica: bool) -> Tensor:
+        """On a replica, the handle of that replica's own copy."""
+        variable = variable if on_replica else strategies.copies(variable)[0]
+        internals.resource_variable_ops.variable_accessed(variable)
+        return tf.compat.v1.get_default_graph().capture(variable.handle)
+
+    def _create(self, op: Op) -> Tensor:
+        if op.type == "VarHandleOp":
+            return internals.variables.uninitialized_handle(
+                tf.TensorShape(op.get_attr("shape")), op.get_attr("dtype"), op.name
+            )
+        # The name keeps resources apart from those of other runs, and shared where the graph says.
+        shared = tf.compat.as_str(op.get_attr("shared_name")) or op.name
+        name = tf.compat.v1.AttrValue(s=f"{self._prefix}/{shared}".encode())
+
+        def create_resource() -> Tensor:
+            inputs = self.replay({})(op.inputs)
+            private = op.type == "OneShotIterator"
+            return copy_op(op, inputs, **({} if private else {"shared_name": name})).outputs[0]
+
+        # A one-shot iterator lives only as long as the function that made it.
+        self._owners.append(tf.function(create_resource, autograph=False).get_concrete_function())
+        return self._owners[-1]()
+
+    def _adopt(self, op: Op) -> Variable:
+        with tf.device(self.handle(op).device):
+            value = self.read(op)
+        del self._handles[op]
+        shape = tf.TensorShape(op.get_attr("shape"))
+        return tf.Variable(value, trainable=False, name=op.name, shape=shape)
+
+    def _initializers(self) -> list[Op]:
+        variables = self.graph.get_collection("variables")
+        variables += self.graph.get_collection("local_variables")
+        return [variable.initializer for variable in variables]
+
+
+def _makes_resource(op: Op) -> bool:
+    outputs = op.outputs
+    return (
+        len(outputs) == 1 and outputs[0].dtype == tf.resource and "shared_name" in op.node_def.attr
+    )

@@ -1,0 +1,1 @@
+"""Brings batches to the step."""

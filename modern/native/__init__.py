@@ -1,0 +1,1 @@
+"""Runs a Task whose parts are Keras's."""

@@ -1,0 +1,274 @@
+"""A native Task, made ready to step in the modern loop."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from tpu_compat import scopes
+from tpu_compat.checkpoints import keras_weights, state
+from tpu_compat.errors import CheckpointError
+from tpu_compat.internals.keras import is_keras_3, tf_variable
+from tpu_compat.modern import predictor
+from tpu_compat.modern.config import TrainConfig
+from tpu_compat.modern.controller import LoopCall
+from tpu_compat.modern.distribute import strategies
+from tpu_compat.modern.input import stacks
+from tpu_compat.modern.input.feeds import DatasetFeed, Feed
+from tpu_compat.modern.loop import Loop
+from tpu_compat.modern.native.metrics import Metrics, Scored
+from tpu_compat.modern.native.tf1_update import Tf1Update
+from tpu_compat.modern.run import TrainingPlan, UserHooks
+from tpu_compat.modern.step import Program, ReplicatedStep, StepOutput
+from tpu_compat.modern.xla.compiled_step import XlaMode
+from tpu_compat.optimizers import table
+from tpu_compat.optimizers.keras_update import KerasUpdate
+from tpu_compat.optimizers.update import Update
+from tpu_compat.task import keras_parts
+from tpu_compat.task.definition import Task
+from tpu_compat.types import Dataset, Gradient, Jit, Nest, Strategy, Tensor
+
+
+class Pass(NamedTuple):
+    """One replica's way through the model and the loss."""
+
+    outputs: Nest
+    labels: Nest
+    objective: Tensor  # those of all replicas add up to the loss
+    loss: Tensor  # of the whole batch
+    penalty: Tensor  # the model's own losses
+    gradients: Sequence[Gradient | None] = ()
+
+
+class TaskRun:
+    """A Task's Keras model and optimizer, as the engine's Run. Construct and use it in eager mode."""
+
+    for_tpu = False
+    hooks = UserHooks()
+
+    def __init__(
+        self,
+        task: Task,
+        dataset: Dataset,
+        mode: str,
+        strategy: Strategy,
+        jit: Jit,
+        checkpoint: str | None = None,
+        seed: int | None = None,
+        most_steps: int | None = None,
+    ) -> None:
+        self.task, self.dataset, self.mode, self.strategy = task, dataset, mode, strategy
+        self.jit, self._checkpoint, self._most_steps = jit, checkpoint, most_steps
+        with strategy.scope():
+            self.model = keras_parts.build_model(
+                task, keras_parts.unpack(dataset.element_spec)[0], seed
+            )
+            self.step_counter = tf.Variable(0, False, dtype=tf.int64, name="global_step")
+            self.weights = keras_weights.stored_names(self.model, checkpoint, task.mapping)
+            chosen = {id(weight) for weight in self.model.trainable_weights}
+            self.trainable = {name: w for name, w in self.weights.items() if id(w) in chosen}
+            self.variables = {name: tf_variable(weight) for name, weight in self.weights.items()}
+            if mode == "train":
+                self.variables.update(self.update.state)
+        self.variables["global_step"] = self.step_counter
+        if mode == "eval":
+            self.scores = Metrics(task)
+
+    def plan_training(self, config: TrainConfig) -> TrainingPlan:
+        return TrainingPlan(config)
+
+    def open(self) -> None:
+        if self._checkpoint:
+            with scopes.eager():
+                self._restore(self._checkpoint)
+
+    def restart(self, checkpoint: str | None) -> None:
+        assert checkpoint is not None  # a Trainer always saves its first step
+        self._restore(checkpoint)
+        self.close()
+
+    def close(self) -> None:
+        for cached in ("loop", "feed", "_predictor"):
+            vars(self).pop(cached, None)
+
+    def global_step(self) -> int:
+        return int(strategies.copies(self.step_counter)[0].numpy())
+
+    def read(self, name: str) -> Tensor:
+        return strategies.copies(self.variables[name])[0].read_value()
+
+    def load(self, values: Mapping[str, np.ndarray]) -> None:
+        for name, value in values.items():
+            keras_weights.assign(self.variables[name], value)
+        if self.mode == "train":
+            self.update.set_step(self.global_step())
+
+    def trainable_values(self) -> Mapping[str, Tensor]:
+        return {name: self.read(name) for name in self.trainable}
+
+    def write_checkpoint(self, prefix: str, with_graph: bool) -> None:
+        state.write(prefix, {name: self.read(name) for name in self.variables})
+
+    def advance(self, call: LoopCall) -> None:
+        outcome = self.loop.run(call.count, call.stop_at)
+        call.steps, call.loss = outcome.steps, outcome.loss
+        self.replicated.broadcast_replica_0()
+
+    def predict_batch(self, call: LoopCall) -> None:
+        tuned, batches = self._predictor
+        call.predictions = tf.nest.map_structure(
+            lambda value: value.numpy(), tuned.on_next(batches)
+        )
+
+    def metrics(self) -> dict[str, Nest]:
+        return {**self.scores.results(), "global_step": np.int64(self.global_step())}
+
+    @functools.cached_property
+    def replicated(self) -> ReplicatedStep:
+        if self.mode == "eval":
+            program = Program(
+                "eval", self.evaluation_step, lambda sent, _: self.scores.update(sent)
+            )
+        else:
+            step = strategies.copies(self.step_counter)[0]
+            program = Program(
+                self.mode,
+                lambda batch: StepOutput(self.training_step(batch).loss),
+                global_step=None if strategies.is_tpu(self.strategy) else step.read_value,
+                diverging=[self.variables[n] for n in self.weights if n not in self.trainable],
+            )
+        return ReplicatedStep(self.strategy, program, self.jit)
+
+    @functools.cached_property
+    def loop(self) -> Loop:
+        return Loop(self.replicated, self.feed, self.dataset.element_spec)
+
+    @functools.cached_property
+    def _predictor(self) -> tuple[predictor.Predictor, Iterator[Nest]]:
+        def predict(batch: Nest) -> Nest:
+            replicas = self.replicated.on_replicas(self.predict_step, batch)
+            return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *replicas)
+
+        with scopes.eager(), scopes.tf2_behavior():
+            alone = strategies.is_one_cpu(self.strategy)
+            batches = iter(
+                self.dataset
+                if alone
+                else self.strategy.experimental_distribute_dataset(self.dataset)
+            )
+        return predictor.Predictor(predict, batches.element_spec, self.strategy, self.jit), batches
+
+    @functools.cached_property
+    def feed(self) -> Feed:
+        dataset = self.dataset
+        single = DatasetFeed.split(self.strategy, lambda: dataset)
+        nodes = stacks.nodes_in(dataset)
+        return stacks.feed_for(
+            self.strategy, dataset.element_spec, single, lambda: dataset, nodes, self._most_steps
+        )
+
+    def xla_mode(self, batch: Nest) -> XlaMode:
+        """How much of the step on `batch` jit="auto" gives to XLA."""
+        if self.mode == "infer":
+            return predictor.xla_mode(self.strategy, self.jit, self.dataset.element_spec)
+        return self.loop.xla_mode(batch)
+
+    def forward(self, batch: Nest, training: bool) -> Pass:
+        """On a replica."""
+        features, labels = keras_parts.unpack(batch)
+        outputs = keras_parts.call_model(self.task, self.model, features, training)
+        labels = keras_parts.labels_of(self.task, features, labels)
+        values = keras_parts.loss_values(self.task, labels, outputs)
+        penalty = sum(
+            (tf.cast(tf.reduce_sum(term), values.dtype) for term in self.model.losses),
+            tf.zeros([], values.dtype),
+        )
+        replicas = self.strategy.num_replicas_in_sync
+        if replicas == 1:
+            loss = objective = tf.reduce_mean(values) + penalty
+        else:
+            objective = self._share_of_mean(values, batch) + penalty / replicas
+            loss = strategies.sum_over_replicas(tf.stop_gradient(objective))
+        return Pass(outputs, labels, objective, loss, penalty)
+
+    def training_step(
+        self, batch: Nest, impose: Callable[[list[Gradient]], list[Gradient]] | None = None
+    ) -> Pass:
+        """On a replica. `impose` may replace the gradients before the update."""
+        with tf.GradientTape() as tape:
+            forward = self.forward(batch, training=True)
+        gradients = tape.gradient(forward.objective, [self.variables[n] for n in self.trainable])
+        if all(gradient is None for gradient in gradients):
+            raise ValueError("The loss does not depend on any trainable weight of the model.")
+        self.update.apply(impose(gradients) if impose else gradients)
+        one = tf.ones([], tf.int64)
+        tf.raw_ops.AssignAddVariableOp(resource=self.step_counter.handle, value=one)
+        return forward._replace(gradients=gradients)
+
+    def predict_step(self, batch: Nest) -> Nest:
+        features = keras_parts.unpack(batch)[0]
+        return keras_parts.named_outputs(
+            keras_parts.call_model(self.task, self.model, features, False)
+        )
+
+    def evaluation_step(self, batch: Nest) -> StepOutput:
+        forward = self.forward(batch, training=False)
+        labels = () if forward.labels is None else forward.labels
+        return StepOutput(forward.loss, Scored(forward.loss, labels, forward.outputs))
+
+    def _share_of_mean(self, values: Tensor, batch: Nest) -> Tensor:
+        """This replica's part of the global mean, also where the last batch is cut unevenly."""
+        if is_keras_3(self.task.loss) and self.task.loss.reduction not in (None, "none", "sum"):  # type: ignore[union-attr]
+            values *= self.strategy.num_replicas_in_sync  # Keras 3 has divided by it already
+        first = tf.nest.flatten(batch)[0]
+        if first.shape[:1].is_fully_defined():
+            return tf.reduce_mean(values) / self.strategy.num_replicas_in_sync
+        rows = tf.cast(tf.shape(first)[0], values.dtype)
+        mean = tf.reduce_sum(values) / tf.cast(tf.maximum(tf.size(values), 1), values.dtype)
+        return tf.where(rows > 0, mean, 0) * rows / strategies.sum_over_replicas(rows)
+
+    @functools.cached_property
+    def update(self) -> Update:
+        build = self.task.require("optimizer")
+        graph = tf.compat.v1.get_default_graph()
+        # A TF1 schedule in the factory asks the default graph for the global step.
+        earlier = graph.get_collection("global_step")
+        graph.get_collection_ref("global_step")[:] = [self.step_counter]
+        try:
+            optimizer = build()
+        finally:
+            graph.get_collection_ref("global_step")[:] = earlier
+        if isinstance(optimizer, tf.compat.v1.train.Optimizer):
+            return Tf1Update(build, self.trainable, self.step_counter, self.strategy)
+        if not hasattr(optimizer, "apply_gradients"):
+            raise TypeError(f"optimizer() must return a Keras or TF1 optimizer, got {optimizer!r}.")
+        as_is = is_keras_3(optimizer) or not is_keras_3(self.model)
+        return KerasUpdate(
+            optimizer, {n: w if as_is else tf_variable(w) for n, w in self.trainable.items()}
+        )
+
+    def _restore(self, checkpoint: str) -> None:
+        stored = state.shapes(checkpoint)
+        sources = {name: name for name in self.variables}
+        for name in self.variables.keys() - stored.keys():
+            owner, _, slot = name.rpartition("/")
+            sources[name] = f"{owner}/{table.ACCUMULATOR}"
+            if slot != table.VELOCITY or sources[name] not in stored:
+                raise CheckpointError(
+                    f"{checkpoint} has no {name}, so it was not written with this optimizer. To "
+                    "start from its weights alone, call load_tf1_weights in model() and train in "
+                    "a new model_dir."
+                )
+        values = state.read(checkpoint, sources.values())
+        for name, source in sources.items():
+            if name != source:
+                last_step = tf.constant(max(int(values["global_step"]) - 1, 0), tf.int64)
+                rate = self.update.rate(last_step)
+                values[name] = values.pop(source) * table.velocity_scale(
+                    None if rate is None else float(rate)
+                )
+        self.load(values)

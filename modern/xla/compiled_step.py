@@ -1,0 +1,101 @@
+"""Chooses how a step runs. The choice rests on its ops and shapes alone, never on a clock."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Callable, Sequence
+
+import tensorflow as tf
+
+from tpu_compat import internals
+from tpu_compat.modern.xla import cpu_policy, rebuild
+from tpu_compat.modern.xla.regions import StepAnalysis
+from tpu_compat.types import ConcreteFunction, Nest, Tensor
+
+# Compiling more small ops than this takes longer than a short run does.
+_MOST_OPS_IN_A_LOOP = 200
+
+
+class XlaMode(enum.Enum):
+    """How much of a step is XLA's."""
+
+    WHOLE = "all that it can take"
+    PARTS = "the parts that gain by it"
+    PLAIN = "nothing"
+
+
+class CompiledStep:
+    """A traced step, with its regions compiled as `mode` says, or else its whole loop."""
+
+    def __init__(self, function: Callable[..., Nest], specs: Sequence[Nest], mode: XlaMode) -> None:
+        with internals.graphs.compilable_loops():
+            self.traced = tf.function(function, autograph=False).get_concrete_function(*specs)
+        self.regions: list[rebuild.Region] = []
+        self.whole_loop: ConcreteFunction | None = None
+        self._asked = mode
+        if mode is XlaMode.PLAIN:
+            return
+        # Where XLA refuses a recurrence, it may still take the ops around it.
+        for with_loops in (True, False):
+            self.step = StepAnalysis(self.traced, with_loops)
+            groups = (
+                self.step.all_regions() if mode is XlaMode.WHOLE else self.step.regions_that_gain()
+            )
+            regions = [rebuild.Region(self.step, ops) for ops in groups]
+            self.regions = [region for region in regions if region.function]
+            if len(self.regions) == len(regions) or not self.step.has_loops:
+                break
+
+    @property
+    def mode(self) -> XlaMode:
+        """What came of it."""
+        return (
+            XlaMode.WHOLE if self.whole_loop else XlaMode.PARTS if self.regions else XlaMode.PLAIN
+        )
+
+    @property
+    def compiled_types(self) -> set[str]:
+        groups = [self.step.needs] if self.whole_loop else [each.ops for each in self.regions]
+        return {op.type for ops in groups for op in ops} - cpu_policy.PLUMBING
+
+    @functools.cached_property
+    def has_fixed_shapes(self) -> bool:
+        specs = tf.nest.flatten(self.traced.structured_input_signature)
+        return all(spec.shape.is_fully_defined() for spec in specs)
+
+    def consider_whole_loop(self, trace_loop: Callable[[], ConcreteFunction]) -> None:
+        """For a small step, the calls of its ops cost more than the ops, so all of it is compiled."""
+        if self.is_small():
+            loop = trace_loop()
+            self.whole_loop = loop if rebuild.lowers(loop) else None
+
+    def __call__(self, *arguments: Nest) -> Nest:
+        """Take the step, in a function that is being traced and is not itself compiled."""
+        if not self.regions:
+            return self.traced(*arguments)
+        flat: list[Tensor] = tf.nest.flatten(arguments, expand_composites=True)
+        return rebuild.with_regions(self.step, self.regions, flat)
+
+    def describe(self) -> str:
+        if self.mode is XlaMode.WHOLE:
+            return "XLA compiles the whole loop"
+        if self.mode is XlaMode.PLAIN:
+            return "no XLA"
+        compiled = sum(self.step.count(region.ops) for region in self.regions)
+        parts = f"{len(self.regions)} part" + "s" * (len(self.regions) > 1)
+        return f"XLA compiles {compiled} of {self.step.count()} ops, in {parts}"
+
+    def is_small(self) -> bool:
+        """Whether the step is a few plain ops, none of which is worth a region."""
+        if self._asked is XlaMode.PLAIN:
+            return False
+        step = self.step
+        return (
+            not self.regions
+            and len(step.eligible) == len(step.needs)
+            and not step.has_loops
+            and step.count() <= _MOST_OPS_IN_A_LOOP
+            # Inside a loop, XLA runs them many times slower.
+            and not any(op.type in cpu_policy.CONVOLUTIONS for op in step.needs)
+        )

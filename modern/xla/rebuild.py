@@ -1,0 +1,204 @@
+"""Builds a traced step again, in the function that is being traced, with its regions compiled."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tpu_compat import internals, log
+from tpu_compat.graph.replay import Replay, copy_op
+from tpu_compat.modern.xla import cpu_policy
+from tpu_compat.modern.xla.regions import StepAnalysis
+from tpu_compat.types import ConcreteFunction, Nest, Op, Tensor
+
+
+class Region:
+    """Some ops of a step, as one XLA function from the tensors they take to those they give.
+
+    `function` is None if XLA cannot take them.
+    """
+
+    def __init__(self, step: StepAnalysis, ops: list[Op]) -> None:
+        self.ops = ops
+        self.checked = [op for op in ops if op.type == cpu_policy.CHECKED]
+        inside, results = set(ops), {tensor.name for tensor in step.function.graph.outputs}
+        results.update(op.inputs[1].name for op in self.checked)
+        taken = {
+            tensor.name: tensor
+            for op in ops
+            for tensor in op.inputs
+            if tensor.op not in inside and tensor.op not in step.constants
+        }
+        self.inputs = [
+            t for t in taken.values() if t.dtype != tf.resource and not cpu_policy.is_scratch(t)
+        ]
+        self.outputs = [
+            tensor
+            for op in ops
+            for tensor in op.outputs
+            if tensor.name in results
+            or any(user in step.needs and user not in inside for user in tensor.consumers())
+        ]
+
+        self.function: ConcreteFunction | None = None
+        # Lists, and handles that have passed through a loop, cannot enter or leave XLA.
+        crossing = [t for t in (*taken.values(), *self.outputs) if t.op.type != "Placeholder"]
+        if any(tensor.dtype in (tf.variant, tf.resource) for tensor in crossing):
+            return
+
+        def region(*values: Tensor) -> list[Tensor]:
+            built = copy_for_xla(step, ops, dict(zip((t.name for t in self.inputs), values)))
+            return [built[tensor.name] for tensor in self.outputs]
+
+        specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in self.inputs]
+        compiled = tf.function(region, jit_compile=True, autograph=False)
+        function = compiled.get_concrete_function(*specs)
+        self.function = function if lowers(function) else None
+
+
+def lowers(function: ConcreteFunction) -> bool:
+    """Whether XLA accepts a concrete function. It is asked before any step depends on it."""
+    specs = tf.nest.flatten(function.structured_input_signature)
+    if not all(spec.shape.is_fully_defined() for spec in specs):
+        return False
+    try:
+        with tf.init_scope():
+            internals.context.context().get_compiler_ir(
+                device_name="/job:localhost/replica:0/task:0/device:CPU:0",
+                platform_name=None,
+                function_name=function.name,
+                flat_args=specs,
+                captured_inputs=function.captured_inputs,
+                stage="hlo_serialized",
+            )
+    except (ValueError, tf.errors.OpError) as error:
+        log.logger.debug(f"XLA refuses a part of the step: {error}")
+        return False
+    return True
+
+
+def with_regions(
+    step: StepAnalysis, regions: Sequence[Region], arguments: Sequence[Tensor]
+) -> Nest:
+    """What the step returns for its flattened `arguments`."""
+    function, graph = step.function, step.function.graph
+    given = dict(zip((t.name for t in graph.inputs), [*arguments, *function.captured_inputs]))
+    for name, value in given.items():
+        given[name] = tf.compat.v1.get_default_graph().capture(value)
+    for op in step.constants:
+        if op.type in cpu_policy.SHAPES:
+            given.update(zip((tensor.name for tensor in op.outputs), _known_shapes(op)))
+    replay = Replay(given)
+    for region in regions:
+        inside = set(region.ops)
+        before = {other: None for op in region.ops for other in step.needs[op] - inside}
+        with tf.control_dependencies(replay.ops(sorted(before, key=internals.graphs.position))):
+            assert region.function is not None
+            values = region.function(*replay(region.inputs))
+            call = _last_call()
+        replay.stand_in(region.ops, call, dict(zip((t.name for t in region.outputs), values)))
+        for op in region.checked:
+            bad, label = bad_label(op, *replay([op.inputs[1]]))
+            tf.raw_ops.Assert(condition=~bad, data=[label_error(op), label], name=op.name)
+    with tf.control_dependencies(replay.ops(graph.control_outputs)):
+        return _structured(function, [tf.identity(value) for value in replay(graph.outputs)])
+
+
+def whole(step: StepAnalysis, arguments: Sequence[Tensor]) -> tuple[Nest, dict[str, Tensor]]:
+    """Inside an XLA function: what the step returns, and all of its tensors by name."""
+    graph = step.function.graph
+    built = copy_for_xla(
+        step, list(step.needs), dict(zip((t.name for t in graph.inputs), arguments))
+    )
+    return _structured(step.function, [built[tensor.name] for tensor in graph.outputs]), built
+
+
+def bad_label(op: Op, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Whether a label is out of range, and which. TensorFlow's kernel raises for it; XLA's does not."""
+    low, high = (tf.cast(end(labels), tf.int64) for end in (tf.reduce_min, tf.reduce_max))
+    return (low < 0) | (high >= op.inputs[0].shape.as_list()[-1]), tf.where(low < 0, low, high)
+
+
+def label_error(op: Op) -> str:
+    return f"Received a label value outside the valid range of [0, {op.inputs[0].shape[-1]}):"
+
+
+def copy_for_xla(
+    step: StepAnalysis, ops: Sequence[Op], given: dict[str, Tensor]
+) -> dict[str, Tensor]:
+    """Copy `ops` with the constants that they use. A tf.function keeps their writes in order."""
+    function = step.function
+    captured = dict(
+        zip((t.name for t in function.graph.internal_captures), function.captured_inputs)
+    )
+
+    class Built(dict[str, Tensor]):
+        """Builds a constant when it is first asked for."""
+
+        def __missing__(self, name: str) -> Tensor:
+            tensor = function.graph.get_tensor_by_name(name)
+            if name in captured:
+                self[name] = tf.compat.v1.get_default_graph().capture(captured[name])
+            elif cpu_policy.is_scratch(tensor):
+                self[name] = tf.zeros([])
+            else:
+                build(tensor.op)
+            return self[name]
+
+    def build(op: Op) -> None:
+        if op.type in cpu_policy.SHAPES:
+            outputs = _known_shapes(op)
+        else:
+            outputs = _for_xla(op, [built[tensor.name] for tensor in op.inputs], step)
+        built.update(zip((tensor.name for tensor in op.outputs), outputs))
+
+    built = Built(given)
+    for op in ops:
+        build(op)
+    return built
+
+
+def _for_xla(op: Op, inputs: list[Tensor], step: StepAnalysis) -> Sequence[Tensor]:
+    if op.type == "MaxPoolGrad":
+        return [_unpool(*inputs)]
+    spread = op.type == "RealDiv" and inputs[1].shape != op.outputs[0].shape
+    if spread and op.inputs[1].op not in step.constants:
+        # XLA would multiply by the reciprocal, and in single precision floor(82 / 41) is then 1.
+        # TensorFlow does that too, but for a constant divisor only.
+        wide = [tf.cast(value, tf.float64) for value in inputs]
+        return [tf.cast(wide[0] / wide[1], tf.float32)]
+    return copy_op(op, inputs).outputs
+
+
+def _unpool(image: Tensor, pooled: Tensor, gradient: Tensor) -> Tensor:
+    """Send each gradient to the first maximum of its 2x2 window. XLA's own way is far slower."""
+    count, height, width, depth = image.shape.as_list()
+    windows = tf.reshape(image, [count, height // 2, 2, width // 2, 2, depth])
+    first = tf.constant(3)
+    for place in (2, 1, 0):
+        first = tf.where(tf.equal(windows[:, :, place // 2, :, place % 2], pooled), place, first)
+    places = tf.constant([0, 1, 2, 3], shape=[2, 1, 2, 1])
+    spread = [count, height // 2, 1, width // 2, 1, depth]
+    routed = tf.where(
+        tf.equal(tf.reshape(first, spread), places), tf.reshape(gradient, spread), 0.0
+    )
+    return tf.reshape(routed, image.shape)
+
+
+def _known_shapes(op: Op) -> Sequence[Tensor]:
+    read = {"Size": tf.TensorShape.num_elements, "Rank": len}.get(op.type, tf.TensorShape.as_list)
+    return [tf.constant(read(t.shape), out.dtype) for t, out in zip(op.inputs, op.outputs)]
+
+
+def _last_call() -> Op:
+    """A function that only writes returns no tensor to wait for."""
+    ops = tf.compat.v1.get_default_graph().get_operations()
+    return next(op for op in reversed(ops) if op.type.endswith("PartitionedCall"))
+
+
+def _structured(function: ConcreteFunction, values: Sequence[Tensor]) -> Nest:
+    form, given = function.graph.structured_outputs, iter(values)
+    leaves = tf.nest.flatten(form, expand_composites=True)
+    filled = [None if leaf is None else next(given) for leaf in leaves]
+    return tf.nest.pack_sequence_as(form, filled, expand_composites=True)

@@ -1,0 +1,189 @@
+"""The rules of docs/architecture.md. Each checker is also shown a planted fault."""
+
+import ast
+import configparser
+import inspect
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import types
+from pathlib import Path
+
+import pytest
+import tensorflow_estimator
+from support import ROOT, python
+
+import tpu_compat
+from tpu_compat import checkout, patching
+
+FOLDERS = ("tpu_compat", "legacy", "modern")
+SOURCES = {
+    path.relative_to(ROOT): ast.parse(path.read_text())
+    for folder in FOLDERS
+    for path in (ROOT / folder).rglob("*.py")
+}
+
+
+def lint_imports(folder, module, line):
+    """import-linter's verdict on the package as it is installed, with a line added to one module."""
+    package = shutil.copytree(ROOT / "tpu_compat", folder / "tpu_compat")
+    for backend in FOLDERS[1:]:
+        shutil.copytree(ROOT / backend, package / backend)
+    with open(package / module, "a") as file:
+        file.write(f"\n\ndef planted():\n    {line}\n")
+    command = [
+        Path(sysconfig.get_path("scripts"), "lint-imports"),
+        ROOT / "pyproject.toml",
+        "--no-cache",
+    ]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("module", "line", "broken"),
+    [
+        ("graph/walk.py", "pass", None),
+        ("graph/walk.py", "from tpu_compat.task import definition", "down the stack"),
+        ("legacy/backend.py", "from tpu_compat import modern", "down the stack"),
+        ("modern/loop.py", "from tpu_compat import legacy", "down the stack"),
+        ("modern/loop.py", "from tpu_compat.internals import estimator_lib", "builds no TF1 model"),
+        ("modern/xla/regions.py", "from tpu_compat.modern import loop", "with its siblings"),
+        ("frontend/trainer.py", "from tpu_compat.modern.loop import Loop", "its __init__"),
+    ],
+)
+def test_a_planted_import_is_caught(tmp_path, module, line, broken):
+    done = lint_imports(tmp_path, module, line)
+    assert bool(done.returncode) == bool(broken), done.stdout
+    assert not broken or f"{broken} BROKEN" in done.stdout
+
+
+def test_folders_are_small_and_all_are_installed():
+    folders = {path.parent for path in SOURCES}
+    for folder in folders:
+        modules = [
+            path for path in SOURCES if path.parent == folder and not path.stem.startswith("__")
+        ]
+        assert len(modules) <= 13, folder
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    listed = {name.removeprefix("tpu_compat.") for name in setup["options"]["packages"].split()}
+    assert listed == {".".join(folder.parts).removeprefix("tpu_compat.") for folder in folders}
+
+
+def test_every_class_says_what_it_is():
+    classes = [
+        n for tree in SOURCES.values() for n in ast.walk(tree) if isinstance(n, ast.ClassDef)
+    ]
+    assert classes and not [each.name for each in classes if not ast.get_docstring(each)]
+
+
+def private_uses(tree):
+    """Private attributes that are read from, or set on, anything but the object itself."""
+    for node in ast.walk(tree):
+        name = ""
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in (
+            "self",
+            "cls",
+            "super()",
+        ):
+            name = node.attr
+        elif isinstance(node, ast.Call) and re.search(r"attr$|^patching\.", ast.unparse(node.func)):
+            name = str(getattr(node.args[1], "value", "")) if node.args[1:] else ""
+        if re.match("_[A-Za-z]", name):
+            yield name
+
+
+def test_private_attributes_of_tensorflow_and_keras_stay_in_internals():
+    home = Path(tensorflow_estimator.__file__).parent / "python" / "estimator"
+    pinned = "".join(
+        path.read_text()
+        for pattern in (
+            "estimator.py",
+            "model_fn.py",
+            "run_config.py",
+            "training.py",
+            "util.py",
+            "tpu/tpu_*.py",
+        )
+        for path in home.glob(pattern)
+    )
+    allowed = set(re.findall(r"(?:def |class |self\.)(_\w+)(?:[(:]| =)", pinned))
+    allowed |= {"_replace", "_fields", "_getframe"}  # Python's own
+    allowed |= {"_experimental_distribute", "_distribute_coordinator_mode"}  # RunConfig's
+    allowed |= {"_build", "_done"}  # Sonnet's mark of a module, and Replay's own
+    outside = {
+        f"{path}: {name}"
+        for path, tree in SOURCES.items()
+        if "internals" not in path.parts
+        for name in private_uses(tree)
+        if name not in allowed
+    }
+    assert not outside
+    planted = ast.parse("op._is_stateful; getattr(graph, '_collections'); self._mine")
+    assert set(private_uses(planted)) - allowed == {"_is_stateful", "_collections"}
+
+
+def unlisted_patches():
+    """Where one of our functions lies in a module or class of somebody else's, and is not listed."""
+    listed = {id(patch.value) for patch in patching.applied()}
+    theirs = re.compile(r"(tensorflow|tensorflow_estimator|tf_keras|tf_slim|numpy|builtins)(\.|$)")
+    ours = tuple(f"{folder}/" for folder in checkout.FOLDERS)
+    for name, module in list(sys.modules.items()):
+        # tf.contrib's modules are ours throughout.
+        if not theirs.match(name) or "contrib" in name or not isinstance(module, types.ModuleType):
+            continue
+        if id(module) in listed or vars(module).get("__name__", "").startswith("tpu_compat"):
+            continue
+        classes = [
+            v
+            for v in vars(module).values()
+            if type(v) is not types.ModuleType and issubclass(type(v), type)
+        ]
+        for owner in [module, *(cls for cls in classes if theirs.match(str(cls.__module__)))]:
+            for key, value in list(vars(owner).items()):
+                if type(value) is types.FunctionType and id(value) not in listed:
+                    if value.__code__.co_filename.startswith(ours):
+                        yield key
+
+
+def test_every_lasting_patch_is_listed(monkeypatch):
+    assert not set(unlisted_patches())
+    assert all(patch.permanent for patch in patching.applied())
+    assert {"train", "__import__", "get_checkpoint_state"} <= {p.name for p in patching.applied()}
+    monkeypatch.setattr(sys.modules["tensorflow"].TensorShape, "planted", patching.applied, False)
+    assert set(unlisted_patches()) == {"planted"}
+
+
+def test_an_editor_sees_each_public_name_and_its_types():
+    [typed] = [
+        node for node in SOURCES[Path("tpu_compat/__init__.py")].body if isinstance(node, ast.If)
+    ]
+    homes = {alias.asname: node.module for node in typed.body for alias in node.names}
+    assert homes == {name: getattr(tpu_compat, name).__module__ for name in tpu_compat.__all__}
+    for name in set(homes) - {"UnsupportedError"}:
+        parameters = inspect.signature(getattr(tpu_compat, name)).parameters.values()
+        untyped = [
+            p.name for p in parameters if p.annotation == "Any" and p.kind is not p.VAR_KEYWORD
+        ]
+        assert not untyped, name
+
+
+@pytest.mark.parametrize("cls", [tpu_compat.Estimator, tpu_compat.TPUEstimator])
+def test_our_estimators_take_googles_arguments(cls):
+    def positional(each):
+        parameters = inspect.signature(each).parameters.values()
+        return [(p.name, p.default) for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+
+    assert positional(cls) == positional(cls.__base__)
+
+
+def test_the_checkouts_folder_serves_both_backends_where_it_shadows_the_installed_package():
+    program = """
+import importlib.util, tpu_compat
+print(*(importlib.util.find_spec(f"tpu_compat.{name}").origin for name in ("legacy", "modern")))
+"""
+    # Without site-packages, no editable install can answer in its place.
+    origins = python("-S", "-c", program, cwd=ROOT).stdout.split()
+    assert origins == [str(ROOT / name / "__init__.py") for name in FOLDERS[1:]]

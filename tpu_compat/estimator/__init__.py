@@ -1,1 +1,0 @@
-"""Google's Estimator classes, with a choice of engine underneath."""

@@ -1,0 +1,1 @@
+"""What users call to train: it chooses a backend, and hands it the work."""

@@ -1,0 +1,128 @@
+"""Swaps the backend under Google's Estimator class, so that every subclass follows the flag."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tpu_compat import log, modern, patching
+from tpu_compat.capture import model_scope
+from tpu_compat.capture.notes import EstimatorNotes
+from tpu_compat.frontend.on_modern import ModernBackend
+from tpu_compat.internals import estimator_lib
+from tpu_compat.legacy.backend import GoogleMethods, LegacyBackend
+from tpu_compat.options import Options
+from tpu_compat.scripts import Request, watch
+from tpu_compat.types import Estimator, Hook, InputFn, Listener, ModelFn, Nest, StrPath
+
+
+def options_of(estimator: Estimator) -> Options:
+    return EstimatorNotes.of(estimator).options.resolved()
+
+
+def announce(options: Options) -> None:
+    """Say that work is about to go to a backend."""
+    watch.used_a_backend = True
+    log.once(f"running on the {options.backend} backend")
+
+
+def attach() -> None:
+    """Call this once Google's package has loaded."""
+    _attach_to_methods(estimator_lib.estimator.Estimator)
+    _attach_to_tpu_estimator(estimator_lib.tpu_estimator.TPUEstimator)
+    _attach_to_cluster_roles(estimator_lib.training._TrainingExecutor)
+    model_scope.attach()
+
+
+def _attach_to_methods(base: type[Estimator]) -> None:
+    google = GoogleMethods(base.train, base.evaluate, base.predict)
+
+    def backend_for(request: Request) -> LegacyBackend | ModernBackend:
+        if interceptor := watch.interceptor:
+            watch.interceptor = None
+            interceptor(request)
+        options = options_of(request.estimator)
+        announce(options)
+        if options.backend == "legacy":
+            return LegacyBackend(request.estimator, options, google)
+        return ModernBackend(request.estimator, options)
+
+    def train(
+        self: Estimator,
+        input_fn: InputFn,
+        hooks: Sequence[Hook] | None = None,
+        steps: int | None = None,
+        max_steps: int | None = None,
+        saving_listeners: Sequence[Listener] | None = None,
+    ) -> Estimator:
+        given: dict[str, Any] = dict(
+            hooks=hooks, steps=steps, max_steps=max_steps, saving_listeners=saving_listeners
+        )
+        backend_for(Request(self, "train", input_fn, given)).train(input_fn, **given)
+        return self
+
+    def evaluate(
+        self: Estimator,
+        input_fn: InputFn,
+        steps: int | None = None,
+        hooks: Sequence[Hook] | None = None,
+        checkpoint_path: StrPath | None = None,
+        name: str | None = None,
+    ) -> dict[str, Nest]:
+        given: dict[str, Any] = dict(
+            steps=steps, hooks=hooks, checkpoint_path=checkpoint_path, name=name
+        )
+        return backend_for(Request(self, "eval", input_fn, given)).evaluate(input_fn, **given)
+
+    def predict(
+        self: Estimator,
+        input_fn: InputFn,
+        predict_keys: Sequence[str] | None = None,
+        hooks: Sequence[Hook] | None = None,
+        checkpoint_path: StrPath | None = None,
+        yield_single_examples: bool = True,
+    ) -> Iterator[Nest]:
+        given: dict[str, Any] = dict(
+            predict_keys=predict_keys,
+            hooks=hooks,
+            checkpoint_path=checkpoint_path,
+            yield_single_examples=yield_single_examples,
+        )
+        yield from backend_for(Request(self, "infer", input_fn, given)).predict(input_fn, **given)
+
+    patching.permanent(base, "train", functools.wraps(google.train)(train))
+    patching.permanent(base, "evaluate", functools.wraps(google.evaluate)(evaluate))
+    patching.permanent(base, "predict", functools.wraps(google.predict)(predict))
+
+
+def _attach_to_tpu_estimator(cls: type[Estimator]) -> None:
+    augment = cls._augment_model_fn
+
+    def remember_model_fn(self: Estimator, model_fn: ModelFn, batch_axis: Nest) -> ModelFn:
+        EstimatorNotes.update(self, model_fn=model_fn, batch_axis=batch_axis)
+        return augment(self, model_fn, batch_axis)
+
+    patching.permanent(cls, "_augment_model_fn", remember_model_fn)
+
+
+def _attach_to_cluster_roles(executor: Any) -> None:
+    """Under train_and_evaluate, modern's tasks start no Session server and serve no variables."""
+    start, run = executor._start_distributed_training, executor.run
+
+    def start_training(self: Any, saving_listeners: Sequence[Listener] | None = None) -> None:
+        if options_of(self._estimator).backend == "legacy":
+            return start(self, saving_listeners)
+        spec = self._train_spec
+        listeners = [*spec.saving_listeners, *(saving_listeners or ())]
+        self._estimator.train(
+            spec.input_fn, [*spec.hooks, *self._train_hooks], None, spec.max_steps, listeners
+        )
+
+    def run_role(self: Any) -> Any:
+        if (options := options_of(self._estimator)).backend == "modern":
+            modern.cluster.from_environment(options)
+        return run(self)
+
+    patching.permanent(executor, "_start_distributed_training", start_training)
+    patching.permanent(executor, "run", run_role)

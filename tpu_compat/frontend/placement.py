@@ -1,0 +1,80 @@
+"""Decides on which devices an estimator's call runs under the modern backend."""
+
+from __future__ import annotations
+
+import logging
+
+import tensorflow as tf
+
+from tpu_compat import log
+from tpu_compat.capture import tpu_system
+from tpu_compat.capture.tpu_use import runs_on_tpu, uses_tpu
+from tpu_compat.errors import UnsupportedError
+from tpu_compat.internals import estimator_lib
+from tpu_compat.modern import cluster, strategies, tpu
+from tpu_compat.options import Options
+from tpu_compat.types import Estimator, RunConfig, Strategy
+
+
+def strategy_for(estimator: Estimator, mode: str, options: Options) -> Strategy:
+    config = estimator._config
+    _review(config)
+    workers = cluster.from_environment(options) if options.strategy is None else None
+    if runs_on_tpu(estimator, mode):
+        if config.tpu_config.experimental_feed_hook:
+            raise UnsupportedError(
+                "experimental_feed_hook needs a Session. Use the legacy backend."
+            )
+        if options.strategy or options.replicas or workers:
+            strategy = (
+                options.strategy
+                or (mode == "train" and workers)
+                or strategies.local(options.replicas or 1)
+            )
+        else:
+            strategy = tpu.connect(
+                config.cluster, config.master if mode != "eval" else config.evaluation_master
+            )
+        tpu_system.describe(
+            estimator, strategy.num_replicas_in_sync, strategies.host_count(strategy)
+        )
+        return strategy
+    if not uses_tpu(estimator) and not workers:
+        tpu_system.warn_if_replicas_unused(options)
+    named = options.strategy or (
+        config.train_distribute if mode == "train" else config.eval_distribute
+    )
+    if mode == "train" and (workers or named):
+        return workers or _as_tf2(named)
+    if named and named.num_replicas_in_sync > 1:
+        log.once("evaluate and predict use one device; the strategy applies to training.")
+    return _as_tf2(named) if named and named.num_replicas_in_sync == 1 else strategies.local()
+
+
+def _as_tf2(strategy: Strategy) -> Strategy:
+    kind = type(strategy).__name__
+    if "ParameterServer" in kind or "CentralStorage" in kind:
+        raise UnsupportedError(
+            f"{kind} is not supported. Use MirroredStrategy, or TF_CONFIG with workers."
+        )
+    if not isinstance(strategy, tf.compat.v1.distribute.Strategy):
+        return strategy
+    return strategies.on_devices(tuple(strategy.extended.worker_devices))
+
+
+def _review(config: RunConfig) -> None:
+    """RunConfig options that only a Session understands."""
+    if config.device_fn:
+        raise UnsupportedError("RunConfig's device_fn has no meaning under a strategy. Drop it.")
+    session = tf.compat.v1.ConfigProto()
+    session.CopyFrom(config.session_config)
+    stock = estimator_lib.run_config.get_default_session_config()
+    if session.graph_options == stock.graph_options:
+        session.ClearField("graph_options")
+    harmless = ("allow_soft_placement", "isolate_session_state", "cluster_def", "device_filters")
+    if names := [field.name for field, _ in session.ListFields() if field.name not in harmless]:
+        log.once(
+            f"session_config sets {', '.join(names)}, which only a Session reads. On the modern "
+            "backend, use tf.config for that.",
+            logging.WARNING,
+        )

@@ -1,0 +1,125 @@
+"""Keeps an estimator's PREDICT model loaded from one predict call to the next."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from types import CodeType
+
+import tensorflow.compat.v1 as tf
+
+from tpu_compat import internals, scopes
+from tpu_compat.capture import inputs as capture_inputs
+from tpu_compat.capture import model_scope
+from tpu_compat.capture.inputs import CalledInput
+from tpu_compat.frontend import array_inputs
+from tpu_compat.graph import random_ops, walk
+from tpu_compat.graph.captured import CapturedGraph, Inputs
+from tpu_compat.modern import GraphRun, GraphRuntime
+from tpu_compat.notes import Notes
+from tpu_compat.types import Estimator, InputFn, Nest, Tensor
+
+
+@dataclasses.dataclass
+class LoadedModel:
+    """An open PREDICT run, and what it was loaded from."""
+
+    version: object
+    run: GraphRun
+    # The code of input_fns that were seen to do nothing but batch some arrays.
+    array_input_fns: set[CodeType] = dataclasses.field(default_factory=set)
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        return type(None), ()  # a copy of the estimator loads its own
+
+
+@dataclasses.dataclass(frozen=True)
+class _CacheNotes(Notes):
+    """Kept with an estimator."""
+
+    model: LoadedModel | None = None
+
+
+def version_of(checkpoint: str | None, *settings: object) -> object:
+    """Changes when a checkpoint is written again under the same name. None: nothing to keep."""
+    if checkpoint is None:
+        return None
+    with tf.io.gfile.GFile(checkpoint + ".index", "rb") as index:  # it has each tensor's checksum
+        return checkpoint, index.read(), settings
+
+
+def can_keep(captured: CapturedGraph) -> bool:
+    """Whether a second call would find the model just as a fresh one."""
+    if captured.for_tpu or captured.hooks or captured.step_ops or not captured.inputs.datasets:
+        return False
+    inputs = captured.inputs
+    order = walk.ancestors(walk.elements(captured.predictions), {t.name for t in inputs.tensors})
+    made_by_input_fn = range(inputs.first_op, internals.graphs.position(inputs.tensors[0].op))
+    nodes = (node for op in order for node in walk.nodes_of(op))
+    return not (
+        any(internals.graphs.position(op) in made_by_input_fn for op in order)
+        or walk.written_by(order)
+        or any(random_ops.has_stream(node) or "Mutable" in node.op for node in nodes)
+    )
+
+
+def keep(estimator: Estimator, version: object, run: GraphRun) -> None:
+    _CacheNotes.update(estimator, model=LoadedModel(version, run))
+
+
+def find(estimator: Estimator, version: object) -> LoadedModel | None:
+    loaded = _CacheNotes.of(estimator).model
+    if loaded is not None and loaded.version != version:
+        loaded = None
+        _CacheNotes.update(estimator, model=None)
+    return loaded
+
+
+def call_input_fn(estimator: Estimator, loaded: LoadedModel, input_fn: InputFn) -> CalledInput:
+    """Making the global step takes longer than a prediction, and plain arrays do without it."""
+    code = getattr(getattr(input_fn, "func", input_fn), "__code__", None)
+    with model_scope.estimator_graph(estimator):
+        if code not in loaded.array_input_fns:
+            model_scope.add_global_step(estimator, "infer")
+        called = capture_inputs.call_input_fn(estimator, input_fn, "infer")
+    if code and array_inputs.is_arrays(called.result):
+        loaded.array_input_fns.add(code)
+    return called
+
+
+@contextlib.contextmanager
+def batches_for(
+    estimator: Estimator, loaded: LoadedModel, called: CalledInput
+) -> Iterator[Iterator[tuple[Tensor, ...]] | None]:
+    """The new input's batches, or None if they do not fit the loaded model."""
+    captured = loaded.run.captured
+    form = _form(captured.inputs, captured.features)
+    if array_inputs.is_arrays(called.result):
+        spec = called.result.element_spec
+        features = spec[0] if isinstance(spec, list | tuple) and len(spec) == 2 else spec
+        fits = (tf.nest.flatten(spec), features) == form
+        yield array_inputs.batches_of(called.result) if fits else None
+        return
+    with model_scope.estimator_graph(estimator, called.graph) as graph:
+        model_scope.add_global_step(estimator, "infer")
+        inputs, features, _ = capture_inputs.build_input(estimator, called, "infer")
+        fits = bool(inputs.datasets) and _form(inputs, features) == form
+        fits = fits and len(tf.global_variables()) == 1 and not tf.local_variables()
+        tables = graph.get_collection(tf.GraphKeys.TABLE_INITIALIZERS)
+    if not fits:
+        yield None
+        return
+    with contextlib.closing(GraphRuntime(graph, loaded.run.strategy)) as runtime:
+        if tables:
+            runtime.run(walk.elements(tables))
+        with scopes.eager():
+            (variant,) = runtime.run(inputs.datasets)
+            dataset = internals.datasets.from_variant(variant, inputs.tensors)
+        yield internals.datasets.flat_batches(dataset)
+
+
+def _form(inputs: Inputs, features: Nest) -> tuple[list[tf.TypeSpec], Nest]:
+    return [*map(tf.type_spec_from_value, inputs.tensors)], tf.nest.map_structure(
+        tf.type_spec_from_value, features
+    )

@@ -1,0 +1,101 @@
+"""Which inputs and variables each tensor of a graph depends on.
+
+This module also runs on Python 3.7 with TF 1.15, for the parity recorder.
+"""
+
+from __future__ import annotations
+
+import collections.abc
+import dataclasses
+from collections.abc import Iterable, Mapping
+
+import tensorflow.compat.v1 as tf
+
+from tpu_compat.graph import walk
+from tpu_compat.types import Element, Nest, Op, Tensor
+
+
+def named_leaves(structure: Nest, path: str = "") -> dict[str, Tensor]:
+    """Flatten a nest into {"features/ids": value}. A sparse or ragged tensor gives several."""
+    if isinstance(structure, collections.abc.Mapping):
+        children = sorted(structure.items(), key=lambda item: str(item[0]))
+    elif isinstance(structure, (list, tuple)):
+        children = list(enumerate(structure))
+    elif structure is None:
+        return {}
+    else:
+        parts = tf.nest.flatten(structure, expand_composites=True)
+        if parts[0] is structure:
+            return {path: structure}
+        children = [(f"part{index}", part) for index, part in enumerate(parts)]
+    by_path = {}
+    for key, child in children:
+        by_path.update(named_leaves(child, f"{path}/{key}" if path else str(key)))
+    return by_path
+
+
+def input_leaves(features: Nest, labels: Nest) -> dict[str, Tensor]:
+    by_path = named_leaves({"features": features, "labels": labels})
+    return {path: leaf for path, leaf in by_path.items() if isinstance(leaf, tf.Tensor)}
+
+
+@dataclasses.dataclass
+class Lineage:
+    """For each tensor above `roots`, the variables and inputs that its value depends on."""
+
+    order: list[Op]
+    variables: dict[str, frozenset[str]]
+    inputs: dict[str, frozenset[str]]
+    trainable: frozenset[str]
+
+    @classmethod
+    def trace(cls, roots: Iterable[Element], inputs: Mapping[str, Tensor]) -> Lineage:
+        nothing: frozenset[str] = frozenset()
+        from_inputs = {tensor.name: frozenset([path]) for path, tensor in inputs.items()}
+        from_variables = dict.fromkeys(from_inputs, nothing)
+        order = walk.ancestors(roots, from_inputs)
+        for op in order:
+            variables = _union(from_variables[tensor.name] for tensor in op.inputs)
+            sources = _union(from_inputs[tensor.name] for tensor in op.inputs)
+            name = walk.variable_name(op)
+            if name:
+                variables = frozenset([name])
+            for output in op.outputs:
+                from_variables.setdefault(output.name, variables)
+                from_inputs.setdefault(output.name, sources)
+        listed = order[0].graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES) if order else []
+        return cls(order, from_variables, from_inputs, frozenset(v.op.name for v in listed))
+
+    def signature(self, tensor: Tensor) -> tuple[object, ...]:
+        """What two graphs' tensors must share to be the same point of the model."""
+        constants = [
+            each.op.get_attr("value").SerializeToString()
+            for each in tensor.op.inputs
+            if each.op.type == "Const" and each.dtype.is_floating
+        ]
+        return (
+            tensor.op.type,
+            tensor.value_index,
+            # Trainable ones only: batch norm reads its moving statistics in one mode alone.
+            self.variables[tensor.name] & self.trainable,
+            self.inputs[tensor.name],
+            tuple(constants),
+        )
+
+    def is_weight(self, tensor: Tensor) -> bool:
+        """Whether `tensor` comes from variables alone."""
+        return bool(self.variables[tensor.name]) and not self.inputs[tensor.name]
+
+    def applies_weights(self, op: Op) -> bool:
+        return bool(op.outputs and self.inputs[op.outputs[0].name]) and any(
+            map(self.is_weight, op.inputs)
+        )
+
+
+def _union(sets: Iterable[frozenset[str]]) -> frozenset[str]:
+    """Reuses the largest set where it can: a deep model would otherwise copy one for each op."""
+    result: frozenset[str] = frozenset()
+    for each in sets:
+        if each is not result and not each <= result:
+            result = each if result <= each else result | each
+    return result

@@ -1,0 +1,114 @@
+"""Finds the parts of a model_fn: where the model ends, its regularisers, its state updates.
+
+This module also runs on Python 3.7 with TF 1.15, for the parity recorder.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import tensorflow.compat.v1 as tf
+
+from tpu_compat import internals
+from tpu_compat.graph import gradients, walk
+from tpu_compat.graph.lineage import Lineage
+from tpu_compat.types import Op, Tensor
+
+_SUMS = ("Add", "AddV2", "AddN", "Identity", "CheckNumerics")
+
+
+class SharedTensor(NamedTuple):
+    """One point of a model, in the graphs of two modes."""
+
+    in_predict: Tensor
+    in_loss: Tensor
+
+
+def find_boundary(
+    outputs: Sequence[Tensor], predict: Lineage, other: Lineage
+) -> list[SharedTensor]:
+    """Where the model ends and the loss begins.
+
+    Walks back from each prediction to the first tensors that the loss is computed from too.
+    """
+    twins = collections.defaultdict(list)
+    for op in other.order:
+        for tensor in op.outputs:
+            if (
+                tensor.dtype.is_floating
+                and other.variables[tensor.name]
+                and other.inputs[tensor.name]
+            ):
+                twins[other.signature(tensor)].append(tensor)
+    shared, seen = [], set()
+    todo = list(reversed(outputs))
+    while todo:
+        tensor = todo.pop()
+        if tensor.name in seen or not (
+            predict.variables[tensor.name] and predict.inputs[tensor.name]
+        ):
+            continue
+        seen.add(tensor.name)
+        alike = twins.get(predict.signature(tensor), [])
+        same = [twin for twin in alike if twin.name == tensor.name]
+        # Automatic names shift when one mode builds extra ops. A variable pins an op down anyway.
+        if not same and len(alike) == 1 and predict.applies_weights(tensor.op):
+            same = alike
+        if same:
+            shared.append(SharedTensor(tensor, same[0]))
+        else:
+            todo.extend(reversed(list(tensor.op.inputs)))
+    return shared
+
+
+def unscaled(objective: Tensor) -> Tensor:
+    """The loss behind what is differentiated, which CrossShardOptimizer divides by the replicas."""
+    replicas = internals.tpu_function.get_tpu_context().number_of_shards or 1
+    op = objective.op
+    if replicas > 1 and op.type == "Mul" and op.inputs[1].op.type == "Const":
+        factor = tf.get_static_value(op.inputs[1])
+        if factor.size == 1 and abs(float(factor) * replicas - 1) < 1e-6:
+            return op.inputs[0]
+    return objective
+
+
+def find_penalties(loss: Tensor, lineage: Lineage) -> list[Tensor]:
+    """The terms added to the loss that depend on the weights and not on the data."""
+    penalties, todo = [], [loss]
+    while todo:
+        term = todo.pop()
+        if (
+            lineage.is_weight(term)
+            and term is not loss
+            and term.op.type not in ("AddN", "Identity")
+        ):
+            if lineage.trainable & lineage.variables[term.name]:
+                penalties.append(term)
+        elif term.op.type in _SUMS:
+            todo.extend(reversed(list(term.op.inputs)))
+    return penalties
+
+
+def find_state_updates(
+    step: Lineage, calls: Sequence[gradients.GradientCall], read_by_model: Iterable[str]
+) -> list[Op]:
+    """The writes of a training step that belong to the model, such as batch statistics.
+
+    They do not wait for a gradient, and they either see the data or change what the model reads.
+    """
+    after_gradients = {
+        part.op for call in calls for g in call.gradients for part in gradients.parts(g)[:1]
+    }
+    own = set(read_by_model) - {"global_step"}
+    updates = []
+    for op in step.order:
+        if any(other in after_gradients for other in walk.needs(op)):
+            after_gradients.add(op)
+        elif op not in after_gradients:
+            written = {walk.variable_name(v) for v, writes in walk.accesses(op) if writes}
+            sees_data = any(step.inputs[tensor.name] for tensor in op.inputs)
+            if written & own or (sees_data and written - {"global_step"}):
+                updates.append(op)
+    return updates

@@ -1,0 +1,86 @@
+"""All that we use of the private parts of TensorFlow and Keras, which move between releases.
+
+`internals.ops` is a private module, imported on first use. `internals.graphs.is_stateful(op)` is an
+accessor for a private attribute. The private names that old projects themselves import are in
+tf1/names/table.py.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tpu_compat.internals import datasets as datasets
+    from tpu_compat.internals import eager as eager
+    from tpu_compat.internals import exports as exports
+    from tpu_compat.internals import graphs as graphs
+    from tpu_compat.internals import keras as keras
+    from tpu_compat.internals import optimizers as optimizers
+    from tpu_compat.internals import sessions as sessions
+    from tpu_compat.internals import strategies as strategies
+    from tpu_compat.internals import variables as variables
+
+_ACCESSORS = (
+    "datasets",
+    "eager",
+    "exports",
+    "graphs",
+    "keras",
+    "optimizers",
+    "sessions",
+    "strategies",
+    "variables",
+)
+_MODULES = {
+    "atomic_function": "tensorflow.python.eager.polymorphic_function.atomic_function",
+    "autograph": "tensorflow.python.autograph.impl.api",
+    "autograph_context": "tensorflow.python.autograph.core.ag_ctx",
+    "checkpoint_management": "tensorflow.python.checkpoint.checkpoint_management",
+    "checkpoint_state": "tensorflow.python.training.checkpoint_state_pb2",
+    "collective_strategy": "tensorflow.python.distribute.collective_all_reduce_strategy",
+    "context": "tensorflow.python.eager.context",
+    "control_flow_util": "tensorflow.python.ops.control_flow_util",
+    "dataset_ops": "tensorflow.python.data.ops.dataset_ops",
+    "deprecation": "tensorflow.python.util.deprecation",
+    "evaluation": "tensorflow.python.training.evaluation",
+    "func_graph": "tensorflow.python.framework.func_graph",
+    "function_utils": "tensorflow.python.util.function_utils",
+    "gen_tpu_ops": "tensorflow.python.ops.gen_tpu_ops",
+    "gradients_util": "tensorflow.python.ops.gradients_util",
+    "graph_io": "tensorflow.python.framework.graph_io",
+    "handle_data_util": "tensorflow.python.ops.handle_data_util",
+    "keras_3_state": "keras.src.backend.common.global_state",
+    "keras_backend": "tf_keras.src.backend",
+    "keras_versions": "tf_keras.src.utils.version_utils",
+    "kernels": "tensorflow.python.framework.kernels",
+    "lookup_ops": "tensorflow.python.ops.lookup_ops",
+    "meta_graph": "tensorflow.python.framework.meta_graph",
+    "op_callbacks": "tensorflow.python.framework.op_callbacks",
+    "ops": "tensorflow.python.framework.ops",
+    "random_seed": "tensorflow.python.framework.random_seed",
+    "record": "tensorflow.python.eager.record",
+    "resource_variable_ops": "tensorflow.python.ops.resource_variable_ops",
+    "save_context": "tensorflow.python.saved_model.save_context",
+    "session": "tensorflow.python.client.session",
+    "summary_ops_v2": "tensorflow.python.ops.summary_ops_v2",
+    "tensor_util": "tensorflow.python.framework.tensor_util",
+    "tf2": "tensorflow.python.tf2",
+    "tf_decorator": "tensorflow.python.util.tf_decorator",
+    "tf_export": "tensorflow.python.util.tf_export",
+    "tpu": "tensorflow.python.tpu.tpu",
+    "tpu_function": "tensorflow.python.tpu.tpu_function",
+    "tpu_ops": "tensorflow.python.tpu.ops.tpu_ops",
+    "tpu_values": "tensorflow.python.distribute.tpu_values",
+    "training_loop": "tensorflow.python.tpu.training_loop",
+    "training_util": "tensorflow.python.training.training_util",
+    "while_v2": "tensorflow.python.ops.while_v2",
+    "xla_ops": "tensorflow.compiler.tf2xla.ops.gen_xla_ops",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES and name not in _ACCESSORS:
+        raise AttributeError(name)
+    module = globals()[name] = importlib.import_module(_MODULES.get(name, f"{__name__}.{name}"))
+    return module

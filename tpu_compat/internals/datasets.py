@@ -1,0 +1,50 @@
+"""Private parts of tf.data."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import tensorflow as tf
+
+from tpu_compat import internals
+from tpu_compat.types import (
+    Dataset,
+    Graph,
+    Tensor,
+)
+
+
+def variant_of(dataset: Dataset) -> Tensor:
+    return dataset._variant_tensor
+
+
+def from_variant(variant: Tensor, tensors: Sequence[Tensor]) -> Dataset:
+    """A Dataset whose elements are flat tuples that can stand in for `tensors`."""
+    specs = tuple(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors)
+    return internals.dataset_ops._VariantDataset(variant, specs)
+
+
+def flat_batches(dataset: Dataset) -> Iterator[tuple[Tensor, ...]]:
+    """As iter() does for a dataset of flat tuples, at half the cost of a batch. For eager mode."""
+    iterator = iter(dataset)
+    form = dict(
+        output_types=iterator._flat_output_types, output_shapes=iterator._flat_output_shapes
+    )
+    with contextlib.suppress(tf.errors.OutOfRangeError):
+        while True:
+            yield tuple(tf.raw_ops.IteratorGetNext(iterator=iterator._iterator_resource, **form))
+
+
+def is_opaque(dataset: Dataset) -> bool:
+    """Whether it was made from a variant, and so does not know its own parts."""
+    return isinstance(dataset, internals.dataset_ops._VariantDataset)
+
+
+def sources_of(dataset: Dataset) -> list[Dataset]:
+    return dataset._inputs()
+
+
+def function_graphs(dataset: Dataset) -> list[Graph]:
+    """Of the functions that its last transformation calls."""
+    return [wrapper.function.graph for wrapper in dataset._functions()]

@@ -1,0 +1,132 @@
+"""Private parts of graphs and ops.
+
+This module also runs on Python 3.7 with TF 1.15, for the parity recorder.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import tensorflow as tf
+
+from tpu_compat import internals, patching
+from tpu_compat.types import (
+    Element,
+    Graph,
+    Op,
+    Tensor,
+    Variable,
+)
+
+
+def position(op: Op) -> int:
+    """Ops are numbered in the order in which they were built."""
+    return op._id
+
+
+def is_stateful(op: Op) -> bool:
+    return op._is_stateful
+
+
+def in_tf1_control_flow(place: Op | Graph) -> bool:
+    """Whether an op lies in a Switch-and-Merge cond or loop, or a graph is building one."""
+    return place._control_flow_context is not None
+
+
+def add_control_input(op: Op, earlier: Op) -> None:
+    op._add_control_input(earlier)
+
+
+def create_op(
+    graph: Graph,
+    op_type: str,
+    inputs: Sequence[Tensor],
+    dtypes: Sequence[tf.DType] | None = None,
+    **options: Any,
+) -> Op:
+    """Graph.create_op, without its deprecation notice."""
+    return graph._create_op_internal(op_type, list(inputs), dtypes, **options)
+
+
+def functions(graph: Graph) -> Mapping[str, Any]:
+    """The graph's library, by name. Each function has a `definition`."""
+    return graph._functions
+
+
+def add_function(graph: Graph, function: object) -> None:
+    graph._add_function_recursive(function)
+
+
+def as_element(value: Any) -> Element | None:
+    """What a Session fetches for a variable or the like."""
+    return value._as_graph_element() if hasattr(value, "_as_graph_element") else None
+
+
+def collections_of(graph: Graph) -> dict[Any, list[Any]]:
+    return graph._collections
+
+
+def last_loss_reduction(graph: Graph) -> str | None:
+    """The reduction of the last call into tf.losses."""
+    return getattr(graph, "_last_loss_reduction", None)
+
+
+def add_global_step_read(graph: Graph) -> None:
+    internals.training_util._get_or_create_global_step_read(graph)
+
+
+def eval_step() -> Variable:
+    return internals.evaluation._get_or_create_eval_step()
+
+
+def with_open_batch(spec: tf.TypeSpec) -> tf.TypeSpec:
+    return spec._unbatch()._batch(None)
+
+
+def as_only_graph(graph: Graph) -> AbstractContextManager[None]:
+    """Hide this thread's default graphs behind `graph`."""
+    return patching.scoped(internals.ops._default_graph_stack, "stack", [graph])
+
+
+def as_one_shard() -> AbstractContextManager[None]:
+    """Unlike tpu_shard_context, this may be nested."""
+    return patching.scoped(internals.tpu_function.get_tpu_context(), "_number_of_shards", 1)
+
+
+def counting_seeds(wrap: Callable[[Any], object]) -> AbstractContextManager[None]:
+    """Replace the {graph: count} by which random ops get their seeds with `wrap` of it."""
+    seeds = internals.random_seed
+    return patching.scoped(seeds, "_graph_to_seed_dict", wrap(seeds._graph_to_seed_dict))
+
+
+def intercept_gradients(handler: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Every tf.gradients call goes through this one function, an optimizer's too."""
+    return patching.intercepted(internals.gradients_util, "_GradientsHelper", handler)
+
+
+def compilable_loops() -> AbstractContextManager[None]:
+    """Have a loop's gradient ask for the size of an unchanging list where it needs it.
+
+    Outside XLA, TensorFlow records that size at each forward iteration instead. The result is the
+    same, but no longer a constant, and XLA then refuses the loop.
+    """
+    body = internals.while_v2._WhileBodyGradFuncGraph
+
+    def in_place(
+        create: Callable[..., Op],
+        graph: Graph,
+        op_type: str,
+        inputs: Sequence[Tensor],
+        *args: Any,
+        **kwargs: Any,
+    ) -> Op:
+        forward = graph._forward_graph
+        if op_type in ("TensorListElementShape", "TensorListLength") and any(
+            inputs[0] is taken is given for taken, given in zip(forward.inputs, forward.outputs)
+        ):
+            return super(body, graph)._create_op_internal(op_type, inputs, *args, **kwargs)
+        return create(graph, op_type, inputs, *args, **kwargs)
+
+    return patching.intercepted(body, "_create_op_internal", in_place)

@@ -1,0 +1,89 @@
+"""Private parts of TF1's, tf-keras's and Keras 3's optimizers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tpu_compat.types import (
+    Gradient,
+    KerasOptimizer,
+    Tensor,
+    Tf1Optimizer,
+    Variable,
+    Weight,
+)
+
+
+def tf1_argument(optimizer: Tf1Optimizer, name: str) -> Any:
+    """What its constructor was given under that name."""
+    return getattr(optimizer, f"_{name}")
+
+
+def tf1_learning_rate(optimizer: Tf1Optimizer) -> Any:
+    """A number, a tensor or a function. None if the optimizer keeps it under another name."""
+    rates = (getattr(optimizer, name, None) for name in ("_lr", "_learning_rate", "learning_rate"))
+    return next((rate for rate in rates if rate is not None), None)
+
+
+def adam_terms(adam: Tf1Optimizer) -> tuple[Tensor, ...]:
+    """The two beta powers, the rate, the two betas and epsilon."""
+    return (
+        *adam._get_beta_accumulators(),
+        adam._lr_t,
+        adam._beta1_t,
+        adam._beta2_t,
+        adam._epsilon_t,
+    )
+
+
+def is_legacy(optimizer: KerasOptimizer) -> bool:
+    """Whether it is one of tf_keras.optimizers.legacy."""
+    return hasattr(optimizer, "_hyper")
+
+
+def is_built(optimizer: KerasOptimizer) -> bool:
+    return getattr(optimizer, "built", False) or getattr(optimizer, "_built", False)
+
+
+def build_legacy(optimizer: KerasOptimizer, weights: Sequence[Weight]) -> None:
+    optimizer._create_all_weights(weights)
+
+
+def iterations(optimizer: KerasOptimizer) -> Weight:
+    """Keras 3's public property may give a tensor that is computed from this variable."""
+    public = optimizer.iterations  # a legacy optimizer makes the variable only now
+    return getattr(optimizer, "_iterations", public)
+
+
+def learning_rate(optimizer: KerasOptimizer) -> Any:
+    """A number, a variable, a schedule or a function."""
+    return (
+        optimizer._hyper.get("learning_rate")
+        if is_legacy(optimizer)
+        else getattr(optimizer, "_learning_rate", None)
+    )
+
+
+def current_rate_variable(optimizer: KerasOptimizer) -> Variable | None:
+    """Where tf-keras keeps its schedule's latest value."""
+    return getattr(optimizer, "_current_learning_rate", None)
+
+
+def inverse_time_decay(optimizer: KerasOptimizer) -> float:
+    """A legacy optimizer's `decay` argument."""
+    return getattr(optimizer, "_initial_decay", 0.0)
+
+
+def has_momentum(optimizer: KerasOptimizer) -> bool:
+    return optimizer._momentum if is_legacy(optimizer) else optimizer.momentum != 0
+
+
+def clipped(
+    optimizer: KerasOptimizer, gradients: Sequence[Gradient], weights: Sequence[Weight]
+) -> list[Gradient]:
+    if hasattr(optimizer, "_clip_gradients"):
+        return optimizer._clip_gradients(list(gradients))
+    return [
+        gradient for gradient, _ in optimizer._transform_gradients(list(zip(gradients, weights)))
+    ]

@@ -1,0 +1,62 @@
+"""Private parts of Session.run and of the stock hooks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tpu_compat import internals
+from tpu_compat.types import (
+    Graph,
+    Hook,
+    Listener,
+    Nest,
+    Tensor,
+)
+
+
+def fetch_handler(graph: Graph, fetches: Nest, feeds: Mapping[Any, np.ndarray]) -> Any:
+    """It has fetches(), targets() and build_results(session, values)."""
+    return internals.session._FetchHandler(graph, fetches, feeds)
+
+
+def expand_feed(key: object, value: object) -> Iterable[tuple[Tensor | str, Any]]:
+    """A feed of a sparse tensor or the like, as feeds of plain tensors."""
+    expansions = internals.session._REGISTERED_EXPANSIONS
+    return next(entry[2] for entry in expansions if isinstance(key, entry[0]))(key, value)
+
+
+def steps_until_due(hook: Hook, now: int) -> int | None:
+    """For a stock hook with a timer. None if it goes by the clock, and is not due yet."""
+    timer = hook._timer
+    if timer.should_trigger_for_step(now):
+        return 0
+    every = getattr(timer, "_every_steps", None)
+    return timer.last_triggered_step() + every - now if every else None
+
+
+def is_early_stopping(hook: Hook) -> bool:
+    return type(hook).__qualname__ == "_StopOnPredicateHook"
+
+
+def last_step(hook: tf.compat.v1.train.StopAtStepHook) -> int:
+    return hook._last_step
+
+
+def fails_on_nan_in(hook: tf.compat.v1.train.NanTensorHook, loss: Tensor) -> bool:
+    return hook._loss_tensor is loss and hook._fail_on_nan_loss
+
+
+def runs_counted(hook: tf.compat.v1.train.LoggingTensorHook) -> int:
+    return hook._iter_count
+
+
+def count_runs(hook: tf.compat.v1.train.LoggingTensorHook, runs: int) -> None:
+    hook._iter_count += runs
+
+
+def listeners_of(hook: tf.compat.v1.train.CheckpointSaverHook) -> list[Listener]:
+    return hook._listeners

@@ -1,0 +1,53 @@
+"""Private parts of variables and savers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from tpu_compat import internals
+from tpu_compat.types import (
+    Op,
+    Tensor,
+    Variable,
+)
+
+
+class StoredAs(NamedTuple):
+    """A variable's name and shape in a checkpoint."""
+
+    name: str
+    shape: list[int]
+
+
+def uninitialized_handle(shape: tf.TensorShape, dtype: tf.DType, name: str) -> Tensor:
+    create = internals.resource_variable_ops._variable_handle_from_shape_and_dtype
+    return create(shape, dtype, None, name, False)
+
+
+def is_in_tf1_graph(variable: Variable) -> bool:
+    return getattr(variable, "_in_graph_mode", False)
+
+
+def set_initializer(variable: Variable, op: Op) -> None:
+    variable._initializer_op = op
+
+
+def stored_as(variable: Variable) -> StoredAs:
+    """A part of a partitioned variable is stored under the whole one's name."""
+    whole = getattr(variable, "_save_slice_info", None)
+    if whole:
+        return StoredAs(whole.full_name, list(whole.full_shape))
+    return StoredAs(variable.op.name, variable.shape.as_list())
+
+
+def saved_by(saver: tf.compat.v1.train.Saver) -> Sequence[Variable] | Mapping[str, Variable]:
+    return saver._var_list
+
+
+def handles_on_tpu(variable: Variable) -> list[Tensor]:
+    """Each handle by which a TPUStrategy's step may capture it."""
+    packed = [] if variable._packed_var is None else [variable._packed_var.packed_handle]
+    return [*packed, *(each.handle for each in variable.values)]

@@ -1,0 +1,34 @@
+"""What a native Task needs from its optimizer, be it Keras's or TF1's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol, TypedDict
+
+from tpu_compat.types import Gradient, Tensor, Variable
+
+
+class UpdateFacts(TypedDict, total=False):
+    """What parity needs to know of an optimizer, to explain a difference."""
+
+    clips_after_sum: bool
+    rate_in_velocity: bool
+    needless_slots: list[str]  # those that TF1 fills and this optimizer may lack
+
+
+class Update(Protocol):
+    """An optimizer, built for one list of weights."""
+
+    state: dict[str, Variable]  # by their names in a checkpoint
+
+    def apply(self, gradients: Sequence[Gradient | None]) -> None:
+        """On a replica: takes the gradients of all replicas together, and updates the weights."""
+
+    def clipped(self, gradients: Sequence[Gradient]) -> Sequence[Gradient]: ...
+
+    def rate(self, step: Tensor) -> Tensor | None:
+        """The learning rate at a global step."""
+
+    def set_step(self, step: int) -> None: ...
+
+    def facts(self, replicated: bool) -> UpdateFacts: ...

@@ -1,0 +1,1 @@
+"""Steps the side under test, on the modern backend."""

@@ -1,0 +1,191 @@
+"""A model_fn on the modern backend, as the candidate of a comparison."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from tpu_compat import internals, patching, scopes
+from tpu_compat.capture.for_modern import capture
+from tpu_compat.capture.model_fn import ModelFnCall
+from tpu_compat.capture.notes import GraphNotes
+from tpu_compat.frontend import placement
+from tpu_compat.graph import walk
+from tpu_compat.graph.lineage import input_leaves
+from tpu_compat.modern import GraphRun, HookCallback, LoopCall, XlaMode
+from tpu_compat.options import Options
+from tpu_compat.parity.candidate.protocol import Given, as_rows, dense
+from tpu_compat.parity.candidate.xla_probe import XlaProbe
+from tpu_compat.parity.reference import determinism, probes
+from tpu_compat.parity.reference.messages import Arrays, Facts, ReplicaStep
+from tpu_compat.types import Element, Estimator, Hook, InputFn, Nest, Tensor
+
+
+class GraphCandidate:
+    """The Candidate for a model_fn: a GraphRun, stepped with feeds and further fetches."""
+
+    is_graph = True
+
+    def __init__(
+        self,
+        estimator: Estimator,
+        input_fn: InputFn,
+        mode: str,
+        options: Options,
+        hooks: Sequence[Hook] = (),
+    ) -> None:
+        strategy = placement.strategy_for(estimator, mode, options)
+        seed = determinism.seed_of(estimator)
+        with patching.scoped(estimator, "_config", estimator._config.replace(tf_random_seed=seed)):
+            prediction = (
+                probes.capture_predict(estimator, input_fn, for_session=False)
+                if mode == "train"
+                else None
+            )
+            with determinism.unshuffled() as shuffles:
+                captured = capture(estimator, input_fn, mode, warm_start=False)
+        self._run = GraphRun(captured, strategy, options.jit or False, most_steps=1)
+        self._state, self.xla = self._run.state, XlaProbe(self._run)
+        self._inputs = input_leaves(captured.features, captured.labels)
+        with scopes.building(captured.graph):
+            self._probes = self._find_probes(mode, prediction)
+        self._wanted = {
+            key: value for key, value in self._probes.fetches.items() if key != "layers"
+        }
+        self._variables = probes.variables_of(captured.graph)
+        self.facts: Facts = {
+            **self._probes.facts,
+            "variables": probes.describe_variables(captured.graph),
+            "shuffles": len(shuffles),
+        }
+        self._hooks = self._start([*hooks, *captured.chief_hooks, *captured.hooks])
+
+    def read(self, name: str) -> np.ndarray:
+        with scopes.eager():
+            return np.asarray(
+                internals.eager.numpy_view(self._state.runtime.read(self._variables[name].op))
+            )
+
+    def load(self, values: Mapping[str, np.ndarray]) -> None:
+        for name, value in values.items():
+            self._state.runtime.write(self._variables[name].op, value)
+
+    def next_inputs(self) -> list[dict[str, np.ndarray]]:
+        run = self._run
+        self._call = LoopCall(first_step=0, count=1)
+        for hook in self._hooks:
+            hook.before(self._call)  # some hooks take batches of their own
+        self._batch = run.input.next_batch()
+        batches = []
+        with scopes.eager():
+            self.xla.follow(self._batch)
+            for batch in run.strategy.experimental_local_results(self._batch):
+                feeds = {t.name: value for t, value in zip(run.captured.inputs.tensors, batch)}
+                values = run.state.runtime.run(
+                    list(self._inputs.values()), {**feeds, **self._call.feeds}
+                )
+                batches.append({path: value.numpy() for path, value in zip(self._inputs, values)})
+        return batches
+
+    def step(self, given: Sequence[Given]) -> list[ReplicaStep]:
+        call = self._call
+        results = self._step(self._wanted, given, call, self.xla.mode)
+        self._run.replicated.broadcast_replica_0()
+        for hook in self._hooks:
+            hook.after(call)
+        return results
+
+    def step_without_xla(self, given: Sequence[Given]) -> list[ReplicaStep]:
+        return self._step(self._wanted, given, LoopCall(0, 1, feeds=self._call.feeds))
+
+    def fingerprints(self, given: Given) -> list[np.ndarray]:
+        order = walk.ancestors([self._run.captured.loss], {t.name for t in self._inputs.values()})
+        from_data = walk.reached(order, self._inputs.values())
+        tensors = [*self._inputs.values(), *(t for op in order for t in op.outputs[:1])]
+        tensors = [t for t in tensors if t.dtype.is_floating and t.name in from_data]
+        replicas = self._run.strategy.num_replicas_in_sync
+        values = self._step(tensors, [given] * replicas, LoopCall(0, 1))[0]
+        with scopes.eager():
+            return [probes.fingerprint(value).numpy() for value in values]
+
+    def rate(self, step: int) -> float | None:
+        graph = self._run.captured.graph
+        rate = GraphNotes.of(graph).learning_rate
+        rate = self._probes.rate if rate is None else rate
+        if rate is None:
+            return None
+        counter, now = tf.compat.v1.train.get_global_step(graph).op, self._run.global_step()
+        self._state.runtime.write(counter, step)
+        value = float(self._state.session.run(rate))
+        self._state.runtime.write(counter, now)
+        return value
+
+    def metrics(self) -> Arrays:
+        return self._run.metrics()
+
+    def close(self) -> None:
+        self._run.close()
+
+    def _find_probes(self, mode: str, prediction: ModelFnCall | None) -> probes.Probes:
+        captured, roots = self._run.captured, self._run.step.roots
+        if mode == "train":
+            return probes.find(
+                self._inputs, roots, captured.loss, captured.gradient_calls, prediction
+            )
+        chosen = probes.find(self._inputs, roots)
+        if mode == "infer":
+            chosen.fetches["tail"] = probes.named_predictions(captured.predictions)
+        return chosen
+
+    def _start(self, hooks: Sequence[Hook]) -> list[HookCallback]:
+        """The reference runs the same hook objects, so keep copies that are tied to this graph."""
+        hooks = determinism.hooks_with_effects(hooks)
+        reference_state = [dict(vars(hook)) for hook in hooks]
+        for hook in hooks:
+            HookCallback(hook, self._state).begin()
+        self._run.open()
+        for hook in hooks:
+            HookCallback(hook, self._state).start(0)
+        callbacks = [HookCallback(copy.copy(hook), self._state) for hook in hooks]
+        for hook, state in zip(hooks, reference_state):
+            vars(hook).update(state)
+        return callbacks
+
+    def _step(
+        self, wanted: Nest, given: Sequence[Given], call: LoopCall, mode: XlaMode = XlaMode.PLAIN
+    ) -> list[Nest]:
+        feeds = [{**call.feeds, **self._feeds(each)} for each in given]
+        flat = tf.nest.flatten(wanted)
+        results = []
+
+        def compute(extras: Sequence[Element], unused: object) -> Sequence[Tensor]:
+            replicas = self._run.single_steps.take(
+                [*flat, *extras], feeds, self._batch, trace=self.xla.tracers.get(mode)
+            )
+            for replica in replicas:
+                arrays = [
+                    internals.eager.numpy_view(value) for value in replica.fetched[: len(flat)]
+                ]
+                results.append(tf.nest.pack_sequence_as(wanted, arrays))
+            return replicas[0].fetched[len(flat) :]
+
+        call.results = self._state.session.run_with(compute, call.fetches)
+        return results
+
+    def _feeds(self, given: Given) -> Arrays:
+        fetches = self._probes.fetches
+        pairs = [(self._inputs[path], value) for path, value in given.inputs.items()]
+        pairs += [(draw, value) for draw, value in zip(fetches["draws"], given.draws)]
+        for name, parts in given.gradients.items():
+            own = fetches["gradients"].get(name, [])
+            if len(own) == 1:
+                parts = [dense(parts, self._variables[name.split(" ")[0]].shape.as_list())]
+            pairs += zip(own, as_rows(parts) if len(own) == 2 else parts)
+        return {
+            tensor.name: np.asarray(value, tensor.dtype.as_numpy_dtype)
+            for tensor, value in pairs
+            if tensor.shape.is_compatible_with(np.shape(value))
+        }

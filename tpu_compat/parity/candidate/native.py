@@ -1,0 +1,240 @@
+"""A native Task on the modern backend, as the candidate of a comparison."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from tpu_compat import internals
+from tpu_compat.graph import gradients, random_ops
+from tpu_compat.graph.lineage import input_leaves, named_leaves
+from tpu_compat.modern import TaskRun, XlaMode, strategies
+from tpu_compat.optimizers.keras_update import KerasUpdate
+from tpu_compat.options import Options
+from tpu_compat.parity.candidate.protocol import Given
+from tpu_compat.parity.candidate.xla_probe import XlaProbe
+from tpu_compat.parity.reference import determinism, probes
+from tpu_compat.parity.reference.messages import Arrays, Facts, ReplicaStep
+from tpu_compat.task import keras_parts
+from tpu_compat.task.definition import Task
+from tpu_compat.types import Gradient, Graph, Nest, Tensor, Variable
+
+
+class NativeCandidate:
+    """The Candidate for a native Task: a TaskRun, whose draws and gradients are replaced."""
+
+    is_graph = False
+
+    def __init__(self, task: Task, mode: str, options: Options) -> None:
+        with determinism.unshuffled() as shuffles:
+            dataset = keras_parts.load_dataset(task, mode)
+        self._run = run = TaskRun(
+            task, dataset, mode, strategies.choose(options), options.jit or False, most_steps=1
+        )
+        self._replicated = run.strategy.num_replicas_in_sync > 1
+        self.xla = XlaProbe(run)
+        self.facts: Facts = {
+            "variables": [
+                {"name": name, "shape": list(variable.shape), "trainable": name in run.trainable}
+                for name, variable in run.variables.items()
+            ],
+            "shuffles": len(shuffles),
+            "draws": [],
+            "hidden_draws": [],
+        }
+        if mode == "train":
+            self.facts = {**self.facts, **run.update.facts(self._replicated)}
+
+    def read(self, name: str) -> np.ndarray:
+        return np.asarray(internals.eager.numpy_view(self._run.read(name)))
+
+    def load(self, values: Mapping[str, np.ndarray]) -> None:
+        self._run.load(values)
+
+    def next_inputs(self) -> list[dict[str, np.ndarray]]:
+        self._batches = self._run.strategy.experimental_local_results(self._run.feed.next())
+        self.xla.follow(self._batches[0])
+        return [
+            {
+                path: value.numpy()
+                for path, value in input_leaves(*keras_parts.unpack(batch)).items()
+            }
+            for batch in self._batches
+        ]
+
+    def step(self, given: Sequence[Given]) -> list[ReplicaStep]:
+        return self._step(given, self.xla.mode)
+
+    def step_without_xla(self, given: Sequence[Given]) -> list[ReplicaStep]:
+        return self._step(given, XlaMode.PLAIN)
+
+    def fingerprints(self, given: Given) -> list[np.ndarray]:
+        @tf.function(autograph=False)
+        def forward(batch: Nest, draws: Sequence[Tensor]) -> list[Tensor]:
+            graph = tf.compat.v1.get_default_graph()
+            features = tf.nest.map_structure(tf.identity, keras_parts.unpack(batch)[0])
+            with self._taking(draws):
+                keras_parts.call_model(self._run.task, self._run.model, features, training=True)
+            tensors = [tensor for op in graph.get_operations() for tensor in op.outputs[:1]]
+            return [probes.fingerprint(tensor) for tensor in tensors if tensor.dtype.is_floating]
+
+        batch, draws, _ = self._arguments(self._batches[0], given)
+        with self._run.strategy.scope():
+            return [value.numpy() for value in forward(batch, draws)]
+
+    def rate(self, step: int) -> float | None:
+        value = self._rate(tf.constant(step, tf.int64))
+        return None if value is None else float(value)
+
+    @functools.cached_property
+    def _rate(self) -> Callable[[Tensor], Tensor | None]:
+        update = self._run.update
+        if not isinstance(update, KerasUpdate):
+            return update.rate
+        return tf.function(update.rate).get_concrete_function(tf.TensorSpec([], tf.int64))
+
+    def metrics(self) -> Arrays:
+        return self._run.scores.results()
+
+    def close(self) -> None:
+        vars(self).pop("_traced", None)
+
+    def _step(self, given: Sequence[Given], mode: XlaMode) -> list[ReplicaStep]:
+        replicas = self._traced[mode](
+            [self._arguments(batch, each) for batch, each in zip(self._batches, given)]
+        )
+        self._run.replicated.broadcast_replica_0()
+        return tf.nest.map_structure(lambda value: internals.eager.numpy_view(value), replicas)
+
+    def _arguments(self, batch: Nest, given: Given) -> tuple[Nest, Nest, Nest]:
+        """The candidate's batch with the reference's values in it, the draws and the gradients."""
+        paths = {id(leaf): path for path, leaf in input_leaves(*keras_parts.unpack(batch)).items()}
+
+        def swap(leaf: Tensor) -> Tensor:
+            value = given.inputs.get(paths.get(id(leaf), ""))
+            if (
+                value is None
+                or np.shape(value)[1:] != tuple(leaf.shape[1:])
+                and not self._is_ragged
+            ):
+                return leaf
+            return tf.constant(np.asarray(value, leaf.dtype.as_numpy_dtype))
+
+        swapped = tf.nest.map_structure(swap, batch, expand_composites=True)
+        rest = tf.nest.map_structure(tf.convert_to_tensor, (given.draws, given.gradients))
+        return swapped, *rest
+
+    @property
+    def _is_ragged(self) -> bool:
+        specs = tf.nest.flatten(self._run.dataset.element_spec, expand_composites=True)
+        return not all(spec.shape[1:].is_fully_defined() for spec in specs)
+
+    @functools.cached_property
+    def _traced(self) -> dict[XlaMode, Callable[..., Nest]]:
+        run = self._run
+
+        def probed_step(arguments: Sequence[Nest]) -> list[Nest]:
+            per_replica = strategies.per_replica(run.strategy, arguments)
+            replicas = run.replicated.on_replicas(self._replica_step, per_replica)
+            if run.mode == "eval":
+                run.scores.update([each.pop("sent") for each in replicas])
+            return replicas
+
+        plain = tf.function(probed_step, autograph=False, reduce_retracing=True)
+        return {
+            XlaMode.PLAIN: plain,
+            **{mode: trace(probed_step) for mode, trace in self.xla.tracers.items()},
+        }
+
+    def _replica_step(self, arguments: Nest) -> dict[str, Nest]:
+        batch, draws, imposed = arguments
+        run = self._run
+
+        def impose(own: list[Gradient]) -> list[Gradient]:
+            pairs = zip(run.trainable, own)
+            return [
+                g if g is None or n not in imposed else _like(g, imposed[n], run.variables[n])
+                for n, g in pairs
+            ]
+
+        with self._taking(draws) as taken:
+            if run.mode == "eval":
+                return {"sent": run.evaluation_step(batch).host_tensors, "draws": taken}
+            if run.mode == "infer":
+                return {"outputs": _named(run.predict_step(batch)), "draws": taken}
+            forward = run.training_step(batch, impose)
+        own = {name: g for name, g in zip(run.trainable, forward.gradients) if g is not None}
+        raw = list(own.values())
+        clipped = raw if self._replicated else run.update.clipped(raw)
+        return {
+            "outputs": _named(keras_parts.named_outputs(forward.outputs)),
+            "loss": forward.loss,
+            "penalty": forward.penalty,
+            "draws": taken,
+            "gradients": {name: gradients.parts(gradient)[:2] for name, gradient in own.items()},
+            "norms": [probes.gradient_norm(raw), probes.gradient_norm(clipped)],
+        }
+
+    @contextlib.contextmanager
+    def _taking(self, draws: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+        """Have the random ops built in this graph give the reference's draws, in order."""
+        graph = tf.compat.v1.get_default_graph()
+        first = len(graph.get_operations())
+        taken: list[Tensor] = []
+        kinds: list[str] = []
+
+        def swap(
+            op_type: str,
+            inputs: Sequence[Tensor],
+            attributes: object,
+            outputs: Nest,
+            op_name: str | None = None,
+            graph: Graph | None = None,
+        ) -> Sequence[Tensor] | None:
+            kind = random_ops.distribution(op_type)
+            if kind is None or graph is not own_graph:
+                return None
+            if threading.get_ident() != thread:
+                return outputs  # replicas' threads share callbacks, and each gets the last result
+            own = value = outputs[0]
+            if len(taken) < len(draws):
+                given = tf.reshape(tf.cast(draws[len(taken)], own.dtype), [-1])
+                size = tf.size(own)
+                # Padded, so that a draw of another size falls back on the candidate's own numbers.
+                fitted = tf.reshape(
+                    tf.concat([given, tf.reshape(own, [-1])], 0)[:size], tf.shape(own)
+                )
+                value = tf.ensure_shape(tf.where(tf.size(given) == size, fitted, own), own.shape)
+            kinds.append(kind)
+            taken.append(value)
+            return [value]
+
+        own_graph, thread = graph, threading.get_ident()
+        internals.op_callbacks.add_op_callback(swap)
+        try:
+            yield taken
+        finally:
+            internals.op_callbacks.remove_op_callback(swap)
+        self.facts["draws"] = kinds
+        self.facts["hidden_draws"] = probes.hidden_draws(graph.get_operations()[first:])
+
+
+def _named(outputs: Nest) -> dict[str, Tensor]:
+    return named_leaves(outputs if isinstance(outputs, dict) else {"output": outputs})
+
+
+def _like(own: Gradient, parts: Sequence[Tensor], variable: Variable) -> Gradient:
+    """The reference's gradient, dense or sparse as the candidate's own is."""
+    values = tf.cast(parts[0], own.dtype)
+    if len(parts) == 2:
+        sparse = tf.IndexedSlices(values, parts[1], tf.constant(list(variable.shape)))
+        return sparse if isinstance(own, tf.IndexedSlices) else tf.convert_to_tensor(sparse)
+    if not isinstance(own, tf.IndexedSlices):
+        return tf.ensure_shape(values, variable.shape)
+    rows = tf.unique(own.indices).y
+    return tf.IndexedSlices(tf.gather(values, rows), rows, own.dense_shape)

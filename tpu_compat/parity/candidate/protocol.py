@@ -1,0 +1,66 @@
+"""What the comparison needs from the side under test."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from tpu_compat.parity.candidate.xla_probe import XlaProbe
+from tpu_compat.parity.reference.messages import Arrays, Facts, ReplicaStep
+
+
+class Given(NamedTuple):
+    """What one replica of the candidate is handed from the reference's step."""
+
+    inputs: Arrays  # by the candidate's paths
+    draws: Sequence[np.ndarray]
+    gradients: Mapping[str, Sequence[np.ndarray]]  # they replace the candidate's own in the update
+
+
+class Candidate(Protocol):
+    """One phase of the modern side. It takes each step with the reference's batch and draws."""
+
+    facts: Facts  # complete after the first step
+    # Whether it is a TF1 graph, and so reports every output that the reference does.
+    is_graph: bool
+    xla: XlaProbe
+
+    def read(self, name: str) -> np.ndarray: ...
+
+    def load(self, values: Mapping[str, np.ndarray]) -> None: ...
+
+    def next_inputs(self) -> list[Arrays]:
+        """Each replica's next batch from the candidate's own pipeline."""
+
+    def step(self, given: Sequence[Given]) -> list[ReplicaStep]: ...
+
+    def step_without_xla(self, given: Sequence[Given]) -> list[ReplicaStep]:
+        """The last step again, unseen by hooks."""
+
+    def fingerprints(self, given: Given) -> list[np.ndarray]:
+        """Of every float tensor in the forward pass. May change the variables."""
+
+    def rate(self, step: int) -> float | None: ...
+
+    def metrics(self) -> Arrays: ...
+
+    def close(self) -> None: ...
+
+
+def dense(parts: Sequence[np.ndarray], shape: Sequence[int]) -> np.ndarray:
+    """A gradient as an array, given as [values] or as [values, row indices]."""
+    if len(parts) == 1:
+        return np.asarray(parts[0])
+    total = np.zeros(shape, parts[0].dtype)
+    np.add.at(total, parts[1], parts[0])
+    return total
+
+
+def as_rows(parts: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """A gradient as [values, row indices]. Of a dense one, the rows that are not all zero."""
+    if len(parts) == 2:
+        return list(parts)
+    rows = np.flatnonzero(np.reshape(parts[0], (len(parts[0]), -1)).any(axis=1))
+    return [parts[0][rows], rows]

@@ -1,0 +1,1 @@
+"""Holds the candidate against the reference, stage by stage."""

@@ -1,0 +1,50 @@
+"""Keeps the score of a comparison."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from tpu_compat.parity.judge.tolerance import Gap
+from tpu_compat.parity.report import NO_PATTERN, STAGES, Difference, Report
+
+# Gives the cause, or (name, cause) where it can name a better place. Asked at most once.
+Explain = Callable[[], "str | tuple[str, str] | None"]
+
+
+class Ledger:
+    """Counts each comparison in the report, and keeps the earliest difference."""
+
+    def __init__(self, report: Report) -> None:
+        self.report = report
+        self.step = 0
+        self.global_step = 0
+
+    def enter(self, stage: str, name: str, gap: Gap, explain: Explain | None = None) -> bool:
+        """Count one comparison. Returns whether the two agreed."""
+        tally = self.report.stages[stage]
+        tally.compared += 1
+        if math.isfinite(gap.largest):
+            tally.largest = max(tally.largest, gap.largest)
+        if gap.ok:
+            return True
+        tally.different += 1
+        first = self.report.first_difference
+        if first is None or (self.step, STAGES.index(stage)) < (
+            first.step,
+            STAGES.index(first.stage),
+        ):
+            cause = "a value is NaN" if "nan" in gap.detail.split() else explain and explain()
+            if isinstance(cause, tuple):
+                gap, (name, cause) = Gap(0, 0, f"{name}: {gap.detail}"), cause
+            self.report.first_difference = Difference(
+                self.step, stage, name, gap.detail, cause or NO_PATTERN, self.global_step
+            )
+        return False
+
+    def fail(self, stage: str, name: str, detail: str, cause: str | None = None) -> None:
+        self.enter(stage, name, Gap(math.inf, math.inf, detail), lambda: cause)
+
+    def skip(self, what: str) -> None:
+        if what not in self.report.not_compared:
+            self.report.not_compared.append(what)

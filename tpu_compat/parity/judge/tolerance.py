@@ -1,0 +1,126 @@
+"""When two arrays count as equal."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+# dtype: (relative tolerance, machine epsilon). Other types must be exactly equal.
+PRECISION = {
+    "float64": (1e-9, 2.3e-16),
+    "float32": (1e-4, 1.2e-7),
+    "complex64": (1e-4, 1.2e-7),
+    "complex128": (1e-9, 2.3e-16),
+    "float16": (1e-2, 9.8e-4),
+    "bfloat16": (5e-2, 7.9e-3),
+}
+# Round-off in a sum scales with its largest terms, not with the element that comes out.
+_OF_TENSOR, _OF_STAGE = 0.1, 0.01
+_ULPS = 4
+_OF_NORM = 0.02
+_CHUNK = 1 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Gap:
+    """`excess` is the worst element's error over its allowance: above 1 is a difference."""
+
+    excess: float
+    largest: float
+    detail: str = ""
+
+    @property
+    def ok(self) -> bool:
+        return self.excess <= 1
+
+
+def peak(array: ArrayLike) -> float:
+    array = np.asarray(array)
+    if array.dtype.name not in PRECISION or not array.size:
+        return 0.0
+    top = float(np.abs(array).max() if array.dtype.kind == "c" else max(array.max(), -array.min()))
+    return top if np.isfinite(top) else float(np.abs(array[np.isfinite(array)]).max(initial=0))
+
+
+def measure(
+    reference: ArrayLike,
+    candidate: ArrayLike,
+    start: ArrayLike | None = None,
+    stage_peak: float = 0.0,
+    coarsest: str = "",
+) -> Gap:
+    """Compare element by element.
+
+    Args:
+      start: the value before the step. The tolerance then applies to the change, which is far
+        smaller than the weight, plus the last few bits of the weight itself.
+      stage_peak: the largest magnitude among the tensors computed along with this one.
+      coarsest: a less precise dtype that took part in the computation.
+    """
+    reference, candidate = np.asarray(reference), np.asarray(candidate)
+    if np.squeeze(reference).shape != np.squeeze(candidate).shape:
+        return Gap(np.inf, np.inf, f"shape {reference.shape} against {candidate.shape}")
+    expected, actual = reference.reshape(-1), candidate.reshape(-1)
+    known = [PRECISION[a.dtype.name] for a in (reference, candidate) if a.dtype.name in PRECISION]
+    if not known or "O" in (reference.dtype.kind, candidate.dtype.kind):
+        unequal = np.flatnonzero(expected != actual)
+        return _gap(reference, actual, unequal[0], np.inf, np.inf) if unequal.size else Gap(0, 0)
+    relative, epsilon = max(known)
+    relative = max(relative, PRECISION.get(coarsest, (0.0,))[0])
+    base = None if start is None else np.asarray(start).reshape(-1)
+    if base is not None and base.size != expected.size:
+        base = None
+    pieces = [slice(at, at + _CHUNK) for at in range(0, expected.size, _CHUNK)]
+    unsettled = [
+        piece for piece in pieces if not np.array_equal(expected[piece], actual[piece])
+    ]  # NaN is unequal to itself, so it stays
+    if not unsettled:
+        return Gap(0, 0)
+    wide = np.complex128 if reference.dtype.kind == "c" else np.float64
+
+    def change(piece: slice) -> np.ndarray:
+        return expected[piece].astype(wide) - (0 if base is None else base[piece].astype(wide))
+
+    floor = _OF_TENSOR * max(peak(change(piece)) for piece in pieces) + _OF_STAGE * stage_peak
+    worst, largest, where = 0.0, 0.0, 0
+    for piece in unsettled:
+        expected_part, actual_part = expected[piece].astype(wide), actual[piece].astype(wide)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            error = np.where(expected_part == actual_part, 0, np.abs(expected_part - actual_part))
+            allowed = relative * (np.abs(change(piece)) + floor) + _ULPS * epsilon * np.abs(
+                expected_part
+            )
+            excess = np.nan_to_num(
+                np.where(error == 0, 0, error / allowed), nan=np.inf, posinf=np.inf
+            )
+        largest = max(largest, float(np.nan_to_num(error, nan=np.inf, posinf=np.inf).max()))
+        if excess.max() > worst:
+            worst, where = float(excess.max()), piece.start + int(excess.argmax())
+    return _gap(reference, actual, where, worst, largest)
+
+
+def differ_by_relu_flips(pairs: Collection[tuple[np.ndarray, np.ndarray]]) -> bool:
+    """Whether gradients are as close as they stay when a few ReLUs or maxima fall the other way.
+
+    Among a million activations, some lie within round-off of zero, and each moves a gradient by
+    far more than round-off does.
+    """
+    top = max(float(np.linalg.norm(expected)) for expected, _ in pairs)
+    return all(
+        np.linalg.norm(actual - expected) <= _OF_NORM * (np.linalg.norm(expected) + _OF_STAGE * top)
+        for expected, actual in pairs
+    )
+
+
+def _gap(reference: np.ndarray, actual: np.ndarray, at: int, excess: float, largest: float) -> Gap:
+    index = [int(i) for i in np.unravel_index(at, reference.shape)] if reference.ndim else []
+    values = [
+        repr(each) if isinstance(each, bytes) else f"{each.item():.7g}"
+        for each in (reference.flat[at], actual[at])
+    ]
+    return Gap(
+        excess, largest, f"{values[0]} against {values[1]}" + (f" at {index}" if index else "")
+    )

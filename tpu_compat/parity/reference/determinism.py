@@ -1,0 +1,125 @@
+"""The conditions of a parity run: a scratch model_dir, a seed, no shuffling, no side effects.
+
+This module also runs on Python 3.7 with TF 1.15, for the recorder.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from tpu_compat import internals, patching
+from tpu_compat.checkpoints.counters import is_beta_power
+from tpu_compat.graph import random_ops, walk
+from tpu_compat.types import Dataset, Estimator, EstimatorSpec, Hook, Session, Tensor, Variable
+
+# The length of the run, where nobody says.
+LONG_RUN = 1_000_000
+_SEED = 1
+# Hooks that only write, report or stop. A comparison runs without them.
+_BYSTANDERS = re.compile(
+    r"CheckpointSaver|SummarySaver|StepCounter|Profiler|LoggingTensor|StopAt|StopOnPredicate"
+    r"|CheckForStopping|OutfeedHostCall|InMemoryEvaluator|SummaryWriters"
+)
+
+
+def seed_of(estimator: Estimator) -> int:
+    """With a seed, even the draws that cannot be handed over are the same on both backends."""
+    seed = estimator._config.tf_random_seed
+    return _SEED if seed is None else seed
+
+
+@contextlib.contextmanager
+def redirected(estimator: Estimator, scratch: str) -> Iterator[None]:
+    """Point an estimator at a scratch folder for a while. It is not copyable: closures hold it."""
+    config = estimator._config.replace(
+        model_dir=scratch,
+        tf_random_seed=seed_of(estimator),
+        save_checkpoints_steps=None,
+        save_checkpoints_secs=None,
+        save_summary_steps=None,
+        log_step_count_steps=None,
+    )
+    changes = {"_config": config, "_model_dir": scratch}
+    if hasattr(estimator, "_ctx"):
+        changes.update(_log_every_n_steps=None, _log_every_n_secs=None)
+        loop = estimator._iterations_per_training_loop
+        changes["_iterations_per_training_loop"] = loop._replace(value=1, unit="count")
+    with contextlib.ExitStack() as stack:
+        for name, value in changes.items():
+            stack.enter_context(patching.scoped(estimator, name, value))
+        yield
+
+
+@contextlib.contextmanager
+def unshuffled() -> Iterator[list[object]]:
+    """Make Dataset.shuffle a no-op, so that two pipelines can be compared batch by batch.
+
+    Yields the list of shuffles that were asked for.
+    """
+    asked: list[object] = []
+
+    def note(shuffle: object, dataset: Dataset, *args: Any, **kwargs: Any) -> Dataset:
+        asked.append(args)
+        return dataset
+
+    with patching.intercepted(internals.dataset_ops.DatasetV2, "shuffle", note):
+        yield asked
+
+
+def hooks_with_effects(hooks: Sequence[Hook]) -> list[Hook]:
+    """The hooks that may change what is computed."""
+    return [
+        hook
+        for hook in hooks or ()
+        if not any(_BYSTANDERS.search(cls.__name__) for cls in type(hook).__mro__)
+    ]
+
+
+def without_side_effects(spec: EstimatorSpec) -> EstimatorSpec:
+    changes: dict[str, Any] = {
+        name: tuple(hooks_with_effects(getattr(spec, name)))
+        for name in spec._fields
+        if "hooks" in name
+    }
+    if getattr(spec, "host_call", None) is not None:
+        changes["host_call"] = None
+    return spec._replace(**changes)
+
+
+def input_is_random(inputs: Mapping[str, Tensor]) -> bool:
+    """Whether the pipeline draws random numbers or lets threads decide its order."""
+    graph = walk.outermost(tf.get_default_graph())
+    pipeline = [op for op in graph.get_operations() if "Dataset" in op.type]
+    if graph.get_collection(tf.GraphKeys.QUEUE_RUNNERS):
+        return True
+    for op in [*pipeline, *walk.ancestors(inputs.values())]:
+        below = walk.functions_below(op.graph, op.node_def).values()
+        for node in [op.node_def, *(n for function in below for n in function.definition.node_def)]:
+            racing = "deterministic" in node.attr and node.attr["deterministic"].s == b"false"
+            if (
+                racing
+                or random_ops.is_random(node.op)
+                or re.search("Shuffle|ParallelInterleave", node.op)
+            ):
+                return True
+    return False
+
+
+def assign(session: Session, variable: Variable, value: float) -> None:
+    """Works on a finalised graph."""
+    session.run(variable.initializer, {variable.initializer.inputs[1]: value})
+
+
+def jump_to(session: Session, variables: Mapping[str, Variable], step: int) -> None:
+    """Set the global step, and Adam's own clock with it."""
+    counter = tf.train.get_global_step()
+    now = int(session.run(counter))
+    for name, variable in variables.items():
+        if is_beta_power(name):
+            assign(session, variable, float(session.run(variable)) ** ((step + 1) / (now + 1)))
+    assign(session, counter, step)

@@ -1,0 +1,133 @@
+"""The recording format: what a reference run did, as one stream that can be a file or a pipe.
+
+After a first line that names the format and its version, each message is a line of JSON followed
+by the raw little-endian bytes of its arrays. Nothing in it is executed or unpickled.
+
+This module also runs on Python 3.7, for the recorder.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import stat
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import numpy as np
+
+from tpu_compat.errors import InputFileError
+
+if TYPE_CHECKING:
+    from tpu_compat.parity.reference.messages import Message
+
+VERSION = 1
+MAX_MESSAGE_BYTES = 16 << 20
+MAX_ARRAY_BYTES = 16 << 30
+_MAGIC = b"tpu-compat recording "
+_ARRAY = "$array"
+
+
+class Writer:
+    """A sink that writes each message to a file."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        file.write(_MAGIC + b"%d\n" % VERSION)
+
+    def __call__(self, message: Message) -> None:
+        blobs: list[bytes] = []
+        self._file.write(json.dumps(_encode(message, blobs)).encode() + b"\n")
+        for blob in blobs:
+            self._file.write(blob)
+        self._file.flush()
+
+
+def read(file: BinaryIO, name: str) -> Iterator[Message]:
+    """Yield a recording's messages, one in memory at a time."""
+    first = file.readline(64)
+    if not first.startswith(_MAGIC):
+        raise InputFileError(
+            f"{name} is not a recording. Make one with `tpu-compat parity --record FILE SCRIPT`."
+        )
+    if first != _MAGIC + b"%d\n" % VERSION:
+        if first.endswith(b"\r\n"):
+            raise _broken(name, "its line ends were changed, as a text-mode transfer does")
+        version = first[len(_MAGIC) :].decode(errors="replace").strip()
+        raise InputFileError(
+            f"{name} has format version {version}, and this tpu_compat reads version {VERSION}. "
+            "Upgrade tpu_compat."
+        )
+    while True:
+        line = file.readline(MAX_MESSAGE_BYTES + 1)
+        if len(line) > MAX_MESSAGE_BYTES:
+            raise _broken(name, f"a message exceeds the limit of {MAX_MESSAGE_BYTES >> 20} MiB")
+        try:
+            if not line.endswith(b"\n"):
+                raise EOFError
+            message = _decode(json.loads(line), file)
+            kind = message["kind"]
+        except EOFError:
+            raise _broken(name, "it ends early") from None
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            raise _broken(name, str(error)) from None
+        yield message
+        if kind == "end":
+            return
+
+
+def _encode(value: Any, blobs: list[bytes]) -> Any:
+    if isinstance(value, dict):
+        return {key: _encode(item, blobs) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_encode(item, blobs) for item in value]
+    if not isinstance(value, (np.ndarray, np.generic, bytes)):
+        return value
+    array = np.asarray(value, object if isinstance(value, bytes) else None)
+    if array.dtype.kind == "O":
+        blobs.append(np.array([len(text) for text in array.flat], "<i8").tobytes())
+        blobs.append(b"".join(array.flat))
+        return {_ARRAY: ["bytes", array.shape]}
+    name = array.dtype.name
+    blobs.append(
+        array.astype("<f4" if name == "bfloat16" else array.dtype.newbyteorder("<")).tobytes()
+    )
+    return {_ARRAY: [name, array.shape]}
+
+
+def _decode(value: Any, file: BinaryIO) -> Any:
+    if isinstance(value, list):
+        return [_decode(item, file) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if _ARRAY not in value:
+        return {key: _decode(item, file) for key, item in value.items()}
+    name, shape = value[_ARRAY]
+    count = 1
+    for size in shape:
+        count *= size
+    if name == "bytes":
+        lengths = np.frombuffer(_take(file, 8 * count), "<i8")
+        return np.array([_take(file, int(n)) for n in lengths], object).reshape(shape)
+    dtype = np.dtype("float32" if name == "bfloat16" else name).newbyteorder("<")
+    if dtype.kind not in "biufc":
+        raise ValueError(f"it holds an array of type {name}")
+    array = np.frombuffer(_take(file, count * dtype.itemsize), dtype).reshape(shape)
+    return array.astype(name, copy=False)
+
+
+def _take(file: BinaryIO, size: int) -> bytes:
+    if not 0 <= size <= MAX_ARRAY_BYTES:
+        raise ValueError(f"an array exceeds the limit of {MAX_ARRAY_BYTES >> 30} GiB")
+    if size > 1 << 20:
+        status = os.fstat(file.fileno())
+        if stat.S_ISREG(status.st_mode) and size > status.st_size:
+            raise EOFError
+    data = file.read(size)
+    if len(data) < size:
+        raise EOFError
+    return data
+
+
+def _broken(name: str, why: str) -> InputFileError:
+    return InputFileError(f"The recording {name} is damaged: {why}. Copy or record it again.")

@@ -1,0 +1,79 @@
+"""What a comparison found, as plain data."""
+
+from __future__ import annotations
+
+import dataclasses
+
+STAGES = (
+    "inputs",
+    "variables",
+    "forward",
+    "loss",
+    "gradients",
+    "update",
+    "state",
+    "metrics",
+    "predictions",
+)
+NO_PATTERN = "no known pattern"
+
+
+@dataclasses.dataclass(frozen=True)
+class Difference:
+    """One place at which the two sides part."""
+
+    step: int  # 0 is the first step of the comparison
+    stage: str
+    name: str
+    detail: str  # the reference's value against the candidate's
+    cause: str = NO_PATTERN
+    global_step: int = 0
+
+
+@dataclasses.dataclass
+class Stage:
+    """The tally of one stage, over all steps."""
+
+    compared: int = 0
+    different: int = 0
+    largest: float = 0.0
+
+    @property
+    def result(self) -> str:
+        return "DIFFERENT" if self.different else "same" if self.compared else "not compared"
+
+
+@dataclasses.dataclass
+class Findings:
+    """`ok` says whether the trainings are the same; `first_difference` says where they part."""
+
+    reference: str = "legacy"
+    candidate: str = "modern"
+    steps: int = 0
+    first_step: int = 0
+    replicas: int = 1
+    # How the candidate's training step ran, as the log line of a training run says it.
+    path: str = ""
+    # The steps at which XLA's gradients were only near, and those of the plain step were judged.
+    gradients_without_xla: list[int] = dataclasses.field(default_factory=list)
+    first_difference: Difference | None = None
+    stages: dict[str, Stage] = dataclasses.field(
+        default_factory=lambda: {name: Stage() for name in STAGES}
+    )
+    # The reference's variable for each of the candidate's, and how the two were matched.
+    pairing: list[dict[str, str]] = dataclasses.field(default_factory=list)
+    not_compared: list[str] = dataclasses.field(default_factory=list)
+    # Loss by step: "reference", "candidate", and the candidate "free_running" on its own weights.
+    losses: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+    # The largest weight difference of the free-running candidate. It is reported, never judged.
+    drift: list[float] = dataclasses.field(default_factory=list)
+    rates: dict[str, list[list[float]]] = dataclasses.field(default_factory=dict)
+    # For each variable and step: the error as a multiple of the tolerance.
+    errors: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+
+    @property
+    def ok(self) -> bool:
+        return self.first_difference is None and any(s.compared for s in self.stages.values())
+
+    def __bool__(self) -> bool:
+        return self.ok

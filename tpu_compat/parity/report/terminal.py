@@ -1,0 +1,85 @@
+"""The report on one screen."""
+
+from __future__ import annotations
+
+import io
+
+from rich import box
+from rich.console import Console, Group
+from rich.table import Table
+from rich.text import Text
+
+from tpu_compat.parity.report.findings import Findings
+
+_LISTED = 4
+
+
+def headline(report: Findings) -> str:
+    verdict = "SAME" if report.ok else "DIFFERENT"
+    cores = f" on {report.replicas} replicas" if report.replicas > 1 else ""
+    steps = (
+        f"{report.steps} steps from global step {report.first_step}"
+        if report.steps
+        else "no training"
+    )
+    return f"{verdict}: {report.reference} against {report.candidate}, {steps}{cores}"
+
+
+def path_line(report: Findings) -> str:
+    if not report.path.startswith("XLA"):
+        return ""
+    line = f"Compared one step at a time, compiled by the rules of training, in which {report.path}"
+    if steps := len(report.gradients_without_xla):
+        line += (
+            f"; at {steps} of the steps its gradients were only near, and were judged without it"
+        )
+    return line
+
+
+def renderable(report: Findings) -> Group:
+    # Text, never markup: variable names are the user's.
+    parts: list[Text | Table] = [Text(headline(report), "bold green" if report.ok else "bold red")]
+    table = Table(
+        "stage", "tensors", "largest difference", "result", box=box.SIMPLE_HEAD, show_edge=False
+    )
+    for name, stage in report.stages.items():
+        largest = f"{stage.largest:.2g}" if stage.compared and name != "variables" else ""
+        table.add_row(
+            name,
+            str(stage.compared or ""),
+            largest,
+            Text(stage.result, "red" if stage.different else ""),
+        )
+    parts.append(table)
+    if first := report.first_difference:
+        at = f" (global step {first.global_step})" if first.global_step != first.step else ""
+        parts.append(
+            Text(f"First difference: step {first.step}{at}, {first.stage}, {first.name}", "bold")
+        )
+        parts += [Text(f"  {first.detail}"), Text(f"Likely cause: {first.cause}")]
+    if report.drift:
+        parts.append(
+            Text(f"Free-running drift after {len(report.drift)} steps: {report.drift[-1]:.2g}")
+        )
+    if path := path_line(report):
+        parts.append(Text(path))
+    renamed = [
+        f"{p['reference']} = {p['candidate']}"
+        for p in report.pairing
+        if p["reference"] != p["candidate"]
+    ]
+    parts += _listed("Paired", renamed) + _listed("Not compared", report.not_compared)
+    return Group(*parts)
+
+
+def as_text(report: Findings) -> str:
+    text = io.StringIO()
+    Console(file=text, width=100, color_system=None).print(renderable(report), soft_wrap=True)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def _listed(title: str, items: list[str]) -> list[Text]:
+    lines = [Text(f"{title}: {item}") for item in items[:_LISTED]]
+    if items[_LISTED:]:
+        lines[-1].append(f" (and {len(items) - _LISTED} more, in the JSON and HTML reports)")
+    return lines

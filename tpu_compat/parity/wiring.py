@@ -1,0 +1,57 @@
+"""Turns an estimator into the reference, or the candidate, of a comparison."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tpu_compat.capture.notes import EstimatorNotes
+from tpu_compat.errors import InputFileError
+from tpu_compat.options import Options
+from tpu_compat.parity.candidate.captured import GraphCandidate
+from tpu_compat.parity.candidate.protocol import Candidate
+from tpu_compat.parity.reference import recorder, recording
+from tpu_compat.parity.reference.messages import Sink
+from tpu_compat.types import Estimator, Hook, InputFn
+
+
+def record_on_legacy(
+    estimator: Estimator, input_fn: InputFn, plan: recorder.Plan, options: Options, sink: Sink
+) -> None:
+    own = EstimatorNotes.of(estimator).options
+    EstimatorNotes.update(estimator, options=Options("legacy", options.replicas, jit=False))
+    try:
+        recorder.record(estimator, input_fn, plan, sink)
+    finally:
+        EstimatorNotes.update(estimator, options=own)
+
+
+def graph_candidates(
+    estimator: Estimator,
+    input_fn: InputFn,
+    options: Options,
+    hooks: Sequence[Hook] = (),
+    hooked_mode: str = "",
+) -> Callable[[str], Candidate]:
+    return lambda mode: GraphCandidate(
+        estimator, input_fn, mode, options, hooks if mode == hooked_mode else ()
+    )
+
+
+def shares_streams(options: Options) -> bool:
+    """Whether modern's seeded ops draw what a Session's would."""
+    return (options.replicas or 1) == 1 and options.strategy is None and options.jit is not True
+
+
+def play(source: Any, sink: Sink) -> None:
+    """Hand `sink` the messages of a recording, given by its path or as an open pipe."""
+    is_path = not hasattr(source, "read")
+    if is_path and not os.path.isfile(source):
+        raise InputFileError(f"There is no recording at {source}. Make one with `parity --record`.")
+    with open(source, "rb") if is_path else contextlib.nullcontext(source) as file:
+        for message in recording.read(
+            file, os.fspath(source) if is_path else "from the old interpreter"
+        ):
+            sink(message)

@@ -1,0 +1,164 @@
+"""Decides from its source whether a module's plain `tensorflow` is TF1 or TF2."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import itertools
+import types
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from tpu_compat.tf1.dialect.scanner import ScannedFile, Use, scan
+
+# Spelled the same whatever the dialect.
+NEUTRAL = {"compat", "compiler", "core", "dtensor", "examples", "python", "security", "tools"}
+_MAX_NEIGHBOURS = 300
+MISSING: Any = object()
+
+
+@dataclasses.dataclass(frozen=True)
+class DialectVerdict:
+    """Which TensorFlow a module was written for, and what shows it."""
+
+    dialect: str | None  # "tf1", "tf2", or None when the evidence is absent or conflicting
+    reason: str
+    conflicting: bool = False
+
+
+@functools.cache
+def read(path: Path) -> ScannedFile:
+    try:
+        return scan(path.read_bytes())
+    except (OSError, SyntaxError, ValueError):
+        return ScannedFile()
+
+
+def judge(source: ScannedFile) -> DialectVerdict:
+    """Weigh a module's own names and keywords."""
+    signs: dict[str, str] = {}
+    for use in source.under("tensorflow"):
+        if not use.guarded and (sign := _sign(use)):
+            signs.setdefault(sign[0], f"{sign[1]} on line {use.line}")
+    if any(is_plain(use) for use in source.under("tensorflow")):
+        if source.dimension_line:
+            signs.setdefault("tf1", f"a dimension's .value on line {source.dimension_line}")
+        if source.iterator_line:
+            signs.setdefault("tf1", f"a Dataset iterator method on line {source.iterator_line}")
+    if later := signs.pop("later", None):
+        # A TF1 module may have been touched since, and tf.compat.v1 serves these names too.
+        signs = signs or {"tf2": later}
+    if len(signs) == 2:
+        return DialectVerdict(
+            None, f"it has both TF1's {signs['tf1']} and TF2's {signs['tf2']}", True
+        )
+    for dialect, reason in signs.items():
+        return DialectVerdict(dialect, reason)
+    return DialectVerdict(None, "it uses no name that only one dialect has")
+
+
+def judge_file(path: Path) -> DialectVerdict:
+    """Like judge(), but a module without evidence follows its package or its script's folder."""
+    own = judge(read(path))
+    if own.dialect or own.conflicting:
+        return own
+    root = package_root(path)
+    shared = _package_verdict(root) if root else _agreed(_linked_neighbours(path))
+    return shared if shared.dialect else own
+
+
+def package_root(path: Path) -> Path | None:
+    root = None
+    for folder in path.parents:
+        if not (folder / "__init__.py").exists():
+            break
+        root = folder
+    return root
+
+
+def lookup(root: Any, parts: Iterable[str]) -> Any:
+    """Follow `parts` through modules only: reading an attribute of FLAGS would parse sys.argv."""
+    for part in parts:
+        if not isinstance(root, types.ModuleType):
+            break
+        root = getattr(root, part, MISSING)
+    return root
+
+
+def parameters(function: Any) -> dict[str, inspect.Parameter] | None:
+    """The named parameters, or None if the function takes any keyword or has no signature."""
+    try:
+        by_name = dict(inspect.signature(function).parameters)
+    except (TypeError, ValueError):
+        return None
+    return None if any(p.kind is p.VAR_KEYWORD for p in by_name.values()) else by_name
+
+
+@functools.cache
+def _package_verdict(root: Path) -> DialectVerdict:
+    files = (file for file in sorted(root.rglob("*.py")) if b"tensorflow" in file.read_bytes())
+    return _agreed(itertools.islice(files, _MAX_NEIGHBOURS))
+
+
+def _linked_neighbours(path: Path) -> list[Path]:
+    """Files beside `path` that it imports or that import it. A folder may hold strangers too."""
+    imported = read(path).imports
+    linked = []
+    for other in sorted(path.parent.glob("*.py"))[:_MAX_NEIGHBOURS]:
+        if other != path and (other.stem in imported or path.stem in read(other).imports):
+            linked.append(other)
+    for name in sorted(imported):
+        linked += sorted((path.parent / name).glob("*.py"))[:_MAX_NEIGHBOURS]
+    return linked
+
+
+def _agreed(files: Iterable[Path]) -> DialectVerdict:
+    reasons: dict[str, str] = {}
+    for file in files:
+        verdict = judge(read(file))
+        if verdict.dialect:
+            reasons.setdefault(verdict.dialect, f"like {file.name}, which has {verdict.reason}")
+    return (
+        DialectVerdict(*reasons.popitem())
+        if len(reasons) == 1
+        else DialectVerdict(None, "no agreement")
+    )
+
+
+def is_plain(use: Use) -> bool:
+    parts = use.path.split(".")
+    return len(parts) == 1 or parts[1] not in NEUTRAL
+
+
+def _sign(use: Use) -> tuple[str, str] | None:
+    """The dialect that alone has this name or one of its keywords; "later" if 1.15 lacked it."""
+    parts = use.path.split(".")[1:]
+    if not parts or not is_plain(use):
+        return None
+    name = ".".join(["tf", *parts])
+    if parts[0] == "contrib":
+        return "tf1", name
+    old, new = lookup(tf.compat.v1, parts), lookup(tf, parts)
+    if (old is MISSING) != (new is MISSING):
+        return "tf2" if old is MISSING else "tf1", name
+    if any(".".join(parts[:n]) in _added_after_tf1() for n in range(1, len(parts) + 1)):
+        return "later", name
+    if use.call is None or old is new:
+        return None
+    old_names, new_names = parameters(old), parameters(new)
+    if old_names is not None and new_names is not None:
+        for keyword in use.call.keywords:
+            if (keyword.arg in old_names) != (keyword.arg in new_names):
+                return "tf1" if keyword.arg in old_names else "tf2", f"{name}({keyword.arg}=)"
+    return None
+
+
+@functools.cache
+def _added_after_tf1() -> frozenset[str]:
+    """tf.compat.v1 kept growing after 1.15, so it alone would make these look like TF1."""
+    lines = Path(__file__).with_name("added_after_tf1.txt").read_text().splitlines()
+    return frozenset(line for line in lines if not line.startswith("#"))

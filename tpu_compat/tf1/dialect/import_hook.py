@@ -1,0 +1,245 @@
+"""Gives each importing module the TensorFlow dialect that it was written in."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import dataclasses
+import sys
+import types
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from tpu_compat import log, patching
+from tpu_compat.tf1.dialect import detect
+from tpu_compat.tf1.dialect.proxies import Tf1Proxy, UndecidedProxy
+from tpu_compat.tf1.dialect.scanner import ScannedFile, scan
+from tpu_compat.tf1.names import lookup
+
+# These are written against the installed TensorFlow, and keep it.
+_EXEMPT = {
+    "keras",
+    "tensorboard",
+    "tensorflow",
+    "tensorflow_estimator",
+    "tf_keras",
+    "tf_slim",
+    "tpu_compat",
+}
+_SESSIONS = {"Session", "InteractiveSession", "MonitoredSession", "MonitoredTrainingSession"}
+_TF1 = Tf1Proxy()
+_plain_import = builtins.__import__
+_plain_getitem, _plain_iter = tf.TensorShape.__getitem__, tf.TensorShape.__iter__
+
+
+@dataclasses.dataclass
+class _ModuleDialect:
+    """What was decided for one module. It lies in that module's globals, under _DIALECT."""
+
+    tensorflow: types.ModuleType | None = None  # what `import tensorflow` gives there
+    dimensions: bool | None = None  # whether shape[0] is a Dimension there
+
+
+_DIALECT = "__tensorflow_dialect__"
+
+
+@dataclasses.dataclass
+class _Project:
+    """The code that `api=` speaks for, whatever its own evidence says."""
+
+    api: str = "auto"
+    root: Path | None = None
+    announced: set[tuple[str, str | None]] = dataclasses.field(default_factory=set)
+
+    def holds(self, path: Path | None) -> bool:
+        if path is None or self.root is None or not path.is_relative_to(self.root):
+            return path is None
+        return "site-packages" not in path.relative_to(self.root).parts
+
+
+_project = _Project()
+
+
+def adopt(entry: dict[str, Any], api: str) -> None:
+    """Start choosing dialects, for modules yet to be imported and for those already loaded.
+
+    Args:
+      entry: the globals of the script, or of the module that called install().
+      api: "auto", "tf1" or "tf2".
+    """
+    first = builtins.__import__ is not _import
+    if not first and api in ("auto", _project.api):
+        _rebind(entry)
+    else:
+        path = _path_of(entry)
+        _project.api = api
+        _project.root = path and (detect.package_root(path) or path.parent)
+        if first:
+            patching.permanent(builtins, "__import__", _import)
+            patching.permanent(tf.TensorShape, "__getitem__", _shape_item)
+            patching.permanent(tf.TensorShape, "__iter__", _shape_iter)
+        for scope in [*_loaded_modules(), entry]:
+            _rebind(scope, afresh=True)
+
+
+def choose_execution_mode(entry: dict[str, Any], owns_process: bool) -> None:
+    """Start a TF1 script in graph mode, as TF1 did.
+
+    A script that imports tpu_compat may go on to use Keras models, so it stays eager unless it
+    opens a Session. `owns_process` says that the script runs under the command line.
+    """
+    source = _source_of(entry)
+    uses = [use.path for use in source.under("tensorflow")]
+    if entry.get("__name__") != "__main__" or not uses:
+        return
+    opens_session = any(path.rpartition(".")[2] in _SESSIONS for path in uses)
+    if any(map(detect.is_plain, source.under("tensorflow"))):
+        unedited = owns_process and "tpu_compat" not in source.imports
+        wanted = _verdict(entry).dialect == "tf1" and (opens_session or unedited)
+    else:
+        wanted = opens_session and owns_process
+    if wanted:
+        tf.compat.v1.disable_eager_execution()
+
+
+def _loaded_modules() -> Iterator[dict[str, Any]]:
+    for name, module in list(sys.modules.items()):
+        if type(module) is types.ModuleType and name.partition(".")[0] not in _EXEMPT:
+            yield vars(module)
+
+
+def _rebind(scope: dict[str, Any], afresh: bool = False) -> None:
+    """Serve a module that imported TensorFlow before install()."""
+    earlier = tf
+    if afresh and (decided := scope.get(_DIALECT)):
+        earlier, decided.tensorflow = decided.tensorflow or tf, None
+    for name, value in list(scope.items()):
+        if value is tf or value is earlier:
+            scope[name] = _proxy_for(scope)
+        elif value is tf.compat.v1:
+            _note_dimensions(scope)
+
+
+def _import(
+    name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+) -> Any:
+    top, _, rest = name.partition(".")
+    if level or top != "tensorflow" or not globals or _package_of(globals) in _EXEMPT:
+        return _plain_import(name, globals, locals, fromlist, level)
+    if fromlist and (keras := _private_keras(name, fromlist, lambda: _proxy_for(globals))):
+        return keras
+    first = rest.partition(".")[0]
+    if first in detect.NEUTRAL or first == "contrib":
+        module = _plain_import(name, globals, locals, fromlist, level)
+        _note_dimensions(globals)
+        # `import tensorflow.contrib.slim` may be the statement that binds `tensorflow`.
+        return _proxy_for(globals) if not fromlist and first == "contrib" else module
+    proxy = _proxy_for(globals)
+    member = detect.lookup(proxy, rest.split(".")) if rest and proxy is not tf else proxy
+    if proxy is tf or not isinstance(member, types.ModuleType):
+        return _plain_import(name, globals, locals, fromlist, level)
+    for wanted in fromlist or ():
+        if wanted != "*" and not hasattr(member, wanted):
+            _plain_import(name, globals, locals, [wanted], level)
+    return member if fromlist else proxy
+
+
+def _private_keras(name: str, members: Any, proxy: Callable[[], Any]) -> types.ModuleType | None:
+    """tensorflow.python.keras was Keras itself. What is left of it is a stale, partial copy."""
+    if name == "tensorflow.python" and tuple(members) == ("keras",):
+        return types.SimpleNamespace(keras=proxy().keras)  # type: ignore[return-value]
+    if not f"{name}.".startswith("tensorflow.python.keras.") or "*" in members:
+        return None
+    module = types.ModuleType(name)
+    for member in members:
+        parts = [*name.split(".")[3:], member]
+        value = detect.lookup(proxy().keras, parts)
+        for home in ("tf_keras.src", "tensorflow.python.keras"):
+            if value is detect.MISSING:
+                with contextlib.suppress(AttributeError):
+                    value = lookup.load(".".join([home, *parts]))
+        if value is not detect.MISSING:
+            setattr(module, member, value)
+    return module
+
+
+def _proxy_for(scope: dict[str, Any]) -> types.ModuleType:
+    if _package_of(scope) in _EXEMPT:
+        return tf
+    decided = scope.setdefault(_DIALECT, _ModuleDialect())
+    if decided.tensorflow is None:
+        verdict = _verdict(scope)
+        path = _path_of(scope)
+        owner = path.name if path else scope.get("__name__", "this code")
+        _announce(scope, owner, verdict)
+        if verdict.dialect is None:
+            decided.tensorflow = UndecidedProxy(_TF1, tf, owner, verdict.reason)
+        else:
+            decided.tensorflow = _TF1 if verdict.dialect == "tf1" else tf
+        decided.dimensions = verdict.dialect == "tf1" or bool(_source_of(scope).dimension_line)
+    return decided.tensorflow
+
+
+def _verdict(scope: dict[str, Any]) -> detect.DialectVerdict:
+    path = _path_of(scope)
+    verdict = detect.judge_file(path) if path else detect.judge(_source_of(scope))
+    if _project.api != "auto" and (_project.holds(path) or verdict.dialect is None):
+        return detect.DialectVerdict(_project.api, "as --api says")
+    return verdict
+
+
+def _announce(scope: dict[str, Any], owner: str, verdict: detect.DialectVerdict) -> None:
+    """One line for each package and dialect, so that a large project does not flood the log."""
+    key = (_package_of(scope), verdict.dialect)
+    name = owner if scope.get("__name__") == "__main__" else scope.get("__name__")
+    if verdict.dialect:
+        message = f"{name} runs as {verdict.dialect.upper()} ({verdict.reason})"
+    else:
+        message = f"{name} may be TF1 or TF2 ({verdict.reason}); calls that differ will be refused"
+    (log.logger.debug if key in _project.announced else log.logger.info)(message)
+    _project.announced.add(key)
+
+
+def _note_dimensions(scope: dict[str, Any]) -> None:
+    """A tf.compat.v1 module may date from either era: it gets Dimensions if it reads `.value`."""
+    decided = scope.setdefault(_DIALECT, _ModuleDialect())
+    if decided.dimensions is None:
+        decided.dimensions = bool(_source_of(scope).dimension_line)
+
+
+def _package_of(scope: dict[str, Any]) -> str:
+    return str(scope.get("__package__") or scope.get("__name__", "")).partition(".")[0]
+
+
+def _path_of(scope: dict[str, Any]) -> Path | None:
+    file = scope.get("__file__")
+    return Path(file).resolve() if isinstance(file, str) and Path(file).is_file() else None
+
+
+def _source_of(scope: dict[str, Any]) -> ScannedFile:
+    if path := _path_of(scope):
+        return detect.read(path)
+    if scope.get("__name__") == "__main__" and sys.argv[:1] == ["-c"]:
+        return scan(sys.orig_argv[len(sys.orig_argv) - len(sys.argv)])
+    return ScannedFile()
+
+
+def _wants_dimensions(caller: types.FrameType) -> bool:
+    decided = caller.f_globals.get(_DIALECT)
+    return decided is not None and decided.dimensions
+
+
+def _shape_item(shape: tf.TensorShape, key: Any) -> Any:
+    item = _plain_getitem(shape, key)
+    if isinstance(key, slice) or not _wants_dimensions(sys._getframe(1)):
+        return item
+    return tf.compat.v1.Dimension(item)
+
+
+def _shape_iter(shape: tf.TensorShape) -> Iterator[Any]:
+    items = _plain_iter(shape)
+    wanted = _wants_dimensions(sys._getframe(1))
+    return map(tf.compat.v1.Dimension, items) if wanted else items

@@ -1,0 +1,153 @@
+"""Finds the TensorFlow names that a Python file uses, without running it."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+from collections.abc import Iterator
+
+
+@dataclasses.dataclass(frozen=True)
+class Use:
+    """One mention of an imported name, spelled in full: `tensorflow.nn.dropout`."""
+
+    path: str
+    line: int
+    call: ast.Call | None = None
+    guarded: bool = False  # under a try or a version test, so it may never be reached
+
+
+@dataclasses.dataclass
+class ScannedFile:
+    """What one file imports and uses."""
+
+    uses: list[Use] = dataclasses.field(default_factory=list)
+    imports: set[str] = dataclasses.field(default_factory=set)  # top-level module names
+    # Lines with idioms that no dotted name reveals.
+    dimension_line: int | None = None
+    iterator_line: int | None = None
+
+    def under(self, prefix: str) -> Iterator[Use]:
+        return (use for use in self.uses if f"{use.path}.".startswith(f"{prefix}."))
+
+
+def scan(text: str | bytes) -> ScannedFile:
+    """Raises SyntaxError or ValueError for a file that Python cannot parse."""
+    tree = ast.parse(text)
+    scanner = _Scanner(tree)
+    scanner.visit(tree)
+    return scanner.source
+
+
+class _Scanner(ast.NodeVisitor):
+    """Fills a ScannedFile, following aliases such as `slim = tf.contrib.slim`."""
+
+    def __init__(self, tree: ast.AST) -> None:
+        self.source = ScannedFile()
+        self._guarded = False
+        self._aliases: dict[str, str] = {}
+        self._dimensions: set[str] = set()
+        nodes = list(ast.walk(tree))
+        for node in nodes:
+            self._note_import(node)
+        for node in nodes:
+            self._note_assignment(node)
+
+    def _note_import(self, node: ast.AST) -> None:
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                top = alias.name.partition(".")[0]
+                self._aliases[alias.asname or top] = alias.name if alias.asname else top
+                self.source.imports.add(top)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            self.source.imports.add(node.module.partition(".")[0])
+            for alias in node.names:
+                self._aliases[alias.asname or alias.name] = f"{node.module}.{alias.name}"
+
+    def _note_assignment(self, node: ast.AST) -> None:
+        """Follow `slim = tf.contrib.slim`, and remember names that hold a dimension."""
+        if isinstance(node, ast.Assign):
+            target, value = node.targets[0], node.value
+            pairs = [(target, value)]
+            if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
+                pairs = list(zip(target.elts, value.elts))
+            for target, value in pairs:
+                path = self._path(value)
+                if isinstance(target, ast.Name) and path and path.startswith("tensorflow"):
+                    self._aliases[target.id] = path
+                elif self._is_shape(value) or self._is_dimension(value):
+                    self._dimensions.update(_names(target))
+        elif isinstance(node, ast.For | ast.comprehension) and self._is_shape(node.iter):
+            self._dimensions.update(_names(node.target))
+
+    def _is_shape(self, node: ast.AST) -> bool:
+        if isinstance(node, ast.Subscript):
+            return isinstance(node.slice, ast.Slice) and self._is_shape(node.value)
+        if isinstance(node, ast.Call):
+            called = getattr(node.func, "attr", "")
+            return called == "get_shape" or called.startswith("with_rank")
+        if isinstance(node, ast.Name):
+            return node.id in self._dimensions or node.id.endswith("shape")
+        return isinstance(node, ast.Attribute) and node.attr == "shape"
+
+    def _is_dimension(self, node: ast.AST) -> bool:
+        if isinstance(node, ast.Name):
+            return node.id in self._dimensions
+        return isinstance(node, ast.Subscript) and self._is_shape(node.value)
+
+    def _path(self, node: ast.AST) -> str | None:
+        if isinstance(node, ast.Name):
+            return self._aliases.get(node.id)
+        if isinstance(node, ast.Attribute) and (owner := self._path(node.value)):
+            return f"{owner}.{node.attr}"
+        return None
+
+    def _add(self, path: str, line: int, call: ast.Call | None = None) -> None:
+        self.source.uses.append(Use(path, line, call, self._guarded))
+
+    def visit_Import(self, node: ast.Import) -> None:
+        for alias in node.names:
+            self._add(alias.name, node.lineno)
+
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> None:
+        if node.module and not node.level:
+            for alias in node.names:
+                self._add(f"{node.module}.{alias.name}".removesuffix(".*"), alias.lineno)
+
+    def visit_Attribute(self, node: ast.Attribute) -> None:
+        if path := self._path(node):
+            self._add(path, node.lineno, None)
+            return
+        if not self._guarded and node.attr == "value" and self._is_dimension(node.value):
+            self.source.dimension_line = self.source.dimension_line or node.lineno
+        self.generic_visit(node)
+
+    def visit_Call(self, node: ast.Call) -> None:
+        if path := self._path(node.func):
+            self._add(path, node.lineno, node)
+        else:
+            method = getattr(node.func, "attr", "")
+            if method in ("make_one_shot_iterator", "make_initializable_iterator"):
+                self.source.iterator_line = self.source.iterator_line or node.lineno
+            self.visit(node.func)
+        for argument in [*node.args, *node.keywords]:
+            self.visit(argument)
+
+    def visit_Try(self, node: ast.Try) -> None:
+        caught = " ".join(ast.unparse(h.type) if h.type else "Import" for h in node.handlers)
+        self._visit_guarded(node, any(word in caught for word in ("Import", "Module", "Attribute")))
+
+    def visit_If(self, node: ast.If | ast.IfExp) -> None:
+        test = ast.unparse(node.test).lower()
+        self._visit_guarded(node, any(word in test for word in ("version", "hasattr(tf", "tf2")))
+
+    visit_IfExp = visit_If
+
+    def _visit_guarded(self, node: ast.AST, guards: bool) -> None:
+        outer, self._guarded = self._guarded, self._guarded or guards
+        self.generic_visit(node)
+        self._guarded = outer
+
+
+def _names(target: ast.AST) -> list[str]:
+    return [node.id for node in ast.walk(target) if isinstance(node, ast.Name)]

@@ -1,0 +1,1 @@
+"""The names that TensorFlow and Python have lost since TF1, and how they come back."""
