@@ -5,6 +5,8 @@ import json
 import pytest
 from support import WORKLOADS, command, python
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def task(tmp_path_factory):

@@ -64,6 +64,7 @@ def tasks(script, folder, steps, roles=("chief", "worker")):
         yield started
 
 
+@pytest.mark.slow
 def test_a_killed_worker_a_restart_and_an_evaluator(tmp_path):
     script, folder = write(tmp_path / "train.py", SCRIPT), tmp_path / "run"
     with tasks(script, folder, 10**9) as (chief, worker):

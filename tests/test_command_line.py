@@ -81,6 +81,7 @@ def test_an_error_in_model_fn_shows_the_users_line(tmp_path):
     assert 'broken.py", line' in done.stderr and "hiden" in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_copy_runs_beside_a_projects_own_legacy_module(tmp_path, source):
     checkout, target, project = tmp_path / "checkout", tmp_path / "site", tmp_path / "project"

@@ -85,6 +85,7 @@ def test_each_path_trains_as_legacy_does_through_ragged_batches(body, path, caps
     assert re.search(f"jit=auto: {path}", said(capsys))
 
 
+@pytest.mark.slow
 def test_a_recurrence_on_fixed_batches_is_compiled_and_parity_follows():
     model_fn, input_fn = classifier(recurrent), images(fixed=True)
     with compiled_types() as types:

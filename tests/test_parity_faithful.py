@@ -39,6 +39,7 @@ def test_faithful_port(name, seed):
         assert report.stages[stage].compared, report.summary()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("workload", WORKLOAD_NAMES)
 def test_workload_on_both_backends(workload, seed, tmp_path):

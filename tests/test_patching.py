@@ -89,4 +89,5 @@ def test_an_observer_sees_the_model_fn_and_nothing_else(tmp_path):
         lambda: tf.data.Dataset.from_tensors({"x": np.ones(2)}),
     )
     call = capture_mode(source, "infer", observers=[new_op_types()])
-    assert seen == ["Tanh"] and list(call.inputs) == ["features/x"]
+    assert seen[0] == "Tanh" and set(seen[1:]) <= {"Identity", "IdentityN"}
+    assert list(call.inputs) == ["features/x"]

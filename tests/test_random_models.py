@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 import tensorflow.compat.v1 as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -35,6 +36,7 @@ SCHEDULES = [
 CLIPPING = [lambda found: found, lambda found: tf.clip_by_global_norm(found, 0.5)[0]]
 
 
+@pytest.mark.slow
 @settings(
     max_examples=60 if THOROUGH else 8,
     derandomize=True,

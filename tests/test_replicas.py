@@ -46,6 +46,7 @@ def summed(loss):
     return optimizer.minimize(loss, tf.train.get_global_step())
 
 
+@pytest.mark.slow
 def test_sharded_estimator_matches_numpy(backend):
     assert (
         "matches NumPy"
@@ -230,6 +231,7 @@ def test_a_native_task_weighs_an_uneven_last_batch(tmp_path):
     np.testing.assert_allclose(list(found[1].predict()), list(found[0].predict()), 1e-4, 1e-5)
 
 
+@pytest.mark.slow
 def test_parity_on_replicas_and_a_port_that_clips_after_the_sum():
     clipping = original(dropout=0.2, clip=lambda found: tf.clip_by_global_norm(found, 0.1)[0])
     report = tpu_compat.assert_parity(clipping, steps=3, replicas=4)

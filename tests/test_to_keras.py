@@ -180,6 +180,7 @@ def test_as_a_layer_of_a_larger_model(version, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_swish_fine_tunes_in_a_new_process_and_exports_need_only_tensorflow(tmp_path):
     np.savez(tmp_path / "data", x=POINTS, y=LABELS)
     expected = []

@@ -84,6 +84,7 @@ def traced(name, mode, folder, cores=8):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["train", "eval", "infer"])
 @pytest.mark.parametrize("name", MODELS)
 def test_steps_trace(name, mode, tmp_path):

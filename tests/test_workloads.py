@@ -49,9 +49,13 @@ def differing(start, found, expected):
             found[name],
             expected[name],
             RTOL,
-            min(ATOL, max(1e-2 * move, 1e-5 * largest[kind(name)])),
+            min(ATOL, max(1e-2 * move, round_off(name) * largest[kind(name)])),
         )
     ]
+
+
+def round_off(name):
+    return 1e-5**2 if kind(name) == "adam_v" else 1e-5  # That slot holds squares.
 
 
 def kind(name):
@@ -74,6 +78,7 @@ def test_matches_tf_1_15(workload, backend, tmp_path):
     assert_same(result, recorded_result(workload), RTOL, ATOL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workload", ["bert", "projection", "resnet"])
 def test_backend_can_change_in_mid_run(workload, tmp_path):
     result, found = train(workload, tmp_path / "a", [("modern", 2), ("legacy", 4), ("modern", 8)])

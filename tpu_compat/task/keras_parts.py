@@ -94,7 +94,7 @@ def build_model(task: Task, feature_specs: Nest, seed: int | None = None) -> Ker
 
 def build_metrics(task: Task) -> dict[str, Any]:
     """{name: a fresh Keras metric, or a function of (labels, outputs)}."""
-    given = task.metrics or {}
+    given: Any = task.metrics or {}
     if callable(given) and not hasattr(given, "update_state"):
         parameters = inspect.signature(given).parameters.values()
         if not any(each.default is each.empty for each in parameters):
