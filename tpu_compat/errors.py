@@ -29,6 +29,10 @@ class InstallError(TpuCompatError, RuntimeError):
     """install() cannot do its work in this process."""
 
 
+class SetupError(TpuCompatError, RuntimeError):
+    """`tpu-compat setup` cannot make something, or has not made it yet."""
+
+
 class DeviceError(TpuCompatError, RuntimeError):
     """The requested TPU, replicas or cluster cannot be had."""
 

@@ -18,10 +18,11 @@ def main(words: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(words)
     if arguments.command == "check" and not arguments.tpu:
         _take_check_paths(arguments)
-    if arguments.script[:1] == ["--"]:
-        del arguments.script[0]
-    if not (arguments.module or arguments.script):
-        parser.error(f"{arguments.command} needs a script, or -m and a module")
+    if arguments.command != "setup":
+        if arguments.script[:1] == ["--"]:
+            del arguments.script[0]
+        if not (arguments.module or arguments.script):
+            parser.error(f"{arguments.command} needs a script, or -m and a module")
     try:
         return importlib.import_module(f"tpu_compat.cli.{arguments.command}").main(arguments)
     except TpuCompatError as error:
@@ -62,7 +63,11 @@ def _parser() -> argparse.ArgumentParser:
     parity.add_argument("--html", metavar="FILE", help="write the report as one page with charts")
     parity.add_argument("--checkpoint", metavar="PATH", help="default: the model_dir's newest")
     parity.add_argument("--start-step", type=_whole, metavar="K", help="set the global step first")
-    parity.add_argument("--legacy-python", metavar="PATH", help="run the reference there")
+    elsewhere = parity.add_mutually_exclusive_group()
+    elsewhere.add_argument(
+        "--tf1", action="store_true", help="run the reference on real TF 1.15; see `setup --tf1`"
+    )
+    elsewhere.add_argument("--legacy-python", metavar="PATH", help="run the reference there")
     recordings = parity.add_mutually_exclusive_group()
     recordings.add_argument("--record", metavar="FILE", help="only record the reference")
     recordings.add_argument("--against", metavar="FILE", help="take the reference from a recording")
@@ -84,6 +89,18 @@ def _parser() -> argparse.ArgumentParser:
         "--tpu", metavar="TOPOLOGY", help="compile a script's step for, say, v5e:2x4"
     )
     check.add_argument("--json", nargs="?", const="-", metavar="FILE", help="default: to stdout")
+
+    summary = "Make, once, what other commands need."
+    setup = commands.add_parser(
+        "setup",
+        help=summary,
+        description=summary,
+        epilog="It goes into $TPU_COMPAT_CACHE, or else tpu_compat in the user's cache folder.",
+        allow_abbrev=False,
+    )
+    setup.add_argument(
+        "--tf1", action="store_true", help="a real TF 1.15.5 environment, for `parity --tf1`"
+    )
 
     for sub in (run, parity):
         sub.add_argument(

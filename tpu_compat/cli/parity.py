@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, BinaryIO
 import tpu_compat
 from tpu_compat.cli import script
 from tpu_compat.errors import ComparisonError, InputFileError
+from tpu_compat.parity import real_tf1
 from tpu_compat.scripts import Request
 
 if TYPE_CHECKING:
@@ -50,10 +51,12 @@ def main(arguments: argparse.Namespace) -> int:
 def _check(arguments: argparse.Namespace) -> None:
     """Refuse at once what would otherwise be ignored, or fail after a long run."""
     clashes = {
-        "against": ("steps", "checkpoint", "start_step", "legacy_python"),
+        "against": ("steps", "checkpoint", "start_step", "legacy_python", "tf1"),
         "record": ("json", "html", "jit"),
         "legacy_python": ("replicas",),
+        "tf1": ("replicas",),
     }
+    arguments.tf1 = arguments.tf1 or None
     for option, others in clashes.items():
         for other in others:
             if getattr(arguments, option) and getattr(arguments, other) is not None:
@@ -67,6 +70,8 @@ def _check(arguments: argparse.Namespace) -> None:
         raise InputFileError(
             f"There is no recording at {arguments.against}. Make one with --record."
         )
+    if arguments.tf1:
+        arguments.legacy_python = str(real_tf1.python())
     if arguments.legacy_python and not shutil.which(arguments.legacy_python):
         raise InputFileError(
             f"--legacy-python: {arguments.legacy_python} is not a program that can run."
@@ -172,8 +177,9 @@ def _recording_elsewhere(
             child.kill()
             child.wait()
     if failed:
+        advice = f" {real_tf1.how_to_add_packages()}" if arguments.tf1 else ""
         raise ComparisonError(
-            f"The reference failed under {arguments.legacy_python}; its error is above."
+            f"The reference failed under {arguments.legacy_python}; its error is above.{advice}"
         )
 
 
