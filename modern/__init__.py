@@ -10,7 +10,7 @@ from tpu_compat.modern.captured.run import GraphRun
 from tpu_compat.modern.captured.runtime import GraphRuntime
 from tpu_compat.modern.captured.session import GraphSession
 from tpu_compat.modern.config import StepsPerCall, TrainConfig
-from tpu_compat.modern.controller import LoopCall
+from tpu_compat.modern.controller import Callback, LoopCall
 from tpu_compat.modern.distribute import cluster, strategies, tpu
 from tpu_compat.modern.engine import evaluate, predict, predict_from, train
 from tpu_compat.modern.loop import Loop
@@ -18,6 +18,7 @@ from tpu_compat.modern.native.run import TaskRun
 from tpu_compat.modern.xla.compiled_step import CompiledStep, XlaMode
 
 __all__ = [
+    "Callback",
     "CompiledStep",
     "GraphRun",
     "GraphRuntime",

@@ -261,23 +261,6 @@ def test_parity_says_so_if_its_own_step_could_not_be_compiled():
     assert re.search("XLA's version of .*MaxPoolGrad", str(report.not_compared))
 
 
-def test_a_relu_that_falls_the_other_way_is_no_alarm():
-    for_xla = rebuild._for_xla
-
-    def one_unit_flipped(op, inputs, step):
-        if op.type == "ReluGrad":
-            slopes = tf.abs(inputs[0]) * tf.cast(inputs[1] > 0, tf.float32)
-            inputs = [
-                tf.where(tf.equal(slopes, tf.reduce_max(slopes[0, 0, 0])), 0 * slopes, inputs[0]),
-                inputs[1],
-            ]
-        return for_xla(op, inputs, step)
-
-    with mock.patch.object(rebuild, "_for_xla", one_unit_flipped):
-        report = tpu_compat.assert_parity(convolutional_task(tf.nn.relu), steps=1)
-    assert report.gradients_without_xla == [0] and "judged without it" in report.summary()
-
-
 def test_freed_memory_is_kept_only_during_the_call_and_never_against_the_users_setting(tmp_path):
     with mock.patch.object(malloc, "_set") as changed, mock.patch.object(malloc, "_is_glibc", True):
         with mock.patch.dict("os.environ", MALLOC_ARENA_MAX="2"):

@@ -61,7 +61,10 @@ class GraphStep:
         for call in self.calls:
             self._differentiate(call, replay)
         from_tape = {name: replay.values[name] for name in imposed}
-        replay.values.update(imposed)
+        for name, value in imposed.items():
+            # The update must still wait: a control edge from a cond misses the reads inside it.
+            with tf.control_dependencies([from_tape[name]]):
+                replay.values[name] = tf.identity(value)
         # What a hook fetches shows the state before the update, unless it depends on the update.
         replay(e for e in extras if self._writes.isdisjoint(walk.ancestors([e], replay.values)))
         replay(self.roots)

@@ -54,15 +54,21 @@ class Lineage:
         from_inputs = {tensor.name: frozenset([path]) for path, tensor in inputs.items()}
         from_variables = dict.fromkeys(from_inputs, nothing)
         order = walk.ancestors(roots, from_inputs)
-        for op in order:
-            variables = _union(from_variables[tensor.name] for tensor in op.inputs)
-            sources = _union(from_inputs[tensor.name] for tensor in op.inputs)
-            name = walk.variable_name(op)
-            if name:
-                variables = frozenset([name])
-            for output in op.outputs:
-                from_variables.setdefault(output.name, variables)
-                from_inputs.setdefault(output.name, sources)
+        given = set(from_inputs)
+        # A TF1 while loop is a cycle, so go round until nothing is added.
+        cyclic, growing = any(op.type.endswith("NextIteration") for op in order), True
+        while growing:
+            growing = False
+            for op in order:
+                variables = _union(from_variables.get(t.name, nothing) for t in op.inputs)
+                sources = _union(from_inputs.get(t.name, nothing) for t in op.inputs)
+                name = walk.variable_name(op)
+                if name:
+                    variables = frozenset([name])
+                for key in (output.name for output in op.outputs if output.name not in given):
+                    known = from_variables.get(key), from_inputs.get(key)
+                    growing |= cyclic and known != (variables, sources)
+                    from_variables[key], from_inputs[key] = variables, sources
         listed = order[0].graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES) if order else []
         return cls(order, from_variables, from_inputs, frozenset(v.op.name for v in listed))
 

@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Generator, Iterator, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from tpu_compat import internals, patching, scopes
+from tpu_compat import internals, modern, patching, scopes
 from tpu_compat.capture.for_modern import capture
-from tpu_compat.capture.model_fn import ModelFnCall
 from tpu_compat.capture.notes import GraphNotes
-from tpu_compat.frontend import placement
+from tpu_compat.frontend import placement, predict_cache
 from tpu_compat.graph import walk
 from tpu_compat.graph.lineage import input_leaves
-from tpu_compat.modern import GraphRun, HookCallback, LoopCall, XlaMode
+from tpu_compat.modern import Callback, GraphRun, HookCallback, LoopCall
 from tpu_compat.options import Options
+from tpu_compat.parity.candidate.production import Production, attach
 from tpu_compat.parity.candidate.protocol import Given, as_rows, dense
-from tpu_compat.parity.candidate.xla_probe import XlaProbe
-from tpu_compat.parity.reference import determinism, probes
+from tpu_compat.parity.candidate.xla_probe import Trace, XlaProbe
+from tpu_compat.parity.reference import determinism, model_end, probes
 from tpu_compat.parity.reference.messages import Arrays, Facts, ReplicaStep
-from tpu_compat.types import Element, Estimator, Hook, InputFn, Nest, Tensor
+from tpu_compat.types import Element, Estimator, Hook, InputFn, Nest, Tensor, Variable
 
 
 class GraphCandidate:
@@ -37,21 +39,18 @@ class GraphCandidate:
         options: Options,
         hooks: Sequence[Hook] = (),
     ) -> None:
-        strategy = placement.strategy_for(estimator, mode, options)
-        seed = determinism.seed_of(estimator)
-        with patching.scoped(estimator, "_config", estimator._config.replace(tf_random_seed=seed)):
-            prediction = (
-                probes.capture_predict(estimator, input_fn, for_session=False)
-                if mode == "train"
-                else None
-            )
-            with determinism.unshuffled() as shuffles:
-                captured = capture(estimator, input_fn, mode, warm_start=False)
-        self._run = GraphRun(captured, strategy, options.jit or False, most_steps=1)
+        self._estimator, self._input_fn, self._mode = estimator, input_fn, mode
+        self._options = options
+        self._given_hooks = determinism.hooks_with_effects(hooks)
+        self._run, shuffles = self._fresh_run(most_steps=1)
+        captured, guide = self._run.captured, None
+        if mode == "train":
+            with self._seeded():
+                guide = model_end.capture_guide(estimator, input_fn, for_session=False)
         self._state, self.xla = self._run.state, XlaProbe(self._run)
         self._inputs = input_leaves(captured.features, captured.labels)
         with scopes.building(captured.graph):
-            self._probes = self._find_probes(mode, prediction)
+            self._probes = self._find_probes(mode, guide)
         self._wanted = {
             key: value for key, value in self._probes.fetches.items() if key != "layers"
         }
@@ -59,15 +58,13 @@ class GraphCandidate:
         self.facts: Facts = {
             **self._probes.facts,
             "variables": probes.describe_variables(captured.graph),
-            "shuffles": len(shuffles),
+            "shuffles": shuffles,
         }
+        self.has_kernel_streams = bool(self.facts["hidden_draws"])
         self._hooks = self._start([*hooks, *captured.chief_hooks, *captured.hooks])
 
     def read(self, name: str) -> np.ndarray:
-        with scopes.eager():
-            return np.asarray(
-                internals.eager.numpy_view(self._state.runtime.read(self._variables[name].op))
-            )
+        return _read(self._run, self._variables[name])
 
     def load(self, values: Mapping[str, np.ndarray]) -> None:
         for name, value in values.items():
@@ -92,14 +89,45 @@ class GraphCandidate:
 
     def step(self, given: Sequence[Given]) -> list[ReplicaStep]:
         call = self._call
-        results = self._step(self._wanted, given, call, self.xla.mode)
+        results = self._step(self._wanted, given, call, self.xla.tracers.get(self.xla.mode))
         self._run.replicated.broadcast_replica_0()
         for hook in self._hooks:
             hook.after(call)
         return results
 
-    def step_without_xla(self, given: Sequence[Given]) -> list[ReplicaStep]:
-        return self._step(self._wanted, given, LoopCall(0, 1, feeds=self._call.feeds))
+    def step_again(self, given: Sequence[Given], trace: Trace | None = None) -> list[ReplicaStep]:
+        return self._step(self._wanted, given, LoopCall(0, 1, feeds=self._call.feeds), trace)
+
+    def predictions(self, replicas: Sequence[ReplicaStep]) -> Arrays:
+        if not self._run.for_tpu:
+            return replicas[0]["tail"]
+        replicas = replicas[:1] if self._run.captured.host.first_replica_only else replicas
+        return {
+            name: np.concatenate([each["tail"][name][: each["real_rows"]] for each in replicas])
+            for name in replicas[0]["tail"]
+        }
+
+    def production(self, most_steps: int) -> Production:
+        run, _ = self._fresh_run(most_steps)
+        captured = run.captured
+        variables = probes.variables_of(captured.graph)
+        # What a hook asks for decides how the steps are run, so only those with effects stay.
+        captured.hooks = determinism.hooks_with_effects([*captured.chief_hooks, *captured.hooks])
+        captured.chief_hooks = []
+        hooks = [*map(copy.copy, self._given_hooks), *captured.hooks]
+        given = [_NeverStopping(hook, run.state) for hook in hooks]
+        run.hooks = dataclasses.replace(run.hooks, chief=(), given=given, from_spec=())
+
+        def load(values: Mapping[str, np.ndarray]) -> None:
+            for name, value in values.items():
+                run.state.runtime.write(variables[name].op, value)
+
+        return Production(
+            run,
+            load,
+            lambda: {name: _read(run, variable) for name, variable in variables.items()},
+            lambda watch: _predictions(run, watch),
+        )
 
     def fingerprints(self, given: Given) -> list[np.ndarray]:
         order = walk.ancestors([self._run.captured.loss], {t.name for t in self._inputs.values()})
@@ -129,15 +157,28 @@ class GraphCandidate:
     def close(self) -> None:
         self._run.close()
 
-    def _find_probes(self, mode: str, prediction: ModelFnCall | None) -> probes.Probes:
+    def _seeded(self) -> contextlib.AbstractContextManager[None]:
+        estimator = self._estimator
+        config = estimator._config.replace(tf_random_seed=determinism.seed_of(estimator))
+        return patching.scoped(estimator, "_config", config)
+
+    def _fresh_run(self, most_steps: int) -> tuple[GraphRun, int]:
+        """The run, and how many shuffles its input asked for."""
+        strategy = placement.strategy_for(self._estimator, self._mode, self._options)
+        with self._seeded(), determinism.without_host_call(), determinism.unshuffled() as shuffles:
+            captured = capture(self._estimator, self._input_fn, self._mode, warm_start=False)
+        jit = self._options.jit or False
+        return GraphRun(captured, strategy, jit, most_steps=most_steps), len(shuffles)
+
+    def _find_probes(self, mode: str, guide: model_end.Guide | None) -> probes.Probes:
         captured, roots = self._run.captured, self._run.step.roots
         if mode == "train":
-            return probes.find(
-                self._inputs, roots, captured.loss, captured.gradient_calls, prediction
-            )
+            return probes.find(self._inputs, roots, captured.loss, captured.gradient_calls, guide)
         chosen = probes.find(self._inputs, roots)
         if mode == "infer":
-            chosen.fetches["tail"] = probes.named_predictions(captured.predictions)
+            chosen.fetches["tail"] = model_end.named_predictions(captured.predictions)
+            if captured.for_tpu:
+                chosen.fetches["real_rows"] = captured.inputs.real_rows
         return chosen
 
     def _start(self, hooks: Sequence[Hook]) -> list[HookCallback]:
@@ -155,7 +196,7 @@ class GraphCandidate:
         return callbacks
 
     def _step(
-        self, wanted: Nest, given: Sequence[Given], call: LoopCall, mode: XlaMode = XlaMode.PLAIN
+        self, wanted: Nest, given: Sequence[Given], call: LoopCall, trace: Trace | None = None
     ) -> list[Nest]:
         feeds = [{**call.feeds, **self._feeds(each)} for each in given]
         flat = tf.nest.flatten(wanted)
@@ -163,7 +204,7 @@ class GraphCandidate:
 
         def compute(extras: Sequence[Element], unused: object) -> Sequence[Tensor]:
             replicas = self._run.single_steps.take(
-                [*flat, *extras], feeds, self._batch, trace=self.xla.tracers.get(mode)
+                [*flat, *extras], feeds, self._batch, trace=trace
             )
             for replica in replicas:
                 arrays = [
@@ -189,3 +230,35 @@ class GraphCandidate:
             for tensor, value in pairs
             if tensor.shape.is_compatible_with(np.shape(value))
         }
+
+
+class _NeverStopping(HookCallback):
+    """The reference has decided how many steps are compared."""
+
+    def after(self, call: LoopCall) -> None:
+        requested = call.stop_requested
+        super().after(call)
+        call.stop_requested = requested
+
+
+def _read(run: GraphRun, variable: Variable) -> np.ndarray:
+    with scopes.eager():
+        return np.asarray(internals.eager.numpy_view(run.state.runtime.read(variable.op)))
+
+
+def _predictions(run: GraphRun, watch: Callback) -> Generator[Arrays, None, None]:
+    """By the way that an estimator's predict() takes for this graph."""
+    with contextlib.ExitStack() as stack:
+        batches: Iterator[Nest]
+        if run.hooks.given or not predict_cache.can_keep(run.captured):
+            attach(run, watch)
+            batches = modern.predict(run)
+        else:
+            stack.callback(run.close)
+            run.open()
+            watch.start(0)
+            batches = modern.predict_from(
+                run, internals.datasets.flat_batches(run.input.dataset(0))
+            )
+        for batch in batches:
+            yield model_end.by_prediction_name(batch)

@@ -5,19 +5,20 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from tpu_compat import internals
+from tpu_compat import internals, modern
 from tpu_compat.graph import gradients, random_ops
 from tpu_compat.graph.lineage import input_leaves, named_leaves
-from tpu_compat.modern import TaskRun, XlaMode, strategies
+from tpu_compat.modern import Callback, TaskRun, strategies
 from tpu_compat.optimizers.keras_update import KerasUpdate
 from tpu_compat.options import Options
+from tpu_compat.parity.candidate.production import Production, attach
 from tpu_compat.parity.candidate.protocol import Given
-from tpu_compat.parity.candidate.xla_probe import XlaProbe
+from tpu_compat.parity.candidate.xla_probe import Step, Trace, XlaProbe
 from tpu_compat.parity.reference import determinism, probes
 from tpu_compat.parity.reference.messages import Arrays, Facts, ReplicaStep
 from tpu_compat.task import keras_parts
@@ -31,11 +32,11 @@ class NativeCandidate:
     is_graph = False
 
     def __init__(self, task: Task, mode: str, options: Options) -> None:
-        with determinism.unshuffled() as shuffles:
-            dataset = keras_parts.load_dataset(task, mode)
-        self._run = run = TaskRun(
-            task, dataset, mode, strategies.choose(options), options.jit or False, most_steps=1
-        )
+        self._fresh_run = functools.partial(_fresh_run, task, mode, options)
+        self._run, shuffles = self._fresh_run(most_steps=1)
+        run = self._run
+        self._traces: dict[Trace | None, Step] = {}
+        self.has_kernel_streams = False
         self._replicated = run.strategy.num_replicas_in_sync > 1
         self.xla = XlaProbe(run)
         self.facts: Facts = {
@@ -43,7 +44,7 @@ class NativeCandidate:
                 {"name": name, "shape": list(variable.shape), "trainable": name in run.trainable}
                 for name, variable in run.variables.items()
             ],
-            "shuffles": len(shuffles),
+            "shuffles": shuffles,
             "draws": [],
             "hidden_draws": [],
         }
@@ -51,7 +52,7 @@ class NativeCandidate:
             self.facts = {**self.facts, **run.update.facts(self._replicated)}
 
     def read(self, name: str) -> np.ndarray:
-        return np.asarray(internals.eager.numpy_view(self._run.read(name)))
+        return _read(self._run, name)
 
     def load(self, values: Mapping[str, np.ndarray]) -> None:
         self._run.load(values)
@@ -68,10 +69,35 @@ class NativeCandidate:
         ]
 
     def step(self, given: Sequence[Given]) -> list[ReplicaStep]:
-        return self._step(given, self.xla.mode)
+        return self.step_again(given, self.xla.tracers.get(self.xla.mode))
 
-    def step_without_xla(self, given: Sequence[Given]) -> list[ReplicaStep]:
-        return self._step(given, XlaMode.PLAIN)
+    def step_again(self, given: Sequence[Given], trace: Trace | None = None) -> list[ReplicaStep]:
+        if trace not in self._traces:
+            plain = functools.partial(tf.function, autograph=False, reduce_retracing=True)
+            self._traces[trace] = (trace or plain)(self._probed_step)
+        replicas = self._traces[trace](
+            [self._arguments(batch, each) for batch, each in zip(self._batches, given)]
+        )
+        self._run.replicated.broadcast_replica_0()
+        return tf.nest.map_structure(lambda value: internals.eager.numpy_view(value), replicas)
+
+    def predictions(self, replicas: Sequence[ReplicaStep]) -> Arrays:
+        first, *others = (each["outputs"] for each in replicas)
+        return {
+            name: np.concatenate([value, *(each[name] for each in others)]) if others else value
+            for name, value in first.items()
+        }
+
+    def production(self, most_steps: int) -> Production:
+        run, _ = self._fresh_run(most_steps)
+
+        def predictions(watch: Callback) -> Generator[Arrays, None, None]:
+            attach(run, watch)
+            yield from map(_named, modern.predict(run))
+
+        return Production(
+            run, run.load, lambda: {name: _read(run, name) for name in run.variables}, predictions
+        )
 
     def fingerprints(self, given: Given) -> list[np.ndarray]:
         @tf.function(autograph=False)
@@ -102,14 +128,7 @@ class NativeCandidate:
         return self._run.scores.results()
 
     def close(self) -> None:
-        vars(self).pop("_traced", None)
-
-    def _step(self, given: Sequence[Given], mode: XlaMode) -> list[ReplicaStep]:
-        replicas = self._traced[mode](
-            [self._arguments(batch, each) for batch, each in zip(self._batches, given)]
-        )
-        self._run.replicated.broadcast_replica_0()
-        return tf.nest.map_structure(lambda value: internals.eager.numpy_view(value), replicas)
+        self._traces.clear()
 
     def _arguments(self, batch: Nest, given: Given) -> tuple[Nest, Nest, Nest]:
         """The candidate's batch with the reference's values in it, the draws and the gradients."""
@@ -134,32 +153,25 @@ class NativeCandidate:
         specs = tf.nest.flatten(self._run.dataset.element_spec, expand_composites=True)
         return not all(spec.shape[1:].is_fully_defined() for spec in specs)
 
-    @functools.cached_property
-    def _traced(self) -> dict[XlaMode, Callable[..., Nest]]:
+    def _probed_step(self, arguments: Sequence[Nest]) -> list[Nest]:
         run = self._run
-
-        def probed_step(arguments: Sequence[Nest]) -> list[Nest]:
-            per_replica = strategies.per_replica(run.strategy, arguments)
-            replicas = run.replicated.on_replicas(self._replica_step, per_replica)
-            if run.mode == "eval":
-                run.scores.update([each.pop("sent") for each in replicas])
-            return replicas
-
-        plain = tf.function(probed_step, autograph=False, reduce_retracing=True)
-        return {
-            XlaMode.PLAIN: plain,
-            **{mode: trace(probed_step) for mode, trace in self.xla.tracers.items()},
-        }
+        per_replica = strategies.per_replica(run.strategy, arguments)
+        replicas = run.replicated.on_replicas(self._replica_step, per_replica)
+        if run.mode == "eval":
+            run.scores.update([each.pop("sent") for each in replicas])
+        return replicas
 
     def _replica_step(self, arguments: Nest) -> dict[str, Nest]:
         batch, draws, imposed = arguments
         run = self._run
 
         def impose(own: list[Gradient]) -> list[Gradient]:
-            pairs = zip(run.trainable, own)
+            # The update must still wait: a control edge from a cond misses the reads inside it.
+            with tf.control_dependencies([gradients.parts(g)[0] for g in own if g is not None]):
+                late = tf.nest.map_structure(tf.identity, imposed)
             return [
-                g if g is None or n not in imposed else _like(g, imposed[n], run.variables[n])
-                for n, g in pairs
+                g if g is None or n not in late else _like(g, late[n], run.variables[n])
+                for n, g in zip(run.trainable, own)
             ]
 
         with self._taking(draws) as taken:
@@ -221,7 +233,22 @@ class NativeCandidate:
         finally:
             internals.op_callbacks.remove_op_callback(swap)
         self.facts["draws"] = kinds
-        self.facts["hidden_draws"] = probes.hidden_draws(graph.get_operations()[first:])
+        built = graph.get_operations()[first:]
+        self.facts["hidden_draws"] = probes.hidden_draws(built)
+        self.has_kernel_streams = any(map(random_ops.holds_stream, built))
+
+
+def _fresh_run(task: Task, mode: str, options: Options, most_steps: int) -> tuple[TaskRun, int]:
+    """The run, and how many shuffles its input asked for. The seed makes its layers' draws repeat."""
+    with determinism.unshuffled() as shuffles:
+        dataset = keras_parts.load_dataset(task, mode)
+    strategy, jit = strategies.choose(options), options.jit or False
+    run = TaskRun(task, dataset, mode, strategy, jit, seed=determinism.SEED, most_steps=most_steps)
+    return run, len(shuffles)
+
+
+def _read(run: TaskRun, name: str) -> np.ndarray:
+    return np.asarray(internals.eager.numpy_view(run.read(name)))
 
 
 def _named(outputs: Nest) -> dict[str, Tensor]:

@@ -7,7 +7,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from tpu_compat.parity.candidate.xla_probe import XlaProbe
+from tpu_compat.parity.candidate.production import Production
+from tpu_compat.parity.candidate.xla_probe import Trace, XlaProbe
 from tpu_compat.parity.reference.messages import Arrays, Facts, ReplicaStep
 
 
@@ -26,6 +27,8 @@ class Candidate(Protocol):
     # Whether it is a TF1 graph, and so reports every output that the reference does.
     is_graph: bool
     xla: XlaProbe
+    # Whether a random stream lives in a kernel, where it starts again with each trace of the step.
+    has_kernel_streams: bool
 
     def read(self, name: str) -> np.ndarray: ...
 
@@ -36,8 +39,14 @@ class Candidate(Protocol):
 
     def step(self, given: Sequence[Given]) -> list[ReplicaStep]: ...
 
-    def step_without_xla(self, given: Sequence[Given]) -> list[ReplicaStep]:
-        """The last step again, unseen by hooks."""
+    def step_again(self, given: Sequence[Given], trace: Trace | None = None) -> list[ReplicaStep]:
+        """The last step again, unseen by hooks, and without XLA unless `trace` brings it in."""
+
+    def predictions(self, replicas: Sequence[ReplicaStep]) -> Arrays:
+        """A step's outputs, joined over the replicas as predict() joins them."""
+
+    def production(self, most_steps: int) -> Production:
+        """A fresh run of the same model. This candidate may be closed by then."""
 
     def fingerprints(self, given: Given) -> list[np.ndarray]:
         """Of every float tensor in the forward pass. May change the variables."""

@@ -11,6 +11,7 @@ from tpu_compat.modern import CompiledStep, GraphRun, TaskRun, XlaMode
 from tpu_compat.types import Nest
 
 Step = Callable[..., Nest]
+Trace = Callable[[Step], Step]  # makes a step callable on eager tensors
 
 
 class XlaProbe:

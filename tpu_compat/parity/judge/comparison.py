@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 
 import tensorflow as tf
@@ -16,6 +17,9 @@ from tpu_compat.parity.reference.messages import Message
 from tpu_compat.parity.report import Report
 
 _STAGE_OF = {"train": "forward", "eval": "metrics", "infer": "predictions"}
+_LABEL_OF = {"eval": "EVAL", "infer": "PREDICT"}
+# The first TensorFlow without Estimator. From it on, the reference runs on our legacy backend.
+_CURRENT = (2, 16)
 
 
 class Comparison:
@@ -33,7 +37,7 @@ class Comparison:
         self._same_streams = same_graph
         self._ledger = Ledger(Report())
         self._phase: Phase | None = None
-        self._phases = 0
+        self._modes: list[str] = []
 
     def __call__(self, message: Message) -> None:
         with scopes.eager():
@@ -43,7 +47,7 @@ class Comparison:
                 self._ledger.fail("variables", *error.finding)
             except Exception as error:
                 # Once they have parted, or after the part that was asked for, a failure is a result.
-                if self._phases <= 1 and self._ledger.report.first_difference is None:
+                if len(self._modes) <= 1 and self._ledger.report.first_difference is None:
                     raise
                 self._give_up(message, error)
 
@@ -53,7 +57,24 @@ class Comparison:
         if report.first_difference is None and not any(report.stages[s].compared for s in judged):
             why = "; ".join(report.not_compared) or "the input gave no batch"
             raise ComparisonError(f"Nothing could be compared: {why}.")
+        for name, stage in report.stages.items():
+            stage.reason = "" if stage.compared else stage.reason or self._why_empty(name)
         return report
+
+    def _why_empty(self, stage: str) -> str:
+        """For a stage that was not given up, and yet had nothing to compare."""
+        report, first = self._ledger.report, self._modes[0]
+        trained = stage in ("forward", "loss", "gradients", "update", "state")
+        if (trained and first != "train") or (stage == "metrics" and first == "infer"):
+            return f"it begins with {_LABEL_OF[first]}"
+        if stage == "state" and report.steps:
+            return "the model has none"
+        if report.first_difference:
+            return "they had parted"
+        return {
+            "inputs": "the two sides have no input in common",
+            "variables": "the model has none",
+        }.get(stage, "the input gave no batch")
 
     def close(self) -> None:
         phase, self._phase = self._phase, None
@@ -65,6 +86,8 @@ class Comparison:
         if kind == "start":
             self._ledger.report.reference = f"legacy (TF {message['tensorflow']})"
             self._ledger.report.candidate = f"modern (TF {tf.__version__})"
+            release = tuple(map(int, re.findall(r"\d+", message["tensorflow"])[:2]))
+            self._ledger.report.both_current = release >= _CURRENT
             self._same_streams &= message["tensorflow"] == tf.__version__
         elif kind == "step" and phase:
             phase.step(message)
@@ -75,25 +98,25 @@ class Comparison:
             if kind == "phase":
                 self._begin_phase(message)
             elif kind == "skipped":
-                stage = _STAGE_OF[message["mode"]]
-                self._ledger.skip(
-                    f"{stage}: the reference does not take this input ({message['why']})"
+                mode = message["mode"]
+                why = (
+                    f"on this input, the reference's {_LABEL_OF[mode]} fails with {message['why']}"
                 )
+                self._ledger.skip_stages([_STAGE_OF[mode]], why)
 
     def _begin_phase(self, message: Message) -> None:
         self._mode = mode = message["mode"]
-        self._phases += 1
+        self._modes.append(mode)
         kind = TrainingPhase if mode == "train" else Phase
-        settings = Settings(self._mapping, self._same_streams, leading=self._phases == 1)
+        settings = Settings(self._mapping, self._same_streams, leading=len(self._modes) == 1)
         self._phase = kind(self._ledger, message, lambda: self._make_candidate(mode), settings)
 
     def _finish_phase(self) -> None:
         if isinstance(self._phase, TrainingPhase):
             if not self._phase.steps and self._ledger.report.first_difference is None:
                 raise ComparisonError("Nothing could be compared: the input gave no batch.")
-            if self._phase.steps:
-                self._phase.note_path()
-            self._phase.judge_schedule()
+        if self._phase:
+            self._phase.finish()
         self.close()
 
     def _give_up(self, message: Message, error: Exception) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tpu_compat.parity.judge.tolerance import Gap
 from tpu_compat.parity.report import NO_PATTERN, STAGES, Difference, Report
@@ -44,6 +44,17 @@ class Ledger:
 
     def fail(self, stage: str, name: str, detail: str, cause: str | None = None) -> None:
         self.enter(stage, name, Gap(math.inf, math.inf, detail), lambda: cause)
+
+    def skip_stages(self, stages: Sequence[str], why: str) -> None:
+        names = " and ".join(filter(None, [", ".join(stages[:-1]), stages[-1]]))
+        self.skip(f"{names}: {why}")
+        for name in stages:
+            stage = self.report.stages[name]
+            stage.reason = stage.reason or why
+
+    def note(self, what: str) -> None:
+        if what not in self.report.notes:
+            self.report.notes.append(what)
 
     def skip(self, what: str) -> None:
         if what not in self.report.not_compared:

@@ -12,14 +12,18 @@ import tensorflow as tf
 from tpu_compat.checkpoints.inventory import PairedVariables
 from tpu_compat.errors import ComparisonError
 from tpu_compat.optimizers import table
+from tpu_compat.parity.candidate.production import by_batch
 from tpu_compat.parity.candidate.protocol import Candidate, Given
 from tpu_compat.parity.judge import causes
 from tpu_compat.parity.judge.inputs import pair_inputs
 from tpu_compat.parity.judge.ledger import Explain, Ledger
+from tpu_compat.parity.judge.production import ProductionCheck, StartingState
 from tpu_compat.parity.judge.tolerance import Gap, measure
 from tpu_compat.parity.reference.messages import Arrays, Message, ReplicaStep
 
 Replicas = Sequence[ReplicaStep]
+# How many batches the predictor is tried on. Their predictions are held until then.
+_PREDICTED_BATCHES = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +49,7 @@ class Phase:
         self.mode, self.facts = message["mode"], message["facts"]
         self._settings = settings
         self._units: dict[int, np.float32] = {}
+        self._make_candidate = make_candidate
         self.candidate = make_candidate()
         self.variables = PairedVariables(
             self.facts["variables"],
@@ -53,7 +58,11 @@ class Phase:
             {table.VELOCITY: table.ACCUMULATOR},
         )
         self._note_starting_slots(message["variables"])
-        self.candidate.load(self.translate(message["variables"]))
+        start = self.translate(message["variables"])
+        self.candidate.load(start)
+        self.start = StartingState(start)
+        self.inputs_repeat = True
+        self._predictions: list[Arrays] = []
         self.steps = 0
         self._replicated = False
         self.draws_pair = True
@@ -109,6 +118,8 @@ class Phase:
             self.judge_inputs(replicas, batches)
         results = self.candidate.step([self.given(replica) for replica in replicas])
         self.check_draws(replicas[0], results[0])
+        if self.mode == "infer" and self.steps < _PREDICTED_BATCHES:
+            self._predictions.append(self.candidate.predictions(results))
         if self.mode == "infer" and self.draws_pair:
             for reference, candidate in zip(replicas, results):
                 self.judge_outputs("predictions", reference, candidate)
@@ -140,7 +151,59 @@ class Phase:
             else:
                 self.ledger.skip(f"the metric {name}: the candidate has none of that name")
 
+    def finish(self) -> None:
+        """Judge what is left to judge once the reference has ended this phase."""
+        if not self.steps or self.ledger.report.first_difference:
+            return
+        candidate = self.candidate
+        if self.mode == "infer":
+            steps = len(self._predictions)
+
+            def predict(twin: Candidate, nudge: Callable[[], None]) -> Arrays:
+                nudge()
+                return by_batch([twin.predictions(step_alone(twin)) for _ in range(steps)])
+
+            candidate.close()
+            self.production_check("the predictor", steps, predict).run(
+                lambda: candidate.production(steps).predict(self.start, steps),
+                by_batch(self._predictions),
+            )
+        elif self._settings.leading:  # after a training, the same loop has been judged already
+
+            def evaluate(twin: Candidate, nudge: Callable[[], None]) -> Arrays:
+                nudge()
+                for _ in range(self.steps):
+                    step_alone(twin)
+                return _numbers(twin.metrics())
+
+            stepwise = _numbers(candidate.metrics())
+            candidate.close()
+            self.production_check("the evaluation loop", self.steps, evaluate).run(
+                lambda: candidate.production(self.steps).evaluate(self.start, self.steps), stepwise
+            )
+
+    def production_check(
+        self, path: str, steps: int, restep: Callable[[Candidate, Callable[[], None]], Arrays]
+    ) -> ProductionCheck:
+        doubt = ""
+        if not self.inputs_repeat:
+            doubt = "the input is random, so two runs may not see the same batches"
+        elif self.candidate.has_kernel_streams:
+            doubt = "the model draws numbers that a second run cannot be made to repeat"
+        return ProductionCheck(
+            self.ledger,
+            path,
+            steps,
+            self._make_candidate,
+            self.start,
+            restep,
+            self.facts.get("coarsest", ""),
+            doubt,
+            judges_change=self.mode == "train",
+        )
+
     def close(self) -> None:
+        self.start.close()
         self.candidate.close()
 
     def candidate_inputs(self, replicas: Replicas) -> list[Arrays] | None:
@@ -165,6 +228,11 @@ class Phase:
             for path, source in self._input_pairs.items()
             if np.ndim(candidate[path]) == np.ndim(reference[source])
         }
+        self.inputs_repeat &= all(
+            measure(replica["inputs"][source], batch[path]).ok
+            for replica, batch in zip(replicas, batches)
+            for path, source in self._input_pairs.items()
+        )
         return batches
 
     def given(self, reference: ReplicaStep) -> Given:
@@ -235,8 +303,8 @@ class Phase:
         else:
             return
         self.draws_pair = False
-        stages = {"train": "forward, loss, gradients and state", "eval": "metrics"}
-        self.ledger.skip(f"{stages.get(self.mode, 'predictions')}: {why}")
+        stages = {"train": ["forward", "loss", "gradients", "state"], "eval": ["metrics"]}
+        self.ledger.skip_stages(stages.get(self.mode, ["predictions"]), why)
 
     def judge_outputs(
         self,
@@ -244,14 +312,19 @@ class Phase:
         reference: ReplicaStep,
         candidate: ReplicaStep,
         explain: Explain | None = None,
+        loss_agrees: bool = False,
     ) -> None:
         """A port may end where the loss begins (the logits) or where PREDICT ends."""
         expected = {**reference.get("outputs", {}), **reference.get("tail", {})}
         actual = {**candidate.get("outputs", {}), **candidate.get("tail", {})}
         coarsest = self.facts.get("coarsest", "")
         if not expected or not actual:
-            self.ledger.skip(f"{stage}: without a PREDICT branch, the model's end cannot be found")
+            facts = self.candidate.facts if expected else self.facts
+            why = "; ".join(facts.get("guide_errors", ())) or "no output leads to the loss"
+            self.ledger.skip_stages([stage], f"the model's end cannot be found: {why}")
             return
+        # Where a side's end was searched for, the two may have been found at different points.
+        unsure = loss_agrees and (self.candidate.is_graph or self.facts.get("end_is_guessed"))
         judged = 0
         for name, value in actual.items():
             alike = {
@@ -259,7 +332,12 @@ class Phase:
                 for key, other in expected.items()
                 if key == name or (name not in expected and np.size(other) == np.size(value))
             }
-            if alike:
+            if unsure and name not in expected and not any(gap.ok for gap in alike.values()):
+                why = (
+                    f"the loss agrees, but the reference has no output like the candidate's {name}"
+                )
+                self.ledger.skip_stages([stage], why)
+            elif alike:
                 best = min(alike, key=lambda key: alike[key].largest)
                 self.ledger.enter(stage, best, alike[best], explain)
                 judged += 1
@@ -272,7 +350,17 @@ class Phase:
             if stage == "predictions"
             else []
         )
-        if not judged or (lacking and self.candidate.is_graph):
+        if not (judged or unsure) or (lacking and self.candidate.is_graph):
             name = (lacking or list(expected))[0]
             detail = f"shape {np.shape(expected[name])}, and the candidate has no such output"
             self.ledger.fail(stage, name, detail)
+
+
+def step_alone(candidate: Candidate) -> list[ReplicaStep]:
+    """One step on the candidate's own batch, with its own draws."""
+    return candidate.step([Given({}, [], {}) for _ in candidate.next_inputs()])
+
+
+def _numbers(metrics: Arrays) -> Arrays:
+    """Without serialised summaries, whose bytes show every rounding."""
+    return {name: value for name, value in metrics.items() if not isinstance(value, bytes)}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,7 +19,6 @@ PRECISION = {
 # Round-off in a sum scales with its largest terms, not with the element that comes out.
 _OF_TENSOR, _OF_STAGE = 0.1, 0.01
 _ULPS = 4
-_OF_NORM = 0.02
 _CHUNK = 1 << 20
 
 
@@ -100,19 +98,6 @@ def measure(
         if excess.max() > worst:
             worst, where = float(excess.max()), piece.start + int(excess.argmax())
     return _gap(reference, actual, where, worst, largest)
-
-
-def differ_by_relu_flips(pairs: Collection[tuple[np.ndarray, np.ndarray]]) -> bool:
-    """Whether gradients are as close as they stay when a few ReLUs or maxima fall the other way.
-
-    Among a million activations, some lie within round-off of zero, and each moves a gradient by
-    far more than round-off does.
-    """
-    top = max(float(np.linalg.norm(expected)) for expected, _ in pairs)
-    return all(
-        np.linalg.norm(actual - expected) <= _OF_NORM * (np.linalg.norm(expected) + _OF_STAGE * top)
-        for expected, actual in pairs
-    )
 
 
 def _gap(reference: np.ndarray, actual: np.ndarray, at: int, excess: float, largest: float) -> Gap:

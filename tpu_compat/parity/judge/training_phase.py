@@ -14,10 +14,12 @@ import tensorflow as tf
 from tpu_compat.modern import XlaMode
 from tpu_compat.optimizers import table
 from tpu_compat.parity.candidate.protocol import Candidate, Given, dense
+from tpu_compat.parity.candidate.switches import Switches
+from tpu_compat.parity.candidate.xla_probe import Trace
 from tpu_compat.parity.judge import causes
 from tpu_compat.parity.judge.ledger import Ledger
-from tpu_compat.parity.judge.phase import Phase, Replicas, Settings
-from tpu_compat.parity.judge.tolerance import Gap, differ_by_relu_flips, measure, peak
+from tpu_compat.parity.judge.phase import Phase, Replicas, Settings, step_alone
+from tpu_compat.parity.judge.tolerance import Gap, measure, peak
 from tpu_compat.parity.reference import curves
 from tpu_compat.parity.reference.messages import Arrays, Message, ReplicaStep
 
@@ -32,6 +34,9 @@ class TrainingPhase(Phase):
     ) -> None:
         super().__init__(ledger, message, make, settings)
         self._free = make()
+        self._switches = Switches(self.candidate.xla)
+        # Estimator would end a training to the present global step after this many steps.
+        self._steps_to_get_here = 0
         self._before = message["variables"]
         self._free.load(self.translate(self._before))
         self._coarsest = self.facts.get("coarsest", "")
@@ -49,6 +54,7 @@ class TrainingPhase(Phase):
             return
         again = self._free.next_inputs()
         repeatable = all(np.array_equal(own[0][path], again[0][path]) for path in own[0])
+        self.inputs_repeat &= repeatable
         self.judge_inputs(replicas, own, repeatable)
         free, *_ = self._free.step([self.given(replica) for replica in replicas])
         # With the reference's gradients in the update, an optimizer that magnifies round-off
@@ -65,10 +71,41 @@ class TrainingPhase(Phase):
             self._judge_gradients(step)
         self._judge_variables_after(step)
         self._note_progress(step, float(np.reshape(free["loss"], ())))
-        self._before = after
         self.steps += 1
+        if after["global_step"] != self._before["global_step"]:
+            self._steps_to_get_here = self.steps
+        self._before = after
 
-    def note_path(self) -> None:
+    def finish(self) -> None:
+        if self.steps:
+            self._note_path()
+        self._judge_schedule()
+        if self.steps and not self.ledger.report.first_difference:
+            self._judge_production()
+
+    def _judge_production(self) -> None:
+        candidate, last = self.candidate, int(self._before["global_step"])
+        advance = last - self.facts["first_step"]
+        steps = self._steps_to_get_here or self.steps
+        names = [each["name"] for each in candidate.facts["variables"]]
+        stepwise = {name: self._free.read(name) for name in names if steps == self.steps}
+        self._before = {}
+        candidate.close()
+        self._free.close()
+
+        def train(twin: Candidate, nudge: Callable[[], None]) -> Arrays:
+            for _ in range(steps):
+                nudge()
+                step_alone(twin)
+            return {name: twin.read(name) for name in names}
+
+        # Stacks of a third of the run, so that a call goes from one to the next.
+        stack = max(2, steps // 3 + 1)
+        self.production_check("the training loop", steps, train).run(
+            lambda: candidate.production(stack).train(self.start, steps, advance, last), stepwise
+        )
+
+    def _note_path(self) -> None:
         self.ledger.report.path = self.candidate.xla.describe_training()
         if missed := self.candidate.xla.missed_types():
             self.ledger.skip(
@@ -76,7 +113,7 @@ class TrainingPhase(Phase):
                 "the compared steps ran them without it"
             )
 
-    def judge_schedule(self) -> None:
+    def _judge_schedule(self) -> None:
         """Compare the learning rates over the whole planned run."""
         ledger, curve = self.ledger, self.facts["rate"]
         first = self.facts["first_step"]
@@ -120,7 +157,7 @@ class TrainingPhase(Phase):
 
     def _judge_forward(self, step: _ComparedStep) -> None:
         def explain(replica: int) -> str | tuple[str, str] | None:
-            counts = [len(side[replica]["draws"]) for side in (step.reference, step.candidate)]
+            counts = [len(side[replica]["draws"]) for side in step.sides]
             layer = None
             with contextlib.suppress(tf.errors.OpError):
                 self.candidate.load(self.translate(self._before))
@@ -133,8 +170,12 @@ class TrainingPhase(Phase):
             cause = f"dropout or noise: the reference makes {counts[0]} random draws and the candidate {counts[1]}"
             return (layer[0], f"{cause}; {layer[1]}") if layer else cause
 
-        for index, (reference, candidate) in enumerate(zip(step.reference, step.candidate)):
-            self.judge_outputs("forward", reference, candidate, functools.partial(explain, index))
+        if len(errors := self.facts.get("guide_errors", [])) == 1:
+            self.ledger.note(f"The model's end was found in EVAL, since {errors[0]}")
+        expected, actual = (np.mean([each["loss"] for each in side]) for side in step.sides)
+        agree = measure(expected, actual, coarsest=self._coarsest).ok
+        for index, pair in enumerate(zip(*step.sides)):
+            self.judge_outputs("forward", *pair, functools.partial(explain, index), agree)
 
     def _judge_loss(self, step: _ComparedStep) -> None:
         reference, candidate = (
@@ -142,7 +183,7 @@ class TrainingPhase(Phase):
                 np.mean([each["loss"] for each in side]),
                 np.mean([each["penalty"] for each in side]),
             )
-            for side in (step.reference, step.candidate)
+            for side in step.sides
         )
         gap = measure(reference.total, candidate.total, coarsest=self._coarsest)
         if gap.ok and not self._coarsest and (reference.penalty or candidate.penalty):
@@ -159,7 +200,8 @@ class TrainingPhase(Phase):
     def _judge_gradients(self, step: _ComparedStep) -> None:
         """The sums over the replicas, before any clipping."""
         if not step.reference[0]["gradients"] or not step.candidate[0]["gradients"]:
-            self.ledger.skip("gradients: the train_op is not built on one tf.gradients call")
+            why = "the train_op rests on no plain tf.gradients call outside a cond or loop"
+            self.ledger.skip_stages(["gradients"], why)
             return
         names = {
             candidate_name + again: reference_name + again
@@ -186,10 +228,9 @@ class TrainingPhase(Phase):
         if self.candidate.xla.mode is not XlaMode.PLAIN and not all(
             gap.ok for gap in gaps.values()
         ):
-            self.candidate.load(self.translate(self._before))
-            plain = self._gaps(paired(self.candidate.step_without_xla(step.given)))
+            plain = self._gaps(paired(self._again(step)))
             by_xla = all(gap.ok for gap in plain.values())
-            if by_xla and differ_by_relu_flips(pairs.values()):
+            if by_xla and self._only_switches_differ(step, pairs, paired):
                 gaps = plain
                 self.ledger.report.gradients_without_xla.append(self.steps)
 
@@ -202,6 +243,20 @@ class TrainingPhase(Phase):
 
         for name, gap in gaps.items():
             self.ledger.enter("gradients", name, gap, functools.partial(explain, name))
+
+    def _again(self, step: _ComparedStep, trace: Trace | None = None) -> Replicas:
+        self.candidate.load(self.translate(self._before))
+        return self.candidate.step_again(step.given, trace)
+
+    def _only_switches_differ(
+        self, step: _ComparedStep, compiled: Pairs, paired: Callable[[Replicas], Pairs]
+    ) -> bool:
+        """Whether the plain step gives XLA's gradients, once its ReLUs and maxima fall as XLA's did."""
+        self._again(step, self._switches.watching)
+        imposed = paired(self._again(step, self._switches.imposing))
+        near = all(measure(*pair).ok for pair in self._switches.take_values())
+        gaps = self._gaps({name: (imposed[name][1], own) for name, (_, own) in compiled.items()})
+        return near and all(gap.ok for gap in gaps.values())
 
     def _gaps(self, pairs: Pairs) -> dict[str, Gap]:
         top = max((peak(reference) for reference, _ in pairs.values()), default=0.0)
@@ -338,6 +393,10 @@ class _ComparedStep:
     given: Sequence[Given]
     reference_after: Arrays
     candidate_after: Arrays
+
+    @property
+    def sides(self) -> tuple[Replicas, Replicas]:
+        return self.reference, self.candidate
 
 
 def _total(replicas: Replicas, name: str, like: np.ndarray) -> np.ndarray:

@@ -15,11 +15,21 @@ import tensorflow.compat.v1 as tf
 from tpu_compat import internals, patching
 from tpu_compat.checkpoints.counters import is_beta_power
 from tpu_compat.graph import random_ops, walk
-from tpu_compat.types import Dataset, Estimator, EstimatorSpec, Hook, Session, Tensor, Variable
+from tpu_compat.internals import estimator_lib
+from tpu_compat.types import (
+    Dataset,
+    Estimator,
+    EstimatorSpec,
+    Hook,
+    ModelFn,
+    Session,
+    Tensor,
+    Variable,
+)
 
 # The length of the run, where nobody says.
 LONG_RUN = 1_000_000
-_SEED = 1
+SEED = 1
 # Hooks that only write, report or stop. A comparison runs without them.
 _BYSTANDERS = re.compile(
     r"CheckpointSaver|SummarySaver|StepCounter|Profiler|LoggingTensor|StopAt|StopOnPredicate"
@@ -30,7 +40,7 @@ _BYSTANDERS = re.compile(
 def seed_of(estimator: Estimator) -> int:
     """With a seed, even the draws that cannot be handed over are the same on both backends."""
     seed = estimator._config.tf_random_seed
-    return _SEED if seed is None else seed
+    return SEED if seed is None else seed
 
 
 @contextlib.contextmanager
@@ -91,6 +101,15 @@ def without_side_effects(spec: EstimatorSpec) -> EstimatorSpec:
     return spec._replace(**changes)
 
 
+def without_host_call() -> contextlib.AbstractContextManager[None]:
+    """For the candidate. Its capture makes a host_call part of the step, where no hook shows it."""
+
+    def call(call_model_fn: ModelFn, *args: Any, **kwargs: Any) -> EstimatorSpec:
+        return without_side_effects(call_model_fn(*args, **kwargs))
+
+    return patching.intercepted(estimator_lib.tpu_estimator._ModelFnWrapper, "_call_model_fn", call)
+
+
 def input_is_random(inputs: Mapping[str, Tensor]) -> bool:
     """Whether the pipeline draws random numbers or lets threads decide its order."""
     graph = walk.outermost(tf.get_default_graph())
@@ -112,7 +131,8 @@ def input_is_random(inputs: Mapping[str, Tensor]) -> bool:
 
 def assign(session: Session, variable: Variable, value: float) -> None:
     """Works on a finalised graph."""
-    session.run(variable.initializer, {variable.initializer.inputs[1]: value})
+    for copy in getattr(variable, "values", [variable]):  # a MirroredStrategy's has several
+        session.run(copy.initializer, {copy.initializer.inputs[1]: value})
 
 
 def jump_to(session: Session, variables: Mapping[str, Variable], step: int) -> None:

@@ -29,6 +29,8 @@ class Facts(UpdateFacts, total=False):
     coarsest: str  # a 16-bit dtype that takes part, or ""
     layers: list[tuple[str, str, bool]]  # (layer, "in" or "out", whether it has a fingerprint)
     rate: Curve | None
+    guide_errors: list[str]  # why PREDICT, and then EVAL, cannot show where the model ends
+    end_is_guessed: bool  # no predictions show it, so it is put after the last weights
 
 
 class ReplicaStep(TypedDict, total=False):
@@ -38,6 +40,7 @@ class ReplicaStep(TypedDict, total=False):
     draws: list[np.ndarray]
     outputs: Arrays  # where the model ends and the loss begins
     tail: Arrays  # the predictions
+    real_rows: int  # of a TPU's padded predictions; the candidate's only
     layers: list[np.ndarray]  # fingerprints
     loss: np.ndarray
     penalty: np.ndarray

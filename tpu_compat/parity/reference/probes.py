@@ -6,37 +6,28 @@ This module also runs on Python 3.7 with TF 1.15, for the recorder.
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import tensorflow.compat.v1 as tf
 
 from tpu_compat import internals
-from tpu_compat.capture.model_fn import ModelFnCall
-from tpu_compat.capture.modes import ModelSource, capture_mode
 from tpu_compat.capture.notes import GraphNotes
 from tpu_compat.graph import gradients, model_boundary, random_ops, walk
-from tpu_compat.graph.lineage import Lineage, named_leaves
-from tpu_compat.graph.model_boundary import SharedTensor
+from tpu_compat.graph.lineage import Lineage
 from tpu_compat.graph.ordering import without_waiting
-from tpu_compat.graph.replay import Replay
-from tpu_compat.types import (
-    Element,
-    Estimator,
-    Gradient,
-    Graph,
-    InputFn,
-    Nest,
-    Op,
-    Tensor,
-    Variable,
-)
+from tpu_compat.parity.reference import model_end
+from tpu_compat.parity.reference.model_end import Guide, is_visible
+from tpu_compat.types import Element, Gradient, Graph, Nest, Op, Tensor, Variable
 
 if TYPE_CHECKING:
     from tpu_compat.checkpoints.inventory import Described
     from tpu_compat.parity.reference.messages import Facts
 
 _RATE_ARGUMENTS = ("lr", "alpha")
+# What a MirroredStrategy adds to the names of a variable's further copies.
+_COPY = re.compile(r"/replica_\d+$")
 
 
 @dataclasses.dataclass
@@ -46,25 +37,8 @@ class Probes:
     fetches: dict[str, Nest]
     facts: Facts
     rate: Tensor | None = None
-    # Where the model ends, as names in the PREDICT graph.
+    # Where the model ends, as names in the guide's graph.
     boundary: list[str] = dataclasses.field(default_factory=list)
-
-
-def capture_predict(
-    estimator: Estimator, input_fn: InputFn, for_session: bool
-) -> ModelFnCall | None:
-    """The PREDICT graph, only to see where the model ends. None if there is none."""
-    try:
-        call = capture_mode(ModelSource(estimator, input_fn), "infer", for_session=for_session)
-        named_predictions(call.spec.predictions)
-    except Exception:
-        return None
-    return call
-
-
-def named_predictions(predictions: Nest) -> dict[str, Tensor]:
-    leaves = named_leaves(predictions if isinstance(predictions, dict) else {"": predictions})
-    return {name or "predictions": tf.convert_to_tensor(leaf) for name, leaf in leaves.items()}
 
 
 def hidden_draws(ops: Sequence[Op]) -> list[str]:
@@ -72,7 +46,7 @@ def hidden_draws(ops: Sequence[Op]) -> list[str]:
     return [
         op.name
         for op in ops
-        if (random_ops.is_random(op.type) and not random_ops.distribution(op.type))
+        if (random_ops.is_random(op.type) and not _is_handed_over(op))
         or any(random_ops.is_random(node.op) for node in walk.inner_nodes(op))
     ]
 
@@ -82,12 +56,12 @@ def find(
     roots: Sequence[Element],
     loss: Tensor | None = None,
     calls: Sequence[gradients.GradientCall] = (),
-    prediction: ModelFnCall | None = None,
+    guide: Guide | None = None,
 ) -> Probes:
     """Add the few ops that the probes need to the current graph, and return them."""
     step = Lineage.trace(roots, inputs)
     in_order = sorted(step.order, key=internals.graphs.position)
-    draws = [op.outputs[0] for op in in_order if random_ops.distribution(op.type)]
+    draws = [op.outputs[0] for op in in_order if _is_handed_over(op)]
     probes = Probes(
         {"inputs": dict(inputs), "draws": draws},
         {
@@ -101,7 +75,7 @@ def find(
     )
     if loss is not None:
         with tf.name_scope("parity"):
-            _add_training_probes(probes, inputs, step, loss, calls, prediction)
+            _add_training_probes(probes, inputs, step, loss, calls, guide)
     return probes
 
 
@@ -137,31 +111,39 @@ def gradient_norm(all_gradients: Sequence[Gradient]) -> Tensor:
     return tf.sqrt(tf.add_n(squares))
 
 
+def _is_handed_over(op: Op) -> bool:
+    return bool(random_ops.distribution(op.type)) and is_visible(op)
+
+
 def _add_training_probes(
     probes: Probes,
     inputs: Mapping[str, Tensor],
     step: Lineage,
     loss: Tensor,
     calls: Sequence[gradients.GradientCall],
-    prediction: ModelFnCall | None,
+    guide: Guide | None,
 ) -> None:
     outermost = walk.outermost(loss.graph)
     forward = Lineage.trace([loss], inputs)
     penalties = model_boundary.find_penalties(loss, forward)
     penalty = tf.add_n([tf.reduce_sum(term) for term in penalties]) if penalties else tf.zeros([])
     probes.fetches.update(loss=loss, penalty=penalty, outputs={}, layers=[])
-    if prediction is not None:
-        outputs = list(named_predictions(prediction.spec.predictions).values())
-        pairs = model_boundary.find_boundary(outputs, prediction.lineage(), forward)
+    if guide:
+        probes.facts["guide_errors"] = guide.errors
+    if guide and guide.call:
+        pairs = model_end.boundary(guide.call, forward)
+        probes.facts["end_is_guessed"] = not model_end.named_predictions(
+            guide.call.spec.predictions
+        )
         probes.boundary = [pair.in_predict.name for pair in pairs]
         probes.fetches["outputs"] = {pair.in_loss.op.name: pair.in_loss for pair in pairs}
-        probes.fetches["tail"] = _tail(prediction, pairs, inputs)
+        probes.fetches["tail"] = model_end.tail(guide.call, pairs, inputs)
         _add_layers(probes, Lineage.trace([pair.in_loss for pair in pairs], inputs))
     calls = gradients.used_by(calls, step.order)
     by_name = {}
     for call in calls:
         for variable, gradient in zip(call.variables, call.gradients):
-            name = variable.op.name
+            name = _COPY.sub("", variable.op.name)
             by_name[name + " (again)" if name in by_name else name] = gradient
     probes.fetches["gradients"] = {name: gradients.parts(g)[:2] for name, g in by_name.items()}
     if by_name:
@@ -178,37 +160,22 @@ def _add_training_probes(
         probes.rate = None if rate is None else without_waiting(rate)
 
 
-def _tail(
-    prediction: ModelFnCall, pairs: Sequence[SharedTensor], inputs: Mapping[str, Tensor]
-) -> dict[str, Tensor]:
-    """PREDICT's last ops, such as the softmax, on top of this graph's boundary."""
-    given = {pair.in_predict.name: pair.in_loss for pair in pairs}
-    given.update({t.name: inputs[path] for path, t in prediction.inputs.items() if path in inputs})
-    replay = Replay(given)
-    return {
-        name: replay([output])[0]
-        for name, output in named_predictions(prediction.spec.predictions).items()
-        if output.dtype.is_floating and all(map(_is_plain, walk.ancestors([output], given)))
-    }
-
-
-def _is_plain(op: Op) -> bool:
-    calls_a_function = any(True for _ in walk.inner_nodes(op))
-    return not (internals.graphs.is_stateful(op) or op.type == "Placeholder" or calls_a_function)
-
-
 def _add_layers(probes: Probes, forward: Lineage) -> None:
     """Fingerprints of what goes into and comes out of each group of variables."""
     layers: dict[str, list[Op]] = {}
-    for op in sorted(filter(forward.applies_weights, forward.order), key=internals.graphs.position):
+    visible = filter(is_visible, forward.order)
+    for op in sorted(filter(forward.applies_weights, visible), key=internals.graphs.position):
         weight = next(filter(forward.is_weight, op.inputs))
         name = min(forward.variables[weight.name])
         layers.setdefault(name.rpartition("/")[0] or name, []).append(op)
     points = []
     for layer, ops in layers.items():
         entering = ops[0].outputs[0]
-        while entering.op is ops[0] or f"{layer}/" in entering.op.name and entering.op.inputs:
-            entering = next(t for t in entering.op.inputs if forward.inputs[t.name])
+        while entering.op is ops[0] or f"{layer}/" in entering.op.name:
+            earlier = [t for t in entering.op.inputs if forward.inputs.get(t.name)]
+            if not earlier or not is_visible(earlier[0].op):
+                break
+            entering = earlier[0]
         for side, tensor in (("in", entering), ("out", ops[-1].outputs[0])):
             usable = tensor.dtype.is_floating and (tensor.shape.ndims or 0) > 1
             points.append((layer, side, usable))
@@ -244,6 +211,7 @@ def _rate(step: Lineage, gradient_values: Sequence[Tensor]) -> Tensor | None:
     def fits(tensor: Tensor) -> bool:
         return (
             tensor.dtype.is_floating
+            and is_visible(tensor.op)
             and tensor.shape.ndims == 0
             and not step.inputs[tensor.name]
             and step.variables[tensor.name] <= {"global_step"}
@@ -253,6 +221,8 @@ def _rate(step: Lineage, gradient_values: Sequence[Tensor]) -> Tensor | None:
         if "Apply" in op.type:
             for argument, tensor in zip(op.op_def.input_arg, op.inputs):
                 if argument.name in _RATE_ARGUMENTS:
+                    while tensor.op.type in ("Switch", "Enter"):  # the way into a TF1 cond or loop
+                        tensor = tensor.op.inputs[0]
                     return tensor if fits(tensor) else None
     updates = walk.reached(step.order, gradient_values)
     scheduled = {

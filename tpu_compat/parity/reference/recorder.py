@@ -28,11 +28,11 @@ from tpu_compat import patching
 from tpu_compat.capture.model_fn import ModelFnCall, capture_model_fn
 from tpu_compat.capture.notes import GraphNotes
 from tpu_compat.capture.tpu_use import runs_on_tpu
-from tpu_compat.errors import ComparisonError, brief
+from tpu_compat.errors import ComparisonError
 from tpu_compat.graph import walk
 from tpu_compat.graph.ordering import order_accesses
 from tpu_compat.internals import estimator_lib
-from tpu_compat.parity.reference import curves, determinism, probes
+from tpu_compat.parity.reference import curves, determinism, model_end, probes
 from tpu_compat.scripts import Request
 from tpu_compat.types import Estimator, EstimatorSpec, Hook, InputFn, Nest, Session, Variable
 
@@ -104,8 +104,13 @@ def _record_phases(reference: _Reference) -> None:
         except Exception as error:
             if mode == plan.mode:
                 raise
-            reference.send({"kind": "skipped", "mode": mode, "why": brief(error)})
+            reference.send({"kind": "skipped", "mode": mode, "why": model_end.located(error)})
     reference.send({"kind": "end"})
+
+
+def _replica_id() -> int:
+    context = tf.distribute.get_replica_context()
+    return int(tf.get_static_value(context.replica_id_in_sync_group)) if context else 0
 
 
 class _Reference(tf.train.SessionRunHook):
@@ -121,12 +126,16 @@ class _Reference(tf.train.SessionRunHook):
     ) -> None:
         self.estimator, self.input_fn, self.plan, self.send = estimator, input_fn, plan, send
         self._shuffles = shuffles
-        self._prediction = probes.capture_predict(estimator, input_fn, for_session=True)
+        if plan.mode == "train":
+            self._guide = model_end.capture_guide(estimator, input_fn, for_session=True)
         self._boundary: list[str] = []
 
     def run(self, mode: str, steps: int) -> None:
         self._mode, self._left = mode, steps
         self._tap: Tap | None = None
+        # By replica. A MirroredStrategy calls the model_fn once for each.
+        self._replicas: dict[int, probes.Probes | None] = {}
+        self._built = False
         self._shuffles.clear()
         hooks = [
             *determinism.hooks_with_effects(self.plan.hooks if mode == self.plan.mode else ()),
@@ -156,22 +165,26 @@ class _Reference(tf.train.SessionRunHook):
         on_tpu = runs_on_tpu(self.estimator, self._mode)
         owner = estimator_lib.tpu_estimator._ModelFnWrapper if on_tpu else type(self.estimator)
         call_model_fn = owner._call_model_fn
-        pending = [True]
 
         def probed(
             caller: Any, features: Nest, labels: Nest, *args: Any, **kwargs: Any
         ) -> EstimatorSpec:
-            if not pending:  # the candidate's turn, or a model_fn that calls another
+            replica = None if self._built else 0 if on_tpu else _replica_id()
+            # The candidate's turn, or a model_fn that calls another.
+            if replica is None or replica in self._replicas:
                 return call_model_fn(caller, features, labels, *args, **kwargs)
-            pending.clear()
+            self._replicas[replica] = None
             call = capture_model_fn(
                 lambda *given: call_model_fn(caller, *given, *args, **kwargs),
                 features,
                 labels,
                 self._mode,
             )
-            self._find_probes(call)
             spec = call.spec
+            if on_tpu and self._mode == "train":
+                # As the stand-in will. An old TensorFlow is the judge, and keeps its own order.
+                order_accesses(walk.elements([spec.loss, spec.train_op]))
+            self._replicas[replica] = self._find_probes(call)
             if on_tpu:
                 # An old environment has no stand-in, and never comes here.
                 from tpu_compat.legacy.stand_in import taps
@@ -183,33 +196,44 @@ class _Reference(tf.train.SessionRunHook):
         with patching.scoped(owner, "_call_model_fn", probed):
             yield
 
-    def _find_probes(self, call: ModelFnCall) -> None:
+    @property
+    def _probes(self) -> probes.Probes:
+        return self._all_probes()[0]
+
+    def _all_probes(self) -> list[probes.Probes]:
+        return [each for _, each in sorted(self._replicas.items()) if each]
+
+    def _find_probes(self, call: ModelFnCall) -> probes.Probes:
         spec, inputs = call.spec, call.inputs
         if self._mode == "train":
             roots = walk.elements([spec.loss, spec.train_op])
-            order_accesses(roots)
-            self._probes = probes.find(
-                inputs, roots, spec.loss, call.gradient_calls, self._prediction
-            )
-            self._boundary = self._probes.boundary
+            found = probes.find(inputs, roots, spec.loss, call.gradient_calls, self._guide)
+            self._boundary = [] if self._guide.errors else found.boundary
         elif self._mode == "eval":
             metrics = getattr(spec, "eval_metric_ops", None) or getattr(spec, "eval_metrics", None)
-            self._probes = probes.find(inputs, walk.elements([spec.loss, metrics]))
+            found = probes.find(inputs, walk.elements([spec.loss, metrics]))
         else:
-            predictions = probes.named_predictions(spec.predictions)
-            self._probes = probes.find(inputs, list(predictions.values()))
+            predictions = model_end.named_predictions(spec.predictions)
+            found = probes.find(inputs, list(predictions.values()))
             order = walk.ancestors(
                 predictions.values(), {tensor.name for tensor in inputs.values()}
             )
-            inner = {t.name: t for op in order for t in op.outputs}
+            inner = {t.name: t for op in order if model_end.is_visible(op) for t in op.outputs}
             ends = {name[:-2]: inner[name] for name in self._boundary if name in inner}
             ends.update({key: inner[name] for key, name in self.plan.tensors if name in inner})
-            self._probes.fetches.update(tail=predictions, outputs=ends)
-        self._probes.facts["random_input"] = determinism.input_is_random(inputs)
+            found.fetches.update(tail=predictions, outputs=ends)
+        found.facts["random_input"] = determinism.input_is_random(inputs)
+        return found
 
     def begin(self) -> None:
         graph = tf.get_default_graph()
+        self._built = True
         self._variables = probes.variables_of(graph)
+        # A strategy builds ops to read a variable whose copies differ, so that cannot wait.
+        self._reads = {
+            name: tf.convert_to_tensor(variable) if hasattr(variable, "values") else variable
+            for name, variable in self._variables.items()
+        }
         self._described = probes.describe_variables(graph)
         self._rate = GraphNotes.of(graph).learning_rate
         self._started = False
@@ -233,23 +257,24 @@ class _Reference(tf.train.SessionRunHook):
                 determinism.jump_to(session, self._variables, self.plan.start_step)
             facts["rate"] = self._rate_curve(session, step)
         facts["first_step"] = int(session.run(step))
-        values = session.run(self._variables)
+        values = session.run(self._reads)
         self.send({"kind": "phase", "mode": self._mode, "facts": facts, "variables": values})
 
     def before_run(self, run_context: tf.train.SessionRunContext) -> tf.train.SessionRunArgs | None:
-        return None if self._tap else tf.train.SessionRunArgs(self._probes.fetches)
+        fetches = [each.fetches for each in self._all_probes()]
+        return None if self._tap else tf.train.SessionRunArgs(fetches)
 
     def after_run(
         self, run_context: tf.train.SessionRunContext, run_values: tf.train.SessionRunValues
     ) -> None:
         if self._tap is None:
-            steps = [[run_values.results]]
+            steps = [run_values.results]
         elif self._mode == "infer":
             return  # whether this batch is real or the closing signal shows once it is yielded
         else:
             steps = self._tap.collect(self._left if self._mode == "eval" else 1)
         for replicas in steps:
-            values = run_context.session.run(self._variables) if self._mode == "train" else {}
+            values = run_context.session.run(self._reads) if self._mode == "train" else {}
             self.send({"kind": "step", "replicas": replicas, "variables": values})
         self._left -= len(steps)
         if not self._left:

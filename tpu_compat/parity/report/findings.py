@@ -12,6 +12,7 @@ STAGES = (
     "gradients",
     "update",
     "state",
+    "production",
     "metrics",
     "predictions",
 )
@@ -37,6 +38,7 @@ class Stage:
     compared: int = 0
     different: int = 0
     largest: float = 0.0
+    reason: str = ""  # why nothing was compared
 
     @property
     def result(self) -> str:
@@ -54,7 +56,12 @@ class Findings:
     replicas: int = 1
     # How the candidate's training step ran, as the log line of a training run says it.
     path: str = ""
-    # The steps at which XLA's gradients were only near, and those of the plain step were judged.
+    # Whether the reference too ran current TensorFlow, and so shares its changes since TF 1.15.
+    both_current: bool = False
+    # What ran as train, evaluate and predict run it.
+    production: list[str] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+    # The steps at which XLA put a ReLU or maximum on its other side, and the plain step was judged.
     gradients_without_xla: list[int] = dataclasses.field(default_factory=list)
     first_difference: Difference | None = None
     stages: dict[str, Stage] = dataclasses.field(

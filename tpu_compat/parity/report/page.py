@@ -38,7 +38,8 @@ def render(report: Findings) -> str:
     return environment.from_string(source).render(
         report=report,
         headline=terminal.headline(report),
-        path=terminal.path_line(report),
+        scope=terminal.scope_line(report),
+        method=terminal.method_lines(report),
         charts={"Loss": _chart(losses), "Learning rate": _chart(report.rates)},
         errors=[(name, _cells(values, width)) for name, values in rows[:_MAX_ROWS]],
         more_rows=max(len(rows) - _MAX_ROWS, 0),

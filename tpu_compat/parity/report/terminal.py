@@ -25,15 +25,29 @@ def headline(report: Findings) -> str:
     return f"{verdict}: {report.reference} against {report.candidate}, {steps}{cores}"
 
 
-def path_line(report: Findings) -> str:
-    if not report.path.startswith("XLA"):
+def scope_line(report: Findings) -> str:
+    if not report.both_current:
         return ""
-    line = f"Compared one step at a time, compiled by the rules of training, in which {report.path}"
-    if steps := len(report.gradients_without_xla):
-        line += (
-            f"; at {steps} of the steps its gradients were only near, and were judged without it"
+    return (
+        "Both sides ran current TensorFlow, so what they share is not checked. "
+        "`parity --tf1` compares with real TF 1.15."
+    )
+
+
+def method_lines(report: Findings) -> list[str]:
+    lines = []
+    if report.path.startswith("XLA"):
+        lines.append(
+            f"Compared one step at a time, compiled by the rules of training, in which {report.path}"
         )
-    return line
+        if steps := len(report.gradients_without_xla):
+            lines[0] += (
+                f"; at {steps} of the steps it put a ReLU or maximum on the other side, and the "
+                "gradients were judged without it"
+            )
+    if report.production:
+        lines.append(f"Production path, against single steps: {'; '.join(report.production)}")
+    return [*lines, *report.notes]
 
 
 def renderable(report: Findings) -> Group:
@@ -44,11 +58,14 @@ def renderable(report: Findings) -> Group:
     )
     for name, stage in report.stages.items():
         largest = f"{stage.largest:.2g}" if stage.compared and name != "variables" else ""
+        # A longer reason stands below the table.
+        listed = any(stage.reason in item for item in report.not_compared)
+        result = stage.result + ("" if listed or not stage.reason else f": {stage.reason}")
         table.add_row(
             name,
             str(stage.compared or ""),
             largest,
-            Text(stage.result, "red" if stage.different else ""),
+            Text(result, "red" if stage.different else ""),
         )
     parts.append(table)
     if first := report.first_difference:
@@ -61,14 +78,18 @@ def renderable(report: Findings) -> Group:
         parts.append(
             Text(f"Free-running drift after {len(report.drift)} steps: {report.drift[-1]:.2g}")
         )
-    if path := path_line(report):
-        parts.append(Text(path))
+    parts += map(Text, method_lines(report))
     renamed = [
         f"{p['reference']} = {p['candidate']}"
         for p in report.pairing
         if p["reference"] != p["candidate"]
     ]
-    parts += _listed("Paired", renamed) + _listed("Not compared", report.not_compared)
+    reasons = {stage.reason for stage in report.stages.values() if stage.reason}
+    whole = [item for item in report.not_compared if any(why in item for why in reasons)]
+    parts += _listed("Paired", renamed) + [Text(f"Not compared: {item}") for item in whole]
+    parts += _listed("Not compared", [item for item in report.not_compared if item not in whole])
+    if scope := scope_line(report):
+        parts.append(Text(scope))
     return Group(*parts)
 
 

@@ -1,0 +1,92 @@
+"""Shows whether XLA's gradients differ only because a ReLU or a maximum fell the other way.
+
+Among a million activations, some lie within round-off of such a switch, and each moves a gradient
+by far more than round-off does. So the plain step is taken with every switch set as XLA set it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from tpu_compat.graph.replay import Replay, copy_op
+from tpu_compat.modern import CompiledStep, XlaMode
+from tpu_compat.parity.candidate.xla_probe import Step, XlaProbe
+from tpu_compat.types import Nest, Op, Tensor
+
+# The inputs that choose a side, and have no other part in the result. The gradients of maximum,
+# reduce_max and clip_by_value are built on comparisons, and that of abs on Sign.
+_CHOOSING = {
+    **dict.fromkeys(["ReluGrad", "Relu6Grad", "LeakyReluGrad"], (1,)),
+    **dict.fromkeys(
+        ["MaxPoolGrad", "Equal", "Greater", "GreaterEqual", "Less", "LessEqual"], (0, 1)
+    ),
+    "Sign": (0,),
+}
+Choices = dict[str, list[Tensor]]  # by the name of the op
+
+
+class Switches:
+    """Two ways to trace a step. Take it with `watching` first, and then with `imposing`."""
+
+    def __init__(self, xla: XlaProbe) -> None:
+        self._xla = xla
+        self._compiled: Choices = {}
+        self._plain: Choices = {}
+
+    def watching(self, step: Step) -> Step:
+        """The compiled step, which notes what its switches go by."""
+        function = self._xla.tracers[self._xla.mode](_with_choices(step))
+
+        def take(*arguments: Nest) -> Nest:
+            result, self._compiled = function(*arguments)
+            return result
+
+        return take
+
+    def imposing(self, step: Step) -> Step:
+        """The plain step, whose switches go by what the compiled one's did."""
+
+        @tf.function(autograph=False)
+        def function(choices: Choices, *arguments: Nest) -> Nest:
+            def impose(op: Op, inputs: list[Tensor]) -> Sequence[Tensor] | None:
+                if op.name not in choices:
+                    return None
+                imposed = dict(zip(_CHOOSING[op.type], choices[op.name]))
+                return copy_op(op, [imposed.get(at, own) for at, own in enumerate(inputs)]).outputs
+
+            specs = tf.nest.map_structure(tf.type_spec_from_value, arguments)
+            plain = CompiledStep(_with_choices(step), specs, XlaMode.PLAIN).traced
+            values = [
+                *tf.nest.flatten(arguments),
+                *map(tf.compat.v1.get_default_graph().capture, plain.captured_inputs),
+            ]
+            replay = Replay({t.name: v for t, v in zip(plain.graph.inputs, values)}, impose)
+            return tf.nest.pack_sequence_as(plain.structured_outputs, replay(plain.graph.outputs))
+
+        def take(*arguments: Nest) -> Nest:
+            result, self._plain = function(self._compiled, *arguments)
+            return result
+
+        return take
+
+    def take_values(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """What each switch would have gone by in the plain step, and did in the compiled one."""
+        plain, compiled = self._plain, self._compiled
+        self._plain, self._compiled = {}, {}
+        for name, tensors in plain.items():
+            yield from zip(map(np.asarray, tensors), map(np.asarray, compiled[name]))
+
+
+def _with_choices(step: Step) -> Step:
+    def watched(*arguments: Nest) -> tuple[Nest, Choices]:
+        result = step(*arguments)
+        return result, {
+            op.name: [op.inputs[at] for at in _CHOOSING[op.type]]
+            for op in tf.compat.v1.get_default_graph().get_operations()
+            if op.type in _CHOOSING and op.inputs[0].dtype.is_floating
+        }
+
+    return watched

@@ -1,0 +1,176 @@
+"""Holds what the production path ends at against what single steps do.
+
+Neither run is reset on the way, so round-off may grow. How far is measured, and only when needed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+import tempfile
+from collections.abc import Callable
+
+import numpy as np
+import tensorflow as tf
+
+from tpu_compat.errors import abbreviate, brief
+from tpu_compat.parity.candidate.production import Result
+from tpu_compat.parity.candidate.protocol import Candidate
+from tpu_compat.parity.judge.ledger import Ledger
+from tpu_compat.parity.judge.tolerance import PRECISION, Gap, measure
+from tpu_compat.parity.reference import recording
+from tpu_compat.parity.reference.messages import Arrays
+
+_STAGE = "production"
+# Seeds, in pairs of opposite sign: a ReLU that lies at its switch falls over in one of the two.
+_NUDGES = (1, -1, 2, -2)
+_NUDGE_ULPS = 4
+# How many times the largest effect of a nudge may be round-off.
+_MARGIN = 8
+# Where that margin is more than this share of the value, agreement says too little.
+_TELLING = 0.1
+
+
+class StartingState:
+    """A phase's first variables. They wait on disk, so that they add nothing to the peak memory."""
+
+    def __init__(self, values: Arrays) -> None:
+        self._file = tempfile.TemporaryFile()
+        write = recording.Writer(self._file)
+        for name, value in values.items():
+            write({"kind": "part", "variables": {name: value}})
+        write({"kind": "end", "variables": {}})
+
+    def __call__(self, load: Callable[[Arrays], None]) -> None:
+        self._file.seek(0)
+        for message in recording.read(self._file, "of the starting state"):
+            load(message["variables"])
+
+    def close(self) -> None:
+        self._file.close()
+
+
+@dataclasses.dataclass
+class ProductionCheck:
+    """One phase's check. `restep` takes single steps on the candidate's own input and draws."""
+
+    ledger: Ledger
+    path: str  # "the training loop", for messages
+    steps: int
+    make_candidate: Callable[[], Candidate]
+    start: StartingState
+    # Takes the steps with a loaded candidate, and calls its second argument before each.
+    restep: Callable[[Candidate, Callable[[], None]], Arrays]
+    coarsest: str
+    doubt: str  # why two runs may not see the same numbers, if they may not
+    judges_change: bool = False
+
+    def run(self, produce: Callable[[], Result], stepwise: Arrays) -> None:
+        """`stepwise` is what the compared steps ended at, on the reference's batches and draws."""
+        try:
+            result = produce()
+        except Exception as error:
+            return self._fail(self.path, f"single steps run, and it fails with {brief(error)}")
+        if result.steps != self.steps:
+            detail = f"{self.steps} single steps against {result.steps} in {self.path}"
+            return self._fail("the step count", detail)
+        self.ledger.enter(_STAGE, "the step count", Gap(0, 0))
+        self.ledger.report.production.append(result.how)
+        self._before: Arrays = {}
+        if self.judges_change:
+            self.start(self._before.update)
+        gaps = self._gaps(stepwise, result.values)
+        if not gaps or not all(gap.ok for gap in gaps.values()):
+            stepwise.clear()  # its memory is needed
+            gaps = self._second_look(result.values)
+        cause = (
+            f"{self.path} does not do what single steps do. Try jit=False, or the legacy backend"
+        )
+        for name, gap in gaps.items():
+            self.ledger.enter(_STAGE, name, gap, lambda: cause)
+
+    def _second_look(self, produced: Arrays) -> dict[str, Gap]:
+        try:
+            stepwise = self._stepped()
+            gaps = self._gaps(stepwise, produced)
+            apart = [name for name, gap in gaps.items() if not gap.ok]
+            if apart and self.doubt:
+                self._skip(apart, self.doubt)
+                return {name: gap for name, gap in gaps.items() if gap.ok}
+            reach = self._reach_of_round_off(stepwise, produced, apart)
+        except (tf.errors.OutOfRangeError, StopIteration):
+            self.ledger.skip(f"the results of {self.path}: the input ends earlier on another pass")
+            return {}
+        unsteady = []
+        for name in apart:
+            if _distance(stepwise[name], produced.get(name)) <= reach[name]:
+                before = self._before.get(name, np.zeros_like(stepwise[name]))
+                if reach[name] <= _TELLING * _distance(before, stepwise[name]):
+                    gaps[name] = dataclasses.replace(gaps[name], excess=1)
+                else:
+                    unsteady.append(name)
+                    del gaps[name]
+        if unsteady:
+            why = "single steps end as far apart when the weights' last bits are changed"
+            self._skip(unsteady, why)
+        return gaps
+
+    def _reach_of_round_off(
+        self, stepwise: Arrays, produced: Arrays, names: list[str]
+    ) -> dict[str, float]:
+        reach = dict.fromkeys(names, 0.0)
+        distances = {name: _distance(stepwise[name], produced.get(name)) for name in names}
+        for seed in _NUDGES:
+            if all(distances[name] <= reach[name] for name in names):
+                break
+            nudged = self._stepped(seed)
+            for name in names:
+                reach[name] = max(reach[name], _MARGIN * _distance(stepwise[name], nudged[name]))
+        return reach
+
+    def _stepped(self, seed: int = 0) -> Arrays:
+        with contextlib.closing(self.make_candidate()) as candidate:
+            self.start(candidate.load)
+            random = np.random.default_rng(abs(seed))
+            weights = [each["name"] for each in candidate.facts["variables"] if each["trainable"]]
+
+            def nudge() -> None:
+                for name in weights if seed else ():
+                    value = candidate.read(name)
+                    _, epsilon = PRECISION.get(value.dtype.name, (0, 0))
+                    noise = random.uniform(-1, 1, value.shape) * np.sign(seed)
+                    factor = 1 + _NUDGE_ULPS * epsilon * noise
+                    candidate.load({name: np.asarray(value * factor).astype(value.dtype)})
+
+            return self.restep(candidate, nudge)
+
+    def _gaps(self, stepwise: Arrays, produced: Arrays) -> dict[str, Gap]:
+        return {
+            name: measure(value, produced[name], self._before.get(name), coarsest=self.coarsest)
+            if name in produced
+            else Gap(math.inf, math.inf, f"{self.path} gives no such value")
+            for name, value in stepwise.items()
+        }
+
+    def _fail(self, name: str, detail: str) -> None:
+        if self.doubt:
+            self.ledger.skip_stages([_STAGE], f"{detail}, but {self.doubt}")
+        else:
+            cause = f"a fault in {self.path}. Try jit=False, or the legacy backend"
+            self.ledger.fail(_STAGE, name, detail, cause)
+
+    def _skip(self, names: list[str], why: str) -> None:
+        self.ledger.skip(f"{abbreviate(names, 3)} after {self.path}: {why}")
+
+
+def _distance(one: np.ndarray, other: np.ndarray | None) -> float:
+    if other is None or np.size(one) != np.size(other):
+        return math.inf
+    one, other = np.ravel(one), np.ravel(other)
+    unequal = one != other
+    if one.dtype.name not in PRECISION:
+        return math.sqrt(np.count_nonzero(unequal))
+    wide = np.complex128 if one.dtype.kind == "c" else np.float64
+    norm = float(np.linalg.norm(one[unequal].astype(wide) - other[unequal].astype(wide)))
+    return math.inf if math.isnan(norm) else norm
