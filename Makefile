@@ -4,12 +4,15 @@ VENV ?= .venv
 PINS ?=
 TESTS ?= tests
 MARKED ?= not slow
+# For test-generated: how many programs are to be kept, and the first seed.
+COUNT ?= 500
+FIRST ?= 0
 BIN = $(VENV)/bin
 export TF_CPP_MIN_LOG_LEVEL ?= 3
 PYTEST = scripts/offline $(BIN)/python -m pytest -n 2 --dist worksteal
 PYTHON37 := $(firstword $(wildcard $(HOME)/.pyenv/versions/3.7*/bin/python) $(shell command -v python3.7))
 
-.PHONY: bench demo test test-slow test-2.20 test-thorough test-tpu-check test-tpu lint
+.PHONY: bench demo test test-slow test-2.20 test-generated test-thorough test-tpu-check test-tpu lint
 
 demo: $(VENV)/.installed
 	@set -e; scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; \
@@ -28,6 +31,10 @@ test-slow:
 test-2.20:
 	$(MAKE) test VENV=.venv-2.20 PINS="'tensorflow==2.20.*' 'tf-keras==2.20.*'" \
 	    TESTS="tests/test_contract.py tests/test_modern.py tests/test_tpu_strategy.py -k 'not bert and not resnet'"
+
+test-generated: $(VENV)/.installed $(if $(PYTHON37),.venv-tf1/.installed)
+	PYTHONPATH=tests scripts/offline $(BIN)/python -m generated run --count $(COUNT) --first $(FIRST) \
+	    $(if $(TF1_PYTHON),--tf1 $(TF1_PYTHON))
 
 test-thorough: $(VENV)/.test-tools
 	TPU_COMPAT_THOROUGH=1 $(PYTEST) tests/test_parity_faithful.py tests/test_random_models.py

@@ -1,0 +1,69 @@
+"""Prints generated programs, and has TF 1.15 judge them."""
+
+import argparse
+import collections
+import itertools
+import sys
+from pathlib import Path
+
+from .judge import BACKENDS, Judge
+from .program import source
+
+MOST_LINES = 4
+
+
+def arguments():
+    parser = argparse.ArgumentParser(prog="python -m generated", description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("show", help="print one seed's program").add_argument("seed", type=int)
+    run = commands.add_parser("run", help="judge seeds until COUNT programs have been kept")
+    run.add_argument("--first", type=int, default=0)
+    run.add_argument("--count", type=int, default=500)
+    some = commands.add_parser("judge", help="judge these seeds, or files cut down from them")
+    some.add_argument("programs", nargs="+")
+    for command in (run, some):
+        command.add_argument("--tf1", default=".venv-tf1/bin/python", help="TF 1.15's Python")
+        command.add_argument(
+            "--backends", nargs="*", choices=BACKENDS, default=BACKENDS, help="none fills the cache"
+        )
+    return parser.parse_args()
+
+
+def report(name, verdict):
+    """Prints a verdict, and returns the word under which it is counted."""
+    if verdict.discarded:
+        word = f"discarded as {verdict.discarded}"
+    else:
+        word = "DIFFER" if verdict.faults else "agree"
+    print(f"{name}: {word}" + f" ({verdict.widest:.2f} of the tolerance)" * (word == "agree"))
+    for _, lines in itertools.groupby(verdict.faults, lambda line: line.partition(":")[0]):
+        for line in itertools.islice(lines, MOST_LINES):
+            print("    " + line)
+    sys.stdout.flush()
+    return word
+
+
+def main(given):
+    if given.command == "show":
+        print(source(given.seed), end="")
+        return 0
+    counted = collections.defaultdict(list)
+    names = map(str, itertools.count(given.first)) if given.command == "run" else given.programs
+    with Judge(given.tf1, given.backends) as judge:
+        for name in names:
+            kept = len(counted["agree"]) + len(counted["DIFFER"])
+            if given.command == "run" and kept >= given.count:
+                break
+            text = source(int(name)) if name.isdigit() else Path(name).read_text()
+            counted[report(name, judge.verdict(text))].append(name)
+    print(", ".join(f"{len(each)} {word}" for word, each in counted.items()))
+    for side, worker in judge.workers.items():
+        if worker.seconds:
+            print(f"{side}: {sum(worker.seconds) / len(worker.seconds):.1f} CPU-seconds a program")
+    if counted["DIFFER"]:
+        print("These differ:", *counted["DIFFER"])
+    return int(bool(counted["DIFFER"]))
+
+
+if __name__ == "__main__":
+    sys.exit(main(arguments()))

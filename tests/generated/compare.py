@@ -1,0 +1,111 @@
+"""What counts as the same outcome. An outcome is {section: {name: array}}."""
+
+import collections
+import dataclasses
+
+import numpy as np
+
+# A variable is held to this part of its own change, and a result to this part of its size.
+PART = 2e-4
+# On top of that comes the rounding of the value itself: about eight units in a float32's last place.
+ROUNDING = 1e-6
+# Rounding is that of numbers of this size at least, since the programs' values are of order one.
+SMALLEST_SIZE = 0.2
+# Slots are far smaller. One whose gradient is zero in exact arithmetic moves by round-off, so it is
+# held to this part of the largest change of its kind.
+SLOT_ROUND_OFF = 1e-5
+
+
+@dataclasses.dataclass(frozen=True)
+class Gap:
+    """How far one value is from TF 1.15's. `excess` is that distance over the allowed one."""
+
+    what: str
+    excess: float
+    expected: object
+    found: object
+
+    def __str__(self):
+        size = "" if np.isinf(self.excess) else f" ({self.excess:.3g} times the tolerance)"
+        return f"{self.what}: TF 1.15 has {self.expected}, not {self.found}{size}"
+
+
+def load(path):
+    outcome = collections.defaultdict(dict)
+    with np.load(path) as arrays:
+        for key in arrays.files:
+            section, _, name = key.partition("|")
+            outcome[section][name] = arrays[key]
+    return dict(outcome)
+
+
+def gaps(reference, outcome):
+    """A Gap for each saved variable and each result, the widest first."""
+    expected, found = _saved_steps(reference), _saved_steps(outcome)
+    every = [Gap("saved steps", np.inf, expected, found)] * (expected != found)
+    for section in (f"step {step}" for step in expected if step in found):
+        allowed = _allowances(reference["step 0"], reference[section])
+        every += _section(section, reference[section], outcome[section], allowed)
+    results = reference["results"]
+    allowed = {name: PART * _size(value) for name, value in results.items()}
+    every += _section("results", results, outcome.get("results", {}), allowed)
+    return sorted(every, key=lambda gap: -gap.excess)
+
+
+def reason_to_discard(reference):
+    """Why TF 1.15 is no judge of this program, or None. It must meet half the tolerance itself."""
+    own = reference["rerun own"]
+    allowed = _allowances({**reference["rerun start"], "loss": 0}, own)
+
+    def differs(section):
+        return any(gap.excess > 0.5 for gap in _section(section, own, reference[section], allowed))
+
+    if any(differs(section) for section in reference if "threads" in section):
+        return "racy"
+    return "ill conditioned" if differs("rerun nudged") else None
+
+
+def _saved_steps(outcome):
+    return sorted(int(section.split()[1]) for section in outcome if section.startswith("step "))
+
+
+def _size(value):
+    return max(np.abs(value).max(initial=0), SMALLEST_SIZE)
+
+
+def _allowances(start, end):
+    changes = {name: np.abs(end[name] - start[name]).max(initial=0) for name in end}
+    kinds = {name: name.rpartition("/")[2] for name in end if _is_slot(name, end)}
+    allowed = {name: PART * changes[name] + ROUNDING * _size(end[name]) for name in end}
+    for name, kind in kinds.items():
+        largest = max(changes[other] for other in kinds if kinds[other] == kind)
+        rounding = ROUNDING * np.abs(end[name]).max()
+        allowed[name] = PART * changes[name] + max(rounding, SLOT_ROUND_OFF * largest)
+    return allowed
+
+
+def _is_slot(name, names):
+    """A slot is named after its weight. A Keras optimizer puts its own name in front."""
+    owner = name.rpartition("/")[0]
+    return any(f"/{owner}".endswith(f"/{other}") for other in names)
+
+
+def _section(section, expected, found, allowed):
+    if expected.keys() != found.keys():
+        only = sorted(expected.keys() - found.keys()), sorted(found.keys() - expected.keys())
+        yield Gap(f"{section}, names", np.inf, *only)
+    for name in sorted(expected.keys() & found.keys()):
+        yield _gap(f"{section}, {name}", expected[name], found[name], allowed[name])
+
+
+def _gap(what, expected, found, allowed):
+    forms = [f"{value.dtype}{list(value.shape)}" for value in (expected, found)]
+    if forms[0] != forms[1]:
+        return Gap(what, np.inf, *forms)
+    if np.array_equal(expected, found):
+        return Gap(what, 0.0, "the same", "the same")
+    distance = np.nan_to_num(np.abs(expected - found), nan=np.inf)
+    at = np.argmax(distance)
+    exact = expected.dtype.kind != "f" or not allowed > 0
+    excess = np.inf if exact else float(distance.flat[at]) / allowed
+    return Gap(what, excess, expected.flat[at], found.flat[at])

@@ -1,0 +1,131 @@
+"""Runs a program on TF 1.15 and on both backends, and gives the verdict."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from . import compare
+
+TESTS = Path(__file__).resolve().parents[1]
+CACHE = TESTS.parent / "build" / "generated"
+BACKENDS = ("legacy", "modern")
+
+
+class RunFailed(Exception):
+    """A program raised an error, or took its process down."""
+
+
+@dataclasses.dataclass
+class Verdict:
+    """`faults` has lines such as "modern: ...". `widest` is the largest gap over its tolerance."""
+
+    discarded: str = ""
+    faults: list = dataclasses.field(default_factory=list)
+    widest: float = 0.0
+
+
+class Worker:
+    """One side's process. It starts when it is first needed, and again after a crash."""
+
+    def __init__(self, python, side):
+        self._command = [str(python), "-m", "generated.worker", side]
+        self._process = None
+        self.seconds = []
+
+    def run(self, program, outcome):
+        if not self._process:
+            self._start()
+        request = {"program": str(program), "outcome": str(outcome)}
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+        line = self._process.stdout.readline()
+        if not line:
+            self._log.seek(0)
+            said = self._log.read()[-2000:].decode(errors="replace")
+            self.close()
+            raise RunFailed(f"The process died. Its last words:\n{said}")
+        answer = json.loads(line)
+        self.seconds.append(answer["seconds"])
+        if answer["error"]:
+            raise RunFailed(answer["error"])
+
+    def close(self):
+        if self._process:
+            with self._process, self._log:
+                self._process.kill()
+            self._process = None
+
+    def _start(self):
+        environment = {
+            "TF_CPP_MIN_LOG_LEVEL": "3",
+            **os.environ,
+            "PYTHONPATH": f"{TESTS.parent}{os.pathsep}{TESTS}",
+        }
+        self._log = tempfile.TemporaryFile("a+b")
+        pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log)
+        self._process = subprocess.Popen(self._command, env=environment, text=True, **pipes)
+
+
+class Judge(contextlib.AbstractContextManager):
+    """Keeps each program, and what TF 1.15 made of it, in `cache` under the hash of its source."""
+
+    def __init__(self, tf1_python, backends=BACKENDS, cache=CACHE):
+        self.workers = {"tf1": Worker(tf1_python, "tf1")}
+        self.workers.update((name, Worker(sys.executable, name)) for name in backends)
+        self._backends, self._cache = backends, cache
+
+    def __exit__(self, *error):
+        for worker in self.workers.values():
+            worker.close()
+
+    def path(self, source):
+        """A folder of its own, since the files beside a script count towards its dialect."""
+        path = self._cache / hashlib.sha256(source.encode()).hexdigest()[:16] / "program.py"
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with _whole(path) as partial:
+                partial.write_text(source)
+        return path
+
+    def reference(self, source):
+        program = self.path(source)
+        outcome = program.with_name("tf1.npz")
+        if not outcome.exists():
+            with _whole(outcome) as partial:
+                self.workers["tf1"].run(program, partial)
+        return compare.load(outcome)
+
+    def outcome(self, backend, source):
+        with tempfile.TemporaryDirectory() as folder:
+            self.workers[backend].run(self.path(source), Path(folder, "outcome.npz"))
+            return compare.load(Path(folder, "outcome.npz"))
+
+    def verdict(self, source, ours=None):
+        """`ours` is another source for the backends to run, with a fault planted in it."""
+        try:
+            reference = self.reference(source)
+        except RunFailed as error:
+            return Verdict(faults=[f"tf1: not a valid program:\n{error}"])
+        verdict = Verdict(compare.reason_to_discard(reference) or "")
+        for backend in () if verdict.discarded else self._backends:
+            try:
+                gaps = compare.gaps(reference, self.outcome(backend, ours or source))
+            except RunFailed as error:
+                verdict.faults.append(f"{backend}: failed:\n{error}")
+                continue
+            verdict.faults += [f"{backend}: {gap}" for gap in gaps if gap.excess > 1]
+            verdict.widest = max(verdict.widest, gaps[0].excess)
+        return verdict
+
+
+@contextlib.contextmanager
+def _whole(path):
+    """Another judge may share the cache, and an interrupted one must leave no half of a file."""
+    partial = path.with_name(f"{os.getpid()}-{path.name}")
+    yield partial
+    partial.replace(path)

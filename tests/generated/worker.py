@@ -1,0 +1,91 @@
+"""A process that runs one program after another: `python -m generated.worker tf1|legacy|modern`.
+
+A request is a line of JSON with a program's path and that of the .npz file to write. The answer is
+a line of JSON with the error, if any, and the CPU time.
+"""
+
+import contextlib
+import gc
+import glob
+import io
+import json
+import os
+import runpy
+import sys
+import tempfile
+import time
+import traceback
+
+import numpy as np
+
+
+def on_tf1(program, model_dir):
+    from . import reruns
+
+    with reruns.recording() as trainings:
+        sys.argv = [program, model_dir]
+        runpy.run_path(program, run_name="__main__")
+    return reruns.rerun(trainings)
+
+
+def on_backend(backend, program, model_dir):
+    from tpu_compat.cli.main import main
+
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        status = main(["run", "--backend", backend, program, model_dir])
+    if status:
+        raise RuntimeError(said.getvalue()[-550:])
+    return {}
+
+
+def checkpoints(model_dir):
+    import tensorflow.compat.v1 as tf
+
+    found = {}
+    for index in glob.glob(os.path.join(model_dir, "*.index")):
+        prefix = index[: -len(".index")]
+        reader = tf.train.load_checkpoint(prefix)
+        for name in reader.get_variable_to_shape_map():
+            found[f"step {prefix.rpartition('-')[2]}|{name}"] = reader.get_tensor(name)
+    tf.summary.FileWriterCache.clear()
+    return found
+
+
+def run(side, program):
+    """All that came of a program, by keys of the form "section|name"."""
+    printed = io.StringIO()
+    with tempfile.TemporaryDirectory() as model_dir, contextlib.redirect_stdout(printed):
+        found = (
+            on_tf1(program, model_dir) if side == "tf1" else on_backend(side, program, model_dir)
+        )
+        found.update(checkpoints(model_dir))
+    results = json.loads(printed.getvalue().splitlines()[-1])
+    found.update({f"results|{name}": value for name, value in results.items()})
+    return found
+
+
+def described(error, program):
+    *outer, last = traceback.extract_tb(error.__traceback__)
+    frames = [frame for frame in outer if frame.filename == program] + [last]
+    return "".join(traceback.format_list(frames)) + f"{type(error).__name__}: {error}"[:600]
+
+
+def serve(side):
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    gc.disable()
+    for count, line in enumerate(sys.stdin):
+        request, started, error = json.loads(line), time.process_time(), None
+        try:
+            np.savez(request["outcome"], **run(side, request["program"]))
+        except Exception as raised:
+            error = described(raised, request["program"])
+        gc.collect()
+        if count % 10 == 0:
+            gc.freeze()  # Each collection would otherwise walk all of TensorFlow's modules.
+        answer = {"error": error, "seconds": time.process_time() - started}
+        print(json.dumps(answer), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1])

@@ -1,0 +1,88 @@
+"""Generated TF1 programs on both backends, judged by a live TF 1.15."""
+
+import subprocess
+
+import pytest
+from generated import models, program, updates
+from generated.judge import BACKENDS, Judge
+from support import ROOT, tf1_python
+
+needs_tf1 = pytest.mark.skipif(
+    not tf1_python(), reason="no TF 1.15 interpreter; see docs/development.md"
+)
+SMALL = """
+import json, sys
+import numpy as np
+import tensorflow as tf
+
+def model_fn(features, mode):
+    w = tf.get_variable("w", initializer=[0.3, 0.6])
+    loss = tf.reduce_sum(tf.square(w - features))
+    if mode == "train":
+        optimizer = tf.train.AdamOptimizer(0.01, beta2=0.999)
+        return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=optimizer.minimize(loss, tf.train.get_global_step()))
+    return tf.estimator.EstimatorSpec(mode, loss=loss)
+
+def input_fn():
+    return tf.data.Dataset.from_tensors([0.4, 0.5]).repeat()
+
+estimator = tf.estimator.Estimator(model_fn, sys.argv[1]).train(input_fn, steps=4)
+print(json.dumps({"loss": float(estimator.evaluate(input_fn, steps=1)["loss"])}))
+"""
+
+
+@pytest.fixture(scope="module")
+def judge():
+    with Judge(tf1_python()) as judge:
+        yield judge
+
+
+def test_every_part_is_drawn_and_every_program_is_python():
+    sources = [program.source(seed) for seed in range(500)]
+    drawn = {
+        part
+        for source in sources
+        for part in compile(source, "program.py", "exec")
+        .co_consts[0]
+        .rstrip(".")
+        .replace(",", "")
+        .split()
+    }
+    tables = [models.EMBEDDINGS, models.RECURRENCES, models.FEEDFORWARD, models.BLOCKS]
+    tables += [updates.SCHEDULES, updates.OPTIMIZERS, updates.GRADIENTS, updates.RULES]
+    tables += [updates.EXTRAS, program.BATCHES, program.TRAININGS]
+    assert {name for table in tables for name in table} <= drawn
+
+
+@needs_tf1
+def test_a_seed_gives_the_same_program_on_python_3_7():
+    words = [tf1_python(), "-m", "generated", "show", "7"]
+    done = subprocess.run(words, cwd=ROOT / "tests", capture_output=True, text=True, check=True)
+    assert done.stdout == program.source(7)
+
+
+@needs_tf1
+@pytest.mark.slow
+def test_planted_faults_are_caught(judge):
+    verdict = judge.verdict(SMALL)
+    assert not verdict.discarded and not verdict.faults
+    for right, wrong, sign in [
+        ("0.01,", "0.01001,", "step 4, w:"),
+        ("0.999", "0.99899", "step 4, w/Adam_1:"),  # a slot of about 1e-4, off by 1%
+        ('"w"', '"v"', "step 0, names:"),
+        ("steps=4", "steps=5", "saved steps:"),
+        ("loss=loss)", "loss=loss + 1e-4)", "results, loss:"),
+        ("steps=1", "steps=0", "failed:"),
+    ]:
+        faults = judge.verdict(SMALL, SMALL.replace(right, wrong)).faults
+        for backend in BACKENDS:
+            assert any(fault.startswith(f"{backend}: {sign}") for fault in faults), (wrong, faults)
+
+
+@needs_tf1
+@pytest.mark.slow
+def test_programs_that_tf_1_15_cannot_judge_are_discarded(judge):
+    unrepeatable = "tf.py_func(lambda: np.float32(np.random.rand()), [], tf.float32)"
+    assert judge.verdict(SMALL.replace("w - features", f"w - {unrepeatable}")).discarded == "racy"
+    chaotic = SMALL.replace("w - features", "tf.sin(1e5 * w)")
+    assert judge.verdict(chaotic).discarded == "ill conditioned"
