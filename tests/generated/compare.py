@@ -57,8 +57,12 @@ def reason_to_discard(reference):
     own = reference["rerun own"]
     allowed = _allowances({**reference["rerun start"], "loss": 0}, own)
 
+    # A step's loss may race with its update. That matters only if the program reports it.
+    names = [name for name in own if name != "loss" or "losses" in reference["results"]]
+
     def differs(section):
-        return any(gap.excess > 0.5 for gap in _section(section, own, reference[section], allowed))
+        rerun = reference[section]
+        return any(_gap(name, own[name], rerun[name], allowed[name]).excess > 0.5 for name in names)
 
     if any(differs(section) for section in reference if "threads" in section):
         return "racy"

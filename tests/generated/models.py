@@ -162,6 +162,21 @@ BLOCKS = {
             centre = tf.assign_sub(mean, 0.3 * (mean - tf.reduce_mean(net, 0)))
         net -= tf.stop_gradient(centre if training else mean)
     """,
+    "averaged_moments": """
+        moments = tf.nn.moments(net, [0])
+        average = tf.train.ExponentialMovingAverage(0.5)
+
+        def from_batch():
+            with tf.control_dependencies([average.apply(moments)]):
+                return [tf.identity(m) for m in moments]
+
+        mean, variance = tf.cond(tf.constant(training), from_batch, lambda: [tf.identity(average.average(m)) for m in moments])
+        net = tf.nn.batch_normalization(net, mean, variance, None, None, 0.01)
+    """,
+    "plain_variable": """
+        gain = tf.Variable([0.9, 1.1, -0.8, 0.7]<<|, name="gain">>)
+        net = tf.tanh(net * gain)
+    """,
     "layer_norm": """
         net = <<tf.contrib.layers.layer_norm(net + [1.0, -1.0, 0.5, 0.0])|tf.keras.layers.LayerNormalization(epsilon=0.01)(net)|tf.nn.l2_normalize(net + 1.0, 1)>>
     """,

@@ -71,7 +71,8 @@ def rerun(trainings):
                     ends[f"{threads} threads, run {number}"] = end
             if threads == 1:
                 nudged = _train(session, trainings, _nudged(first))
-    sections = {"start": first.start, **ends, "nudged": nudged}
+                whole = _train(session, trainings, first.start, whole_steps=True)
+    sections = {"start": first.start, **ends, "nudged": nudged, "whole steps": whole}
     return {
         f"rerun {section}|{name}": value
         for section, values in sections.items()
@@ -89,13 +90,14 @@ def _nudged(training):
     ]
 
 
-def _train(session, trainings, start):
+def _train(session, trainings, start, whole_steps=False):
+    """`whole_steps` leaves out the step that finds the input at its end."""
     first, losses = trainings[0], []
     initializers = [variable.initializer for variable in first.variables]
     session.run(initializers, {op.inputs[1]: value for op, value in zip(initializers, start)})
     for training in trainings:
         session.run(first.restart)
         with contextlib.suppress(tf.errors.OutOfRangeError):
-            for _ in range(training.runs):
+            for _ in range(len(training.losses) if whole_steps else training.runs):
                 losses.append(session.run([first.spec.train_op, first.spec.loss])[1])
     return [*session.run(first.variables), losses]

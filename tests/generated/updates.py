@@ -56,6 +56,12 @@ RULES = {
         GRADIENTS
         train_op = optimizer.apply_gradients(zip(gradients, weights), step)
     """,
+    "gated_update": """
+        optimizer = OPTIMIZER
+        GRADIENTS
+        with tf.control_dependencies([loss] + gradients):
+            train_op = optimizer.apply_gradients(zip(gradients, weights), step)
+    """,
     "own_increment": """
         optimizer = OPTIMIZER
         GRADIENTS
@@ -145,7 +151,7 @@ EXTRAS = {
         extra = seen.assign_add(tf.shape(labels)[0])
     """,
     "class_counts": """
-        counts = tf.get_variable("counts", initializer=tf.zeros([9]), trainable=False)
+        counts = tf.get_variable("counts", [9], initializer=tf.zeros_initializer(), trainable=False)
         extra = tf.scatter_add(counts, features["ids"][:, 0], features["x"][:, 0])
     """,
     "best_loss": """
@@ -153,8 +159,18 @@ EXTRAS = {
         extra = <<best.assign(tf.minimum(best, loss))|tf.cond(loss < best, lambda: tf.group(best.assign(loss)), tf.no_op)>>
     """,
     "target_copy": """
-        target = tf.get_variable("target", initializer=weights[0].initialized_value(), trainable=False)
+        with tf.control_dependencies(None):
+            target = tf.Variable(weights[0].<<initialized_value()|initial_value>>, trainable=False, name="target")
         extra = tf.cond(tf.equal(step % 3, 0), lambda: tf.group(target.assign(weights[0])), tf.no_op)
+    """,
+    "loop_of_assigns": """
+        trace = tf.get_variable("trace", initializer=0.0, trainable=False, use_resource=True)
+
+        def once(i):
+            with tf.control_dependencies([trace.assign(0.5 * trace + loss)]):
+                return i + 1
+
+        extra = tf.while_loop(lambda i: i < 2, once, [0], parallel_iterations=1)
     """,
     "weight_norm": """
         norm = tf.get_variable("norm", initializer=0.0, trainable=False)
@@ -188,7 +204,7 @@ def train_op(draws):
 
 
 def _rule(draws):
-    text = draws.part(RULES, [*RULES, "minimize", "minimize", "apply_gradients", "apply_gradients"])
+    text = draws.part(RULES, [*RULES, "minimize", "minimize", "minimize", "gated_update"])
     sparse = set(draws.parts) & set(EMBEDDINGS)
     usable = [name for name in OPTIMIZERS if not (sparse and name in DENSE_ONLY)]
     while "OPTIMIZER" in text:
