@@ -30,6 +30,9 @@ OPTIMIZERS = {
 }
 # docs/support.md says that ours refuses sparse gradients.
 DENSE_ONLY = {"nadam"}
+# TF 1.15 decays a weight without waiting for the forward pass. Only these rules make it wait, and
+# under any other the program would be discarded.
+GATED = {"gated_update", "loss_scale", "overflow", "accumulation"}
 GRADIENTS = {
     "compute_gradients": "gradients = [g for g, _ in optimizer.compute_gradients(loss, weights)]",
     "gradients": "gradients = tf.gradients(loss, weights<<|, gate_gradients=True>>)",
@@ -205,8 +208,10 @@ def train_op(draws):
 
 def _rule(draws):
     text = draws.part(RULES, [*RULES, "minimize", "minimize", "minimize", "gated_update"])
-    sparse = set(draws.parts) & set(EMBEDDINGS)
-    usable = [name for name in OPTIMIZERS if not (sparse and name in DENSE_ONLY)]
+    drawn = set(draws.parts)
+    unusable = DENSE_ONLY if drawn & set(EMBEDDINGS) else set()
+    usable = [name for name in OPTIMIZERS if name not in {*unusable, "decoupled_decay"}]
+    usable += ["decoupled_decay"] * 2 if drawn & GATED else []
     while "OPTIMIZER" in text:
         text = text.replace("OPTIMIZER", draws.part(OPTIMIZERS, usable), 1)
     return text.replace("GRADIENTS", draws.part(GRADIENTS)) if "GRADIENTS" in text else text
