@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from tpu_compat.tf1.names import removed_python_names, table
+from tpu_compat.tf1.api import known
+from tpu_compat.tf1.names import numpy_changes, removed_python_names, table
 
 INTRODUCTION = """\
 # Supported names
 
-`scripts/write_support_page.py` writes this page from `tpu_compat/tf1/names/table.py`, which `install()`
+`scripts/write_support_page.py` writes this page from the tables in `tpu_compat/tf1`, which `install()`
 and `tpu-compat check` read too. To check your own project, run `tpu-compat check PATH`.
 
 A TF1 module gets all of `tf.compat.v1` as `tf`, and Google's Estimator 2.15 as `tf.estimator`.
+[TF 1.15's behaviour](behaviour.md) says what those names do there.
 What comes from `tpu_compat` below is written here. Its cells, optimizers, image transforms, tables
 and `HParams` are tested against output recorded on TF 1.15.5. Of those, `LSTMBlockCell` refuses
 `cell_clip` and `use_peephole`, `NadamOptimizer` and `LARSOptimizer` take dense gradients only, and
@@ -41,6 +43,11 @@ def render() -> str:
             for module, found in removed_python_names.NAMES.items()
         ],
     }
+    sections["Different from TF 1.15|What to do"] = [
+        ("`, `".join(f"tf.{name}" for name in row.names.split()), row.advice)
+        for row in known.DIFFERENCES
+    ]
+    sections["Different under NumPy 2|What to do"] = list(numpy_changes.ROWS.items())
     parts = [INTRODUCTION]
     for heading, rows in sections.items():
         title, column = heading.split("|")

@@ -1,5 +1,7 @@
 import gc
+import importlib
 import os
+import sys
 
 import pytest
 
@@ -49,6 +51,25 @@ def fresh_process_state(request):
 @pytest.fixture(params=options.BACKENDS)
 def backend(request):
     return request.param
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    """Writes a module and imports it."""
+    from support import write
+
+    monkeypatch.syspath_prepend(tmp_path)
+    before = set(sys.modules)
+
+    def load_module(text, name="subject"):
+        write(tmp_path / (name.replace(".", "/") + ".py"), text)
+        importlib.invalidate_caches()
+        return importlib.import_module(name.removesuffix(".__init__"))
+
+    yield load_module
+    for name in set(sys.modules) - before:
+        if str(tmp_path) in str(getattr(sys.modules[name], "__dict__", {}).get("__file__")):
+            del sys.modules[name]
 
 
 def pytest_collection_modifyitems(items):

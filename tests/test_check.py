@@ -47,6 +47,39 @@ def test_planted_problems_are_listed_by_line(tmp_path, capsys):
     assert main(["check", str(tmp_path / "absent")]) == 2
 
 
+def test_what_numpy_2_and_tensorflow_changed_is_named(tmp_path, capsys):
+    write(
+        tmp_path / "model.py",
+        """\
+        import numpy as np
+        import tensorflow as tf
+        tf.placeholder, tf.maximum(1, 2), tf.minimum(1, 2), np.trapz
+        w = np.ones(2, "f") / np.sqrt(2) / np.sqrt(3)
+        np.fromstring(w.tostring())
+        np.fromstring("1 2", sep=" "), np.array(w, copy=False)
+        tf.keras.utils.multi_gpu_model
+        """,
+    )
+    write(
+        tmp_path / "vague.py",
+        "import tensorflow as tf\ntf.random_normal_initializer()\ntf.Variable.assign(1, 2, 3)",
+    )
+    assert main(["check", "--json", str(tmp_path)]) == 1
+    report = json.loads(capsys.readouterr().out)
+    assert [
+        (each["line"], each["severity"], each["name"].split(".")[-1]) for each in report["findings"]
+    ] == [
+        (5, "error", "fromstring"),
+        (5, "warning", "tostring"),
+        (6, "warning", "array"),
+        (7, "error", "multi_gpu_model"),
+        (2, "error", "random_normal_initializer"),
+    ]
+    nan, promotion = report["notes"]
+    assert (nan["line"], promotion["line"]) == (3, 4)
+    assert "NaN" in nan["message"] and "float64" in promotion["message"]
+
+
 def test_projects_that_run_are_clean():
     for folder in (WORKLOADS, ROOT / "tests" / "programs", ROOT / "examples"):
         assert not [finding for file in audit.python_files(folder) for finding in audit.audit(file)]

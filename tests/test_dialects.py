@@ -1,11 +1,9 @@
 """Plain `import tensorflow` means TF1 in one module and TF2 in the next."""
 
 import importlib
-import sys
 
 import numpy as np
 import pytest
-from support import write
 
 import tpu_compat
 from tpu_compat.errors import AmbiguousDialectError
@@ -15,22 +13,6 @@ import tensorflow as tf
 def kept():
     return float(tf.math.count_nonzero(tf.nn.dropout(tf.ones([4000]), 0.9))) / 4000
 """
-
-
-@pytest.fixture
-def load(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(tmp_path)
-    before = set(sys.modules)
-
-    def load_module(text, name="subject"):
-        write(tmp_path / (name.replace(".", "/") + ".py"), text)
-        importlib.invalidate_caches()
-        return importlib.import_module(name.removesuffix(".__init__"))
-
-    yield load_module
-    for name in set(sys.modules) - before:
-        if str(tmp_path) in str(getattr(sys.modules[name], "__dict__", {}).get("__file__")):
-            del sys.modules[name]
 
 
 @pytest.mark.parametrize(
@@ -65,6 +47,54 @@ def test_without_evidence_only_calls_that_differ_are_refused(load):
         tf.estimator.LinearRegressor([])
     assert float(tf.reduce_sum(tf.nn.dropout(tf.ones([3]), rate=0.0), 0)) == 3
     assert int(tf.argmax(tf.nn.softmax([[1.0, 2.0]], 1), 1)[0]) == 1
+
+
+@pytest.mark.parametrize(
+    ("call", "reason"),
+    [
+        ("tf.random_normal_initializer()", "`stddev` defaults to 1.0 in TF1 and 0.05"),
+        ("tf.initializers.random_uniform(maxval=1)", "`minval` defaults to 0 in TF1"),
+        ("tf.keras.optimizers.Adam(lr=0.25)", "ignores `lr`"),
+        ("tf.keras.layers.BatchNormalization(trainable=False)", "frozen"),
+        ("tf.keras.layers.Conv1D(1, 1, 1, 'same', None, 1, 'relu')", "argument 7 is `activation`"),
+        ("tf.keras.losses.CosineSimilarity()", "sign"),
+        ("tf.keras.losses.Huber(reduction='sum')", "last axis"),
+        ("tf.keras.preprocessing.image.apply_affine_transform(0)", "`row_axis` defaults to 0"),
+        ("tf.cond(tf.constant(True), lambda: [1], lambda: [2])", "list of one"),
+        ("type('Mine', (tf.random_normal_initializer,), {})()", "`stddev`"),
+    ],
+)
+def test_without_evidence_each_default_that_differs_is_refused(load, call, reason):
+    with pytest.raises(AmbiguousDialectError, match=f"{reason}.*--api"):
+        load(f"import tensorflow as tf\n{call}")
+
+
+def test_a_class_that_may_be_refused_is_otherwise_itself(load):
+    module = load(
+        """
+        import tensorflow as tf
+        class Mine(tf.keras.layers.Conv1D):
+            pass
+        made = [Mine(1, 1), tf.keras.layers.Conv1D(1, 1)]
+        """
+    )
+    tf, (mine, plain) = module.tf, module.made
+    assert type(plain) is tf.compat.v2.keras.layers.Conv1D and not isinstance(plain, module.Mine)
+    assert isinstance(mine, tf.keras.layers.Conv1D) and isinstance(plain, tf.keras.layers.Conv1D)
+    assert mine(tf.ones([1, 2, 3])).shape == [1, 2, 1]
+    assert isinstance(tf.Variable(1.0), tf.Variable)
+    assert isinstance(tf.RaggedTensor.from_row_lengths([1], [1]), tf.RaggedTensor)
+    assert tf.random_normal_initializer(stddev=2.0).stddev == 2
+    assert float(tf.keras.optimizers.Adam(0.25).learning_rate) == 0.25
+
+
+@pytest.mark.parametrize("recent", ["tpu_compat", "keras"])
+def test_a_new_file_does_not_take_tf1_from_the_old_one_that_it_imports(load, recent):
+    load("import tensorflow as tf\nlog = tf.log", "original")
+    assert load(f"import original\n{DROPOUT}", "helper").kept() > 0.8
+    port = load(f"import original, {recent}\n{DROPOUT}", "port")
+    with pytest.raises(AmbiguousDialectError, match=f"port.py.*imports {recent}"):
+        port.kept()
 
 
 def test_a_module_without_evidence_follows_its_package(load):

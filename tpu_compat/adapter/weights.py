@@ -11,7 +11,7 @@ import tensorflow.compat.v1 as tf
 from tpu_compat import internals, log, scopes
 from tpu_compat.adapter import serialization
 from tpu_compat.capture.model_fn import ModelFnCall
-from tpu_compat.checkpoints import state
+from tpu_compat.checkpoints import respelling, state
 from tpu_compat.errors import CheckpointError, abbreviate
 from tpu_compat.internals.variables import stored_as
 from tpu_compat.modern import GraphRuntime, GraphSession, strategies
@@ -35,6 +35,7 @@ def read_state(
             if scaffold.init_fn:
                 scaffold.init_fn(session)
         elif checkpoint and stored:
+            checkpoint = respelling.fitted(checkpoint, built.graph)
             own = scaffold.saver if built.spec.mode == "infer" else None
             _check_fit(internals.variables.saved_by(own) if own else stored, checkpoint)
             try:

@@ -102,6 +102,11 @@ def shapes(prefix: str) -> dict[str, list[int]]:
         return reader.get_variable_to_shape_map()
 
 
+def dtypes(prefix: str) -> dict[str, tf.DType]:
+    with _reading(prefix) as reader:
+        return reader.get_variable_to_dtype_map()
+
+
 def read(prefix: str, names: Iterable[str]) -> dict[str, np.ndarray]:
     with _reading(prefix) as reader:
         names = list(names)

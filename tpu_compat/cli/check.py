@@ -54,14 +54,25 @@ def _read_project(arguments: argparse.Namespace) -> _Result:
     files = [file for path in arguments.script for file in audit.python_files(Path(path))]
     if not files:
         raise InputFileError(f"There is no Python file in {', '.join(arguments.script)}.")
-    findings = [finding for file in files for finding in audit.audit(file, arguments.api)]
+    found = [each for file in files for each in audit.audit(file, arguments.api, notes=True)]
+    findings = [each for each in found if each.severity != "note"]
+    # A note would apply to many lines, so it is given at the first.
+    first: dict[str, audit.Finding] = {}
+    for each in found:
+        if each.severity == "note":
+            first.setdefault(each.message.rpartition(": ")[2], each)
+    notes = list(first.values())
     errors = sum(finding.severity == "error" for finding in findings)
-    lines = [f"{f.file}:{f.line}: {f.severity}: {f.message}" for f in findings]
+    lines = [f"{f.file}:{f.line}: {f.severity}: {f.message}" for f in [*findings, *notes]]
     lines.append(f"{len(files)} files read: {errors} errors, {len(findings) - errors} warnings.")
     return _Result(
         not errors,
         lines,
-        {"files": len(files), "findings": [*map(dataclasses.asdict, findings)]},
+        {
+            "files": len(files),
+            "findings": [*map(dataclasses.asdict, findings)],
+            "notes": [*map(dataclasses.asdict, notes)],
+        },
     )
 
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from tpu_compat.internals import exports as exports
     from tpu_compat.internals import graphs as graphs
     from tpu_compat.internals import keras as keras
+    from tpu_compat.internals import old_keras as old_keras
     from tpu_compat.internals import optimizers as optimizers
     from tpu_compat.internals import sessions as sessions
     from tpu_compat.internals import strategies as strategies
@@ -27,6 +28,7 @@ _ACCESSORS = (
     "exports",
     "graphs",
     "keras",
+    "old_keras",
     "optimizers",
     "sessions",
     "strategies",

@@ -14,9 +14,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from tpu_compat.tf1.api import known
 from tpu_compat.tf1.dialect import call_differences, detect
-from tpu_compat.tf1.dialect.scanner import Use, scan
-from tpu_compat.tf1.names import lookup, removed_python_names
+from tpu_compat.tf1.dialect.scanner import ScannedFile, Use, scan
+from tpu_compat.tf1.names import lookup, numpy_changes, removed_python_names
 from tpu_compat.tf1.names.table import LIMITED
 
 _ROOTS = {"tensorflow", "tensorflow_estimator", "tf_slim"}
@@ -29,7 +30,9 @@ class Finding:
 
     file: str
     line: int
-    severity: str  # "error": fails when reached. "warning": works in part, or is guarded.
+    # "error": fails when reached. "warning": works in part, or is guarded. "note": differs from
+    # TF 1.15 or NumPy 1 for rare values only, which no reading of the source can tell.
+    severity: str
     name: str
     message: str
 
@@ -42,7 +45,7 @@ def python_files(path: Path) -> Iterator[Path]:
         yield from (Path(folder, name) for name in sorted(files) if name.endswith(".py"))
 
 
-def audit(file: Path, api: str = "auto") -> list[Finding]:
+def audit(file: Path, api: str = "auto", notes: bool = False) -> list[Finding]:
     try:
         source = scan(file.read_bytes())
     except (OSError, SyntaxError, ValueError) as error:
@@ -56,13 +59,28 @@ def audit(file: Path, api: str = "auto") -> list[Finding]:
     findings = set()
     for use in source.uses:
         for severity, message in _problems(use, dialect):
-            severity = "warning" if use.guarded else severity
+            severity = "warning" if use.guarded and severity == "error" else severity
             findings.add(Finding(str(file), use.line, severity, use.path, message))
-    return sorted(findings)
+    for method, line in source.methods:
+        for severity, message in _method_problems(method, source, dialect):
+            findings.add(Finding(str(file), line, severity, method, message))
+    return sorted(finding for finding in findings if notes or finding.severity != "note")
+
+
+def _method_problems(
+    method: str, source: ScannedFile, dialect: str | None
+) -> Iterator[tuple[str, str]]:
+    """The object's class is not known, so none of these is an error."""
+    if "numpy" in source.imports and method in numpy_changes.METHODS:
+        yield "warning", numpy_changes.METHODS[method]
+    if "tensorflow" in source.imports and dialect != "tf2" and (row := known.about_method(method)):
+        yield "note" if row.severity == "note" else "warning", f"{method}: {row.advice}"
 
 
 def _problems(use: Use, dialect: str | None) -> Iterator[tuple[str, str]]:
     top, *parts = use.path.split(".")
+    if top == "numpy" and parts:
+        yield from numpy_changes.problems(parts[0], use.call)
     if top in removed_python_names.MODULES and parts:
         if not removed_python_names.provides(top, parts[0]):
             yield (
@@ -82,6 +100,11 @@ def _problems(use: Use, dialect: str | None) -> Iterator[tuple[str, str]]:
     old, new = (".".join([root, *parts]) for root in ("tensorflow.compat.v1", "tensorflow"))
     spellings = {"tf1": [old], "tf2": [new], None: [new, old]}[dialect] if plain else [use.path]
     values = [value for value in map(_lookup, spellings) if value is not detect.MISSING]
+    name = ".".join(parts).removeprefix("compat.v1.")
+    if dialect != "tf2" and (row := known.about(name)):
+        yield row.severity, f"tf.{name}: {row.advice}"
+        if row.severity == "error":
+            return
     if not values:
         yield "error", lookup.advice(use.path)
         return
@@ -94,8 +117,11 @@ def _problems(use: Use, dialect: str | None) -> Iterator[tuple[str, str]]:
         if word in LIMITED:
             severity, advice = LIMITED[word]
             yield severity, f"{word}: {advice}"
-    if use.call and len(values) == 2 and values[0] is not values[1]:
-        name = ".".join(parts)
+    if (
+        use.call
+        and len(values) == 2
+        and isinstance(_lookup(new.rpartition(".")[0]), types.ModuleType)
+    ):
         if how := call_differences.difference(
             name, values[1], values[0], len(use.call.args), keywords
         ):

@@ -13,10 +13,14 @@ from typing import Any
 
 import tensorflow as tf
 
+from tpu_compat.tf1.api import signatures
 from tpu_compat.tf1.dialect.scanner import ScannedFile, Use, scan
 
 # Spelled the same whatever the dialect.
 NEUTRAL = {"compat", "compiler", "core", "dtensor", "examples", "python", "security", "tools"}
+# A file that imports one of these was written, or last touched, for the installed TensorFlow.
+RECENT = {"keras", "tf_keras", "tpu_compat"}
+_V1 = "tensorflow.compat.v1"
 _MAX_NEIGHBOURS = 300
 MISSING: Any = object()
 
@@ -68,7 +72,33 @@ def judge_file(path: Path) -> DialectVerdict:
         return own
     root = package_root(path)
     shared = _package_verdict(root) if root else _agreed(_linked_neighbours(path))
+    if shared.dialect == "tf1" and (recent := sorted(read(path).imports & RECENT)):
+        return DialectVerdict(None, f"it imports {recent[0]} as well as TF1 code")
     return shared if shared.dialect else own
+
+
+def follows_1_15(source: ScannedFile, dialect: str | None) -> bool:
+    """A module that shows no dialect does if it keeps to tf.compat.v1, as 1.15 had it."""
+    if dialect is not None:
+        return dialect == "tf1"
+    uses = [use for use in source.under("tensorflow") if use.path != "tensorflow"]
+    if not uses or source.imports & RECENT or any(map(is_plain, uses)):
+        return False
+    old = list(source.under(_V1))
+    return bool(old) and not any(_is_later(use) for use in old if not use.guarded)
+
+
+def _is_later(use: Use) -> bool:
+    """Whether a use of tf.compat.v1 has a name or a keyword that 1.15 lacked."""
+    parts = use.path.split(".")[3:]
+    signature = signatures.in_1_15().get(".".join(parts))
+    if use.call and signature and not signature.takes_any_keyword:
+        return any(each.arg and each.arg not in signature.names for each in use.call.keywords)
+    return _was_added(parts)
+
+
+def _was_added(parts: list[str]) -> bool:
+    return any(".".join(parts[:n]) in _added_after_tf1() for n in range(1, len(parts) + 1))
 
 
 def package_root(path: Path) -> Path | None:
@@ -145,7 +175,7 @@ def _sign(use: Use) -> tuple[str, str] | None:
     old, new = lookup(tf.compat.v1, parts), lookup(tf, parts)
     if (old is MISSING) != (new is MISSING):
         return "tf2" if old is MISSING else "tf1", name
-    if any(".".join(parts[:n]) in _added_after_tf1() for n in range(1, len(parts) + 1)):
+    if _was_added(parts):
         return "later", name
     if use.call is None or old is new:
         return None

@@ -5,6 +5,8 @@ from __future__ import annotations
 import builtins
 import contextlib
 import dataclasses
+import functools
+import os
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -20,7 +22,7 @@ from tpu_compat.tf1.dialect.scanner import ScannedFile, scan
 from tpu_compat.tf1.names import lookup
 
 # These are written against the installed TensorFlow, and keep it.
-_EXEMPT = {
+EXEMPT = {
     "keras",
     "tensorboard",
     "tensorflow",
@@ -41,6 +43,7 @@ class _ModuleDialect:
 
     tensorflow: types.ModuleType | None = None  # what `import tensorflow` gives there
     dimensions: bool | None = None  # whether shape[0] is a Dimension there
+    follows_1_15: bool | None = None  # whether calls from there behave as they did in TF 1.15
 
 
 _DIALECT = "__tensorflow_dialect__"
@@ -105,9 +108,30 @@ def choose_execution_mode(entry: dict[str, Any], owns_process: bool) -> None:
         tf.compat.v1.disable_eager_execution()
 
 
+def follows_1_15(scope: dict[str, Any]) -> bool | None:
+    """Whether a module's calls behave as in TF 1.15. None if it uses neither TensorFlow nor Keras."""
+    decided = scope.get(_DIALECT)
+    if decided is None:
+        return False if _knows_tensorflow(str(scope.get("__file__")), _package_of(scope)) else None
+    if decided.follows_1_15 is None:
+        dialect = _verdict(scope).dialect
+        decided.follows_1_15 = detect.follows_1_15(_source_of(scope), dialect)
+        if decided.follows_1_15 and dialect is None:
+            verdict = detect.DialectVerdict("tf1", "it keeps to what tf.compat.v1 had in 1.15")
+            _announce(scope, os.path.basename(str(scope.get("__file__", "this code"))), verdict)
+    return decided.follows_1_15
+
+
+@functools.cache
+def _knows_tensorflow(file: str, package: str) -> bool:
+    if package in sys.stdlib_module_names:
+        return False
+    return not detect.read(Path(file)).imports.isdisjoint({"tensorflow", *detect.RECENT})
+
+
 def _loaded_modules() -> Iterator[dict[str, Any]]:
     for name, module in list(sys.modules.items()):
-        if type(module) is types.ModuleType and name.partition(".")[0] not in _EXEMPT:
+        if type(module) is types.ModuleType and name.partition(".")[0] not in EXEMPT:
             yield vars(module)
 
 
@@ -116,6 +140,7 @@ def _rebind(scope: dict[str, Any], afresh: bool = False) -> None:
     earlier = tf
     if afresh and (decided := scope.get(_DIALECT)):
         earlier, decided.tensorflow = decided.tensorflow or tf, None
+        decided.follows_1_15 = None
     for name, value in list(scope.items()):
         if value is tf or value is earlier:
             scope[name] = _proxy_for(scope)
@@ -127,7 +152,7 @@ def _import(
     name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
 ) -> Any:
     top, _, rest = name.partition(".")
-    if level or top != "tensorflow" or not globals or _package_of(globals) in _EXEMPT:
+    if level or top != "tensorflow" or not globals or _package_of(globals) in EXEMPT:
         return _plain_import(name, globals, locals, fromlist, level)
     if fromlist and (keras := _private_keras(name, fromlist, lambda: _proxy_for(globals))):
         return keras
@@ -167,7 +192,7 @@ def _private_keras(name: str, members: Any, proxy: Callable[[], Any]) -> types.M
 
 
 def _proxy_for(scope: dict[str, Any]) -> types.ModuleType:
-    if _package_of(scope) in _EXEMPT:
+    if _package_of(scope) in EXEMPT:
         return tf
     decided = scope.setdefault(_DIALECT, _ModuleDialect())
     if decided.tensorflow is None:

@@ -6,6 +6,7 @@ import functools
 import importlib
 import inspect
 import types
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -54,10 +55,13 @@ class UndecidedProxy(types.ModuleType):
         if name.startswith("__") or (not prefix and name in (*NEUTRAL, "version")):
             return new
         old = getattr(old_module, name, new)
-        if old is new:
+        if isinstance(new, types.ModuleType):
+            same = old is new
+            value = new if same else UndecidedProxy(old, new, owner, reason, f"{prefix}{name}.")
+        elif old is new and not (
+            callable(new) and call_differences.can_differ(prefix + name, old, new)
+        ):
             value = new
-        elif isinstance(new, types.ModuleType):
-            value = UndecidedProxy(old, new, owner, reason, f"{prefix}{name}.")
         else:
             value = _guard(prefix + name, old, new, f"{owner} does not show which it is: {reason}")
         setattr(self, name, value)
@@ -68,31 +72,59 @@ class UndecidedProxy(types.ModuleType):
 
 
 def _guard(name: str, old: Any, new: Any, doubt: str) -> Any:
-    def refuse_if_different(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        how = call_differences.difference(name, old, new, len(args), kwargs)
-        if name == "where" and args and _selects_rows(*args[:2]):
-            how = "with a vector as condition, TF1 selects rows and TF2 broadcasts"
+    def refuse(how: str | None) -> None:
         if how:
             raise AmbiguousDialectError(
                 f"tf.{name} means different things in TF1 and TF2 ({how}), and {doubt}. "
                 "Say which with `--api tf1` or `--api tf2`, or install(api=...)."
             )
 
-    if inspect.isclass(new):
-        if not call_differences.difference(name, old, new, 0, ()):
-            return new
-        return type(new.__name__, (new,), {"__init__": lambda *a, **k: refuse_if_different(a, k)})
-    if not callable(new):
-        return new
+    def refuse_if_different(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        refuse(call_differences.difference(name, old, new, len(args), kwargs))
+        if name == "where" and args and _selects_rows(*args[:2]):
+            refuse("with a vector as condition, TF1 selects rows and TF2 broadcasts")
 
-    @functools.wraps(new)
     def call(*args: Any, **kwargs: Any) -> Any:
         refuse_if_different(args, kwargs)
         accepted = parameters(new)
         only_tf1 = accepted is not None and not set(kwargs) <= set(accepted)
-        return (old if only_tf1 else new)(*args, **kwargs)
+        result = (old if only_tf1 else new)(*args, **kwargs)
+        if name in ("cond", "case") and isinstance(result, list | tuple) and len(result) == 1:
+            refuse(None if "strict" in kwargs else "TF1 unpacks a list of one")
+        return result
 
-    return call
+    if not inspect.isclass(new):
+        return functools.wraps(new)(call) if callable(new) else new
+    # An `except` clause would not take the guard for the class itself.
+    if issubclass(new, BaseException) or not call_differences.can_differ(name, old, new):
+        return new
+    return _guarded_class(new, call, refuse_if_different)
+
+
+def _guarded_class(real: Any, make: Callable[..., Any], check: Callable[..., None]) -> type:
+    """Stands for `real`: it makes real instances, passes isinstance, and can be subclassed."""
+
+    class Standing(type(real)):  # type: ignore[misc]
+        """Subclasses of the guard behave as any class does."""
+
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return (make if cls is guard else super().__call__)(*args, **kwargs)
+
+        def __instancecheck__(cls, instance: object) -> bool:
+            return (
+                isinstance(instance, real) if cls is guard else super().__instancecheck__(instance)
+            )
+
+        def __subclasscheck__(cls, other: type) -> bool:
+            return real in other.__mro__ if cls is guard else super().__subclasscheck__(other)
+
+    @functools.wraps(real.__init__)
+    def initialize(self: object, *args: Any, **kwargs: Any) -> None:
+        check(args, kwargs)
+        super(guard, self).__init__(*args, **kwargs)
+
+    guard: Any = Standing(real.__name__, (real,), {"__init__": initialize})
+    return guard
 
 
 def _selects_rows(condition: Tensor, x: Tensor | None = None) -> bool:

@@ -26,6 +26,7 @@ class ScannedFile:
     # Lines with idioms that no dotted name reveals.
     dimension_line: int | None = None
     iterator_line: int | None = None
+    methods: list[tuple[str, int]] = dataclasses.field(default_factory=list)  # with their lines
 
     def under(self, prefix: str) -> Iterator[Use]:
         return (use for use in self.uses if f"{use.path}.".startswith(f"{prefix}."))
@@ -127,6 +128,8 @@ class _Scanner(ast.NodeVisitor):
             self._add(path, node.lineno, node)
         else:
             method = getattr(node.func, "attr", "")
+            if method:
+                self.source.methods.append((method, node.lineno))
             if method in ("make_one_shot_iterator", "make_initializable_iterator"):
                 self.source.iterator_line = self.source.iterator_line or node.lineno
             self.visit(node.func)

@@ -49,6 +49,11 @@ NAMES: dict[ModuleType, dict[str, object]] = {
         "alltrue": np.all,
         "sometrue": np.any,
         "round_": np.round,
+        "PINF": np.inf,
+        "math": math,
+        "mat": np.asmatrix,
+        "trapz": getattr(np, "trapezoid", None),  # NumPy 1 has trapz itself
+        "in1d": lambda elements, *args, **kwargs: np.isin(np.ravel(elements), *args, **kwargs),
         "asscalar": lambda array: array.item(),
     },
 }

@@ -1,0 +1,29 @@
+"""List the callables whose calls from TF1 modules must be read by TF 1.15's signature.
+
+Usage: python scripts/list_rebound_names.py
+"""
+
+from __future__ import annotations
+
+import tpu_compat
+
+
+def main() -> None:
+    tpu_compat.install()
+    from tpu_compat.tf1.api import comparison, known, signatures
+    from tpu_compat.tf1.behaviour import binding
+
+    names: dict[int, list[str]] = {}
+    for name, old, new, value in comparison.mismatches(signatures.in_1_15()):
+        if known.about(name):
+            continue
+        if new is not None and binding.can_rebind(old, new):
+            names.setdefault(id(value), []).append(name)
+        else:
+            print(f"{name} needs a mend, or a row in tpu_compat/tf1/api/known.py")
+    lines = ["# Written by scripts/list_rebound_names.py.", *map(" ".join, names.values()), ""]
+    binding.LISTING.write_text("\n".join(lines))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""Keras layers: their types and initialisers, batch norm and softmax."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from tpu_compat import internals
+from tpu_compat.tf1.behaviour.functions import LEAST_FUSED_EPSILON
+from tpu_compat.tf1.behaviour.mending import Mend
+from tpu_compat.tf1.dialect import callers
+from tpu_compat.types import Estimator, EstimatorSpec, KerasModel, Nest, Tensor
+
+
+def _keras_asks_for_tf1() -> bool:
+    """An eager model may be a converted one, so it is trained and saved in today's way."""
+    asker = sys._getframe(2).f_globals.get("__name__", "")
+    if not asker.startswith("tf_keras.") or not callers.wants_old_keras():
+        return False
+    in_graph = not tf.compat.v1.executing_eagerly_outside_functions()
+    return in_graph or asker in internals.old_keras.LAYER_MAKERS
+
+
+def _build_batch_norm(build: Callable[..., None], layer: KerasModel, input_shape: Nest) -> None:
+    """Only rank 4 was fused. The fused kernel has its own least epsilon, and an unbiased variance."""
+    if tf.TensorShape(input_shape).rank != 4:
+        layer.fused = False
+    build(layer, input_shape)
+    if layer.fused:
+        layer.epsilon = max(layer.epsilon, LEAST_FUSED_EPSILON)
+
+
+def _softmax(softmax: Callable[..., Tensor], x: Tensor, axis: int = -1) -> Tensor:
+    """Above rank 2 a loss could not get back to the logits, and clipped the probabilities."""
+    result = softmax(x, axis)
+    return tf.identity(result) if len(result.shape) > 2 else result
+
+
+def _model_to_estimator(convert: Callable[..., Estimator], *args: Any, **kwargs: Any) -> Estimator:
+    """Its model_fn makes the layers anew, and may do so far from the module that asked for it."""
+    estimator = convert(*args, **kwargs)
+    clone = estimator._model_fn
+
+    def model_fn(features: Nest, labels: Nest, mode: str) -> EstimatorSpec:
+        return callers.call_as_tf1(clone, features, labels, mode)
+
+    estimator._model_fn = model_fn
+    return estimator
+
+
+MENDS = [
+    # tf-keras has kept TF1's ways behind this switch: types that follow the input, initialisers
+    # that draw anew, the classes behind names in a config, and metric keys such as `acc`.
+    Mend(internals.old_keras.TF2_SWITCH, lambda _: False, _keras_asks_for_tf1, public_only=True),
+    Mend("keras.layers.BatchNormalization.build", _build_batch_norm),
+    Mend("keras.activations.softmax", _softmax),
+    Mend("keras.estimator.model_to_estimator", _model_to_estimator),
+]
