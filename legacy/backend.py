@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import logging
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
-from tpu_compat import patching
+from tpu_compat import log, patching
 from tpu_compat.capture import tpu_system
 from tpu_compat.capture.tpu_use import uses_tpu
 from tpu_compat.checkpoints import state
@@ -39,6 +40,7 @@ class LegacyBackend:
             )
         self._estimator = estimator
         self._replicas = options.replicas
+        self._reuse_model = options.reuse_model
         self._google = google
 
     def train(self, input_fn: InputFn, **arguments: Any) -> None:
@@ -52,6 +54,8 @@ class LegacyBackend:
             return self._google.evaluate(self._estimator, input_fn, **_located(arguments))
 
     def predict(self, input_fn: InputFn, **arguments: Any) -> Iterator[Nest]:
+        if self._reuse_model:
+            log.once("reuse_model has no effect on the legacy backend.", logging.WARNING)
         with contextlib.closing(
             self._google.predict(self._estimator, input_fn, **_located(arguments))
         ) as predictions:

@@ -12,6 +12,7 @@ from tpu_compat.modern.captured.session import GraphSession
 from tpu_compat.modern.config import StepsPerCall, TrainConfig
 from tpu_compat.modern.controller import Callback, LoopCall
 from tpu_compat.modern.distribute import cluster, strategies, tpu
+from tpu_compat.modern.distribute.collectives import left_apart
 from tpu_compat.modern.engine import evaluate, predict, predict_from, train
 from tpu_compat.modern.loop import Loop
 from tpu_compat.modern.native.run import TaskRun
@@ -32,6 +33,7 @@ __all__ = [
     "XlaMode",
     "cluster",
     "evaluate",
+    "left_apart",
     "predict",
     "predict_from",
     "strategies",

@@ -50,7 +50,10 @@ def repeat(
         result = one_step(index)
         loss = tf.reshape(tf.cast(result.loss, tf.float64), [])
         if global_step:
-            more = (tf.cast(global_step(), tf.int64) < stop_at) & ~tf.math.is_nan(loss)
+            # A tf.function's own ordering does not wait for the inside of a TF1 graph's cond.
+            with tf.control_dependencies([loss]):
+                reached = tf.cast(global_step(), tf.int64)
+            more = (reached < stop_at) & ~tf.math.is_nan(loss)
         if result.fault is not None:
             more, fault = more & tf.equal(result.fault[0], 0), result.fault
         return index + 1, loss, more, fault

@@ -38,6 +38,10 @@ class Program:
     global_step: Callable[[], Tensor] | None = None
     # Variables whose copies drift apart, and of which replica 0's is kept.
     diverging: list[Variable] = dataclasses.field(default_factory=list)
+    # Variables of which each replica keeps its own, with the aggregation that a checkpoint holds.
+    per_replica: list[tuple[Variable, tf.VariableAggregation]] = dataclasses.field(
+        default_factory=list
+    )
 
 
 class ReplicatedStep:
@@ -47,6 +51,10 @@ class ReplicatedStep:
         self.strategy = strategy
         self.program = program
         self.jit = jit
+        if program.per_replica:
+            spread = functools.partial(strategies.aggregate, strategy, program.per_replica, True)
+            with scopes.eager():
+                tf.function(lambda: spread(), autograph=False)()
 
     def loss_of_step(self, batch: Nest, index: Tensor) -> Tensor:
         """Take the program's own step. Returns the first replica's loss."""
@@ -82,8 +90,10 @@ class ReplicatedStep:
         return list(self.strategy.experimental_local_results(results))
 
     def broadcast_replica_0(self) -> None:
-        """End a TPU loop: from here on, all replicas hold replica 0's variables."""
-        if self.program.diverging and self.strategy.num_replicas_in_sync > 1:
+        """End a call: from here on, replica 0 holds what is saved, and the others agree with it."""
+        if (
+            self.program.diverging or self.program.per_replica
+        ) and self.strategy.num_replicas_in_sync > 1:
             with scopes.eager():
                 self._keep_first_replica()
 
@@ -91,5 +101,6 @@ class ReplicatedStep:
     def _keep_first_replica(self) -> Callable[[], None]:
         def keep_first_replica() -> None:
             strategies.keep_first_replica(self.strategy, self.program.diverging)
+            strategies.aggregate(self.strategy, self.program.per_replica)
 
         return tf.function(keep_first_replica, autograph=False)

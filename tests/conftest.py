@@ -29,10 +29,10 @@ def without_autotuning(dataset):
     """Deleting an iterator can wait up to a minute for TensorFlow's tuning thread to wake."""
     quiet = tf.data.Options()
     quiet.autotune.enabled = False
-    return internals.dataset_ops._OptionsDataset(dataset, quiet)
+    return internals.datasets.with_options(dataset, quiet)
 
 
-internals.dataset_ops.DatasetV2._apply_debug_options = without_autotuning
+internals.datasets.before_iterating(without_autotuning)
 
 
 @pytest.fixture(autouse=True)

@@ -224,3 +224,9 @@ def tf1_python():
     """An interpreter with a real TF 1.15, which `make test` sets up where it finds Python 3.7."""
     path = Path(os.environ.get("TF1_PYTHON", ROOT / ".venv-tf1" / "bin" / "python"))
     return path if path.exists() else None
+
+
+def judged_by_tf1(name):
+    """The function `result` of a program in tests/programs, and what it gave on TF 1.15."""
+    stored = json.loads((ROOT / "tests" / "stored" / f"{name}-tf1.15.json").read_text())
+    return runpy.run_path(str(ROOT / "tests" / "programs" / f"{name}.py"))["result"], stored

@@ -75,8 +75,8 @@ def test_a_generator_is_not_read_far_ahead(tmp_path):
 
 def test_a_stack_is_bounded_in_bytes():
     spec = tf.TensorSpec([32, 64, 64, 3])
-    assert stacks._stack_size(spec, []) == 2
-    assert stacks._stack_size(tf.TensorSpec([None, 64, 64, 3]), []) == 1
+    assert stacks._stack_size(spec) == 2
+    assert stacks._stack_size(tf.TensorSpec([None, 64, 64, 3])) == 1
 
 
 def test_a_seeded_sampler_keeps_its_stream_through_a_ragged_batch():
@@ -137,8 +137,10 @@ def test_stock_hooks_act_at_their_steps_and_sleep_between(tmp_path):
         lambda x: tf.data.Dataset.from_tensor_slices(x).map(lambda row: row + 0).batch(2),
     ],
 )
-def test_repeated_predict_calls_input_fn_once_each_time(make, tmp_path):
-    trainer = estimator(regression(), tmp_path, "modern", jit=False).train(rows(), steps=2)
+@pytest.mark.parametrize("reuse", [True, False])
+def test_repeated_predict_calls_input_fn_once_each_time(make, reuse, tmp_path):
+    trainer = estimator(regression(), tmp_path, "modern", jit=False, reuse_model=reuse)
+    trainer.train(rows(), steps=2)
     questions = [X[:4], X[4:8], X[8:12], X[12:18], X[18:24]]
     waiting = iter(questions)
     for question in questions:

@@ -1,4 +1,4 @@
-"""The backend, replicas, strategy and jit options, and where their values come from."""
+"""The options that say how to run, and where their values come from."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ class Options:
     replicas: int | None = None
     strategy: Strategy | None = None
     jit: Jit | None = None
+    reuse_model: bool | None = None
 
     def __post_init__(self) -> None:
         check_backend(self.backend)
@@ -35,6 +36,8 @@ class Options:
             raise ValueError(f"replicas must be a positive integer, got {self.replicas!r}.")
         if not any(self.jit is valid for valid in (None, True, False)) and self.jit != "auto":
             raise ValueError(f"jit must be True, False or 'auto', got {self.jit!r}.")
+        if not any(self.reuse_model is valid for valid in (None, True, False)):
+            raise ValueError(f"reuse_model must be True or False, got {self.reuse_model!r}.")
         if self.strategy is None:
             return
         if not hasattr(self.strategy, "num_replicas_in_sync"):
@@ -52,7 +55,10 @@ class Options:
             backend = check_backend(os.environ.get(BACKEND_VARIABLE) or "modern", BACKEND_VARIABLE)
         replicas = self.replicas or (None if self.strategy else _flag("replicas"))
         jit = _flag("jit") if self.jit is None else self.jit
-        return Options(backend, replicas, self.strategy, "auto" if jit is None else jit)
+        reuse = _flag("reuse_model") if self.reuse_model is None else self.reuse_model
+        return Options(
+            backend, replicas, self.strategy, "auto" if jit is None else jit, bool(reuse)
+        )
 
 
 def check_backend(value: str | None, source: str = "backend") -> str | None:

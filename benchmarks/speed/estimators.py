@@ -75,7 +75,10 @@ class Contestant:
 
     def _new_estimator(self) -> Any:
         common: dict[str, Any] = dict(
-            model_dir=tempfile.mkdtemp(), params={"workload": self._workload}, backend=self._backend
+            model_dir=tempfile.mkdtemp(),
+            params={"workload": self._workload},
+            backend=self._backend,
+            reuse_model=self._backend == "modern",
         )
         if self._plain:
             return tpu_compat.Estimator(tf1_models.plain_model_fn, **common)

@@ -69,7 +69,11 @@ def compare(workloads: Sequence[str], rounds: int) -> None:
         ("Training, steps a second", "train", everyone),
         ("evaluate, batches a second", "evaluate", everyone[:2]),
         ("predict, batches a second", "predict", everyone[:2]),
-        ("Single-example predict, calls a second", "predict_one", everyone[:2]),
+        (
+            "Single-example predict with `reuse_model=True`, calls a second",
+            "predict_one",
+            everyone[:2],
+        ),
         ("Seconds to the first step", "first_step", everyone),
         ("Seconds for 101 steps, from the start of the process", "short_run", everyone[:2]),
         ("Seconds for 101 steps, in train() alone", "train_call", everyone[:2]),

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 import tensorflow as tf
 
 from tpu_compat import internals, scopes
-from tpu_compat.graph import walk
+from tpu_compat.graph import pipelines, walk
 from tpu_compat.graph.captured import CapturedGraph
 from tpu_compat.modern.captured.runtime import GraphRuntime
 from tpu_compat.modern.input import feeds, stacks
@@ -32,14 +32,14 @@ class GraphInput:
         inputs, strategy = self._captured.inputs, self._strategy
         if not inputs.datasets:
             return stacks.feed_for(strategy, self.spec, feeds.PulledFeed(strategy, self._pull))
+        ahead = not any(map(pipelines.has_effects, inputs.datasets))
         if strategy.num_replicas_in_sync > 1:
-            return feeds.DatasetFeed.consecutive(strategy, self.dataset)
+            return feeds.DatasetFeed.consecutive(strategy, self.dataset, ahead)
         dataset = functools.partial(self.dataset, 0)
-        single, nodes = (
-            feeds.DatasetFeed.split(strategy, dataset),
-            stacks.nodes_behind(inputs.datasets[0]),
+        single = feeds.DatasetFeed.split(strategy, dataset, ahead)
+        return stacks.feed_for(
+            strategy, self.spec, single, dataset if ahead else None, self._most_steps
         )
-        return stacks.feed_for(strategy, self.spec, single, dataset, nodes, self._most_steps)
 
     def dataset(self, host: int) -> Dataset:
         inputs = self._captured.inputs

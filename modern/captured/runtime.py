@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from tpu_compat import internals, scopes
 from tpu_compat.graph import walk
 from tpu_compat.graph.blame import blaming
-from tpu_compat.graph.replay import Replay, copy_op
+from tpu_compat.graph.replay import Replay, add_functions_of, copy_op
 from tpu_compat.modern.captured.random_streams import Streams
 from tpu_compat.modern.distribute import collectives, strategies
 from tpu_compat.types import ConcreteFunction, Element, Graph, Op, Strategy, Tensor, Variable
@@ -159,11 +159,10 @@ class GraphRuntime:
         name = tf.compat.v1.AttrValue(s=f"{self._prefix}/{shared}".encode())
 
         def create_resource() -> Tensor:
-            inputs = self.replay({})(op.inputs)
-            private = op.type == "OneShotIterator"
-            return copy_op(op, inputs, **({} if private else {"shared_name": name})).outputs[0]
+            if op.type in ("OneShotIterator", "IteratorV2"):
+                return _new_iterator(op)
+            return copy_op(op, self.replay({})(op.inputs), shared_name=name).outputs[0]
 
-        # A one-shot iterator lives only as long as the function that made it.
         self._owners.append(tf.function(create_resource, autograph=False).get_concrete_function())
         return self._owners[-1]()
 
@@ -178,6 +177,20 @@ class GraphRuntime:
         variables = self.graph.get_collection("variables")
         variables += self.graph.get_collection("local_variables")
         return [variable.initializer for variable in variables]
+
+
+def _new_iterator(op: Op) -> Tensor:
+    """One that no kernel owns. A kernel ends under Python's lock, which a generator's end needs."""
+    form = {key: op.get_attr(key) for key in ("output_types", "output_shapes")}
+    iterator = tf.raw_ops.AnonymousIteratorV3(**form)
+    if op.type != "OneShotIterator":
+        return iterator
+    add_functions_of(op)
+    [dataset] = tf.raw_ops.StatefulPartitionedCall(
+        args=[], Tout=[tf.variant], f=op.get_attr("dataset_factory")
+    )
+    with tf.control_dependencies([tf.raw_ops.MakeIterator(dataset=dataset, iterator=iterator)]):
+        return tf.identity(iterator)
 
 
 def _makes_resource(op: Op) -> bool:

@@ -9,13 +9,13 @@ import tensorflow as tf
 
 from tpu_compat import internals, log
 from tpu_compat.graph import gradients, walk
-from tpu_compat.graph.captured import CapturedGraph
+from tpu_compat.graph.captured import CapturedGraph, Reduction, Replication
 from tpu_compat.graph.gradients import GradientCall
 from tpu_compat.graph.replay import Replay
 from tpu_compat.modern.captured.runtime import GraphRuntime
 from tpu_compat.modern.distribute import collectives, strategies
 from tpu_compat.modern.step import Program, StepOutput
-from tpu_compat.types import Element, Gradient, Nest, Tensor, Variable
+from tpu_compat.types import Element, Gradient, Nest, Op, Tensor, Variable
 
 
 class GraphStep:
@@ -25,8 +25,8 @@ class GraphStep:
         self._captured = captured
         self._runtime = runtime
         self._replicas = runtime.strategy.num_replicas_in_sync
-        # A graph built for one TPU core sums its own gradients. Any other is averaged at the cut.
-        self._averaged = self._replicas > 1 and not captured.for_tpu
+        # A graph that was built as one replica says where to sum. Any other is averaged at the cut.
+        self._averaged = self._replicas > 1 and not (captured.for_tpu or captured.replication)
         self.roots = walk.elements(
             [captured.loss, captured.step_ops, captured.host.sent, captured.predictions]
         )
@@ -36,6 +36,13 @@ class GraphStep:
             part for call in self.calls for g in call.gradients for part in gradients.parts(g)[:2]
         ]
         self._cut = {part.name: part for part in cut}
+        self._replication = captured.replication or Replication()
+        present = set(self.order)
+        reductions = [
+            each for each in self._replication.reductions if _source(each.value) in present
+        ]
+        self._reduced = [part for each in reductions for part in gradients.parts(each.value)]
+        self._stages = _in_turn(self.calls, reductions, self.order)
         self._writes = {op for op in self.order if walk.written_by([op])}
         collectives.refuse_unsupported(self.order, runtime.strategy)
 
@@ -47,6 +54,11 @@ class GraphStep:
             host_step=self.host_step if self._captured.host.ops else None,
             global_step=global_step,
             diverging=self._diverging() if self._replicas > 1 else [],
+            per_replica=[
+                (self._runtime.variables[op], aggregation)
+                for op, aggregation in self._replication.per_replica.items()
+                if op in self._runtime.variables
+            ],
         )
 
     def __call__(
@@ -58,8 +70,13 @@ class GraphStep:
         fed = {name: value for name, value in (feeds or {}).items() if name not in self._cut}
         imposed = {name: value for name, value in (feeds or {}).items() if name in self._cut}
         replay = self._runtime.replay({**given, **fed}, on_replica=True)
-        for call in self.calls:
-            self._differentiate(call, replay)
+        for stage in self._stages:
+            if isinstance(stage, GradientCall):
+                self._differentiate(stage, replay)
+            else:
+                own = gradients.from_parts(replay(gradients.parts(stage.value)))
+                total = self._reduce(own, stage.mean)
+                replay.values.update(gradients.substitutions(stage.value, total))
         from_tape = {name: replay.values[name] for name in imposed}
         for name, value in imposed.items():
             # The update must still wait: a control edge from a cond misses the reads inside it.
@@ -71,6 +88,8 @@ class GraphStep:
         loss = tf.zeros([]) if captured.loss is None else replay([captured.loss])[0]
         if self._averaged:
             loss = self._combine(loss)
+        elif captured.replication:
+            loss = self._reduce(loss, captured.replication.mean_loss)
         sent = replay(captured.host.sent)
         replay(extras)
         effects = [e for e in extras if isinstance(e, tf.Operation)]
@@ -121,17 +140,22 @@ class GraphStep:
             replay.values.update(gradients.substitutions(source, gradient))
 
     def _combine(self, value: Gradient) -> Gradient:
-        """Estimator's rule under a strategy: the mean, unless tf.losses was told to sum."""
+        """The mean, unless tf.losses was told to sum."""
+        reduction = internals.graphs.last_loss_reduction(self._captured.graph)
+        return self._reduce(value, mean=reduction not in ("weighted_sum", "sum"))
+
+    def _reduce(self, value: Gradient, mean: bool) -> Gradient:
         total = strategies.sum_over_replicas(value)
-        if internals.graphs.last_loss_reduction(self._captured.graph) in ("weighted_sum", "sum"):
+        if not mean:
             return total
         if isinstance(total, tf.IndexedSlices):
             return tf.IndexedSlices(total.values / self._replicas, total.indices, total.dense_shape)
-        return total / self._replicas
+        return total / self._replicas if total.dtype.is_floating else total // self._replicas
 
     def _diverging(self) -> list[Variable]:
-        summed = self._cut.values() if self._averaged else []
+        summed = self._cut.values() if self._averaged else self._reduced
         variables = collectives.diverging(self.order, self._captured.inputs.tensors, summed)
+        variables = [op for op in variables if op not in self._replication.per_replica]
         trainable = {v.op for v in self._captured.graph.get_collection("trainable_variables")}
         if unsummed := [op.name for op in variables if op in trainable]:
             log.once(
@@ -141,3 +165,22 @@ class GraphStep:
                 logging.WARNING,
             )
         return [self._runtime.variables[op] for op in variables if op in self._runtime.variables]
+
+
+def _in_turn(
+    calls: Sequence[GradientCall], reductions: Sequence[Reduction], order: Sequence[Op]
+) -> list[GradientCall | Reduction]:
+    """Each reduction comes after the gradient calls that feed it, and before those that it feeds."""
+    turns = {op: turn for turn, op in enumerate(order)}
+    waiting = {_source(each.value): each for each in reductions}
+    stages: list[GradientCall | Reduction] = []
+    for call in calls:
+        if waiting:
+            needed = walk.ancestors([*call.objectives, *map(_source, call.gradients)])
+            stages += [waiting.pop(op) for op in needed if op in waiting]
+        stages.append(call)
+    return [*stages, *(waiting[op] for op in sorted(waiting, key=turns.__getitem__))]
+
+
+def _source(gradient: Gradient) -> Op:
+    return gradients.parts(gradient)[0].op

@@ -9,6 +9,8 @@ import tensorflow as tf
 from tpu_compat.errors import UnsupportedError
 from tpu_compat.graph import random_ops, walk
 from tpu_compat.graph.blame import origin
+from tpu_compat.graph.captured import CapturedGraph
+from tpu_compat.graph.gradients import parts
 from tpu_compat.modern.distribute import strategies
 from tpu_compat.types import Op, Strategy, Tensor
 
@@ -48,6 +50,23 @@ def refuse_unsupported(step: Iterable[Op], strategy: Strategy) -> None:
                 "which modern runs only on a real TPU. Move the sum in front of the cond, or use "
                 "the legacy backend with --replicas."
             )
+
+
+def left_apart(captured: CapturedGraph) -> list[Op]:
+    """The mirrored variables of a plain Estimator that its replicas would give different values."""
+    if captured.replication is None:
+        return []
+    batch = captured.inputs.tensors
+    step = walk.ancestors(walk.elements(captured.step_ops), {tensor.name for tensor in batch})
+    reduced = (part for each in captured.replication.reductions for part in parts(each.value))
+    first_only = {
+        variable.op
+        for key in ("variables", "local_variables")
+        for variable in captured.graph.get_collection(key)
+        if variable.aggregation == tf.VariableAggregation.ONLY_FIRST_REPLICA
+    }
+    own = captured.replication.per_replica
+    return [op for op in diverging(step, batch, reduced) if op not in own and op not in first_only]
 
 
 def diverging(step: Sequence[Op], sources: Iterable[Tensor], summed: Iterable[Tensor]) -> list[Op]:

@@ -106,3 +106,30 @@ def keep_first_replica(strategy: Strategy, variables: list[Variable]) -> None:
             tf.raw_ops.AssignVariableOp(resource=variable.handle, value=first)
 
     strategy.run(share)
+
+
+def aggregate(
+    strategy: Strategy,
+    variables: Sequence[tuple[Variable, tf.VariableAggregation]],
+    just_loaded: bool = False,
+) -> None:
+    """Give replica 0 the mean or the sum of each variable's copies, and keep their total as it is.
+
+    Args:
+      just_loaded: every copy holds the aggregate itself.
+    """
+
+    def share() -> None:
+        for variable, aggregation in variables:
+            value = tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
+            if aggregation == tf.VariableAggregation.SUM:
+                total = value if just_loaded else sum_over_replicas(value)
+                value = tf.where(replica_id() == 0, total, tf.zeros_like(total))
+            elif aggregation == tf.VariableAggregation.MEAN and not just_loaded:
+                value = tf.cast(
+                    sum_over_replicas(value) / strategy.num_replicas_in_sync, value.dtype
+                )
+            tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
+
+    if variables:
+        strategy.run(share)

@@ -38,12 +38,17 @@ class DatasetFeed(Feed):
         self._distribute = distribute
 
     @classmethod
-    def split(cls, strategy: Strategy, dataset: Callable[[], Dataset]) -> DatasetFeed:
+    def split(
+        cls, strategy: Strategy, dataset: Callable[[], Dataset], read_ahead: bool = True
+    ) -> DatasetFeed:
         """Each element is a global batch, to be cut into contiguous slices."""
-        return cls(lambda: strategy.experimental_distribute_dataset(dataset()))
+        options = _input_options(strategy, read_ahead)
+        return cls(lambda: strategy.experimental_distribute_dataset(dataset(), options))
 
     @classmethod
-    def consecutive(cls, strategy: Strategy, for_host: Callable[[int], Dataset]) -> DatasetFeed:
+    def consecutive(
+        cls, strategy: Strategy, for_host: Callable[[int], Dataset], read_ahead: bool
+    ) -> DatasetFeed:
         """Each element is one replica's batch. A last, incomplete round of them is dropped."""
         local = strategy.num_replicas_in_sync // strategies.host_count(strategy)
 
@@ -54,7 +59,8 @@ class DatasetFeed(Feed):
             rounds = batches.window(local, drop_remainder=True)
             return rounds.flat_map(lambda *parts: tf.data.Dataset.zip(parts))
 
-        return cls(lambda: strategy.distribute_datasets_from_function(dataset))
+        options = _input_options(strategy, read_ahead)
+        return cls(lambda: strategy.distribute_datasets_from_function(dataset, options))
 
     @functools.cached_property
     def iterator(self) -> tf.distribute.DistributedIterator:
@@ -63,6 +69,13 @@ class DatasetFeed(Feed):
 
     def next(self) -> Nest:
         return self.iterator.get_next()
+
+
+def _input_options(strategy: Strategy, read_ahead: bool) -> tf.distribute.InputOptions | None:
+    """A strategy prefetches for each device. So did TPUEstimator's infeed."""
+    if read_ahead or strategies.is_tpu(strategy):
+        return None
+    return tf.distribute.InputOptions(experimental_per_replica_buffer_size=0)
 
 
 class PulledFeed(Feed):

@@ -4,26 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
 
 from tpu_compat import internals, log, scopes
-from tpu_compat.graph import walk
 from tpu_compat.modern.distribute import strategies
 from tpu_compat.modern.input import feeds
-from tpu_compat.types import Dataset, Nest, NodeDef, Op, Strategy, Tensor
+from tpu_compat.types import Dataset, Nest, Strategy, Tensor
 
 _MOST_BYTES = 4 << 20
 _MOST_BATCHES = 256
 # For sizes that only show at run time.
 _ASSUMED_ROWS, _ASSUMED_STRING_BYTES = 512, 1024
-# With one of these in a pipeline, somebody could notice that it was read early.
-_OBSERVABLE = re.compile(
-    "PyFunc|Generator|Variable|Resource|Rng|Queue|Iterator|Mutable|Insert|Callback|Print|Write"
-)
 
 
 def feed_for(
@@ -31,18 +25,17 @@ def feed_for(
     spec: Nest,
     single: feeds.Feed,
     dataset: Callable[[], Dataset] | None = None,
-    nodes: Iterable[NodeDef | None] = (),
     most_steps: int | None = None,
 ) -> feeds.Feed:
     """The feed `single`, or Stacks of the same batches where those help.
 
     Args:
-      dataset: makes the dataset behind `single`, if it has one. `nodes` are its NodeDefs.
+      dataset: makes the dataset behind `single`, if it has one that may be read ahead.
       most_steps: no stack is longer, so that a short run does not wait for batches it never uses.
     """
     if not (strategies.is_one_cpu(strategy) and is_regular(spec)):
         return single
-    if dataset and (size := _stack_size(spec, nodes)) > 1:
+    if dataset and (size := _stack_size(spec)) > 1:
         return Stacks(strategy, spec, dataset, min(size, most_steps or size))
     fixed = all(leaf.shape.is_fully_defined() for leaf in tf.nest.flatten(spec))
     return single if fixed else Stacks(strategy, spec, single)
@@ -59,39 +52,14 @@ def is_regular(spec: Nest) -> bool:
     )
 
 
-def _stack_size(spec: Nest, nodes: Iterable[NodeDef | None]) -> int:
-    """How many batches to fetch at once from a pipeline that is made of the NodeDefs `nodes`."""
-    if any(node is None or _OBSERVABLE.search(node.op) for node in nodes):
-        return 1
+def _stack_size(spec: Nest) -> int:
+    """How many batches to fetch at once."""
     size = sum(
         math.prod(_ASSUMED_ROWS if each is None else each for each in leaf.shape.as_list())
         * (_ASSUMED_STRING_BYTES if leaf.dtype == tf.string else leaf.dtype.size)
         for leaf in tf.nest.flatten(spec)
     )
     return max(1, min(_MOST_BATCHES, _MOST_BYTES // max(size, 1)))
-
-
-def nodes_behind(variant: Tensor) -> Iterator[NodeDef | None]:
-    """Of a dataset in a TF1 graph."""
-    return _nodes_of(walk.ancestors([variant]))
-
-
-def nodes_in(dataset: Dataset) -> Iterator[NodeDef | None]:
-    """Of an eager dataset. None stands for a part that cannot be looked into."""
-    if internals.datasets.is_opaque(dataset):
-        yield None
-    for graph in internals.datasets.function_graphs(dataset):
-        yield from _nodes_of(graph.get_operations())
-    for source in internals.datasets.sources_of(dataset):
-        yield from nodes_in(source)
-
-
-def _nodes_of(ops: Iterable[Op]) -> Iterator[NodeDef | None]:
-    for op in ops:
-        if op.type != "Const":  # which may hold the whole training set
-            yield op.node_def
-            for function in walk.functions_below(op.graph, op.node_def).values():
-                yield from function.definition.node_def
 
 
 @dataclasses.dataclass

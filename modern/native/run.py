@@ -12,6 +12,7 @@ import tensorflow as tf
 from tpu_compat import scopes
 from tpu_compat.checkpoints import keras_weights, state
 from tpu_compat.errors import CheckpointError
+from tpu_compat.graph import pipelines
 from tpu_compat.internals.keras import is_keras_3, tf_variable
 from tpu_compat.modern import predictor
 from tpu_compat.modern.config import TrainConfig
@@ -164,12 +165,13 @@ class TaskRun:
 
     @functools.cached_property
     def feed(self) -> Feed:
-        dataset = self.dataset
-        single = DatasetFeed.split(self.strategy, lambda: dataset)
-        nodes = stacks.nodes_in(dataset)
-        return stacks.feed_for(
-            self.strategy, dataset.element_spec, single, lambda: dataset, nodes, self._most_steps
+        dataset, ahead = (
+            pipelines.as_written(self.dataset),
+            not pipelines.is_observable(self.dataset),
         )
+        single = DatasetFeed.split(self.strategy, lambda: dataset, ahead)
+        again = (lambda: dataset) if ahead else None
+        return stacks.feed_for(self.strategy, dataset.element_spec, single, again, self._most_steps)
 
     def xla_mode(self, batch: Nest) -> XlaMode:
         """How much of the step on `batch` jit="auto" gives to XLA."""

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tpu_compat import internals, log
-from tpu_compat.graph.replay import Replay, copy_op
-from tpu_compat.modern.xla import cpu_policy
+from tpu_compat.graph.replay import Replay
+from tpu_compat.modern.xla import arithmetic, cpu_policy
 from tpu_compat.modern.xla.regions import StepAnalysis
 from tpu_compat.types import ConcreteFunction, Nest, Op, Tensor
 
@@ -162,13 +162,7 @@ def copy_for_xla(
 def _for_xla(op: Op, inputs: list[Tensor], step: StepAnalysis) -> Sequence[Tensor]:
     if op.type == "MaxPoolGrad":
         return [_unpool(*inputs)]
-    spread = op.type == "RealDiv" and inputs[1].shape != op.outputs[0].shape
-    if spread and op.inputs[1].op not in step.constants:
-        # XLA would multiply by the reciprocal, and in single precision floor(82 / 41) is then 1.
-        # TensorFlow does that too, but for a constant divisor only.
-        wide = [tf.cast(value, tf.float64) for value in inputs]
-        return [tf.cast(wide[0] / wide[1], tf.float32)]
-    return copy_op(op, inputs).outputs
+    return arithmetic.copy(op, inputs, step.constants)
 
 
 def _unpool(image: Tensor, pooled: Tensor, gradient: Tensor) -> Tensor:

@@ -5,14 +5,14 @@ from __future__ import annotations
 import tensorflow.compat.v1 as tf
 
 from tpu_compat import internals
-from tpu_compat.capture import model_scope
+from tpu_compat.capture import model_scope, replicated
 from tpu_compat.capture.inputs import CalledInput, build_input
 from tpu_compat.capture.model_fn import bound_model_fn, capture_model_fn
 from tpu_compat.capture.spec import SummaryWriters, add_metrics, to_captured_graph
 from tpu_compat.capture.tpu_core import capture_core
 from tpu_compat.capture.tpu_use import runs_on_tpu
 from tpu_compat.graph import walk
-from tpu_compat.graph.captured import CapturedGraph, Inputs
+from tpu_compat.graph.captured import CapturedGraph, Inputs, Replication
 from tpu_compat.internals import estimator_lib
 from tpu_compat.types import Estimator, InputFn, Nest, Variable
 
@@ -23,7 +23,9 @@ def capture(
     mode: str,
     warm_start: bool,
     input_context: tf.distribute.InputContext | None = None,
+    replicas: int = 1,
 ) -> CapturedGraph:
+    """Off a TPU, `replicas` above 1 builds it with the arithmetic of Estimator under a strategy."""
     begun = input_fn.graph if isinstance(input_fn, CalledInput) else None
     with (
         model_scope.estimator_graph(estimator, begun) as graph,
@@ -35,7 +37,7 @@ def capture(
             captured = capture_core(estimator, input_fn, mode)
         else:
             captured = _capture_whole(
-                estimator, mode, *build_input(estimator, input_fn, mode, input_context)
+                estimator, mode, replicas, *build_input(estimator, input_fn, mode, input_context)
             )
         if warm_start and estimator._warm_start_settings:
             tf.train.warm_start(*estimator._warm_start_settings)
@@ -45,10 +47,13 @@ def capture(
 
 
 def _capture_whole(
-    estimator: Estimator, mode: str, inputs: Inputs, features: Nest, labels: Nest
+    estimator: Estimator, mode: str, replicas: int, inputs: Inputs, features: Nest, labels: Nest
 ) -> CapturedGraph:
-    call = capture_model_fn(bound_model_fn(estimator, mode), features, labels, mode)
+    replication = Replication() if replicas > 1 else None
+    observers = [replicated.as_one_of(replicas, replication)] if replication else []
+    call = capture_model_fn(bound_model_fn(estimator, mode), features, labels, mode, observers)
     captured, spec = to_captured_graph(call, inputs), call.spec
+    captured.replication = replication
     captured.scaffold = spec.scaffold
     if mode == "train":
         captured.chief_hooks = [*spec.training_chief_hooks]

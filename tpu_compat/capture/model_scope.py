@@ -15,6 +15,8 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from tpu_compat import internals, log, patching, scopes
+from tpu_compat.capture import control_flow, variable_kinds
+from tpu_compat.capture.tpu_use import runs_on_tpu
 from tpu_compat.graph import walk
 from tpu_compat.graph.ordering import order_accesses
 from tpu_compat.internals import estimator_lib
@@ -34,7 +36,7 @@ def attach() -> None:
     create_global_step = base._create_global_step
 
     def create_resource_step(self: Estimator, graph: Graph) -> Variable:
-        with resource_variables():
+        with resource_variables(), _as_in_tf1(self, "train"):
             return create_global_step(self, graph)
 
     patching.permanent(base, "_create_global_step", create_resource_step)
@@ -49,13 +51,31 @@ def _repeatable(call_model_fn: ModelFn) -> ModelFn:
         # A model_fn may call another estimator's. Only the outermost graph is complete.
         if _ScopeNotes.of(tf.get_default_graph()).inside_model_fn:
             return call_model_fn(self, features, labels, mode, config)
-        with model_fn_scope():
+        batch = walk.elements([features, labels])  # the model_fn may take them out of their dicts
+        with model_fn_scope(), _as_in_tf1(self, mode):
             spec = call_model_fn(self, features, labels, mode, config)
-        if mode == "train":
-            order_accesses(walk.elements([spec.train_op, spec.loss]))
+        order_accesses(walk.elements(_step_of(spec)), batch)
         return spec
 
     return call
+
+
+def _step_of(spec: EstimatorSpec) -> Nest:
+    if spec.mode == "eval":
+        metrics = spec.eval_metric_ops.values()
+        return [spec.loss, [each[1] for each in metrics if isinstance(each, (tuple, list))]]
+    return [spec.train_op, spec.loss] if spec.mode == "train" else spec.predictions
+
+
+@contextlib.contextmanager
+def _as_in_tf1(estimator: Estimator, mode: str) -> Iterator[None]:
+    """A TPU has no tensors that grow, and neither it nor a strategy has reference variables."""
+    with contextlib.ExitStack() as stack:
+        if not runs_on_tpu(estimator, mode):
+            stack.enter_context(control_flow.sparse_loop_gradients())
+            if not (mode == "train" and estimator._config.train_distribute):
+                stack.enter_context(variable_kinds.noting_references())
+        yield
 
 
 @contextlib.contextmanager
@@ -66,6 +86,7 @@ def model_fn_scope() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(internals.keras.seeding_layers_from(seeds))
         stack.enter_context(resource_variables())
+        stack.enter_context(control_flow.bodies_as_outside())
         stack.enter_context(internals.keras.classes_restored())
         _ScopeNotes.update(graph, inside_model_fn=True)
         stack.callback(_ScopeNotes.update, graph, inside_model_fn=False)
@@ -73,7 +94,7 @@ def model_fn_scope() -> Iterator[None]:
 
 
 def resource_variables() -> contextlib.AbstractContextManager[None]:
-    """A ref variable's reads alias its buffer, so no ordering could make them repeatable."""
+    """A tf.function holds no others. order_accesses gives them a reference variable's reads."""
     return tf.variable_creator_scope(lambda create, **kw: create(**{**kw, "use_resource": True}))
 
 

@@ -102,6 +102,11 @@ def _parser() -> argparse.ArgumentParser:
         "--tf1", action="store_true", help="a real TF 1.15.5 environment, for `parity --tf1`"
     )
 
+    run.add_argument(
+        "--reuse-model",
+        action="store_true",
+        help="on modern, repeat predict without calling model_fn again",
+    )
     for sub in (run, parity):
         sub.add_argument(
             "--replicas", type=_positive, metavar="N", help="run TPU code on N local devices"

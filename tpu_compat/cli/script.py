@@ -79,6 +79,7 @@ def _take_options(arguments: argparse.Namespace) -> None:
         "backend": getattr(arguments, "backend", None),
         "replicas": getattr(arguments, "replicas", None),
         "jit": {"on": True, "off": False, "auto": "auto"}.get(getattr(arguments, "jit", "")),
+        "reuse_model": getattr(arguments, "reuse_model", None) or None,
     }
     options.process_defaults.update({k: v for k, v in given.items() if v is not None})
     try:

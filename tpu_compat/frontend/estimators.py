@@ -1,4 +1,4 @@
-"""tpu_compat.Estimator and TPUEstimator: Google's classes with four more keywords."""
+"""tpu_compat.Estimator and TPUEstimator: Google's classes with five more keywords."""
 
 from __future__ import annotations
 
@@ -38,6 +38,8 @@ class Estimator(estimator.Estimator):
       strategy: a tf.distribute strategy of your own, for the modern backend.
       jit: what modern compiles with XLA: the whole step (True), nothing (False), or by default
         ("auto") what gains by it.
+      reuse_model: on modern, a repeated predict does not call model_fn again while the checkpoint
+        and the shape of the input stay. It then misses a changed flag or vocabulary.
     """
 
     def __init__(
@@ -52,8 +54,9 @@ class Estimator(estimator.Estimator):
         replicas: int | None = None,
         strategy: Strategy | None = None,
         jit: Jit | None = None,
+        reuse_model: bool | None = None,
     ) -> None:
-        _remember(self, Options(backend, replicas, strategy, jit))
+        _remember(self, Options(backend, replicas, strategy, jit, reuse_model))
         super().__init__(model_fn, model_dir, config, params, warm_start_from)
 
 
@@ -82,8 +85,9 @@ class TPUEstimator(tpu_estimator.TPUEstimator):
         replicas: int | None = None,
         strategy: Strategy | None = None,
         jit: Jit | None = None,
+        reuse_model: bool | None = None,
     ) -> None:
-        _remember(self, Options(backend, replicas, strategy, jit))
+        _remember(self, Options(backend, replicas, strategy, jit, reuse_model))
         super().__init__(
             model_fn,
             model_dir,

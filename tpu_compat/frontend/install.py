@@ -46,6 +46,8 @@ def ensure_installed() -> None:
     if _installed:
         return
     _bind_tf_keras()
+    from tpu_compat.capture import variable_kinds
+    from tpu_compat.graph import grappler, pipelines
     from tpu_compat.legacy.stand_in import routing
     from tpu_compat.tf1 import patches
     from tpu_compat.tf1.names import importer
@@ -53,6 +55,9 @@ def ensure_installed() -> None:
     importer.register(on_estimator_loaded=_attach_backends)
     patches.apply()
     routing.attach()
+    grappler.attach()
+    pipelines.attach()
+    variable_kinds.attach()
     _installed = True
 
 

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 import os
 from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
-from tpu_compat import internals, modern
+from tpu_compat import internals, log, modern
 from tpu_compat.capture.for_modern import capture
 from tpu_compat.capture.inputs import CalledInput
 from tpu_compat.capture.notes import EstimatorNotes
 from tpu_compat.capture.tpu_use import runs_on_tpu
 from tpu_compat.checkpoints import state
 from tpu_compat.frontend import placement, predict_cache
+from tpu_compat.frontend.model_digest import digest_of
 from tpu_compat.internals import estimator_lib
 from tpu_compat.options import Options, check_length
 from tpu_compat.types import Estimator, Hook, InputFn, Listener, Nest, Strategy, StrPath
@@ -44,7 +47,19 @@ class ModernBackend:
         def make_run(checkpoint: str | None) -> modern.GraphRun:
             estimator._convert_train_steps_to_hooks(steps, max_steps)  # for its checks
             context = modern.strategies.input_context(strategy)
-            captured = capture(estimator, input_fn, "train", checkpoint is None, context)
+            build = functools.partial(
+                capture, estimator, input_fn, "train", not checkpoint, context
+            )
+            captured = build(strategy.num_replicas_in_sync)
+            if apart := modern.left_apart(captured):
+                log.once(
+                    f"replicas would write different values to {apart[0].name}, which TF 1.15 "
+                    "refuses. Their gradients are averaged before any clipping instead, and the "
+                    "first replica's variables are kept. For Estimator's own arithmetic, call a "
+                    "stock apply_gradients outside any cond, or give the variable an aggregation.",
+                    logging.WARNING,
+                )
+                captured = build()
             return modern.GraphRun(
                 captured,
                 strategy,
@@ -116,7 +131,8 @@ class ModernBackend:
             None if hooks else predict_cache.version_of(checkpoint, strategy, jit, keys and [*keys])
         )
         source: InputFn | CalledInput = input_fn
-        if model := predict_cache.find(estimator, version):
+        model, trusted = predict_cache.find(estimator, version), self._options.reuse_model
+        if model and trusted:
             source = predict_cache.call_input_fn(estimator, model, input_fn)
             with predict_cache.batches_for(estimator, model, source) as batches:
                 if batches is not None:
@@ -124,12 +140,25 @@ class ModernBackend:
                     return
         captured = capture(estimator, source, "infer", warm_start=checkpoint is None)
         captured.predictions = estimator._extract_keys(captured.predictions, keys)
+        keepable = version is not None and predict_cache.can_keep(captured)
+        digest = digest_of(captured) if keepable else None
+        if model and digest and digest == model.digest:
+            with predict_cache.fresh_batches(model, captured.inputs) as batches:
+                if batches is not None:
+                    yield from modern.predict_from(model.run, batches)
+                    return
         run = modern.GraphRun(captured, strategy, jit, checkpoint, hooks=hooks)
-        if version is None or not predict_cache.can_keep(captured):
+        if trusted and not keepable:
+            log.once(
+                "reuse_model has no effect on a predict without a checkpoint or a Dataset, on a "
+                "TPU, or with hooks, state or random ops.",
+                logging.WARNING,
+            )
+        if not (digest or (trusted and keepable)):
             yield from modern.predict(run)
             return
         run.open()
-        predict_cache.keep(estimator, version, run)
+        predict_cache.keep(estimator, version, run, digest)
         yield from modern.predict_from(run, internals.datasets.flat_batches(run.input.dataset(0)))
 
     def _train_config(self, steps: int | None, max_steps: int | None) -> modern.TrainConfig:

@@ -27,6 +27,7 @@ class LoadedModel:
 
     version: object
     run: GraphRun
+    digest: bytes | None
     # The code of input_fns that were seen to do nothing but batch some arrays.
     array_input_fns: set[CodeType] = dataclasses.field(default_factory=set)
 
@@ -64,8 +65,8 @@ def can_keep(captured: CapturedGraph) -> bool:
     )
 
 
-def keep(estimator: Estimator, version: object, run: GraphRun) -> None:
-    _CacheNotes.update(estimator, model=LoadedModel(version, run))
+def keep(estimator: Estimator, version: object, run: GraphRun, digest: bytes | None) -> None:
+    _CacheNotes.update(estimator, model=LoadedModel(version, run, digest))
 
 
 def find(estimator: Estimator, version: object) -> LoadedModel | None:
@@ -101,18 +102,31 @@ def batches_for(
         fits = (tf.nest.flatten(spec), features) == form
         yield array_inputs.batches_of(called.result) if fits else None
         return
-    with model_scope.estimator_graph(estimator, called.graph) as graph:
+    with model_scope.estimator_graph(estimator, called.graph):
         model_scope.add_global_step(estimator, "infer")
         inputs, features, _ = capture_inputs.build_input(estimator, called, "infer")
         fits = bool(inputs.datasets) and _form(inputs, features) == form
-        fits = fits and len(tf.global_variables()) == 1 and not tf.local_variables()
-        tables = graph.get_collection(tf.GraphKeys.TABLE_INITIALIZERS)
-    if not fits:
+    with fresh_batches(loaded, inputs) if fits else contextlib.nullcontext() as batches:
+        yield batches
+
+
+@contextlib.contextmanager
+def fresh_batches(
+    loaded: LoadedModel, inputs: Inputs
+) -> Iterator[Iterator[tuple[Tensor, ...]] | None]:
+    """Those of a newer graph's input, or None if it reads a variable, which nothing has loaded."""
+    graph, pipeline = inputs.datasets[0].graph, set(walk.ancestors(inputs.datasets))
+    if any(op.type in walk.VARIABLE_OPS for op in pipeline):
         yield None
         return
+    tables = [
+        initializer
+        for initializer in walk.elements(graph.get_collection(tf.GraphKeys.TABLE_INITIALIZERS))
+        if not pipeline.isdisjoint(walk.ancestors([initializer]))
+    ]
     with contextlib.closing(GraphRuntime(graph, loaded.run.strategy)) as runtime:
         if tables:
-            runtime.run(walk.elements(tables))
+            runtime.run(tables)
         with scopes.eager():
             (variant,) = runtime.run(inputs.datasets)
             dataset = internals.datasets.from_variant(variant, inputs.tensors)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 
+import tensorflow as tf
+
 from tpu_compat.graph.gradients import GradientCall
-from tpu_compat.types import Element, Graph, Hook, Nest, Scaffold, Tensor
+from tpu_compat.types import Element, Gradient, Graph, Hook, Nest, Op, Scaffold, Tensor
 
 
 @dataclasses.dataclass
@@ -36,6 +38,24 @@ class HostWork:
 
 
 @dataclasses.dataclass
+class Reduction:
+    """A value that stands for its sum, or its mean, over all replicas."""
+
+    value: Gradient
+    mean: bool
+
+
+@dataclasses.dataclass
+class Replication:
+    """Where the replicas of a plain Estimator meet."""
+
+    reductions: list[Reduction] = dataclasses.field(default_factory=list)
+    # Variables of which each replica keeps its own copy, with the aggregation that is saved.
+    per_replica: dict[Op, tf.VariableAggregation] = dataclasses.field(default_factory=dict)
+    mean_loss: bool = False  # else the replicas' losses are summed
+
+
+@dataclasses.dataclass
 class CapturedGraph:
     """One mode of an estimator, built and ready to be replayed."""
 
@@ -57,3 +77,5 @@ class CapturedGraph:
     chief_hooks: list[Hook] = dataclasses.field(default_factory=list)
     # Built for one TPU core: TPUEstimator's rules apply, and the graph holds its own sums.
     for_tpu: bool = False
+    # Built as one replica of several. Without either, replicas average their gradients.
+    replication: Replication | None = None

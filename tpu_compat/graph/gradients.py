@@ -54,9 +54,7 @@ def noting_gradients() -> Iterator[list[GradientCall]]:
             seeds = [tf.ones_like(y) for y in targets]
         gradients = differentiate(targets, sources, seeds, *args, **kwargs)
         with tf.name_scope("cut"):
-            gradients = [
-                None if gradient is None else _separate(gradient) for gradient in gradients
-            ]
+            gradients = [None if gradient is None else separate(gradient) for gradient in gradients]
         pairs = {id(x): (x, g) for x, g in zip(sources, gradients) if g is not None}.values()
         calls.append(GradientCall(targets, seeds, [x for x, _ in pairs], [g for _, g in pairs]))
         return gradients
@@ -98,7 +96,7 @@ def substitutions(old: Gradient, new: Gradient) -> dict[str, Tensor]:
     return {old.values.name: new.values, old.indices.name: tf.cast(new.indices, old.indices.dtype)}
 
 
-def _separate(gradient: Gradient) -> Gradient:
+def separate(gradient: Gradient) -> Gradient:
     """Give a gradient a tensor of its own: two variables may otherwise share one."""
     if isinstance(gradient, tf.IndexedSlices):
         values, indices = tf.identity(gradient.values), tf.identity(gradient.indices)

@@ -6,46 +6,153 @@ This module also runs on Python 3.7 with TF 1.15, for the parity recorder.
 from __future__ import annotations
 
 import collections
+import logging
 from collections.abc import Iterable
 
 import tensorflow.compat.v1 as tf
 
-from tpu_compat import internals
-from tpu_compat.graph import walk
+from tpu_compat import internals, log
+from tpu_compat.graph import variable_uses, walk
+from tpu_compat.graph.blame import origin
+from tpu_compat.graph.variable_uses import Use
 from tpu_compat.internals.graphs import position
 from tpu_compat.types import Element, Op, Tensor
 
 
-def order_accesses(roots: Iterable[Element]) -> None:
-    """Add control edges among the ops that computing `roots` runs.
+def order_accesses(roots: Iterable[Element], batch: Iterable[Tensor] = ()) -> None:
+    """Order the reads and writes among the ops that computing `roots` runs, as a Session would.
 
-    A write waits for the reads and writes of its variable that were built before it. A read built
-    later, with no dependency on the write, also goes first: that is what a Session did in practice,
-    since such a read waits for nothing. A write waits for the batch too, so that the end of input
-    never leaves half a step behind. Edges only ever point at writes, so fetching a read by itself
-    still changes nothing.
+    A Session starts an op as soon as it can, so what does not need the `batch` is over before the
+    rest begins. Within each of these two phases, reads go first and writes follow in the order in
+    which they were built, each with its own read if it is a read-modify-write. A write also waits
+    for the batch, so that the end of input never leaves half a step behind.
     """
-    order = walk.ancestors(roots)
-    reads: dict[Op, list[Op]] = collections.defaultdict(list)
-    writes: dict[Op, list[Op]] = collections.defaultdict(list)
-    for op in sorted(filter(_is_top_level, order), key=position):
-        for variable, written in walk.accesses(op):
-            (writes if written else reads)[variable].append(op)
-    pulls = [op for op in order if op.type.startswith(walk.INPUT_OPS) and _is_top_level(op)]
-    edges = _Edges(order, [op for ops in writes.values() for op in ops])
-    late = []
-    for variable, variable_writes in writes.items():
-        variable_reads = reads[variable] + _loose_reads(variable, reads[variable])
-        for index, write in enumerate(variable_writes):
-            for earlier in pulls + variable_writes[index - 1 : index]:
-                edges.add(earlier, write)
-            for read in variable_reads:
+    roots, batch, races = list(roots), list(batch), _Races()
+    step = _Step(roots, batch)
+    # Every variable is visited, so no generator expression.
+    if any([_keep_updates_whole(step, variable, races) for variable in step.writes]):
+        step = _Step(roots, batch)
+    if _follow_finished_writes(step, races):
+        step = _Step(roots, batch)
+    pulls = [op for op in step.order if op.type.startswith(walk.INPUT_OPS) and _is_top_level(op)]
+    later_reads = []
+    for variable, writes in step.writes.items():
+        reads = step.reads[variable] + _loose_reads(variable, step.reads[variable])
+        for index, write in enumerate(writes):
+            for earlier in pulls + writes[index - 1 : index]:
+                step.edges.add(earlier, write)
+            for read in reads:
                 if position(read) < position(write):
-                    edges.add(read, write)
+                    step.edges.add(read, write)
                 else:
-                    late.append((read, write))
-    for read, write in late:
-        edges.add(read, write)
+                    later_reads.append((read, write))
+    for read, write in later_reads:
+        step.edges.add(read, write)
+
+
+class _Step:
+    """The ops of a step as they stand, with each variable's reads and its writes in our order."""
+
+    def __init__(self, roots: list[Element], batch: Iterable[Tensor]) -> None:
+        self.order = walk.ancestors(roots)
+        self.ops = set(self.order)
+        self.after_batch = {tensor.op for tensor in batch}
+        for op in self.order if self.after_batch else ():
+            if not self.after_batch.isdisjoint(walk.needs(op)):
+                self.after_batch.add(op)
+        self.reads: dict[Op, list[Op]] = collections.defaultdict(list)
+        self.writes: dict[Op, list[Op]] = collections.defaultdict(list)
+        for op in sorted(filter(_is_top_level, self.order), key=self._turn):
+            for variable, written in walk.accesses(op):
+                (self.writes if written else self.reads)[variable].append(op)
+        self.edges = _Edges(self.order, [op for ops in self.writes.values() for op in ops])
+
+    def uses(self, variable: Op) -> list[Use]:
+        return list(variable_uses.uses_of(variable, self.reads[variable], self.ops))
+
+    def is_earlier_phase(self, op: Op, other: Op) -> bool:
+        return op not in self.after_batch and other in self.after_batch
+
+    def _turn(self, op: Op) -> tuple[bool, int]:
+        return op in self.after_batch, position(op)
+
+
+def _follow_finished_writes(step: _Step, races: _Races) -> bool:
+    """Let each use see the writes that are over by its moment. Returns whether the graph changed."""
+    changed = False
+    for variable, writes in step.writes.items():
+        at_once = [write for write in writes if step.after_batch and write not in step.after_batch]
+        before = {write: set(walk.ancestors([write])) for write in at_once}
+        uses = step.uses(variable)
+        for use in uses:
+            unseen = []
+            for write in writes:
+                if write is use.user or step.edges.waits_for(use.read, write):
+                    continue
+                if step.edges.waits_for(use.moment, write):
+                    unseen.append(write)
+                elif write in before and use.moment not in before[write]:
+                    if step.is_earlier_phase(write, use.moment):
+                        unseen.append(write)
+                        races.note(variable, write, use.user, "the write", "the read")
+                    elif not any(
+                        other.user in before[write]
+                        and variable_uses.is_duplicate(use.user, other.user)
+                        for other in uses
+                    ):
+                        races.note(variable, use.user, write, "the read", "the write")
+            if unseen:
+                use.delay(unseen)
+                changed = True
+    return changed
+
+
+def _keep_updates_whole(step: _Step, variable: Op, races: _Races) -> bool:
+    """Let no write fall between the read and the write of the next. Returns as above."""
+    writes, changed = step.writes[variable], False
+    for earlier, write in zip(writes, writes[1:]):
+        if step.edges.waits_for(write, earlier):
+            continue
+        if write.type == "AssignVariableOp" and variable_uses.is_duplicate(earlier, write):
+            continue  # as when spectral normalisation is called twice: one update, made twice
+        stale = [
+            use
+            for use in variable_uses.modified_by(write, step.uses(variable))
+            if not step.edges.waits_for(use.read, earlier)
+            and not step.is_earlier_phase(use.moment, earlier)
+        ]
+        if stale:
+            needed = set(walk.ancestors([earlier]))
+            stale = [use for use in stale if use.user not in needed]
+        for use in stale:
+            use.delay([earlier])
+            changed = True
+        if stale or not all(variable_uses.only_adds(op, variable) for op in (earlier, write)):
+            races.note(variable, earlier, write, "the write", "the write")
+    return changed
+
+
+class _Races:
+    """Warns of each pair of source lines once, however many variables they reach."""
+
+    def __init__(self) -> None:
+        self._variables: set[Op] = set()
+        self._lines: set[frozenset[str | None]] = set()
+
+    def note(self, variable: Op, first: Op, then: Op, first_is: str, then_is: str) -> None:
+        if variable in self._variables:
+            return
+        self._variables.add(variable)
+        places = origin(first), origin(then)
+        if frozenset(places) not in self._lines:
+            self._lines.add(frozenset(places))
+            log.once(
+                f"a step races on {variable.name}: nothing orders {first_is} at "
+                f"{places[0] or first.name} and {then_is} at {places[1] or then.name}. They run in "
+                "that order here, while TF 1.15 could vary. To choose, build one of them under "
+                "tf.control_dependencies of the other.",
+                logging.WARNING,
+            )
 
 
 def without_waiting(tensor: Tensor) -> Tensor:
@@ -110,11 +217,14 @@ class _Edges:
             if mask:
                 self._masks[op] = mask
 
+    def waits_for(self, op: Op, write: Op) -> bool:
+        return bool(self._masks.get(op, 0) & self._bits[write])
+
     def add(self, first: Op, write: Op) -> None:
         above, bit = self._masks.get(first, 0), self._bits[write]
         if above & bit:
             return
-        internals.graphs.add_control_input(write, first)
+        internals.graphs.add_control_input(write, variable_uses.end_of(first))
         if above & ~self._masks[write]:
             for op, mask in self._masks.items():
                 if mask & bit:

@@ -125,8 +125,7 @@ def copy_op(op: Op, inputs: Sequence[Tensor], **changed: Any) -> Op:
     if "_lower_using_switch_merge" in attributes:
         if internals.control_flow_util.GraphOrParentsInXlaContext(graph):
             del attributes["_lower_using_switch_merge"]
-    for function in walk.functions_below(op.graph, node).values():
-        internals.graphs.add_function(graph, _callable_from_eager(function))
+    add_functions_of(op)
     copy = internals.graphs.create_op(
         graph, op.type, inputs, [out.dtype for out in op.outputs], name=op.name, attrs=attributes
     )
@@ -136,14 +135,19 @@ def copy_op(op: Op, inputs: Sequence[Tensor], **changed: Any) -> Op:
     return copy
 
 
+def add_functions_of(op: Op) -> None:
+    """Make the functions that `op` calls known to the current graph."""
+    for function in walk.functions_below(op.graph, op.node_def).values():
+        internals.graphs.add_function(tf.get_default_graph(), _callable_from_eager(function))
+
+
 def _callable_from_eager(function: Any) -> Any:
     """A Defun, or a function that came with an imported GraphDef, is unknown to eager TF."""
     if isinstance(function, internals.atomic_function.AtomicFunction):
         return function
     if function not in _eager_twins:
         definition, context = function.definition, internals.context.context()
-        if not context.has_function(definition.signature.name):
-            context.add_function_def(definition)
+        context.add_function_def(definition)  # counted, and the twin's end takes one off
         _eager_twins[function] = internals.atomic_function.AtomicFunction(
             definition.signature.name, context, function_type=None
         )

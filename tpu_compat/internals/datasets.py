@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
 
-from tpu_compat import internals
+from tpu_compat import internals, patching
 from tpu_compat.types import (
     Dataset,
     Graph,
@@ -34,6 +34,23 @@ def flat_batches(dataset: Dataset) -> Iterator[tuple[Tensor, ...]]:
     with contextlib.suppress(tf.errors.OutOfRangeError):
         while True:
             yield tuple(tf.raw_ops.IteratorGetNext(iterator=iterator._iterator_resource, **form))
+
+
+def options_of(dataset: Dataset) -> tf.data.Options:
+    """Those that Python knows of. Dataset.options() warns in a graph."""
+    return dataset._options_attr
+
+
+def with_options(dataset: Dataset, options: tf.data.Options) -> Dataset:
+    """As the method, but of one class for TF1's datasets and TF2's."""
+    return internals.dataset_ops._OptionsDataset(dataset, options)
+
+
+def before_iterating(prepare: Callable[[Dataset], Dataset]) -> None:
+    """From now on, each iterator is made of what `prepare` returns for its dataset."""
+    cls = internals.dataset_ops.DatasetV2
+    finish = cls._apply_debug_options
+    patching.permanent(cls, "_apply_debug_options", lambda dataset: finish(prepare(dataset)))
 
 
 def is_opaque(dataset: Dataset) -> bool:

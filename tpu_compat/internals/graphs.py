@@ -5,7 +5,7 @@ This module also runs on Python 3.7 with TF 1.15, for the parity recorder.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -19,6 +19,8 @@ from tpu_compat.types import (
     Tensor,
     Variable,
 )
+
+_PRESERVED = "_grappler_do_not_remove"
 
 
 def position(op: Op) -> int:
@@ -37,6 +39,52 @@ def in_tf1_control_flow(place: Op | Graph) -> bool:
 
 def add_control_input(op: Op, earlier: Op) -> None:
     op._add_control_input(earlier)
+
+
+def replace_input(op: Op, index: int, tensor: Tensor) -> None:
+    op._update_input(index, tensor)
+
+
+def hide_from_grappler(op: Op) -> None:
+    """Grappler then keeps the op, with the value that it has now."""
+    op._set_attr(_PRESERVED, tf.compat.v1.AttrValue(b=True))
+
+
+def is_hidden_from_grappler(op: Op) -> bool:
+    return _PRESERVED in op.node_def.attr
+
+
+def is_loop_gradient(graph: Graph) -> bool:
+    return isinstance(graph, internals.while_v2._WhileBodyGradFuncGraph)
+
+
+def body_of(loop: Op) -> Graph:
+    """Of a While op, as a graph with `inputs` and `outputs`."""
+    return internals.while_v2._get_graph(loop, "body", "_body_graph")
+
+
+def as_attribute(function: Callable[..., Sequence[Tensor]], like: Sequence[Tensor]) -> object:
+    """Trace `function` on tensors like these into the current graph's library, for an op to call."""
+    util = internals.while_v2.util
+    specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in like]
+    name = util.unique_fn_name("", function.__name__)
+    graph = internals.func_graph.func_graph_from_py_func(
+        name, function, [], {}, signature=specs, add_control_dependencies=False
+    )
+    return tf.compat.v1.AttrValue(func={"name": util.create_new_tf_function(graph)})
+
+
+def watch_new_ops(op_types: Collection[str], watcher: Callable[[Op], None]) -> None:
+    """From now on, `watcher` is shown each op of these types, in any graph or function."""
+    create = tf.Graph._create_op_internal
+
+    def create_and_show(graph: Graph, op_type: str, *args: Any, **kwargs: Any) -> Op:
+        op = create(graph, op_type, *args, **kwargs)
+        if op_type in op_types:
+            watcher(op)
+        return op
+
+    patching.permanent(tf.Graph, "_create_op_internal", create_and_show)
 
 
 def create_op(
@@ -71,6 +119,11 @@ def collections_of(graph: Graph) -> dict[Any, list[Any]]:
 def last_loss_reduction(graph: Graph) -> str | None:
     """The reduction of the last call into tf.losses."""
     return getattr(graph, "_last_loss_reduction", None)
+
+
+def is_loss_scaled(graph: Graph) -> bool:
+    """Whether the last compute_gradients divided its loss by the number of replicas."""
+    return graph._is_loss_scaled_by_optimizer
 
 
 def add_global_step_read(graph: Graph) -> None:
@@ -130,3 +183,23 @@ def compilable_loops() -> AbstractContextManager[None]:
         return create(graph, op_type, inputs, *args, **kwargs)
 
     return patching.intercepted(body, "_create_op_internal", in_place)
+
+
+def loops_carrying_slices() -> AbstractContextManager[None]:
+    """Let a loop's gradient collect IndexedSlices. TensorFlow's step for that no longer runs."""
+    rewriter = internals.while_v2.while_v2_indexed_slices_rewriter
+
+    def carry(
+        _: object, body: Graph, result: tf.IndexedSlices, variable: Tensor, loop_vars: list[Tensor]
+    ) -> list[Tensor]:
+        empty = rewriter._create_grad_indexed_slices_init(result, variable)
+        with body.as_default():
+            parts = (empty.values, empty.indices, empty.dense_shape)
+            taken = [tf.compat.v1.placeholder(t.dtype, [None, *t.shape[1:]]) for t in parts]
+            # Each part of the result is a concatenation, whose first piece stands for all rows.
+            joined = [part.op.inputs[0].op for part in (result.values, result.indices)]
+            longer = [tf.concat([t, *op.inputs[1:-1]], 0) for t, op in zip(taken, joined)]
+        so_far, after = tf.IndexedSlices(*taken), tf.IndexedSlices(*longer, taken[2])
+        return rewriter._update_indexed_slices_param(body, loop_vars, empty, so_far, after, result)
+
+    return patching.intercepted(rewriter, "_rewrite_input_as_indexed_slices", carry)

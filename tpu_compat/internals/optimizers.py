@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import tensorflow as tf
+
+from tpu_compat import internals
 from tpu_compat.types import (
     Gradient,
     KerasOptimizer,
@@ -86,4 +89,15 @@ def clipped(
         return optimizer._clip_gradients(list(gradients))
     return [
         gradient for gradient, _ in optimizer._transform_gradients(list(zip(gradients, weights)))
+    ]
+
+
+def classes_that_apply_gradients() -> list[type]:
+    """Those of TF1 and tf-keras whose apply_gradients sums over replicas."""
+    tf1, keras = tf.compat.v1, tf.compat.v1.keras
+    return [
+        tf1.train.Optimizer,
+        tf1.mixed_precision.MixedPrecisionLossScaleOptimizer,
+        keras.optimizers.legacy.Optimizer,
+        internals.keras_loss_scaling.LossScaleOptimizer,
     ]

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
+import tensorflow as tf
+
 from tpu_compat import internals, patching
 from tpu_compat.types import (
     Strategy,
@@ -24,6 +29,17 @@ def check_health_every(seconds: int) -> None:
     extended = internals.collective_strategy.CollectiveAllReduceExtended
     patching.permanent(extended, "_enable_check_health", True)
     patching.permanent(extended, "_check_health_interval", seconds)
+
+
+@contextlib.contextmanager
+def seeming_replicated(replicas: int) -> Iterator[None]:
+    """Have the default strategy report `replicas`, and optimizers scale as under an Estimator."""
+    default = tf.distribute.get_strategy()
+    with (
+        patching.scoped(type(default.extended), "_num_replicas_in_sync", replicas),
+        patching.scoped(default, "_scale_loss_for_estimator", True),
+    ):
+        yield
 
 
 def tpu_device(name: str) -> object:

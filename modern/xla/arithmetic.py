@@ -1,0 +1,82 @@
+"""Keeps XLA to the arithmetic that the source spells out.
+
+Left alone, it regroups sums, fuses a product into the next sum without rounding it, and takes a
+variance as E[x²] - E[x]². Each of these can turn a zero or an epsilon into a NaN.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+
+import tensorflow as tf
+
+from tpu_compat import internals
+from tpu_compat.graph.replay import Replay, copy_op
+from tpu_compat.modern.xla import while_loops
+from tpu_compat.types import Op, Tensor
+
+# XLA merges these with the op that uses them.
+_MERGED = {*"Mul Square SquaredDifference RealDiv Reciprocal Exp Pow Sqrt Rsqrt Cast".split()}
+
+
+def copy(op: Op, inputs: list[Tensor], constants: Collection[Op]) -> Sequence[Tensor]:
+    """The outputs of a copy of `op` in an XLA function. `constants` are ops that never change."""
+    if op.type in while_loops.LOOPS:
+        return _loop(op, inputs)
+    if op in constants or not op.outputs or op.outputs[0].dtype != tf.float32:
+        return copy_op(op, inputs).outputs
+    if op.type == "FusedBatchNormV3":
+        return _batch_norm(op, *inputs)
+    if op.type == "Mean":
+        total = tf.reduce_sum(inputs[0], inputs[1], op.get_attr("keep_dims"))
+        return [_quotient(total, tf.size(inputs[0]) // tf.maximum(tf.size(total), 1))]
+    # TensorFlow multiplies by the reciprocal too, but for a constant divisor only.
+    if op.type == "RealDiv" and op.inputs[1].op not in constants:
+        if not (inputs[1].shape.is_fully_defined() and inputs[1].shape == op.outputs[0].shape):
+            return [_quotient(*inputs)]
+    outputs = copy_op(op, inputs).outputs
+    if op.type in _MERGED or internals.graphs.is_hidden_from_grappler(op):
+        return [_opaque(outputs[0])]
+    return outputs
+
+
+def _opaque(value: Tensor) -> Tensor:
+    """The same value, which no rewrite sees through. XLA's own barrier would also stop fusion."""
+    same = tf.raw_ops.Equal(x=value, y=value)
+    return tf.raw_ops.SelectV2(condition=same, t=value, e=math.nan)
+
+
+def _quotient(dividend: Tensor, divisor: Tensor) -> Tensor:
+    """XLA multiplies by the reciprocal, and in single precision floor(82 / 41) is then 1."""
+    return tf.cast(tf.cast(dividend, tf.float64) / tf.cast(divisor, tf.float64), tf.float32)
+
+
+def _batch_norm(
+    op: Op, x: Tensor, scale: Tensor, offset: Tensor, mean: Tensor, variance: Tensor
+) -> list[Tensor]:
+    """For NHWC. It takes the mean out first, as TensorFlow's kernel does."""
+    running = [mean, variance]
+    if op.get_attr("is_training"):
+        axes, count = tf.range(tf.rank(x) - 1), tf.size(x) // tf.size(scale)
+        mean = _quotient(tf.reduce_sum(x, axes), count)
+        variance = _quotient(tf.reduce_sum(tf.square(x - mean), axes), count)
+        latest = [mean, variance * _quotient(count, tf.maximum(count - 1, 1))]
+        weight = op.get_attr("exponential_avg_factor")
+        running = [
+            new if weight == 1 else (1 - weight) * old + weight * new
+            for old, new in zip(running, latest)
+        ]
+    y = (x - mean) * (tf.math.rsqrt(variance + op.get_attr("epsilon")) * scale) + offset
+    return [y, *running, mean, variance, tf.zeros([])]
+
+
+def _loop(op: Op, inputs: list[Tensor]) -> Sequence[Tensor]:
+    body = internals.graphs.body_of(op)
+    constants = {each for each in body.get_operations() if each.type == "Const"}
+
+    def exact_body(*arguments: Tensor) -> list[Tensor]:
+        given = {tensor.name: value for tensor, value in zip(body.inputs, arguments)}
+        return Replay(given, lambda inner, values: copy(inner, values, constants))(body.outputs)
+
+    return copy_op(op, inputs, body=internals.graphs.as_attribute(exact_body, body.inputs)).outputs

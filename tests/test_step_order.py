@@ -1,0 +1,88 @@
+"""The order of a step's reads and writes is one that TF 1.15 gives."""
+
+import json
+import re
+import subprocess
+from unittest import mock
+
+import pytest
+import tensorflow.compat.v1 as tf
+from support import (
+    ROOT,
+    assert_same,
+    descend,
+    estimator,
+    judged_by_tf1,
+    regression,
+    rows,
+    saved_steps,
+    tf1_python,
+    train_on_both,
+)
+
+from tpu_compat import options
+from tpu_compat.capture import variable_kinds
+
+result, ON_TF1 = judged_by_tf1("step_order")
+
+
+@pytest.mark.parametrize("name", ON_TF1)
+def test_a_step_gives_tf_1_15s_result(name, backend):
+    options.process_defaults["backend"] = backend
+    assert_same(result(name), ON_TF1[name])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not tf1_python(), reason="needs a real TF 1.15")
+@pytest.mark.parametrize("name", ["step_order", "mirrored_steps"])
+def test_the_stored_results_are_tf_1_15s(name, tmp_path):
+    program, found = ROOT / "tests" / "programs" / f"{name}.py", tmp_path / "found"
+    subprocess.run([tf1_python(), program, found], check=True, capture_output=True)
+    assert_same(json.loads(found.read_text()), judged_by_tf1(name)[1])
+
+
+def test_a_script_that_asks_for_resource_variables_gets_their_reads():
+    with mock.patch.object(variable_kinds._script, "asked_for_resources", False):
+        tf.enable_resource_variables()
+        found = result("average_of_cached_weights")
+    assert_same(found, ON_TF1["average_of_cached_resources"])
+
+
+def test_two_unordered_updates_of_one_variable_both_count():
+    def train_op(loss):
+        v = tf.get_variable("v", initializer=1.0, trainable=False)
+        return tf.group(descend(loss), tf.assign(v, v * 2), tf.assign(v, v + 3))
+
+    assert train_on_both(regression(train_op=train_op), steps=2)["v"] == (1 * 2 + 3) * 2 + 3
+
+
+@pytest.mark.parametrize(
+    "name, races",
+    [
+        ("clip_beside_the_update", True),
+        ("rate_decayed_beside_the_update", True),
+        ("clip_after_the_update", False),
+        ("average_of_cached_weights", False),
+        ("one_power_iteration_built_twice", False),
+    ],
+)
+def test_a_race_is_reported_once_with_its_lines(name, races, capsys):
+    result(name), result(name)
+    warnings = re.findall(r"warning: a step races.*", capsys.readouterr().err)
+    assert len(warnings) == races
+    assert all(len(re.findall(r"step_order.py:\d+", each)) == 2 for each in warnings)
+
+
+@pytest.mark.xla
+def test_the_loop_sees_a_step_that_a_cond_advanced(tmp_path):
+    def train_op(loss):
+        scaled = tf.mixed_precision.MixedPrecisionLossScaleOptimizer
+        return scaled(tf.train.AdamOptimizer(), "dynamic").minimize(
+            loss, tf.train.get_global_step()
+        )
+
+    trainer = estimator(
+        regression(train_op=train_op), tmp_path, "modern", dict(save_checkpoints_steps=7)
+    )
+    trainer.train(rows(), max_steps=20)
+    assert saved_steps(tmp_path) == [0, 7, 14, 20]

@@ -1,0 +1,69 @@
+"""Notes which of a model_fn's variables TF 1.15 would have made as reference variables.
+
+This module also runs on Python 3.7 with TF 1.15, for the parity recorder.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from tpu_compat import internals, patching
+from tpu_compat.graph.variable_uses import VariableNotes
+from tpu_compat.types import Variable
+
+# TensorFlow's own switch is on from the start, so it does not tell what the script asked for.
+_script = types.SimpleNamespace(asked_for_resources=False)
+_SWITCHES = {
+    "enable_resource_variables": True,
+    "enable_v2_behavior": True,
+    "disable_resource_variables": False,
+    "disable_v2_behavior": False,
+}
+
+
+def attach() -> None:
+    def noting(switch: Callable[[], None], resources: bool) -> Callable[[], None]:
+        @functools.wraps(switch)
+        def call() -> None:
+            _script.asked_for_resources = resources
+            switch()
+
+        return call
+
+    for name, resources in _SWITCHES.items():
+        patching.permanent(tf, name, noting(getattr(tf, name), resources))
+    # Only the class of reference variables has kept it.
+    resource = internals.resource_variable_ops.BaseResourceVariable
+    patching.permanent(resource, "initialized_value", tf.Variable.initialized_value)
+
+
+@contextlib.contextmanager
+def noting_references() -> Iterator[None]:
+    """Enter it inside the scope that makes every variable a resource variable."""
+    names: set[str] = set()
+
+    def create_and_note(create: Callable[..., Variable], **keywords: Any) -> Variable:
+        resource = keywords.get("use_resource", True)  # TF2's class has no such keyword
+        if resource is None:
+            resource = tf.get_variable_scope().use_resource or _script.asked_for_resources
+        variable = create(**keywords)
+        if internals.variables.is_in_tf1_graph(variable):
+            # A slot is of the kind of the variable that it is named after.
+            if not resource or variable.op.name.rpartition("/")[0] in names:
+                names.add(variable.op.name)
+                VariableNotes.update(variable.op, stands_for_reference=True)
+        return variable
+
+    default = patching.intercepted(
+        internals.resource_variables_toggle,
+        "resource_variables_enabled",
+        lambda enabled: _script.asked_for_resources,
+    )
+    with default, tf.variable_creator_scope(create_and_note):
+        yield

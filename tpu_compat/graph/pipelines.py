@@ -1,0 +1,68 @@
+"""Which input pipelines must not be read ahead, because somebody could notice."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+
+import tensorflow as tf
+
+from tpu_compat import internals
+from tpu_compat.graph import walk
+from tpu_compat.types import Dataset, NodeDef, Op, Tensor
+
+# Ops that have an effect, or read something that may change.
+_OBSERVABLE = re.compile(
+    "PyFunc|Generator|Variable|Resource|Rng|Queue|Iterator|Mutable|Insert|Callback|Print|Write"
+    "|Stage|Timestamp"
+)
+# Each of these rewrites of tf.data's works ahead of the reader, unasked.
+_READING_AHEAD = (
+    "inject_prefetch",
+    "map_parallelization",
+    "map_and_batch_fusion",
+    "parallel_batch",
+)
+
+
+def attach() -> None:
+    """TF1 code builds its iterators in a graph. Eager code keeps tf.data's own defaults."""
+    internals.datasets.before_iterating(
+        lambda dataset: dataset if tf.executing_eagerly() else as_written(dataset)
+    )
+
+
+def as_written(dataset: Dataset) -> Dataset:
+    """If it is observable, it then works ahead only where it has a prefetch or parallel calls."""
+    variant = internals.datasets.variant_of(dataset)
+    if not (has_effects(variant) if tf.is_symbolic_tensor(variant) else is_observable(dataset)):
+        return dataset
+    chosen, options = internals.datasets.options_of(dataset), tf.data.Options()
+    for name in _READING_AHEAD:
+        if getattr(chosen.experimental_optimization, name) is None:
+            setattr(options.experimental_optimization, name, False)
+    return internals.datasets.with_options(dataset, options)
+
+
+def has_effects(variant: Tensor) -> bool:
+    """Whether a dataset in a graph has effects, or reads state."""
+    return any(_OBSERVABLE.search(node.op) for node in _nodes_of(walk.ancestors([variant])))
+
+
+def is_observable(dataset: Dataset) -> bool:
+    """The same, of an eager dataset. A part that cannot be looked into counts as such."""
+    if internals.datasets.is_opaque(dataset):
+        return True
+    graphs = internals.datasets.function_graphs(dataset)
+    nodes = (node for graph in graphs for node in _nodes_of(graph.get_operations()))
+    return any(_OBSERVABLE.search(node.op) for node in nodes) or any(
+        map(is_observable, internals.datasets.sources_of(dataset))
+    )
+
+
+def _nodes_of(ops: Iterable[Op]) -> Iterator[NodeDef]:
+    for op in ops:
+        if op.type != "Const":  # which may hold the whole training set
+            yield op.node_def
+            for function in walk.functions_below(op.graph, op.node_def).values():
+                yield from function.definition.node_def
