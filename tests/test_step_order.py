@@ -1,5 +1,6 @@
 """The order of a step's reads and writes is one that TF 1.15 gives."""
 
+import contextlib
 import json
 import re
 import subprocess
@@ -18,10 +19,11 @@ from support import (
     saved_steps,
     tf1_python,
     train_on_both,
+    variables,
 )
 
 from tpu_compat import options
-from tpu_compat.capture import variable_kinds
+from tpu_compat.capture import control_flow, variable_kinds
 
 result, ON_TF1 = judged_by_tf1("step_order")
 
@@ -71,6 +73,21 @@ def test_a_race_is_reported_once_with_its_lines(name, races, capsys):
     warnings = re.findall(r"warning: a step races.*", capsys.readouterr().err)
     assert len(warnings) == races
     assert all(len(re.findall(r"step_order.py:\d+", each)) == 2 for each in warnings)
+
+
+def test_a_checkpoint_from_before_variables_had_their_conds_name_resumes(backend, tmp_path):
+    def train_op(loss):
+        optimizer, step = tf.train.AdamOptimizer(0.1), tf.train.get_global_step()
+        pairs = optimizer.compute_gradients(loss)
+        return tf.cond(loss > 0, lambda: tf.group(optimizer.apply_gradients(pairs, step)), tf.no_op)
+
+    def train(folder, steps):
+        estimator(regression(train_op=train_op), folder, backend).train(rows(8), max_steps=steps)
+        return variables(folder)
+
+    with mock.patch.object(control_flow, "bodies_as_outside", contextlib.nullcontext):
+        assert "beta1_power" in train(tmp_path / "old", 2)
+    assert_same(train(tmp_path / "old", 4), train(tmp_path / "new", 4))
 
 
 @pytest.mark.xla

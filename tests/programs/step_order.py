@@ -159,6 +159,15 @@ def rows_gathered_in_a_loop(x, y):
 
 
 @step
+def adam_inside_a_cond(x, y):
+    w, loss = regression(x, y)
+    pairs = [(tf.gradients(loss, w)[0], w)]
+    return loss, tf.cond(
+        loss > 0, lambda: tf.group(tf.train.AdamOptimizer(0.1).apply_gradients(pairs)), tf.no_op
+    )
+
+
+@step
 def start_from_another_variable(x, y):
     w, loss = regression(x, y)
     tf.Variable(w.initialized_value() * 2, name="double", trainable=False)

@@ -7,31 +7,57 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 
 from tpu_compat import internals, patching
-from tpu_compat.types import Gradient, Graph, Nest
+from tpu_compat.types import Gradient, Graph, Nest, Variable
 
 
-def bodies_as_outside() -> AbstractContextManager[None]:
-    """Tracing a branch or a loop's body sets the scope's use_resource. This undoes that."""
+@contextlib.contextmanager
+def bodies_as_outside() -> Iterator[None]:
+    """A branch or a loop's body goes on in the scopes around it, as it did in TF 1.15.
+
+    Tracing would set use_resource, and name Adam's `cond/beta1_power` just `beta1_power`.
+    """
+    from tpu_compat.checkpoints import respelling  # which Python 3.7 cannot load
+
+    scopes: list[str] = []
+    bare_names: list[str] = []
+
+    def note_bare_name(create: Callable[..., Variable], **keywords: Any) -> Variable:
+        variable = create(**keywords)
+        if scopes and variable.op.name.startswith(scopes[-1]):
+            bare = variable.op.name[len(scopes[-1]) :]
+            earlier = bare_names.count(bare)
+            bare_names.append(bare)
+            respelling.note(variable, f"{bare}_{earlier}" if earlier else bare)
+        return variable
 
     def trace_as_outside(
         trace: Callable[..., Graph], name: str, body: Callable[..., Nest], *args: Any, **kwargs: Any
     ) -> Graph:
+        if not getattr(kwargs.get("func_graph"), "is_control_flow_graph", False):
+            return trace(name, body, *args, **kwargs)
         use_resource = tf.get_variable_scope().use_resource
 
         def as_outside(*arguments: Nest) -> Nest:
             tf.get_variable_scope().set_use_resource(use_resource)
-            return body(*arguments)
+            with tf.name_scope(scopes[-1].lstrip("/")):
+                return body(*arguments)
 
-        is_control_flow = getattr(kwargs.get("func_graph"), "is_control_flow_graph", False)
-        return trace(name, as_outside if is_control_flow else body, *args, **kwargs)
+        scopes.append(tf.get_default_graph().get_name_scope() + "/")
+        try:
+            return trace(name, as_outside, *args, **kwargs)
+        finally:
+            scopes.pop()
 
-    return patching.intercepted(internals.func_graph, "func_graph_from_py_func", trace_as_outside)
+    tracing = patching.intercepted(
+        internals.func_graph, "func_graph_from_py_func", trace_as_outside
+    )
+    with tracing, tf.variable_creator_scope(note_bare_name):
+        yield
 
 
 @contextlib.contextmanager

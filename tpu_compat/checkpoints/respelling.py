@@ -1,7 +1,8 @@
 """Opens checkpoints in which Keras weights have the names and types that tf-keras gives them.
 
 A TF1 module's weights are named as in TF 1.15, `lstm/kernel`, and take their input's type. Under
-TF 2 and earlier releases of this package they were `lstm/lstm_cell/kernel`, and float32.
+TF 2 and earlier releases of this package they were `lstm/lstm_cell/kernel`, and float32. So
+with `cond/beta1_power`, a variable that is made inside a cond or loop.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ class _Spellings(Notes):
 
 
 def note(variable: Variable, other_name: str | None = None) -> None:
-    """Remember how a Keras weight of a TF1 graph may be found in a checkpoint."""
+    """Remember how a variable of a TF1 graph may be found in a checkpoint."""
     graph, name, dtype = variable.graph, variable.op.name, variable.dtype.base_dtype
     known = _Spellings.of(graph)
     if other_name not in (None, name):

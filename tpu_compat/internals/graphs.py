@@ -192,14 +192,18 @@ def loops_carrying_slices() -> AbstractContextManager[None]:
     def carry(
         _: object, body: Graph, result: tf.IndexedSlices, variable: Tensor, loop_vars: list[Tensor]
     ) -> list[Tensor]:
-        empty = rewriter._create_grad_indexed_slices_init(result, variable)
+        # TF 1.15 began with a zero for row 0, which a momentum therefore moves at every step.
+        shape = tf.raw_ops.VariableShape(input=variable)
+        zeros = tf.zeros(tf.concat([[1], shape[1:]], 0), result.dtype)
+        zeros = tf.ensure_shape(zeros, [1, *result.values.shape[1:]])
+        start = tf.IndexedSlices(zeros, tf.zeros([1], result.indices.dtype), shape)
         with body.as_default():
-            parts = (empty.values, empty.indices, empty.dense_shape)
+            parts = (start.values, start.indices, start.dense_shape)
             taken = [tf.compat.v1.placeholder(t.dtype, [None, *t.shape[1:]]) for t in parts]
             # Each part of the result is a concatenation, whose first piece stands for all rows.
             joined = [part.op.inputs[0].op for part in (result.values, result.indices)]
             longer = [tf.concat([t, *op.inputs[1:-1]], 0) for t, op in zip(taken, joined)]
         so_far, after = tf.IndexedSlices(*taken), tf.IndexedSlices(*longer, taken[2])
-        return rewriter._update_indexed_slices_param(body, loop_vars, empty, so_far, after, result)
+        return rewriter._update_indexed_slices_param(body, loop_vars, start, so_far, after, result)
 
     return patching.intercepted(rewriter, "_rewrite_input_as_indexed_slices", carry)
