@@ -23,7 +23,7 @@ from support import (
 )
 
 from tpu_compat import options
-from tpu_compat.capture import control_flow, variable_kinds
+from tpu_compat.capture.as_tf1 import control_flow, variable_kinds
 
 result, ON_TF1 = judged_by_tf1("step_order")
 

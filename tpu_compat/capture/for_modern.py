@@ -5,7 +5,8 @@ from __future__ import annotations
 import tensorflow.compat.v1 as tf
 
 from tpu_compat import internals
-from tpu_compat.capture import model_scope, replicated
+from tpu_compat.capture import model_scope
+from tpu_compat.capture.as_tf1 import replicated
 from tpu_compat.capture.inputs import CalledInput, build_input
 from tpu_compat.capture.model_fn import bound_model_fn, capture_model_fn
 from tpu_compat.capture.spec import SummaryWriters, add_metrics, to_captured_graph

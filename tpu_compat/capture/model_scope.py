@@ -15,7 +15,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from tpu_compat import internals, log, patching, scopes
-from tpu_compat.capture import control_flow, variable_kinds
+from tpu_compat.capture.as_tf1 import control_flow, variable_kinds
 from tpu_compat.capture.tpu_use import runs_on_tpu
 from tpu_compat.graph import walk
 from tpu_compat.graph.ordering import order_accesses

@@ -46,7 +46,7 @@ def ensure_installed() -> None:
     if _installed:
         return
     _bind_tf_keras()
-    from tpu_compat.capture import variable_kinds
+    from tpu_compat.capture.as_tf1 import variable_kinds
     from tpu_compat.graph import grappler, pipelines
     from tpu_compat.legacy.stand_in import routing
     from tpu_compat.tf1 import patches
