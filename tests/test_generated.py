@@ -86,3 +86,15 @@ def test_programs_that_tf_1_15_cannot_judge_are_discarded(judge):
     assert judge.verdict(SMALL.replace("w - features", f"w - {unrepeatable}")).discarded == "racy"
     chaotic = SMALL.replace("w - features", "tf.sin(1e5 * w)")
     assert judge.verdict(chaotic).discarded == "ill conditioned"
+
+
+@needs_tf1
+@pytest.mark.slow
+def test_a_half_step_of_tf_1_15_is_left_out_and_the_whole_ones_are_judged(judge):
+    ending = SMALL.replace("repeat()", "repeat(2)")
+    assert not judge.verdict(ending).half_step
+    counting = ending.replace("train_op=", "train_op=tf.group(tf.assign_add(tf.Variable(0), 1), ")
+    counting = counting.replace("_step()))", "_step())))")
+    verdict = judge.verdict(counting)
+    assert verdict.half_step and not verdict.discarded and not verdict.faults
+    assert judge.verdict(counting, counting.replace("0.01,", "0.01001,")).faults

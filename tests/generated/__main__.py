@@ -33,8 +33,10 @@ def report(name, verdict):
     """Prints a verdict, and returns the word under which it is counted."""
     if verdict.discarded:
         word = f"discarded as {verdict.discarded}"
+    elif verdict.faults:
+        word = "DIFFER"
     else:
-        word = "DIFFER" if verdict.faults else "agree"
+        word = "agree but for TF 1.15's half step" if verdict.half_step else "agree"
     print(f"{name}: {word}" + f" ({verdict.widest:.2f} of the tolerance)" * (word == "agree"))
     for _, lines in itertools.groupby(verdict.faults, lambda line: line.partition(":")[0]):
         for line in itertools.islice(lines, MOST_LINES):

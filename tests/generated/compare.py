@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import re
 
 import numpy as np
 
@@ -52,21 +53,43 @@ def gaps(reference, outcome):
     return sorted(every, key=lambda gap: -gap.excess)
 
 
-def reason_to_discard(reference):
-    """Why TF 1.15 is no judge of this program, or None. It must meet half the tolerance itself."""
-    own = reference["rerun own"]
-    allowed = _allowances({**reference["rerun start"], "loss": 0}, own)
+def gaps_after_whole_steps(reference, outcome):
+    """Holds the last checkpoint to TF 1.15's variables after its last whole step.
 
+    We leave no half step behind, on purpose. What TF 1.15 saved and reported after one is no judge.
+    """
+    saved, pieces = reference["step 0"], collections.defaultdict(list)
+    for name, value in reference["rerun whole steps"].items():
+        # A checkpoint joins the parts of a partitioned variable.
+        pieces[name if name in saved else re.sub(r"/part_\d+", "", name)].append(value)
+    whole = {
+        name: np.concatenate(pieces[name]) if value.ndim else pieces[name][0]
+        for name, value in saved.items()
+    }
+    last = outcome[f"step {_saved_steps(outcome)[-1]}"]
+    every = _section("last whole step", whole, last, _allowances(saved, whole))
+    return sorted(every, key=lambda gap: -gap.excess)
+
+
+def reason_to_discard(reference):
+    """Why TF 1.15 is no judge of this program, or None."""
+    if any(_strays(reference, section) for section in reference if "threads" in section):
+        return "racy"
+    return "ill conditioned" if _strays(reference, "rerun nudged") else None
+
+
+def half_step(reference):
+    """Whether TF 1.15 changed a variable in the step that found the input at its end."""
+    return _strays(reference, "rerun whole steps")
+
+
+def _strays(reference, section):
+    """Whether a rerun is further than half the tolerance from Estimator's own run."""
+    own, rerun = reference["rerun own"], reference[section]
+    allowed = _allowances({**reference["rerun start"], "loss": 0}, own)
     # A step's loss may race with its update. That matters only if the program reports it.
     names = [name for name in own if name != "loss" or "losses" in reference["results"]]
-
-    def differs(section):
-        rerun = reference[section]
-        return any(_gap(name, own[name], rerun[name], allowed[name]).excess > 0.5 for name in names)
-
-    if any(differs(section) for section in reference if "threads" in section):
-        return "racy"
-    return "ill conditioned" if differs("rerun nudged") else None
+    return any(_gap(name, own[name], rerun[name], allowed[name]).excess > 0.5 for name in names)
 
 
 def _saved_steps(outcome):

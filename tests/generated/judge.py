@@ -26,6 +26,7 @@ class Verdict:
     """`faults` has lines such as "modern: ...". `widest` is the largest gap over its tolerance."""
 
     discarded: str = ""
+    half_step: bool = False
     faults: list = dataclasses.field(default_factory=list)
     widest: float = 0.0
 
@@ -111,10 +112,11 @@ class Judge(contextlib.AbstractContextManager):
             reference = self.reference(source)
         except RunFailed as error:
             return Verdict(faults=[f"tf1: not a valid program:\n{error}"])
-        verdict = Verdict(compare.reason_to_discard(reference) or "")
+        verdict = Verdict(compare.reason_to_discard(reference) or "", compare.half_step(reference))
+        gaps_from = compare.gaps_after_whole_steps if verdict.half_step else compare.gaps
         for backend in () if verdict.discarded else self._backends:
             try:
-                gaps = compare.gaps(reference, self.outcome(backend, ours or source))
+                gaps = gaps_from(reference, self.outcome(backend, ours or source))
             except RunFailed as error:
                 verdict.faults.append(f"{backend}: failed:\n{error}")
                 continue

@@ -207,7 +207,7 @@ BLOCKS = {
         w = tf.get_variable("w", [4, 4])
         _, net = tf.while_loop(
             lambda i, net: i < <<2|features["length"][0]>>,
-            lambda i, net: (i + 1, <<tf.tanh(tf.matmul(net, w))|net + 0.3 * tf.sin(tf.matmul(net, w))|tf.cond(i < 1, lambda: tf.matmul(net, w), lambda: tf.tanh(net))>>),
+            lambda i, net: (i + 1, <<tf.tanh(tf.matmul(net, w))|net + 0.3 * tf.sin(tf.matmul(net, w))|tf.matmul(tf.cond(i < 1, lambda: net, lambda: tf.tanh(net)), w)>>),
             (0, net)<<|, maximum_iterations=2|, parallel_iterations=1>>)
     """,
     "map_fn": """
