@@ -37,6 +37,17 @@ def judge():
         yield judge
 
 
+@needs_tf1
+@pytest.mark.slow
+@pytest.mark.xla
+@pytest.mark.parametrize("seed", range(26))
+def test_both_backends_match_tf_1_15(judge, seed):
+    verdict = judge.verdict(program.source(seed))
+    if verdict.discarded:
+        pytest.skip(f"TF 1.15 is no judge of a program that is {verdict.discarded}")
+    assert not verdict.faults, "\n".join(verdict.faults)
+
+
 def test_every_part_is_drawn_and_every_program_is_python():
     sources = [program.source(seed) for seed in range(500)]
     drawn = {
