@@ -171,6 +171,7 @@ def adam_inside_a_cond(x, y):
 def start_from_another_variable(x, y):
     w, loss = regression(x, y)
     tf.Variable(w.initialized_value() * 2, name="double", trainable=False)
+    tf.Variable(0.0, False, [tf.GraphKeys.LOCAL_VARIABLES], name="not_saved")
     return loss, descend(loss)
 
 

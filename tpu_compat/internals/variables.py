@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tpu_compat import internals
+from tpu_compat import internals, patching
 from tpu_compat.types import (
     Op,
     Tensor,
@@ -51,3 +52,17 @@ def handles_on_tpu(variable: Variable) -> list[Tensor]:
     """Each handle by which a TPUStrategy's step may capture it."""
     packed = [] if variable._packed_var is None else [variable._packed_var.packed_handle]
     return [*packed, *(each.handle for each in variable.values)]
+
+
+def bind_as_documented() -> None:
+    """tf.compat.v1.Variable's third argument is `collections`, but is taken for `validate_shape`."""
+    cls = tf.compat.v1.Variable
+    names = list(inspect.signature(cls.__init__).parameters)[1:]
+    create = cls._variable_call.__func__
+
+    def by_name(owner: type, *args: Any, **kwargs: Any) -> Variable | None:
+        if owner is not cls:  # a subclass, which has arguments of its own
+            return create(owner, *args, **kwargs)
+        return create(owner, **dict(zip(names, args)), **kwargs)
+
+    patching.permanent(cls, "_variable_call", classmethod(by_name))

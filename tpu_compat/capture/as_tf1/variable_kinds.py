@@ -41,6 +41,7 @@ def attach() -> None:
     # Only the class of reference variables has kept it.
     resource = internals.resource_variable_ops.BaseResourceVariable
     patching.permanent(resource, "initialized_value", tf.Variable.initialized_value)
+    internals.variables.bind_as_documented()
 
 
 @contextlib.contextmanager
