@@ -105,10 +105,11 @@ class SingleSteps:
     def _plain(
         self, step: Callable[..., list[StepOutput]], batch: Nest, fed: Sequence[Tensor]
     ) -> Callable[..., list[StepOutput]]:
-        if batch and not fed and self._replicated.strategy.num_replicas_in_sync == 1:
-            # One trace for batches of every size.
+        if batch and self._replicated.strategy.num_replicas_in_sync == 1:
+            # One trace for batches of every size: in a second, a seeded kernel would start again.
+            specs = tuple(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in fed)
             function = tf.function(step, autograph=False)
             return function.get_concrete_function(
-                self._input.spec, [()], tf.TensorSpec([], tf.int64)
+                self._input.spec, [specs], tf.TensorSpec([], tf.int64)
             )
         return tf.function(step, autograph=False, reduce_retracing=True)

@@ -14,7 +14,7 @@ from tpu_compat import checkout
 from tpu_compat.types import Graph, Op
 
 _LIBRARIES = re.compile(
-    r"[/\\](tensorflow|tensorflow_estimator|tf_keras|keras|tf_slim|absl)[/\\]"
+    r"[/\\](tensorflow(_core)?|tensorflow_estimator|tf_keras|keras|tf_slim|absl)[/\\]"
     r"|^<|(runpy|contextlib|functools)\.py$|tpu-compat$"
 )
 

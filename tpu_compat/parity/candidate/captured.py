@@ -6,6 +6,7 @@ import contextlib
 import copy
 import dataclasses
 from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -20,7 +21,7 @@ from tpu_compat.modern import Callback, GraphRun, HookCallback, LoopCall
 from tpu_compat.options import Options
 from tpu_compat.parity.candidate.production import Production, attach
 from tpu_compat.parity.candidate.protocol import Given, as_rows, dense
-from tpu_compat.parity.candidate.xla_probe import Trace, XlaProbe
+from tpu_compat.parity.candidate.xla_probe import Step, Trace, XlaProbe
 from tpu_compat.parity.reference import determinism, model_end, probes
 from tpu_compat.parity.reference.messages import Arrays, Facts, ReplicaStep
 from tpu_compat.types import Element, Estimator, Hook, InputFn, Nest, Tensor, Variable
@@ -60,7 +61,9 @@ class GraphCandidate:
             "variables": probes.describe_variables(captured.graph),
             "shuffles": shuffles,
         }
-        self.has_kernel_streams = bool(self.facts["hidden_draws"])
+        self.draws_repeat = not self.facts["hidden_draws"] or (
+            self._run.strategy.num_replicas_in_sync == 1 and options.jit is not True
+        )
         self._hooks = self._start([*hooks, *captured.chief_hooks, *captured.hooks])
 
     def read(self, name: str) -> np.ndarray:
@@ -89,7 +92,10 @@ class GraphCandidate:
 
     def step(self, given: Sequence[Given]) -> list[ReplicaStep]:
         call = self._call
-        results = self._step(self._wanted, given, call, self.xla.tracers.get(self.xla.mode))
+        trace: Trace | None = self.xla.tracers.get(self.xla.mode)
+        if trace and self.facts["hidden_draws"]:
+            trace = self._for_all_shapes
+        results = self._step(self._wanted, given, call, trace)
         self._run.replicated.broadcast_replica_0()
         for hook in self._hooks:
             hook.after(call)
@@ -199,6 +205,7 @@ class GraphCandidate:
         self, wanted: Nest, given: Sequence[Given], call: LoopCall, trace: Trace | None = None
     ) -> list[Nest]:
         feeds = [{**call.feeds, **self._feeds(each)} for each in given]
+        self._fed = [*feeds[0]]
         flat = tf.nest.flatten(wanted)
         results = []
 
@@ -215,6 +222,15 @@ class GraphCandidate:
 
         call.results = self._state.session.run_with(compute, call.fetches)
         return results
+
+    def _for_all_shapes(self, step: Step) -> Step:
+        """One trace, as in training: a second would start the kernels' random streams again."""
+        tensors = map(self._run.captured.graph.get_tensor_by_name, self._fed)
+        fed = tuple(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors)
+        function: Any = self.xla.tracers[self.xla.mode](step)
+        return function.get_concrete_function(
+            self._run.input.spec, [fed], tf.TensorSpec([], tf.int64)
+        )
 
     def _feeds(self, given: Given) -> Arrays:
         fetches = self._probes.fetches

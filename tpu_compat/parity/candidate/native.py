@@ -36,7 +36,7 @@ class NativeCandidate:
         self._run, shuffles = self._fresh_run(most_steps=1)
         run = self._run
         self._traces: dict[Trace | None, Step] = {}
-        self.has_kernel_streams = False
+        self.draws_repeat = True
         self._replicated = run.strategy.num_replicas_in_sync > 1
         self.xla = XlaProbe(run)
         self.facts: Facts = {
@@ -235,7 +235,8 @@ class NativeCandidate:
         self.facts["draws"] = kinds
         built = graph.get_operations()[first:]
         self.facts["hidden_draws"] = probes.hidden_draws(built)
-        self.has_kernel_streams = any(map(random_ops.holds_stream, built))
+        # Such a stream may have no seed, and starts again with each trace.
+        self.draws_repeat = not any(map(random_ops.holds_stream, built))
 
 
 def _fresh_run(task: Task, mode: str, options: Options, most_steps: int) -> tuple[TaskRun, int]:

@@ -27,8 +27,8 @@ class Candidate(Protocol):
     # Whether it is a TF1 graph, and so reports every output that the reference does.
     is_graph: bool
     xla: XlaProbe
-    # Whether a random stream lives in a kernel, where it starts again with each trace of the step.
-    has_kernel_streams: bool
+    # Whether a second run is sure to draw the same numbers. Known after the first step.
+    draws_repeat: bool
 
     def read(self, name: str) -> np.ndarray: ...
 

@@ -18,6 +18,7 @@ from tpu_compat.parity.judge import causes
 from tpu_compat.parity.judge.inputs import pair_inputs
 from tpu_compat.parity.judge.ledger import Explain, Ledger
 from tpu_compat.parity.judge.production import ProductionCheck, StartingState
+from tpu_compat.parity.judge.round_off import Nudge
 from tpu_compat.parity.judge.tolerance import Gap, measure
 from tpu_compat.parity.reference.messages import Arrays, Message, ReplicaStep
 
@@ -159,8 +160,8 @@ class Phase:
         if self.mode == "infer":
             steps = len(self._predictions)
 
-            def predict(twin: Candidate, nudge: Callable[[], None]) -> Arrays:
-                nudge()
+            def predict(twin: Candidate, nudge: Nudge) -> Arrays:
+                nudge(twin)
                 return by_batch([twin.predictions(step_alone(twin)) for _ in range(steps)])
 
             candidate.close()
@@ -170,8 +171,8 @@ class Phase:
             )
         elif self._settings.leading:  # after a training, the same loop has been judged already
 
-            def evaluate(twin: Candidate, nudge: Callable[[], None]) -> Arrays:
-                nudge()
+            def evaluate(twin: Candidate, nudge: Nudge) -> Arrays:
+                nudge(twin)
                 for _ in range(self.steps):
                     step_alone(twin)
                 return _numbers(twin.metrics())
@@ -183,12 +184,12 @@ class Phase:
             )
 
     def production_check(
-        self, path: str, steps: int, restep: Callable[[Candidate, Callable[[], None]], Arrays]
+        self, path: str, steps: int, restep: Callable[[Candidate, Nudge], Arrays]
     ) -> ProductionCheck:
         doubt = ""
         if not self.inputs_repeat:
             doubt = "the input is random, so two runs may not see the same batches"
-        elif self.candidate.has_kernel_streams:
+        elif not self.candidate.draws_repeat:
             doubt = "the model draws numbers that a second run cannot be made to repeat"
         return ProductionCheck(
             self.ledger,
@@ -254,9 +255,8 @@ class Phase:
             gap.ok for gap in gaps
         )
         if sizes_only:
-            ledger.skip(
-                "the inputs' values: the pipeline is random, so both ran on the reference's batches"
-            )
+            why = "the pipeline is random, so both ran on the reference's batches"
+            ledger.skip_stages(["inputs"], why)
         for (name, reference, candidate), gap in zip(pairs, gaps):
             if not sizes_only or np.shape(reference)[:1] != np.shape(candidate)[:1]:
                 ledger.enter(
@@ -320,7 +320,8 @@ class Phase:
         coarsest = self.facts.get("coarsest", "")
         if not expected or not actual:
             facts = self.candidate.facts if expected else self.facts
-            why = "; ".join(facts.get("guide_errors", ())) or "no output leads to the loss"
+            errors = facts.get("guide_errors", [])
+            why = "; ".join(errors) if errors[1:] else "its outputs and its loss share no tensor"
             self.ledger.skip_stages([stage], f"the model's end cannot be found: {why}")
             return
         # Where a side's end was searched for, the two may have been found at different points.

@@ -17,18 +17,15 @@ import tensorflow as tf
 from tpu_compat.errors import abbreviate, brief
 from tpu_compat.parity.candidate.production import Result
 from tpu_compat.parity.candidate.protocol import Candidate
+from tpu_compat.parity.judge import round_off
 from tpu_compat.parity.judge.ledger import Ledger
-from tpu_compat.parity.judge.tolerance import PRECISION, Gap, measure
+from tpu_compat.parity.judge.round_off import Nudge
+from tpu_compat.parity.judge.tolerance import Gap, measure
 from tpu_compat.parity.reference import recording
 from tpu_compat.parity.reference.messages import Arrays
 
 _STAGE = "production"
-# Seeds, in pairs of opposite sign: a ReLU that lies at its switch falls over in one of the two.
-_NUDGES = (1, -1, 2, -2)
-_NUDGE_ULPS = 4
-# How many times the largest effect of a nudge may be round-off.
-_MARGIN = 8
-# Where that margin is more than this share of the value, agreement says too little.
+# Where round-off reaches further than this share of the value, agreement says too little.
 _TELLING = 0.1
 
 
@@ -60,8 +57,8 @@ class ProductionCheck:
     steps: int
     make_candidate: Callable[[], Candidate]
     start: StartingState
-    # Takes the steps with a loaded candidate, and calls its second argument before each.
-    restep: Callable[[Candidate, Callable[[], None]], Arrays]
+    # Takes the steps with a loaded candidate, which it nudges wherever its weights are new.
+    restep: Callable[[Candidate, Nudge], Arrays]
     coarsest: str
     doubt: str  # why two runs may not see the same numbers, if they may not
     judges_change: bool = False
@@ -92,57 +89,32 @@ class ProductionCheck:
 
     def _second_look(self, produced: Arrays) -> dict[str, Gap]:
         try:
-            stepwise = self._stepped()
+            stepwise = self._stepped(lambda candidate: None)
             gaps = self._gaps(stepwise, produced)
-            apart = [name for name, gap in gaps.items() if not gap.ok]
+            apart = {name: stepwise[name] for name, gap in gaps.items() if not gap.ok}
             if apart and self.doubt:
-                self._skip(apart, self.doubt)
+                self._skip([*apart], self.doubt)
                 return {name: gap for name, gap in gaps.items() if gap.ok}
-            reach = self._reach_of_round_off(stepwise, produced, apart)
+            reached = round_off.within_reach(apart, produced, self._stepped)
         except (tf.errors.OutOfRangeError, StopIteration):
             self.ledger.skip(f"the results of {self.path}: the input ends earlier on another pass")
             return {}
         unsteady = []
-        for name in apart:
-            if _distance(stepwise[name], produced.get(name)) <= reach[name]:
-                before = self._before.get(name, np.zeros_like(stepwise[name]))
-                if reach[name] <= _TELLING * _distance(before, stepwise[name]):
-                    gaps[name] = dataclasses.replace(gaps[name], excess=1)
-                else:
-                    unsteady.append(name)
-                    del gaps[name]
+        for name, reach in reached.items():
+            before = self._before.get(name, np.zeros_like(stepwise[name]))
+            if reach <= _TELLING * round_off.distance(before, stepwise[name]) < math.inf:
+                gaps[name] = dataclasses.replace(gaps[name], excess=1)
+            else:
+                unsteady.append(name)
+                del gaps[name]
         if unsteady:
             why = "single steps end as far apart when the weights' last bits are changed"
             self._skip(unsteady, why)
         return gaps
 
-    def _reach_of_round_off(
-        self, stepwise: Arrays, produced: Arrays, names: list[str]
-    ) -> dict[str, float]:
-        reach = dict.fromkeys(names, 0.0)
-        distances = {name: _distance(stepwise[name], produced.get(name)) for name in names}
-        for seed in _NUDGES:
-            if all(distances[name] <= reach[name] for name in names):
-                break
-            nudged = self._stepped(seed)
-            for name in names:
-                reach[name] = max(reach[name], _MARGIN * _distance(stepwise[name], nudged[name]))
-        return reach
-
-    def _stepped(self, seed: int = 0) -> Arrays:
+    def _stepped(self, nudge: Nudge) -> Arrays:
         with contextlib.closing(self.make_candidate()) as candidate:
             self.start(candidate.load)
-            random = np.random.default_rng(abs(seed))
-            weights = [each["name"] for each in candidate.facts["variables"] if each["trainable"]]
-
-            def nudge() -> None:
-                for name in weights if seed else ():
-                    value = candidate.read(name)
-                    _, epsilon = PRECISION.get(value.dtype.name, (0, 0))
-                    noise = random.uniform(-1, 1, value.shape) * np.sign(seed)
-                    factor = 1 + _NUDGE_ULPS * epsilon * noise
-                    candidate.load({name: np.asarray(value * factor).astype(value.dtype)})
-
             return self.restep(candidate, nudge)
 
     def _gaps(self, stepwise: Arrays, produced: Arrays) -> dict[str, Gap]:
@@ -162,15 +134,3 @@ class ProductionCheck:
 
     def _skip(self, names: list[str], why: str) -> None:
         self.ledger.skip(f"{abbreviate(names, 3)} after {self.path}: {why}")
-
-
-def _distance(one: np.ndarray, other: np.ndarray | None) -> float:
-    if other is None or np.size(one) != np.size(other):
-        return math.inf
-    one, other = np.ravel(one), np.ravel(other)
-    unequal = one != other
-    if one.dtype.name not in PRECISION:
-        return math.sqrt(np.count_nonzero(unequal))
-    wide = np.complex128 if one.dtype.kind == "c" else np.float64
-    norm = float(np.linalg.norm(one[unequal].astype(wide) - other[unequal].astype(wide)))
-    return math.inf if math.isnan(norm) else norm

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,14 +17,17 @@ from tpu_compat.optimizers import table
 from tpu_compat.parity.candidate.protocol import Candidate, Given, dense
 from tpu_compat.parity.candidate.switches import Switches
 from tpu_compat.parity.candidate.xla_probe import Trace
-from tpu_compat.parity.judge import causes
+from tpu_compat.parity.judge import causes, round_off
 from tpu_compat.parity.judge.ledger import Ledger
 from tpu_compat.parity.judge.phase import Phase, Replicas, Settings, step_alone
+from tpu_compat.parity.judge.round_off import Nudge
 from tpu_compat.parity.judge.tolerance import Gap, measure, peak
 from tpu_compat.parity.reference import curves
 from tpu_compat.parity.reference.messages import Arrays, Message, ReplicaStep
 
 Pairs = dict[str, tuple[np.ndarray, np.ndarray]]
+# Only a gradient below this share of the step's largest may be nothing but round-off.
+_FAINT = 1e-4
 
 
 class TrainingPhase(Phase):
@@ -93,9 +97,9 @@ class TrainingPhase(Phase):
         candidate.close()
         self._free.close()
 
-        def train(twin: Candidate, nudge: Callable[[], None]) -> Arrays:
+        def train(twin: Candidate, nudge: Nudge) -> Arrays:
             for _ in range(steps):
-                nudge()
+                nudge(twin)
                 step_alone(twin)
             return {name: twin.read(name) for name in names}
 
@@ -119,7 +123,9 @@ class TrainingPhase(Phase):
         first = self.facts["first_step"]
         if not curve or self.candidate.rate(first) is None:
             ledger.skip(
-                "the learning rate after these steps: one side's schedule could not be read"
+                "the learning rate after these steps: the "
+                + ("candidate's" if curve else "reference's")
+                + " could not be read as a function of the global step alone"
             )
             return
         rate: Any = functools.cache(self.candidate.rate)
@@ -175,7 +181,8 @@ class TrainingPhase(Phase):
         expected, actual = (np.mean([each["loss"] for each in side]) for side in step.sides)
         agree = measure(expected, actual, coarsest=self._coarsest).ok
         for index, pair in enumerate(zip(*step.sides)):
-            self.judge_outputs("forward", *pair, functools.partial(explain, index), agree)
+            if not index or "tail" in pair[0]:  # a MirroredStrategy shows its first replica's only
+                self.judge_outputs("forward", *pair, functools.partial(explain, index), agree)
 
     def _judge_loss(self, step: _ComparedStep) -> None:
         reference, candidate = (
@@ -225,6 +232,15 @@ class TrainingPhase(Phase):
 
         pairs = paired(step.candidate)
         gaps, by_xla = self._gaps(pairs), False
+        noise = self._only_noise(step, pairs, gaps, paired)
+        if noise:
+            self.ledger.note(
+                f"The gradient of {noise[0]} is round-off on both sides: a change of the "
+                "weights' last bits moves it as far"
+            )
+            pairs = {name: pair for name, pair in pairs.items() if name not in noise}
+            names = {own: name for own, name in names.items() if name not in noise}
+            gaps = {name: gaps[name] for name in pairs}
         if self.candidate.xla.mode is not XlaMode.PLAIN and not all(
             gap.ok for gap in gaps.values()
         ):
@@ -244,9 +260,35 @@ class TrainingPhase(Phase):
         for name, gap in gaps.items():
             self.ledger.enter("gradients", name, gap, functools.partial(explain, name))
 
-    def _again(self, step: _ComparedStep, trace: Trace | None = None) -> Replicas:
+    def _again(
+        self, step: _ComparedStep, trace: Trace | None = None, nudge: Nudge | None = None
+    ) -> Replicas:
         self.candidate.load(self.translate(self._before))
+        if nudge:
+            nudge(self.candidate)
         return self.candidate.step_again(step.given, trace)
+
+    def _only_noise(
+        self,
+        step: _ComparedStep,
+        pairs: Pairs,
+        gaps: Mapping[str, Gap],
+        paired: Callable[[Replicas], Pairs],
+    ) -> list[str]:
+        """Gradients that differ, but are zero in exact arithmetic, as a bias's before batch norm is."""
+        top = max((peak(reference) for reference, _ in pairs.values()), default=0.0)
+        faint = {
+            name: own
+            for name, (reference, own) in pairs.items()
+            if not gaps[name].ok and max(peak(reference), peak(own)) <= _FAINT * top
+        }
+
+        def rerun(nudge: Nudge) -> Arrays:
+            again = paired(self._again(step, nudge=nudge))
+            return {name: own for name, (_, own) in again.items()}
+
+        reached = round_off.within_reach(faint, {name: pairs[name][0] for name in faint}, rerun)
+        return [name for name, reach in reached.items() if math.isfinite(reach)]
 
     def _only_switches_differ(
         self, step: _ComparedStep, compiled: Pairs, paired: Callable[[Replicas], Pairs]

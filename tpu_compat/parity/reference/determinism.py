@@ -14,7 +14,7 @@ import tensorflow.compat.v1 as tf
 
 from tpu_compat import internals, patching
 from tpu_compat.checkpoints.counters import is_beta_power
-from tpu_compat.graph import random_ops, walk
+from tpu_compat.graph import gradients, random_ops, walk
 from tpu_compat.internals import estimator_lib
 from tpu_compat.types import (
     Dataset,
@@ -108,6 +108,19 @@ def without_host_call() -> contextlib.AbstractContextManager[None]:
         return without_side_effects(call_model_fn(*args, **kwargs))
 
     return patching.intercepted(estimator_lib.tpu_estimator._ModelFnWrapper, "_call_model_fn", call)
+
+
+def report_loss_first(loss: Tensor, calls: Sequence[gradients.GradientCall]) -> None:
+    """Have the gradients wait for the loss, where TF 1.15 has reference variables.
+
+    An update would otherwise overtake the sum of a regulariser, which no gradient needs. That race
+    changes only the loss that is reported, so settling it hides nothing of the training.
+    """
+    before = set(walk.ancestors([loss]))
+    if any(op.type == "VariableV2" for op in before):
+        for cut in (gradients.parts(g)[0].op for call in calls for g in call.gradients):
+            if cut not in before:
+                internals.graphs.add_control_input(cut, loss.op)
 
 
 def input_is_random(inputs: Mapping[str, Tensor]) -> bool:

@@ -30,7 +30,7 @@ class Facts(UpdateFacts, total=False):
     layers: list[tuple[str, str, bool]]  # (layer, "in" or "out", whether it has a fingerprint)
     rate: Curve | None
     guide_errors: list[str]  # why PREDICT, and then EVAL, cannot show where the model ends
-    end_is_guessed: bool  # no predictions show it, so it is put after the last weights
+    end_is_guessed: bool  # no predictions show it, so it was searched for from the loss
 
 
 class ReplicaStep(TypedDict, total=False):

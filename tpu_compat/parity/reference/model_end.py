@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 
@@ -72,7 +72,7 @@ def boundary(guide: ModelFnCall, forward: Lineage) -> list[SharedTensor]:
     """The last tensors that the guide's outputs and the training loss have in common."""
     outputs = list(named_predictions(guide.spec.predictions).values())
     if not outputs:
-        outputs = _after_last_weights(guide.spec.loss, guide.lineage())
+        outputs = _likely_outputs(guide.spec.loss, guide.lineage())
     # One side may have a function where the other has Switch and Merge, and both must choose alike.
     eligible = [op for op in forward.order if is_visible(op) and not _calls_a_function(op)]
     return model_boundary.find_boundary(
@@ -94,25 +94,33 @@ def tail(
     }
 
 
-def _after_last_weights(loss: Tensor, lineage: Lineage) -> list[Tensor]:
-    """For an EVAL without predictions: the outputs of the last layers, regularisers aside."""
+def _likely_outputs(loss: Tensor, lineage: Lineage) -> list[Tensor]:
+    """For an EVAL without predictions: what the last layers give, and what meets the labels."""
     penalties = {term.name for term in model_boundary.find_penalties(loss, lineage)}
+
+    def ends_a_layer(tensor: Tensor) -> bool:
+        weights = (t for t in tensor.op.inputs if lineage.is_weight(t))
+        return not all(_adds_up(weight, penalties) for weight in weights)
+
+    def has_no_labels(tensor: Tensor) -> bool:
+        return not any(path.startswith("labels") for path in lineage.inputs[tensor.name])
+
+    tests = [ends_a_layer] if has_no_labels(loss) else [ends_a_layer, has_no_labels]
+    return [tensor for test in tests for tensor in _last_that(test, loss, lineage)]
+
+
+def _last_that(fits: Callable[[Tensor], bool], loss: Tensor, lineage: Lineage) -> list[Tensor]:
     ends, seen, todo = [], set(), [loss]
     while todo:
         tensor = todo.pop()
-        if tensor.name in seen or not lineage.inputs[tensor.name]:
+        computed = lineage.inputs[tensor.name] and lineage.variables[tensor.name]
+        if tensor.name in seen or not (computed and tensor.dtype.is_floating):
             continue
         seen.add(tensor.name)
-        op = tensor.op
-        weights = [each for each in op.inputs if lineage.variables.get(each.name)]
-        if (
-            is_visible(op)
-            and not _calls_a_function(op)
-            and any(lineage.is_weight(each) and not _adds_up(each, penalties) for each in weights)
-        ):
+        if is_visible(tensor.op) and not _calls_a_function(tensor.op) and fits(tensor):
             ends.append(tensor)
         else:
-            todo.extend(reversed(weights))
+            todo.extend(reversed(list(tensor.op.inputs)))
     return ends
 
 

@@ -61,12 +61,13 @@ def find(
     """Add the few ops that the probes need to the current graph, and return them."""
     step = Lineage.trace(roots, inputs)
     in_order = sorted(step.order, key=internals.graphs.position)
+    pipeline = set(walk.ancestors(inputs.values()))  # the step may wait for it, and no more
     draws = [op.outputs[0] for op in in_order if _is_handed_over(op)]
     probes = Probes(
         {"inputs": dict(inputs), "draws": draws},
         {
             "draws": [str(random_ops.distribution(draw.op.type)) for draw in draws],
-            "hidden_draws": hidden_draws(in_order),
+            "hidden_draws": hidden_draws([op for op in in_order if op not in pipeline]),
         },
     )
     dtypes = {tensor.dtype.name for op in step.order for tensor in op.outputs}
@@ -109,6 +110,11 @@ def gradient_norm(all_gradients: Sequence[Gradient]) -> Tensor:
         tf.reduce_sum(tf.square(tf.cast(gradients.parts(g)[0], tf.float64))) for g in all_gradients
     ]
     return tf.sqrt(tf.add_n(squares))
+
+
+def _is_fed(op: Op) -> bool:
+    """By a hook, whose schedule no graph shows."""
+    return op.type.startswith("Placeholder") and op.outputs[0].dtype != tf.resource
 
 
 def _is_handed_over(op: Op) -> bool:
@@ -157,7 +163,8 @@ def _add_training_probes(
             probes.facts = {**probes.facts, **update.facts(summed)}
         probes.fetches["norms"] = [gradient_norm(raw), gradient_norm(clipped)]
         rate = _rate(step, [gradients.parts(g)[0] for g in raw])
-        probes.rate = None if rate is None else without_waiting(rate)
+        if rate is not None and not any(map(_is_fed, walk.data_ancestors([rate]))):
+            probes.rate = without_waiting(rate)
 
 
 def _add_layers(probes: Probes, forward: Lineage) -> None:

@@ -184,7 +184,7 @@ class _Reference(tf.train.SessionRunHook):
             if on_tpu and self._mode == "train":
                 # As the stand-in will. An old TensorFlow is the judge, and keeps its own order.
                 order_accesses(walk.elements([spec.loss, spec.train_op]))
-            self._replicas[replica] = self._find_probes(call)
+            self._replicas[replica] = self._find_probes(call, first=not replica)
             if on_tpu:
                 # An old environment has no stand-in, and never comes here.
                 from tpu_compat.legacy.stand_in import taps
@@ -203,12 +203,16 @@ class _Reference(tf.train.SessionRunHook):
     def _all_probes(self) -> list[probes.Probes]:
         return [each for _, each in sorted(self._replicas.items()) if each]
 
-    def _find_probes(self, call: ModelFnCall) -> probes.Probes:
+    def _find_probes(self, call: ModelFnCall, first: bool) -> probes.Probes:
         spec, inputs = call.spec, call.inputs
         if self._mode == "train":
             roots = walk.elements([spec.loss, spec.train_op])
-            found = probes.find(inputs, roots, spec.loss, call.gradient_calls, self._guide)
-            self._boundary = [] if self._guide.errors else found.boundary
+            determinism.report_loss_first(spec.loss, call.gradient_calls)
+            # Further replicas' ops and variables have names that the guide does not know.
+            guide = self._guide if first else None
+            found = probes.find(inputs, roots, spec.loss, call.gradient_calls, guide)
+            if guide and not guide.errors:
+                self._boundary = found.boundary
         elif self._mode == "eval":
             metrics = getattr(spec, "eval_metric_ops", None) or getattr(spec, "eval_metrics", None)
             found = probes.find(inputs, walk.elements([spec.loss, metrics]))

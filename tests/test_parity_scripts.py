@@ -1,0 +1,212 @@
+"""Parity on what ordinary scripts do, and against a real TF 1.15."""
+
+import json
+import textwrap
+
+import pytest
+import tensorflow.compat.v1 as tf
+import tensorflow.compat.v2 as tf2
+from support import Spec, command, descend, regression, rows, tf1_python, write
+
+import tpu_compat
+from tpu_compat.options import Options
+from tpu_compat.parity import wiring
+from tpu_compat.parity.judge.comparison import Comparison
+from tpu_compat.parity.reference import recorder
+
+SCRIPT = """
+import numpy as np
+import tensorflow as tf
+
+{}
+
+def model_fn(features, labels, mode):
+    guess = model(features, mode)
+    if mode == "infer":
+        return tf.estimator.EstimatorSpec(mode, guess)
+    loss = tf.reduce_mean(tf.square(guess - labels)) + tf.losses.get_regularization_loss()
+    update = tf.train.AdagradOptimizer(0.3).minimize(loss, tf.train.get_global_step())
+    return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=update)
+
+def input_fn():
+    random = np.random.RandomState(3)
+    data = random.randn(12, 4, 2).astype("f"), random.randn(12, 2).astype("f")
+    return tf.data.Dataset.from_tensor_slices(data).batch(4).repeat()
+
+tf.estimator.Estimator(model_fn).train(input_fn, steps=9)
+"""
+
+
+@pytest.fixture
+def tf1_is_set_up(tmp_path, monkeypatch):
+    if not tf1_python():
+        pytest.skip("no TF 1.15 interpreter; see docs/development.md")
+    (tmp_path / "tf1").symlink_to(tf1_python().parents[1])
+    monkeypatch.setenv("TPU_COMPAT_CACHE", str(tmp_path))
+
+
+def parity(folder, model, *words, status=0):
+    """The command's output, and its JSON report."""
+    script = write(folder / "train.py", SCRIPT.format(textwrap.dedent(model)))
+    words = ["--steps", 2, "--jit", "off", "--json", folder / "r.json", *words]
+    done = command("parity", *words, script, status=status)
+    return done.stdout, json.loads((folder / "r.json").read_text())
+
+
+def compared(estimator, mode="train", **options):
+    options = Options(**options).resolved()
+    comparison = Comparison(wiring.graph_candidates(estimator, rows(), options))
+    wiring.record_on_legacy(estimator, rows(), recorder.Plan(mode, 2), options, comparison)
+    report = comparison.report()
+    assert report.ok, report.summary()
+    assert all(bool(stage.reason) != bool(stage.compared) for stage in report.stages.values())
+    return report
+
+
+def test_a_recurrence_is_compared_with_tf_1_15(tmp_path, tf1_is_set_up):
+    model = """
+        def model(x, mode):
+            _, state = tf.nn.dynamic_rnn(tf.nn.rnn_cell.GRUCell(3), x, dtype=tf.float32)
+            state = tf.cond(tf.reduce_sum(x) > 0, lambda: 2 * state, lambda: -state)
+            return tf.layers.dense(state, 2, kernel_regularizer=tf.nn.l2_loss)
+    """
+    text, report = parity(tmp_path, model, "--tf1")
+    assert text.startswith("SAME: legacy (TF 1.15") and "--tf1" not in text
+    assert not report["not_compared"] and report["stages"]["forward"]["compared"]
+
+
+@pytest.mark.slow
+def test_a_fault_that_both_backends_share_shows_only_against_tf_1_15(tmp_path, tf1_is_set_up):
+    model = """
+        from tpu_compat.capture import model_scope
+
+        def without_constraint(create, **keywords):
+            return create(**dict(keywords, use_resource=True, constraint=None))
+
+        # The planted fault. Both backends make their variables here, and TF 1.15 does not.
+        model_scope.resource_variables = lambda: tf.variable_creator_scope(without_constraint)
+
+        def model(x, mode):
+            return tf.layers.dense(x[:, 0], 2, kernel_constraint=lambda w: w / 2)
+    """
+    text, report = parity(tmp_path, model)
+    [line] = [line for line in text.splitlines() if "--tf1" in line]
+    assert text.startswith("SAME") and "Both sides ran current TensorFlow" in line
+    text, report = parity(tmp_path, model, "--tf1", status=1)
+    first = report["first_difference"]
+    assert (first["stage"], first["name"]) == ("update", "dense/kernel")
+
+
+TWO_CONDS = """
+    def model(x, mode):
+        scores, table = tf.layers.dense(x[:, 0], 2), tf.get_variable("table", [2, 2])
+        alone = tf.shape(x)[0] < 2
+        decoded = tf.cond(alone, lambda: scores, lambda: tf.matmul(scores, table))
+        if mode == "infer":
+            return decoded
+        return tf.cond(alone, lambda: -scores, lambda: tf.sin(tf.matmul(scores, table)))
+"""
+
+
+def test_predict_and_the_loss_may_each_have_a_cond(tmp_path):
+    _, report = parity(tmp_path, TWO_CONDS)
+    assert not report["not_compared"] and report["stages"]["forward"]["compared"]
+
+
+@pytest.mark.slow
+def test_conds_and_a_gradient_of_zero_against_tf_1_15(tmp_path, tf1_is_set_up):
+    _, report = parity(tmp_path, TWO_CONDS, "--tf1")
+    assert not report["not_compared"] and report["stages"]["forward"]["compared"]
+    model = """
+        def model(x, mode):
+            hidden = tf.layers.dense(x[:, 0] / 100, 32)
+            hidden = tf.layers.batch_normalization(hidden, epsilon=1e-5, training=True)
+            return tf.layers.dense(tf.tanh(hidden), 2)
+    """
+    _, report = parity(tmp_path, model, "--tf1")
+    assert "dense/bias is round-off" in report["notes"][0]
+
+
+@pytest.mark.parametrize("replicas", [None, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_host_call_is_left_out_and_forward_comes_from_eval(replicas, tmp_path):
+    def summarise(loss):
+        with tf2.summary.create_file_writer(str(tmp_path / "events")).as_default():
+            tf2.summary.scalar("loss", loss[0], step=1)
+        return tf.summary.all_v2_summary_ops()
+
+    def model_fn(features, labels, mode, params):
+        loss = tf.reduce_mean(tf.square(tf.layers.dense(features, 1)[:, 0] - labels[:]))
+        optimizer = tf.train.GradientDescentOptimizer(0.1)
+        optimizer = tf.tpu.CrossShardOptimizer(optimizer) if replicas else optimizer
+        update = optimizer.minimize(loss, tf.train.get_global_step()) if mode == "train" else None
+        return tf.estimator.tpu.TPUEstimatorSpec(
+            mode, loss=loss, train_op=update, host_call=(summarise, [loss[None]])
+        )
+
+    task = tpu_compat.Task.from_model_fn(model_fn, rows(), batch_size=8)
+    report = tpu_compat.assert_parity(task, steps=2, replicas=replicas)
+    assert report.stages["forward"].compared and report.stages["production"].compared
+    assert "PREDICT fails with TypeError: 'NoneType'" in report.notes[0]
+    assert "(test_parity_scripts.py:" in report.notes[0]
+    assert "PREDICT fails with" in report.stages["predictions"].reason
+    assert not (tmp_path / "events").exists()
+
+
+@pytest.mark.slow
+def test_without_predict_or_eval_both_errors_are_given():
+    def model_fn(features, labels, mode):
+        assert mode == "train", f"no {mode} here"
+        loss = tf.reduce_mean(tf.square(tf.layers.dense(features, 1)))
+        return Spec(mode, loss=loss, train_op=descend(loss))
+
+    reason = compared(tf.estimator.Estimator(model_fn)).stages["forward"].reason
+    assert "no infer here" in reason and "no eval here" in reason
+
+
+@pytest.mark.parametrize(
+    "strategy", [lambda: tf.distribute.MirroredStrategy(["CPU:0"])], ids=["one"]
+)
+def test_train_distribute_with_a_schedule(strategy):
+    def scheduled(loss):
+        step = tf.train.get_global_step()
+        rate = tf.train.inverse_time_decay(0.1, step, 5, 1.0)
+        return tf.train.MomentumOptimizer(rate, 0.5).minimize(loss, step)
+
+    config = tf.estimator.RunConfig(
+        train_distribute=strategy(), session_config=tf.ConfigProto(device_count={"CPU": 2})
+    )
+    report = compared(tf.estimator.Estimator(regression(train_op=scheduled), config=config))
+    assert report.replicas == config.train_distribute.num_replicas_in_sync
+    assert report.rates["reference"][1] == pytest.approx([1, 0.1 / 1.2])
+    assert not report.not_compared
+
+
+@pytest.mark.slow
+def test_a_rate_from_a_hook_and_a_sampler_on_a_short_batch():
+    class Rate(tf.train.SessionRunHook):
+        steps = 0
+
+        def before_run(self, context):
+            self.steps += 1
+            return tf.train.SessionRunArgs(None, {"rate:0": 0.1 / self.steps})
+
+    def sampled(x, training):
+        drawn = tf.random.categorical(tf.zeros([1, 99]), 3)
+        return tf.layers.dense(x * tf.cast(drawn, tf.float32) / 99, 1)[:, 0]
+
+    def fed(loss):
+        optimizer = tf.train.GradientDescentOptimizer(tf.placeholder(tf.float32, [], "rate"))
+        return optimizer.minimize(loss, tf.train.get_global_step())
+
+    model_fn = regression(sampled, fed, training_hooks=lambda: [Rate()])
+    task = tpu_compat.Task.from_model_fn(model_fn, rows(20, repeat=False), batch_size=8)
+    report = tpu_compat.assert_parity(task, steps=3)
+    [unread] = report.not_compared
+    assert "learning rate" in unread and report.stages["loss"].compared == 3
+
+
+@pytest.mark.slow
+def test_a_comparison_that_begins_with_evaluate_runs_its_loop():
+    report = compared(tf.estimator.Estimator(regression()), "eval")
+    assert report.production == ["2 batches in the evaluation loop", "2 batches in the predictor"]
+    assert "not compared: it begins with EVAL" in report.summary()
