@@ -6,7 +6,7 @@ import contextlib
 import os
 import shutil
 import sys
-import tempfile
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -34,7 +34,8 @@ def making(name: str) -> Iterator[Path]:
         raise SetupError(f"{link} was not made by `tpu-compat setup`. Move it away and run again.")
     builds = link.with_name(f".{name}-builds")
     with _locked(builds):
-        build = Path(tempfile.mkdtemp(dir=builds))
+        build = builds / uuid.uuid4().hex[:8]
+        build.mkdir()
         try:
             yield build / name
             (build / "link").symlink_to((build / name).relative_to(link.parent))
