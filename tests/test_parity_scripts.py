@@ -6,7 +6,7 @@ import textwrap
 import pytest
 import tensorflow.compat.v1 as tf
 import tensorflow.compat.v2 as tf2
-from support import Spec, command, descend, regression, rows, tf1_python, write
+from support import Spec, command, descend, regression, rows, tf1_python, two_cpus, write
 
 import tpu_compat
 from tpu_compat.options import Options
@@ -164,7 +164,12 @@ def test_without_predict_or_eval_both_errors_are_given():
 
 
 @pytest.mark.parametrize(
-    "strategy", [lambda: tf.distribute.MirroredStrategy(["CPU:0"])], ids=["one"]
+    "strategy",
+    [
+        lambda: tf.distribute.MirroredStrategy(["CPU:0"]),
+        pytest.param(two_cpus, marks=pytest.mark.slow),
+    ],
+    ids=["one", "two"],
 )
 def test_train_distribute_with_a_schedule(strategy):
     def scheduled(loss):

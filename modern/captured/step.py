@@ -70,18 +70,20 @@ class GraphStep:
         fed = {name: value for name, value in (feeds or {}).items() if name not in self._cut}
         imposed = {name: value for name, value in (feeds or {}).items() if name in self._cut}
         replay = self._runtime.replay({**given, **fed}, on_replica=True)
+        from_tape: dict[str, Tensor] = {}
         for stage in self._stages:
             if isinstance(stage, GradientCall):
                 self._differentiate(stage, replay)
+                for name in (p.name for g in stage.gradients for p in gradients.parts(g)):
+                    if name in imposed:
+                        from_tape[name] = replay.values[name]
+                        # The update must still wait: an edge from a cond misses the reads in it.
+                        with tf.control_dependencies([from_tape[name]]):
+                            replay.values[name] = tf.identity(imposed[name])
             else:
                 own = gradients.from_parts(replay(gradients.parts(stage.value)))
                 total = self._reduce(own, stage.mean)
                 replay.values.update(gradients.substitutions(stage.value, total))
-        from_tape = {name: replay.values[name] for name in imposed}
-        for name, value in imposed.items():
-            # The update must still wait: a control edge from a cond misses the reads inside it.
-            with tf.control_dependencies([from_tape[name]]):
-                replay.values[name] = tf.identity(value)
         # What a hook fetches shows the state before the update, unless it depends on the update.
         replay(e for e in extras if self._writes.isdisjoint(walk.ancestors([e], replay.values)))
         replay(self.roots)

@@ -17,9 +17,29 @@ from tpu_compat.capture.tpu_use import runs_on_tpu
 from tpu_compat.checkpoints import state
 from tpu_compat.frontend import placement, predict_cache
 from tpu_compat.frontend.model_digest import digest_of
+from tpu_compat.graph.captured import CapturedGraph
 from tpu_compat.internals import estimator_lib
 from tpu_compat.options import Options, check_length
 from tpu_compat.types import Estimator, Hook, InputFn, Listener, Nest, Strategy, StrPath
+
+
+def capture_training(
+    estimator: Estimator, input_fn: InputFn, strategy: Strategy, warm_start: bool
+) -> CapturedGraph:
+    """The graph that train() runs under `strategy`. Parity must judge the same one."""
+    context = modern.strategies.input_context(strategy)
+    build = functools.partial(capture, estimator, input_fn, "train", warm_start, context)
+    captured = build(strategy.num_replicas_in_sync)
+    if apart := modern.left_apart(captured):
+        log.once(
+            f"replicas would write different values to {apart[0].name}, which TF 1.15 "
+            "refuses. Their gradients are averaged before any clipping instead, and the "
+            "first replica's variables are kept. For Estimator's own arithmetic, call a "
+            "stock apply_gradients outside any cond, or give the variable an aggregation.",
+            logging.WARNING,
+        )
+        captured = build()
+    return captured
 
 
 class ModernBackend:
@@ -46,20 +66,7 @@ class ModernBackend:
 
         def make_run(checkpoint: str | None) -> modern.GraphRun:
             estimator._convert_train_steps_to_hooks(steps, max_steps)  # for its checks
-            context = modern.strategies.input_context(strategy)
-            build = functools.partial(
-                capture, estimator, input_fn, "train", not checkpoint, context
-            )
-            captured = build(strategy.num_replicas_in_sync)
-            if apart := modern.left_apart(captured):
-                log.once(
-                    f"replicas would write different values to {apart[0].name}, which TF 1.15 "
-                    "refuses. Their gradients are averaged before any clipping instead, and the "
-                    "first replica's variables are kept. For Estimator's own arithmetic, call a "
-                    "stock apply_gradients outside any cond, or give the variable an aggregation.",
-                    logging.WARNING,
-                )
-                captured = build()
+            captured = capture_training(estimator, input_fn, strategy, not checkpoint)
             return modern.GraphRun(
                 captured,
                 strategy,

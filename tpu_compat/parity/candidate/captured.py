@@ -15,6 +15,7 @@ from tpu_compat import internals, modern, patching, scopes
 from tpu_compat.capture.for_modern import capture
 from tpu_compat.capture.notes import GraphNotes
 from tpu_compat.frontend import placement, predict_cache
+from tpu_compat.frontend.on_modern import capture_training
 from tpu_compat.graph import walk
 from tpu_compat.graph.lineage import input_leaves
 from tpu_compat.modern import Callback, GraphRun, HookCallback, LoopCall
@@ -172,7 +173,10 @@ class GraphCandidate:
         """The run, and how many shuffles its input asked for."""
         strategy = placement.strategy_for(self._estimator, self._mode, self._options)
         with self._seeded(), determinism.without_host_call(), determinism.unshuffled() as shuffles:
-            captured = capture(self._estimator, self._input_fn, self._mode, warm_start=False)
+            if self._mode == "train":
+                captured = capture_training(self._estimator, self._input_fn, strategy, False)
+            else:
+                captured = capture(self._estimator, self._input_fn, self._mode, warm_start=False)
         jit = self._options.jit or False
         return GraphRun(captured, strategy, jit, most_steps=most_steps), len(shuffles)
 
