@@ -180,7 +180,11 @@ def test_train_distribute_with_a_schedule(strategy):
     config = tf.estimator.RunConfig(
         train_distribute=strategy(), session_config=tf.ConfigProto(device_count={"CPU": 2})
     )
-    report = compared(tf.estimator.Estimator(regression(train_op=scheduled), config=config))
+    model_fn = regression(
+        lambda x, training: tf.layers.dense(tf.layers.dropout(x, training=training), 1)[:, 0],
+        scheduled,
+    )
+    report = compared(tf.estimator.Estimator(model_fn, config=config))
     assert report.replicas == config.train_distribute.num_replicas_in_sync
     assert report.rates["reference"][1] == pytest.approx([1, 0.1 / 1.2])
     assert not report.not_compared

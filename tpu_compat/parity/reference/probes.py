@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 _RATE_ARGUMENTS = ("lr", "alpha")
 # What a MirroredStrategy adds to the names of a variable's further copies.
 _COPY = re.compile(r"/replica_\d+$")
+_REPLICA = re.compile(r"replica_(\d+)/")  # and to those of further replicas' ops
 
 
 @dataclasses.dataclass
@@ -60,7 +61,7 @@ def find(
 ) -> Probes:
     """Add the few ops that the probes need to the current graph, and return them."""
     step = Lineage.trace(roots, inputs)
-    in_order = sorted(step.order, key=internals.graphs.position)
+    in_order = sorted(_of_this_replica(step.order), key=internals.graphs.position)
     pipeline = set(walk.ancestors(inputs.values()))  # the step may wait for it, and no more
     draws = [op.outputs[0] for op in in_order if _is_handed_over(op)]
     probes = Probes(
@@ -110,6 +111,20 @@ def gradient_norm(all_gradients: Sequence[Gradient]) -> Tensor:
         tf.reduce_sum(tf.square(tf.cast(gradients.parts(g)[0], tf.float64))) for g in all_gradients
     ]
     return tf.sqrt(tf.add_n(squares))
+
+
+def replica_id() -> int:
+    """Of the MirroredStrategy's replica that is being built, or 0."""
+    context = tf.distribute.get_replica_context()
+    return int(tf.get_static_value(context.replica_id_in_sync_group)) if context else 0
+
+
+def _of_this_replica(ops: Sequence[Op]) -> Sequence[Op]:
+    """Under a MirroredStrategy, each replica's train_op leads to the ops of all."""
+    if tf.distribute.get_strategy().num_replicas_in_sync == 1:
+        return ops
+    scopes, own = (_REPLICA.match(op.name) for op in ops), replica_id()
+    return [op for op, scope in zip(ops, scopes) if (int(scope.group(1)) if scope else 0) == own]
 
 
 def _is_fed(op: Op) -> bool:

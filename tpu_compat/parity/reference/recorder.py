@@ -108,11 +108,6 @@ def _record_phases(reference: _Reference) -> None:
     reference.send({"kind": "end"})
 
 
-def _replica_id() -> int:
-    context = tf.distribute.get_replica_context()
-    return int(tf.get_static_value(context.replica_id_in_sync_group)) if context else 0
-
-
 class _Reference(tf.train.SessionRunHook):
     """Runs each phase on Google's Estimator, and is the hook that reports its steps."""
 
@@ -169,7 +164,7 @@ class _Reference(tf.train.SessionRunHook):
         def probed(
             caller: Any, features: Nest, labels: Nest, *args: Any, **kwargs: Any
         ) -> EstimatorSpec:
-            replica = None if self._built else 0 if on_tpu else _replica_id()
+            replica = None if self._built else 0 if on_tpu else probes.replica_id()
             # The candidate's turn, or a model_fn that calls another.
             if replica is None or replica in self._replicas:
                 return call_model_fn(caller, features, labels, *args, **kwargs)
