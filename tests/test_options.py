@@ -16,7 +16,7 @@ def test_precedence_is_argument_flag_environment_default(monkeypatch):
     tpu_compat.define_flags(values)
     tpu_compat.define_flags(values)
     values(["program", "--backend=modern", "--replicas=2"])
-    assert Options().resolved() == Options("modern", 2, None, "auto")
+    assert Options().resolved() == Options("modern", 2, None, "auto", False)
     assert Options("legacy").resolved().backend == "legacy"
 
 

@@ -265,7 +265,7 @@ def test_a_transient_error_goes_back_to_the_last_checkpoint(backend, tmp_path):
     assert (hook.created, hook.runs, saved_steps(tmp_path)[-1]) == (2, 7, 5)
 
 
-def test_repeated_predict_reuses_the_model_until_the_checkpoint_changes(tmp_path):
+def test_reuse_model_keeps_the_model_until_the_checkpoint_changes(tmp_path):
     built = []
 
     def model_fn(features, labels, mode, params):

@@ -159,6 +159,14 @@ def rows_gathered_in_a_loop(x, y):
 
 
 @step
+def rows_gathered_in_both_branches(x, y):
+    table, row = variable("table", X[:6]), tf.argmax(y)
+    picked = tf.cond(y[0] > 0, lambda: tf.gather(table, [row]), lambda: tf.gather(table, [row + 1]))
+    loss = tf.reduce_sum(picked * x)
+    return loss, tf.train.MomentumOptimizer(0.1, 0.9).minimize(loss)
+
+
+@step
 def adam_inside_a_cond(x, y):
     w, loss = regression(x, y)
     pairs = [(tf.gradients(loss, w)[0], w)]

@@ -73,6 +73,7 @@ def _as_in_tf1(estimator: Estimator, mode: str) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if not runs_on_tpu(estimator, mode):
             stack.enter_context(control_flow.sparse_loop_gradients())
+            stack.enter_context(control_flow.all_rows_after_two_gathers())
             if not (mode == "train" and estimator._config.train_distribute):
                 stack.enter_context(variable_kinds.noting_references())
         yield

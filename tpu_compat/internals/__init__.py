@@ -42,6 +42,7 @@ _MODULES = {
     "checkpoint_management": "tensorflow.python.checkpoint.checkpoint_management",
     "checkpoint_state": "tensorflow.python.training.checkpoint_state_pb2",
     "collective_strategy": "tensorflow.python.distribute.collective_all_reduce_strategy",
+    "cond_v2": "tensorflow.python.ops.cond_v2",
     "context": "tensorflow.python.eager.context",
     "control_flow_util": "tensorflow.python.ops.control_flow_util",
     "dataset_ops": "tensorflow.python.data.ops.dataset_ops",

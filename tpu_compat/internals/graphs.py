@@ -58,6 +58,16 @@ def is_loop_gradient(graph: Graph) -> bool:
     return isinstance(graph, internals.while_v2._WhileBodyGradFuncGraph)
 
 
+def intercept_matching_of_branches(handler: Callable[..., None]) -> AbstractContextManager[None]:
+    """It is given a kind of op and its branches, whose `structured_outputs` may still change."""
+    return patching.intercepted(internals.cond_v2, "_make_output_composite_tensors_match", handler)
+
+
+def are_cond_gradients(kind: int, branches: Sequence[Graph]) -> bool:
+    conds = internals.cond_v2
+    return kind == conds._COND and isinstance(branches[0], conds._CondGradFuncGraph)
+
+
 def body_of(loop: Op) -> Graph:
     """Of a While op, as a graph with `inputs` and `outputs`."""
     return internals.while_v2._get_graph(loop, "body", "_body_graph")

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import tensorflow.compat.v1 as tf
@@ -82,6 +83,31 @@ def sparse_loop_gradients() -> Iterator[None]:
     )
     with sums, internals.graphs.loops_carrying_slices():
         yield
+
+
+def all_rows_after_two_gathers() -> AbstractContextManager[None]:
+    """If both branches of a cond gather from a variable, the idle one adds a zero for each row."""
+
+    def with_all_rows(match: Callable[..., None], kind: int, branches: Sequence[Graph]) -> None:
+        if internals.graphs.are_cond_gradients(kind, branches):
+            for at, pair in enumerate(zip(*(branch.structured_outputs for branch in branches))):
+                if all(isinstance(each, tf.IndexedSlices) for each in pair):
+                    for branch, slices in zip(branches, pair):
+                        with branch.as_default():
+                            branch.structured_outputs[at] = _padded(slices)
+        match(kind, branches)
+
+    return internals.graphs.intercept_matching_of_branches(with_all_rows)
+
+
+def _padded(slices: tf.IndexedSlices) -> tf.IndexedSlices:
+    zeros = tf.zeros(slices.dense_shape, slices.dtype)
+    rows = tf.range(tf.cast(slices.dense_shape[0], slices.indices.dtype))
+    return tf.IndexedSlices(
+        tf.concat([slices.values, zeros], 0),
+        tf.concat([slices.indices, rows], 0),
+        slices.dense_shape,
+    )
 
 
 def _is_argument(tensor: tf.Tensor) -> bool:
