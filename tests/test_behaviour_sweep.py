@@ -15,6 +15,7 @@ PROBES, RECORDED = sweep.probes(), sweep.recorded()
 # For the probes that differ and are not named after it: the name under which that is listed.
 LISTED_AS = {
     "keras.layers.RNN peephole": "keras.experimental.PeepholeLSTMCell",
+    "keras.layers.RNN peephole under a mask": "keras.experimental.PeepholeLSTMCell",
 }
 # One or more for each mend.
 MENDED = [
@@ -23,6 +24,10 @@ MENDED = [
     "cond strict",
     "cond old keywords",
     "case list",
+    "keras.layers.TimeDistributed",
+    "keras.layers.TimeDistributed LSTM under a mask",
+    "data.Dataset.map with a cond",
+    "keras.layers.TimeDistributed custom under a mask",
     "nn.fused_batch_norm",
     "image.per_image_standardization uint8",
     "keras.backend.batch_dot rank 4",
@@ -49,6 +54,11 @@ MENDED = [
     "keras.optimizers.Ftrl clipnorm",
     "keras.optimizers.SGD clipvalue in apply_gradients",
     "keras.Model.fit old names",
+    "keras.Model.evaluate under a mask object",
+    "keras.layers.BatchNormalization rank 3 under a mask",
+    "keras.layers.ReLU bounded under a mask",
+    "keras.layers.Softmax axis under a mask",
+    "math.xlogy at kinks",
 ]
 
 

@@ -54,6 +54,9 @@ PROBES.update(
         "cond mixed": lambda: tf.cond(true(), one(1.0), lambda: tf.zeros([3])),
         "cond strict": lambda: tf.cond(true(), one(1.0), one(2.0), strict=True),
         "cond old keywords": lambda: tf.cond(true(), fn1=one(1.0), fn2=one(2.0)),
+        "contrib.framework.smart_cond list": lambda: tf.contrib.framework.smart_cond(
+            true(), one(1.0), one(2.0)
+        ),
         "case list": lambda: tf.case([(true(), one(1.0))], one(2.0)),
         "case strict": lambda: tf.case([(true(), one(1.0))], one(2.0), strict=True),
         "switch_case list": lambda: tf.switch_case(tf.constant(1), [one(1.0), one(2.0)]),

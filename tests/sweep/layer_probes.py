@@ -4,6 +4,7 @@ This module also runs on Python 3.7 with TF 1.15.
 """
 
 import functools
+import re
 
 import numpy as np
 import tensorflow as tf
@@ -49,8 +50,26 @@ def add(name, shapes, *args, call=None, dtypes=(), **keywords):
 
     assert name not in PROBES, name
     PROBES[name] = functools.partial(applied, make, shapes, **call or {})
+    if not callable(shapes) and not re.search("by position| rank [14]|strided|same", name):
+        PROBES[f"{name} under a mask"] = functools.partial(under_a_mask, make, shapes, **call or {})
     for dtype in dtypes:
         PROBES[f"{name} {dtype}"] = functools.partial(applied, make, shapes, dtype, **call or {})
+
+
+def padded(*shape, seed=0):
+    """An input with a mask, which hides the end of the first row."""
+    keep = np.ones([*shape[:-1], 1], "float32")
+    keep[0, -1] = 0
+    return L.Masking()(tensor(*shape, seed=seed) * keep)
+
+
+def under_a_mask(make, shapes, **call):
+    several = isinstance(shapes, list)
+    inputs = (
+        [padded(*each, seed=i) for i, each in enumerate(shapes)] if several else padded(*shapes)
+    )
+    output = tf.nest.flatten(make()(inputs, **call))[0]
+    return {"output": output, "mask": getattr(output, "_keras_mask", None)}
 
 
 class New:
@@ -167,12 +186,12 @@ for label, keywords in {
     "tiny epsilon": {"epsilon": 1e-8},
     "tiny epsilon unfused": {"epsilon": 1e-8, "fused": False},
     "renorm": {"renorm": True},
-    "frozen": {"trainable": False},
-    "bare": {"center": False, "scale": False},
     "virtual": {"virtual_batch_size": 1},
 }.items():
     small = functools.partial(tensor, *IMAGE, low=-1e-3, high=1e-3)
     both(f"BatchNormalization {label}", small, momentum=0.5, call=TRAIN, **keywords)
+both("BatchNormalization frozen", SEQUENCE, momentum=0.5, trainable=False, call=TRAIN)
+both("BatchNormalization bare", SEQUENCE, center=False, scale=False, call=TRAIN)
 both("BatchNormalization rank 5 fused", VOLUME, momentum=0.5, fused=True, call=TRAIN)
 keras("BatchNormalization wide", FLAT, call=TRAIN, dtypes=WIDE)
 keras("LayerNormalization tiny epsilon", lambda: 1e-3 * tensor(*SEQUENCE), epsilon=1e-12)
@@ -285,9 +304,18 @@ for name, make in {
 class MixU2Net3D(L.Layer):
     def build(self, shape):
         self.scale = self.add_weight("scale", [])
+        self.built = True
 
     def call(self, inputs):
-        return inputs * self.scale
+        return inputs * self.scale + 1
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+class NeverBuilt(MixU2Net3D):
+    def build(self, shape):
+        self.scale = self.add_weight("scale", [])
 
 
 def in_branch(inputs):
@@ -300,6 +328,8 @@ def in_loops(inputs):
     return tf.map_fn(lambda rows: tf.map_fn(dense, rows), inputs)
 
 
+keras("TimeDistributed never built", SEQUENCE, New(NeverBuilt))
+keras("TimeDistributed custom", SEQUENCE, New(MixU2Net3D))
 PROBES["keras.layers.Layer named with digits"] = functools.partial(applied, MixU2Net3D, FLAT)
 PROBES["keras.layers.Dense in a cond"] = functools.partial(applied, lambda: in_branch, FLAT)
 PROBES["keras.layers.Dense in two loops"] = functools.partial(applied, lambda: in_loops, IMAGE)

@@ -41,7 +41,8 @@ def observe(probe, keep_initial_values=False):
 
 def _run(session, built, keep_initial_values):
     variables = tf.global_variables() + tf.local_variables()
-    session.run([v.initializer for v in variables] + [tf.tables_initializer()])
+    if variables or tf.get_collection(tf.GraphKeys.TABLE_INITIALIZERS):
+        session.run([v.initializer for v in variables] + [tf.tables_initializer()])
     found = {}
     if variables:
         trainable = {v.name for v in tf.trainable_variables()}
@@ -51,10 +52,13 @@ def _run(session, built, keep_initial_values):
             + ("" if v.name in trainable else "-")
             for v in variables
         )
-    if not keep_initial_values:
-        for seed, variable in enumerate(tf.trainable_variables()):
-            value = numbers(*variable.shape.as_list(), seed=seed + 10)
-            variable.load(value.astype(variable.dtype.base_dtype.as_numpy_dtype), session)
+    if not keep_initial_values and tf.trainable_variables():
+        loads = [variable.initializer for variable in tf.trainable_variables()]
+        values = {
+            load.inputs[1]: numbers(*variable.shape.as_list(), seed=seed)
+            for seed, (load, variable) in enumerate(zip(loads, tf.trainable_variables()), 10)
+        }
+        session.run(loads, values)
     for key, value in built.items():
         if isinstance(value, Later):
             for step in value.steps:

@@ -8,6 +8,7 @@ import functools
 import numpy as np
 import tensorflow as tf
 
+from sweep.layer_probes import padded
 from sweep.observe import Later, numbers, tensor
 from tpu_compat.tf1.api import signatures
 
@@ -54,6 +55,16 @@ def loss_class(name, **keywords):
     return found
 
 
+def under_a_mask(name):
+    return find(name)()(pair(name, (2, 4, 3))[0], padded(2, 4, 3))
+
+
+def metric_under_a_mask(name):
+    metric = find(name)()
+    update = metric.update_state(pair(name, (2, 4, 3))[0], padded(2, 4, 3))
+    return {"result": Later(metric.result(), [v.initializer for v in metric.weights], update)}
+
+
 def loss_function(name):
     shapes = [(4, 3)] if "top_k" in name else [(4, 3), (2, 4, 3)]
     return {f"rank {len(shape)}": find(name)(*pair(name, shape)) for shape in shapes}
@@ -68,6 +79,7 @@ def saturated(name, activation, shape):
 for name, last, signature in members("keras.losses"):
     if "y_true" not in signature.names:
         add(name, loss_class, name)
+        add(f"{name} under a mask", under_a_mask, name)
         add(f"{name} float64", lambda n: find(n)()(*pair(n, dtype="float64")), name)
         add(f"{name} flat", lambda n: find(n)()(*pair(n, (4,))), name)
         add(f"{name} column", lambda n: find(n)()(pair(n, (4,))[0], pair(n, (4, 1))[1]), name)
@@ -128,6 +140,10 @@ for name, _, signature in members("keras.metrics"):
                 add(f"{name} {keyword}", keras_metric, name, signature, **{keyword: value})
     else:
         add(name, loss_function, name)
+
+
+for last in ("MeanSquaredError", "SparseCategoricalAccuracy", "SparseCategoricalCrossentropy"):
+    add(f"keras.metrics.{last} under a mask", metric_under_a_mask, f"keras.metrics.{last}")
 
 
 def tf1_loss_or_metric(name, signature):
@@ -243,6 +259,25 @@ for name, _, signature in [*members("keras.optimizers.schedules"), *members("ker
     if "Decay" in name and "Noisy" not in name:
         given = required(signature, initial_learning_rate=0.1, decay_steps=4, first_decay_steps=4, decay_rate=0.5, boundaries=[2], values=[0.1, 0.2])  # fmt: skip
         add(name, lambda n, g: [find(n)(**g)(tf.constant(step)) for step in (0, 3, 9)], name, given)
+
+
+def fitted_with_a_mask(loss):
+    start = K.initializers.Constant(numbers(4, 3))
+    model = K.Sequential([L.Embedding(4, 3, start, mask_zero=True), L.Activation("softmax")])
+    model.compile("sgd", loss, ["accuracy"])
+    words = np.array([[1, 2, 0, 0], [3, 1, 2, 0]])
+    return {
+        "logs": lambda: [
+            round(float(x), 4) for x in model.evaluate(words, np.eye(3)[words % 3], verbose=0)
+        ]
+    }
+
+
+for label, loss in {
+    "by name": "categorical_crossentropy",
+    "object": K.losses.MeanSquaredError(),
+}.items():
+    add(f"keras.Model.evaluate under a mask {label}", fitted_with_a_mask, loss, into=INITIALIZERS)
 
 
 def fitted(loss, metrics, activation="softmax", outputs=1, **fit):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tpu_compat.types import KerasModel, Nest
+from tpu_compat.types import KerasModel, Nest, Tensor
 
 # tf-keras asks this public alias. TensorFlow itself asks the function behind it.
 TF2_SWITCH = "tensorflow.compat.v2.__internal__.tf2.enabled"
@@ -12,6 +12,7 @@ LAYER_MAKERS = {
     "tf_keras.src.initializers",
     "tf_keras.src.layers.serialization",
 }
+APPLY_VALID_MASK = "tf_keras.src.utils.losses_utils.apply_valid_mask"
 GET_LOGITS = "tf_keras.src.backend._get_logits"
 LOSS_CALL = "tf_keras.src.losses.LossFunctionWrapper.call"
 LOSS_BY_NAME = "tf_keras.src.losses.deserialize"
@@ -27,6 +28,14 @@ IN_GRAPH_MODE = {
     "keras.Model": "tf_keras.src.engine.training_v1.Model",
     "keras.layers.Layer": "tf_keras.src.engine.base_layer_v1.Layer",
 }
+
+
+def mask_of(tensor: Tensor) -> Tensor | None:
+    return getattr(tensor, "_keras_mask", None)
+
+
+def always_reshapes(time_distributed: KerasModel) -> bool:
+    return time_distributed._always_use_reshape
 
 
 def loss_keywords(loss: KerasModel) -> dict[str, Nest]:

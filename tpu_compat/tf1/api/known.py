@@ -111,6 +111,23 @@ DIFFERENCES = [
         "note",
     ),
     Known(
+        "keras.layers.TimeDistributed",
+        "1.15 built a custom layer twice if its `build` did not set `built`, and trained the second "
+        "set of weights. Load those from a 1.15 checkpoint with an assignment map.",
+        "note",
+    ),
+    Known("cumprod math.cumprod", "Its gradient at a zero is finite, and was NaN.", "note"),
+    Known(
+        "data.Dataset.shuffle",
+        "A seed gives another order than on 1.15. To compare runs, leave the shuffle out.",
+        "note",
+    ),
+    Known(
+        "enable_control_flow_v2 enable_v2_behavior",
+        "A TF1 module still gets 1.15's default Keras and tf.cond. Pass --api tf2 for today's.",
+        "warning",
+    ),
+    Known(
         "enable_eager_execution",
         "In eager mode a Keras model is compiled, fitted and saved as in TF 2, so `acc` is "
         "`accuracy` in its logs.",

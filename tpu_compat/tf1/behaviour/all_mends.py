@@ -14,6 +14,7 @@ from tpu_compat.tf1.behaviour import (
     keras_layers,
     keras_training,
     lost_methods,
+    masks,
     mending,
     weight_names,
 )
@@ -21,7 +22,7 @@ from tpu_compat.types import Session, StrPath
 
 
 def apply() -> None:
-    groups = (functions, keras_layers, keras_training, weight_names)
+    groups = (functions, keras_layers, keras_training, masks, weight_names)
     mending.apply([*(mend for group in groups for mend in group.MENDS), *_READERS])
     mending.apply(binding.mends())
     for name, method in lost_methods.METHODS.items():

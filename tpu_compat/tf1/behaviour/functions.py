@@ -14,6 +14,14 @@ from tpu_compat.types import Nest, Tensor
 LEAST_FUSED_EPSILON = 1.001e-5
 
 
+def _had_old_conds() -> bool:
+    """Inside a tf.function or a Dataset's function, 1.15 already built today's kind."""
+    graph = tf.compat.v1.get_default_graph()
+    while getattr(graph, "is_control_flow_graph", False):
+        graph = graph.outer_graph
+    return not graph.building_function and directly_from_tf1()
+
+
 def _cond(cond: Callable[..., Nest], *args: Any, **kwargs: Any) -> Nest:
     """A branch's list or tuple of one stands for its element. Only the old kind of cond knows that."""
     given = arguments(cond, *args, **kwargs)
@@ -59,6 +67,13 @@ def _standardized(standardize: Callable[[Tensor], Tensor], image: Tensor) -> Ten
     return tf.image.convert_image_dtype(result, image.dtype, saturate=True)
 
 
+def _xlogy(xlogy: Callable[..., Tensor], x: Tensor, y: Tensor, name: str | None = None) -> Tensor:
+    """Where x is 0 its gradient was 0. Today it is log(y), which may be infinite."""
+    y = tf.convert_to_tensor(y, dtype_hint=getattr(x, "dtype", None))
+    x = tf.convert_to_tensor(x, y.dtype)
+    return xlogy(x, tf.where(tf.equal(x, 0), tf.ones_like(y), y), name)
+
+
 def _batch_dot(_: object, x: Tensor, y: Tensor, axes: Any = None) -> Tensor:
     """All leading axes are batch axes, as in matmul. Today only the first one is."""
     x, y = tf.convert_to_tensor(x), tf.convert_to_tensor(y)
@@ -79,9 +94,10 @@ def _batch_dot(_: object, x: Tensor, y: Tensor, axes: Any = None) -> Tensor:
 
 
 MENDS = [
-    Mend("cond", _cond, directly_from_tf1),
-    Mend("case", _case, directly_from_tf1),
+    Mend("cond", _cond, _had_old_conds),
+    Mend("case", _case, _had_old_conds),
     Mend("nn.fused_batch_norm", _fused_batch_norm, on_behalf_of_tf1),
     Mend("image.per_image_standardization", _standardized, on_behalf_of_tf1),
+    Mend("math.xlogy", _xlogy, directly_from_tf1, public_only=True),
     Mend("keras.backend.batch_dot", _batch_dot),
 ]

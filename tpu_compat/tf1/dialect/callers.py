@@ -17,11 +17,20 @@ _Result = TypeVar("_Result")
 # These only pass a call on.
 _RELAYS = (
     "tensorflow.python.autograph.",
+    "tensorflow.python.framework.smart_cond",
     "tensorflow.python.util.",
     "tf_keras.src.utils.traceback_utils",
+    "tf_slim.layers.utils",
     "tpu_compat.patching",
     "tpu_compat.tf1.behaviour.",
     "tpu_compat.tf1.dialect.",
+)
+# Ours that serve TF1 code, or watch it as it builds.
+_AROUND_TF1 = (
+    "tpu_compat.capture.",
+    "tpu_compat.graph.",
+    "tpu_compat.internals.",
+    "tpu_compat.tf1.",
 )
 # These call a native Task's model, loss, metrics and optimizer.
 _NATIVE = (
@@ -47,7 +56,7 @@ def on_behalf_of_tf1() -> bool:
         package = name.partition(".")[0]
         through_estimator |= package == "tensorflow_estimator"
         # A Task or a converted model is TF2 whoever runs it. An Estimator belongs to its caller.
-        if package == "tpu_compat" and not name.startswith("tpu_compat.tf1."):
+        if package == "tpu_compat" and not name.startswith(_AROUND_TF1):
             if not through_estimator:
                 return False
         elif package not in import_hook.EXEMPT:

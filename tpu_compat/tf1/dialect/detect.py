@@ -89,8 +89,10 @@ def follows_1_15(source: ScannedFile, dialect: str | None) -> bool:
 
 
 def _is_later(use: Use) -> bool:
-    """Whether a use of tf.compat.v1 has a name or a keyword that 1.15 lacked."""
+    """Whether a use of tf.compat.v1 has a name or a keyword that 1.15 lacked, or asks for TF2."""
     parts = use.path.split(".")[3:]
+    if parts == ["enable_v2_behavior"]:
+        return True
     signature = signatures.in_1_15().get(".".join(parts))
     if use.call and signature and not signature.takes_any_keyword:
         return any(each.arg and each.arg not in signature.names for each in use.call.keywords)
