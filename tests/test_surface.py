@@ -277,7 +277,7 @@ def test_reuse_model_keeps_the_model_until_the_checkpoint_changes(tmp_path):
             "guess"
         ]
 
-    trainer = estimator(model_fn, tmp_path, "modern")
+    trainer = estimator(model_fn, tmp_path, "modern", reuse_model=True)
     for _ in range(2):
         w = trainer.train(rows(), steps=1).get_variable_value("w")
         np.testing.assert_allclose([guess(row) for row in range(3)], X[:3] @ w, 1e-5)
