@@ -58,6 +58,7 @@ def wait_until(condition, process):
         time.sleep(0.001)
 
 
+@pytest.mark.slow
 def test_sigkill_in_mid_save_and_a_second_trainer(tmp_path):
     def forward(x, training):
         return x[:, 0] * tf.reduce_mean(tf.get_variable("large", [300_000]))

@@ -12,6 +12,8 @@ from tpu_compat.parity import wiring
 from tpu_compat.parity.judge.comparison import Comparison
 from tpu_compat.parity.reference import recorder
 
+pytestmark = pytest.mark.slow
+
 THOROUGH = bool(os.environ.get("TPU_COMPAT_THOROUGH"))
 SEEDS = range(5 if THOROUGH else 1)
 WORKLOAD_NAMES = [
@@ -39,7 +41,6 @@ def test_faithful_port(name, seed):
         assert report.stages[stage].compared, report.summary()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("workload", WORKLOAD_NAMES)
 def test_workload_on_both_backends(workload, seed, tmp_path):

@@ -7,6 +7,8 @@ from ports import MISTAKES
 
 import tpu_compat
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("mistake", MISTAKES)
 def test_planted_mistake(mistake):

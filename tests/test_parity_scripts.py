@@ -14,6 +14,8 @@ from tpu_compat.parity import wiring
 from tpu_compat.parity.judge.comparison import Comparison
 from tpu_compat.parity.reference import recorder
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import numpy as np
 import tensorflow as tf
@@ -75,7 +77,6 @@ def test_a_recurrence_is_compared_with_tf_1_15(tmp_path, tf1_is_set_up):
     assert not report["not_compared"] and report["stages"]["forward"]["compared"]
 
 
-@pytest.mark.slow
 def test_a_fault_that_both_backends_share_shows_only_against_tf_1_15(tmp_path, tf1_is_set_up):
     model = """
         from tpu_compat.capture import model_scope
@@ -113,7 +114,6 @@ def test_predict_and_the_loss_may_each_have_a_cond(tmp_path):
     assert not report["not_compared"] and report["stages"]["forward"]["compared"]
 
 
-@pytest.mark.slow
 def test_conds_and_a_gradient_of_zero_against_tf_1_15(tmp_path, tf1_is_set_up):
     _, report = parity(tmp_path, TWO_CONDS, "--tf1")
     assert not report["not_compared"] and report["stages"]["forward"]["compared"]
@@ -152,7 +152,6 @@ def test_a_host_call_is_left_out_and_forward_comes_from_eval(replicas, tmp_path)
     assert not (tmp_path / "events").exists()
 
 
-@pytest.mark.slow
 def test_without_predict_or_eval_both_errors_are_given():
     def model_fn(features, labels, mode):
         assert mode == "train", f"no {mode} here"
@@ -190,7 +189,6 @@ def test_train_distribute_with_a_schedule(strategy):
     assert not report.not_compared
 
 
-@pytest.mark.slow
 def test_a_rate_from_a_hook_and_a_sampler_on_a_short_batch():
     class Rate(tf.train.SessionRunHook):
         steps = 0
@@ -214,7 +212,6 @@ def test_a_rate_from_a_hook_and_a_sampler_on_a_short_batch():
     assert "learning rate" in unread and report.stages["loss"].compared == 3
 
 
-@pytest.mark.slow
 def test_a_comparison_that_begins_with_evaluate_runs_its_loop():
     report = compared(tf.estimator.Estimator(regression()), "eval")
     assert report.production == ["2 batches in the evaluation loop", "2 batches in the predictor"]

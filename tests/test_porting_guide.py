@@ -12,6 +12,8 @@ import pytest
 from absl import flags
 from support import ROOT, run_script, variables
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = ROOT / "examples" / "projection_classifier"
 NAMES = ["values/kernel", "values/bias", "scores/kernel", "logits/kernel", "logits/bias"]
 
@@ -96,7 +98,6 @@ def test_eval_follows_new_checkpoints(stage, tmp_path):
     assert re.findall(r"step (\d+)", printed) == ["4", "12"]
 
 
-@pytest.mark.slow
 def test_the_guides_code_runs(stage, tmp_path, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "porting.md").read_text(), re.S)
     (tmp_path / "guide.py").write_text("\n".join(blocks))

@@ -200,6 +200,7 @@ PLACES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize(("backend", "replicas"), PLACES)
 def test_a_native_task_takes_the_same_steps_everywhere(tmp_path, backend, replicas, optimizer):

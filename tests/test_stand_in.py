@@ -45,6 +45,7 @@ def test_infeed_loop_and_its_modern_counterpart(tmp_path):
     np.testing.assert_allclose(variables(tmp_path)["w"], old["w"], 1e-4)
 
 
+@pytest.mark.slow
 def test_sonnet_strategy_and_its_modern_counterpart():
     old = run_program("sonnet_strategy")
     task = Task.from_computation(

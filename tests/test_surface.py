@@ -168,6 +168,7 @@ def test_sparse_and_ragged_features_and_a_table_shared_with_the_input():
     train_on_both(regression(forward), input_fn)
 
 
+@pytest.mark.slow
 def test_a_canned_estimator_under_train_and_evaluate_with_an_exporter(tmp_path):
     columns = tf.feature_column
     words = columns.categorical_column_with_vocabulary_list("word", ["a", "b"])

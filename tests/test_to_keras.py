@@ -59,6 +59,7 @@ def twin_of(model, **choices):
     return twin
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("workload", "key", "version"),
     [

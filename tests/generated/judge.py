@@ -67,6 +67,7 @@ class Worker:
             **os.environ,
             "PYTHONPATH": f"{TESTS.parent}{os.pathsep}{TESTS}",
         }
+        environment.pop("TF2_BEHAVIOR", None)  # Importing TensorFlow 2 sets it, and 1.15 obeys.
         self._log = tempfile.TemporaryFile("a+b")
         pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log)
         self._process = subprocess.Popen(self._command, env=environment, text=True, **pipes)

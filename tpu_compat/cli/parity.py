@@ -158,6 +158,8 @@ def _recording_elsewhere(
         # This package alone: our site-packages would shadow the old environment's own.
         Path(links, "tpu_compat").symlink_to(Path(tpu_compat.__file__).parent)
         path = os.pathsep.join(filter(None, [links, environment.get("PYTHONPATH")]))
+        # Whatever has imported TensorFlow 2 hands this on, and it makes 1.15 behave as 2 does.
+        environment = {k: v for k, v in environment.items() if k != "TF2_BEHAVIOR"}
         command = [arguments.legacy_python, "-B", "-m", "tpu_compat.parity.old_environment"]
         child = subprocess.Popen(
             [*command, "--out", f"/dev/fd/{writer}", *words],
