@@ -67,6 +67,11 @@ def compared(estimator, mode="train", **options):
 
 def test_a_recurrence_is_compared_with_tf_1_15(tmp_path, tf1_is_set_up):
     model = """
+        import sys
+
+        # This process has imported TensorFlow 2, whose TF2_BEHAVIOR must not reach the judge.
+        assert sys.version_info > (3, 8) or not tf.resource_variables_enabled()
+
         def model(x, mode):
             _, state = tf.nn.dynamic_rnn(tf.nn.rnn_cell.GRUCell(3), x, dtype=tf.float32)
             state = tf.cond(tf.reduce_sum(x) > 0, lambda: 2 * state, lambda: -state)
