@@ -7,9 +7,11 @@ from unittest import mock
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
+import tf_keras
 from support import Spec, command, estimator, write
 from tensorflow.contrib import lookup
 
+from tpu_compat import Task, Trainer, options
 from tpu_compat.modern import GraphRun
 
 READER = """
@@ -94,6 +96,43 @@ def test_reuse_model_skips_the_model_fn(tmp_path, capsys):
     assert [translate(), translate("ba"), translate.calls] == [([0, 1], True), ([1, 0], False), 1]
     Translator(tmp_path / "legacy", "legacy", reuse_model=True)()
     assert "reuse_model has no effect on the legacy backend" in capsys.readouterr().err
+
+
+def test_a_trainer_reuses_its_model_until_the_checkpoint_changes(tmp_path, capsys):
+    modes = []
+
+    def model_fn(features, mode):
+        modes.append(mode)
+        step = tf.train.get_global_step()
+        if mode == "train":
+            return Spec(mode, loss=tf.zeros([]), train_op=step.assign_add(1))
+        return Spec(mode, features * step)
+
+    def arrays():
+        return tf.data.Dataset.from_tensor_slices(np.int64([1, 2])).batch(2)
+
+    def needs_the_step():
+        assert tf.train.get_global_step() is not None
+        return tf.data.Dataset.range(5, 7).batch(2)
+
+    task = Task.from_model_fn(model_fn, arrays, batch_size=2)
+    trainer = Trainer(task, "modern", tmp_path, reuse_model=True).train(steps=1)
+    found = [[*trainer.predict(input_fn=each)] for each in (None, arrays, needs_the_step)]
+    assert (found, modes.count("infer")) == ([[1, 2], [1, 2], [5, 6]], 1)
+    assert [*trainer.train(steps=1).predict()] == [2, 4]
+    assert "no effect" not in capsys.readouterr().err
+
+
+def test_a_native_task_says_that_the_flag_to_reuse_has_no_effect(backend, capsys):
+    options.process_defaults["reuse_model"] = True
+    task = Task(
+        model=lambda: tf_keras.layers.Dense(1, kernel_initializer="ones"),
+        input_fn=lambda: tf.data.Dataset.from_tensors([[1.0, 2.0]]),
+        batch_size=1,
+    )
+    trainer = Trainer(task, backend)
+    assert [next(trainer.predict()) for _ in range(2)] == [3, 3]
+    assert capsys.readouterr().err.count("reuse_model has no effect") == 1
 
 
 @pytest.mark.parametrize("kind", ["py_func", "saver", "local"])

@@ -16,7 +16,6 @@ from tpu_compat.capture.notes import EstimatorNotes
 from tpu_compat.capture.tpu_use import runs_on_tpu
 from tpu_compat.checkpoints import state
 from tpu_compat.frontend import placement, predict_cache
-from tpu_compat.frontend.model_digest import digest_of
 from tpu_compat.graph.captured import CapturedGraph
 from tpu_compat.internals import estimator_lib
 from tpu_compat.options import Options, check_length
@@ -134,39 +133,22 @@ class ModernBackend:
         checkpoint: str | None,
     ) -> Iterator[Nest]:
         estimator, jit = self._estimator, self._jit
-        version = (
-            None if hooks else predict_cache.version_of(checkpoint, strategy, jit, keys and [*keys])
+
+        def capture_from(source: InputFn | CalledInput) -> CapturedGraph:
+            captured = capture(estimator, source, "infer", warm_start=checkpoint is None)
+            captured.predictions = estimator._extract_keys(captured.predictions, keys)
+            return captured
+
+        return predict_cache.predictions(
+            estimator,
+            input_fn,
+            capture_from,
+            lambda captured: modern.GraphRun(captured, strategy, jit, checkpoint, hooks=hooks),
+            None
+            if hooks
+            else predict_cache.version_of(checkpoint, strategy, jit, keys and [*keys]),
+            trusted=bool(self._options.reuse_model),
         )
-        source: InputFn | CalledInput = input_fn
-        model, trusted = predict_cache.find(estimator, version), self._options.reuse_model
-        if model and trusted:
-            source = predict_cache.call_input_fn(estimator, model, input_fn)
-            with predict_cache.batches_for(estimator, model, source) as batches:
-                if batches is not None:
-                    yield from modern.predict_from(model.run, batches)
-                    return
-        captured = capture(estimator, source, "infer", warm_start=checkpoint is None)
-        captured.predictions = estimator._extract_keys(captured.predictions, keys)
-        keepable = version is not None and predict_cache.can_keep(captured)
-        digest = digest_of(captured) if keepable else None
-        if model and digest and digest == model.digest:
-            with predict_cache.fresh_batches(model, captured.inputs) as batches:
-                if batches is not None:
-                    yield from modern.predict_from(model.run, batches)
-                    return
-        run = modern.GraphRun(captured, strategy, jit, checkpoint, hooks=hooks)
-        if trusted and not keepable:
-            log.once(
-                "reuse_model has no effect on a predict without a checkpoint or a Dataset, on a "
-                "TPU, or with hooks, state or random ops.",
-                logging.WARNING,
-            )
-        if not (digest or (trusted and keepable)):
-            yield from modern.predict(run)
-            return
-        run.open()
-        predict_cache.keep(estimator, version, run, digest)
-        yield from modern.predict_from(run, internals.datasets.flat_batches(run.input.dataset(0)))
 
     def _train_config(self, steps: int | None, max_steps: int | None) -> modern.TrainConfig:
         estimator, config = self._estimator, self._estimator._config

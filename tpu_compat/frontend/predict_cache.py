@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+import logging
+from collections.abc import Callable, Iterator
 from types import CodeType
 
 import tensorflow.compat.v1 as tf
 
-from tpu_compat import internals, scopes
+from tpu_compat import internals, log, modern, scopes
 from tpu_compat.capture import inputs as capture_inputs
 from tpu_compat.capture import model_scope
 from tpu_compat.capture.inputs import CalledInput
 from tpu_compat.frontend import array_inputs
+from tpu_compat.frontend.model_digest import digest_of
 from tpu_compat.graph import random_ops, walk
 from tpu_compat.graph.captured import CapturedGraph, Inputs
 from tpu_compat.modern import GraphRun, GraphRuntime
@@ -65,11 +67,50 @@ def can_keep(captured: CapturedGraph) -> bool:
     )
 
 
-def keep(estimator: Estimator, version: object, run: GraphRun, digest: bytes | None) -> None:
-    _CacheNotes.update(estimator, model=LoadedModel(version, run, digest))
+def predictions(
+    estimator: Estimator,
+    input_fn: InputFn,
+    capture: Callable[[InputFn | CalledInput], CapturedGraph],
+    make_run: Callable[[CapturedGraph], GraphRun],
+    version: object,
+    trusted: bool,
+) -> Iterator[Nest]:
+    """Batches of predictions, from the model of an earlier call if that gives the same.
+
+    `trusted` is reuse_model: the user vouches for the model, so it is not captured or compared.
+    """
+    source: InputFn | CalledInput = input_fn
+    loaded = _find(estimator, version)
+    if loaded and trusted:
+        source = _call_input_fn(estimator, loaded, input_fn)
+        with _batches_for(estimator, loaded, source) as batches:
+            if batches is not None:
+                yield from modern.predict_from(loaded.run, batches)
+                return
+    captured = capture(source)
+    keepable = version is not None and can_keep(captured)
+    digest = digest_of(captured) if keepable and not trusted else None
+    if loaded and digest and digest == loaded.digest:
+        with _fresh_batches(loaded, captured.inputs) as batches:
+            if batches is not None:
+                yield from modern.predict_from(loaded.run, batches)
+                return
+    run = make_run(captured)
+    if digest or (trusted and keepable):
+        run.open()
+        _CacheNotes.update(estimator, model=LoadedModel(version, run, digest))
+        yield from modern.predict_from(run, internals.datasets.flat_batches(run.input.dataset(0)))
+        return
+    if trusted:
+        log.once(
+            "reuse_model has no effect on a predict without a checkpoint or a Dataset, on a "
+            "TPU, or with hooks, state or random ops.",
+            logging.WARNING,
+        )
+    yield from modern.predict(run)
 
 
-def find(estimator: Estimator, version: object) -> LoadedModel | None:
+def _find(estimator: Estimator, version: object) -> LoadedModel | None:
     loaded = _CacheNotes.of(estimator).model
     if loaded is not None and loaded.version != version:
         loaded = None
@@ -77,7 +118,7 @@ def find(estimator: Estimator, version: object) -> LoadedModel | None:
     return loaded
 
 
-def call_input_fn(estimator: Estimator, loaded: LoadedModel, input_fn: InputFn) -> CalledInput:
+def _call_input_fn(estimator: Estimator, loaded: LoadedModel, input_fn: InputFn) -> CalledInput:
     """Making the global step takes longer than a prediction, and plain arrays do without it."""
     code = getattr(getattr(input_fn, "func", input_fn), "__code__", None)
     with model_scope.estimator_graph(estimator):
@@ -90,7 +131,7 @@ def call_input_fn(estimator: Estimator, loaded: LoadedModel, input_fn: InputFn) 
 
 
 @contextlib.contextmanager
-def batches_for(
+def _batches_for(
     estimator: Estimator, loaded: LoadedModel, called: CalledInput
 ) -> Iterator[Iterator[tuple[Tensor, ...]] | None]:
     """The new input's batches, or None if they do not fit the loaded model."""
@@ -106,12 +147,12 @@ def batches_for(
         model_scope.add_global_step(estimator, "infer")
         inputs, features, _ = capture_inputs.build_input(estimator, called, "infer")
         fits = bool(inputs.datasets) and _form(inputs, features) == form
-    with fresh_batches(loaded, inputs) if fits else contextlib.nullcontext() as batches:
+    with _fresh_batches(loaded, inputs) if fits else contextlib.nullcontext() as batches:
         yield batches
 
 
 @contextlib.contextmanager
-def fresh_batches(
+def _fresh_batches(
     loaded: LoadedModel, inputs: Inputs
 ) -> Iterator[Iterator[tuple[Tensor, ...]] | None]:
     """Those of a newer graph's input, or None if it reads a variable, which nothing has loaded."""

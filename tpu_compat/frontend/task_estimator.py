@@ -43,4 +43,5 @@ def as_estimator(
         replicas=options.replicas,
         strategy=options.strategy,
         jit=options.jit,
+        reuse_model=options.reuse_model,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import tempfile
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tpu_compat import devices, modern, scopes
+from tpu_compat import devices, log, modern, scopes
 from tpu_compat.checkpoints import state
 from tpu_compat.frontend import dispatch
 from tpu_compat.options import Options, check_length
@@ -25,6 +26,7 @@ class Trainer:
 
     Args:
       backend, replicas, strategy, jit: as for tpu_compat.Estimator.
+      reuse_model: likewise. It has no effect on a native Task, and a warning says so.
       model_dir: where checkpoints and event files go. Default: a new temporary folder.
       seed: for initial weights, and for the random ops of TF1 graphs.
       iterations_per_loop: the steps in one call to a TPU, or to several replicas.
@@ -41,6 +43,7 @@ class Trainer:
         replicas: int | None = None,
         strategy: Strategy | None = None,
         jit: Jit | None = None,
+        reuse_model: bool | None = None,
         seed: int | None = None,
         iterations_per_loop: int = 100,
         save_checkpoints_steps: int | None = None,
@@ -55,7 +58,8 @@ class Trainer:
             raise ValueError("Give either save_checkpoints_steps or save_checkpoints_secs.")
         self.task = task
         self.model_dir = os.fspath(model_dir) if model_dir else tempfile.mkdtemp()
-        self._options = Options(backend, replicas, strategy, jit)
+        self._options = Options(backend, replicas, strategy, jit, reuse_model)
+        self._kept: tuple[Task, str, Estimator] | None = None
         self._seed = seed
         self._iterations = iterations_per_loop
         self._cadence: dict[str, Any] = dict(
@@ -122,11 +126,16 @@ class Trainer:
         """Yield the model's outputs for one example after another."""
         if not self._is_native():
             path = state.locate(checkpoint_path) if checkpoint_path else None
-            for example in self._estimator(path).predict(
+            for example in self._predictor(path).predict(
                 self._input_fn(input_fn), checkpoint_path=path
             ):
                 yield example.get("", example) if isinstance(example, dict) else example
             return
+        if self._options.resolved().reuse_model:
+            log.once(
+                "reuse_model has no effect on a native Task: each predict builds its model anew.",
+                logging.WARNING,
+            )
         with scopes.eager():
             run = self._run("infer", input_fn, state.to_restore(checkpoint_path, self.model_dir))
         for batch in modern.predict(run):
@@ -176,6 +185,14 @@ class Trainer:
             tf_random_seed=self._seed,
             **self._cadence,
         )
+
+    def _predictor(self, checkpoint: str | None) -> Estimator:
+        """A loaded model stays with its estimator, so under reuse_model that is kept."""
+        if self.task.model_fn is None or not self._options.resolved().reuse_model:
+            return self._estimator(checkpoint)
+        if self._kept is None or self._kept[:2] != (self.task, self.model_dir):
+            self._kept = self.task, self.model_dir, self._estimator(checkpoint)
+        return self._kept[2]
 
     def _input_fn(self, other: InputFn | None) -> InputFn:
         return as_input_fn(other or self.task.input_fn)

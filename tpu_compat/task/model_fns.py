@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-import functools
+import dataclasses
 import tempfile
 
 from tpu_compat import internals
@@ -31,9 +31,18 @@ def as_model_fn(model_fn: ModelFn) -> ModelFn:
     return full
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class _FullInputFn:
+    """Shows the user's function as `func`, as a partial does, so that two can be told apart."""
+
+    func: InputFn
+
+    def __call__(self, params: Params, mode: str, config: RunConfig) -> Nest:
+        return call_with_named(self.func, params=params, mode=mode, config=config)
+
+
 def as_input_fn(input_fn: InputFn) -> InputFn:
-    call = functools.partial(call_with_named, input_fn)
-    return lambda params, mode, config: call(params=params, mode=mode, config=config)
+    return _FullInputFn(input_fn)
 
 
 def source_of(
