@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from tpu_compat.tf1.api import known
-from tpu_compat.tf1.names import numpy_changes, removed_python_names, table
+from tpu_compat.tf1.names import numpy_calls, numpy_changes, removed_python_names, table
 
 INTRODUCTION = """\
 # Supported names
@@ -41,6 +41,14 @@ def render() -> str:
                 else ", ".join(f"`{n}`" for n in found),
             )
             for module, found in removed_python_names.NAMES.items()
+        ]
+        + [
+            (f"{cls.__module__}.{cls.__name__}", ", ".join(f"`{name}`" for name in methods))
+            for cls, methods in removed_python_names.METHODS.items()
+        ],
+        "NumPy calls, in a project's own modules|What works again": [
+            ("`, `".join(f"np.{name}" for name in names.split()), what)
+            for what, names, _ in numpy_calls.RESTORED
         ],
     }
     sections["Different from TF 1.15|What to do"] = [

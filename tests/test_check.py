@@ -21,7 +21,7 @@ def test_planted_problems_are_listed_by_line(tmp_path, capsys):
         slim.conv2d, np.float, tf.contrib.rnn.LSTMCell, tf.flags.FLAGS.anything
         slim.no_such_layer
         tf.contrib.tpu.TPUConfig(num_cores_per_replica=2)
-        np.asfarray
+        np.irr
         try:
             from tensorflow.contrib import cloud
         except ImportError:
@@ -69,9 +69,6 @@ def test_what_numpy_2_and_tensorflow_changed_is_named(tmp_path, capsys):
     assert [
         (each["line"], each["severity"], each["name"].split(".")[-1]) for each in report["findings"]
     ] == [
-        (5, "error", "fromstring"),
-        (5, "warning", "tostring"),
-        (6, "warning", "array"),
         (7, "error", "multi_gpu_model"),
         (2, "error", "random_normal_initializer"),
     ]

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import importlib.machinery
 import importlib.util
 import os
 import sys
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import TypeVar
 
 from tpu_compat import options, scripts
@@ -26,7 +28,7 @@ def run(arguments: argparse.Namespace) -> None:
     # TensorFlow is loaded before the project's folder joins the path, where a file might shadow
     # one of TensorFlow's own imports.
     from tpu_compat import devices
-    from tpu_compat.tf1.dialect import import_hook
+    from tpu_compat.tf1.dialect import import_hook, surroundings
     from tpu_compat.tf1.names import removed_python_names
 
     removed_python_names.restore_python_names()
@@ -41,13 +43,12 @@ def run(arguments: argparse.Namespace) -> None:
 
         cluster.from_environment(chosen)  # must come before the first TensorFlow operation
     scripts.prepare_process(target, words, by_module)
-    import_hook.adopt(
-        {"__file__": _top_level_file(target)}
-        if by_module
-        else {"__name__": "__main__", "__file__": target},
-        arguments.api,
-    )
-    entry = {"__name__": "__main__", "__file__": _module_file(target) if by_module else target}
+    file = _locate(target) if by_module else target
+    if file:
+        search = [Path(folder).resolve() for folder in sys.path]
+        import_hook.follow(surroundings.Project([Path(file).resolve()], search))
+    import_hook.adopt({"__name__": "__main__", "__file__": file}, arguments.api)
+    entry = {"__name__": "__main__", "__file__": file or _module_file(target)}
     import_hook.choose_execution_mode(entry, owns_process=True)
     scripts.run_as_main(target, by_module)
 
@@ -91,13 +92,22 @@ def _take_options(arguments: argparse.Namespace) -> None:
     ensure_installed()
 
 
-def _top_level_file(module: str) -> str | None:
-    """Looks at the top-level package only: finding a submodule would import its parents."""
-    spec = importlib.util.find_spec(module.partition(".")[0])
+def _locate(module: str) -> str | None:
+    """The file that `python -m` runs. Its packages are not imported, since they may build ops."""
+    top, *parts = module.split(".")
+    spec = importlib.util.find_spec(top) if top else None
+    for part in [*parts, "__main__"]:
+        if spec and spec.submodule_search_locations is not None:
+            spec = importlib.machinery.PathFinder.find_spec(
+                part, list(spec.submodule_search_locations)
+            )
+        elif part != "__main__":
+            return None
     return spec.origin if spec else None
 
 
 def _module_file(module: str) -> str | None:
+    """For a module that exists only once its package has run."""
     try:
         spec = importlib.util.find_spec(module)
     except ModuleNotFoundError as error:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from tpu_compat.tf1.api import known
-from tpu_compat.tf1.dialect import call_differences, detect
+from tpu_compat.tf1.dialect import call_differences, detect, surroundings
 from tpu_compat.tf1.dialect.scanner import ScannedFile, Use, scan
 from tpu_compat.tf1.names import lookup, numpy_changes, removed_python_names
 from tpu_compat.tf1.names.table import LIMITED
@@ -55,7 +55,7 @@ def audit(file: Path, api: str = "auto", notes: bool = False) -> list[Finding]:
         return [
             Finding(str(file), line, "error", "syntax", f"Python cannot read this: {why}. {advice}")
         ]
-    dialect = detect.judge_file(file.resolve()).dialect if api == "auto" else api
+    dialect = surroundings.judge_file(file.resolve()).dialect if api == "auto" else api
     findings = set()
     for use in source.uses:
         for severity, message in _problems(use, dialect):
@@ -71,8 +71,6 @@ def _method_problems(
     method: str, source: ScannedFile, dialect: str | None
 ) -> Iterator[tuple[str, str]]:
     """The object's class is not known, so none of these is an error."""
-    if "numpy" in source.imports and method in numpy_changes.METHODS:
-        yield "warning", numpy_changes.METHODS[method]
     if "tensorflow" in source.imports and dialect != "tf2" and (row := known.about_method(method)):
         yield "note" if row.severity == "note" else "warning", f"{method}: {row.advice}"
 
@@ -80,7 +78,7 @@ def _method_problems(
 def _problems(use: Use, dialect: str | None) -> Iterator[tuple[str, str]]:
     top, *parts = use.path.split(".")
     if top == "numpy" and parts:
-        yield from numpy_changes.problems(parts[0], use.call)
+        yield from numpy_changes.problems(".".join(parts))
     if top in removed_python_names.MODULES and parts:
         if not removed_python_names.provides(top, parts[0]):
             yield (

@@ -14,6 +14,7 @@ from tpu_compat import internals, patching
 from tpu_compat.checkpoints import state
 from tpu_compat.tf1 import resolver
 from tpu_compat.tf1.behaviour import all_mends
+from tpu_compat.tf1.dialect import datasets
 from tpu_compat.tf1.names import lookup, removed_modules
 from tpu_compat.tf1.names.table import RESTORED
 from tpu_compat.types import StrPath
@@ -38,6 +39,7 @@ def apply() -> None:
     _mend_write_graph()
     _mend_disable_eager_execution()
     resolver.attach()
+    datasets.attach()
     # Every reader of a model_dir then copes with one that was moved.
     for module in (internals.checkpoint_management, tf.train, tf.compat.v1.train):
         patching.permanent(module, "get_checkpoint_state", _get_checkpoint_state)

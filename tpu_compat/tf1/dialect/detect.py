@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-import itertools
 import types
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,14 +13,13 @@ from typing import Any
 import tensorflow as tf
 
 from tpu_compat.tf1.api import signatures
-from tpu_compat.tf1.dialect.scanner import ScannedFile, Use, scan
+from tpu_compat.tf1.dialect.scanner import ScannedFile, Use
 
 # Spelled the same whatever the dialect.
 NEUTRAL = {"compat", "compiler", "core", "dtensor", "examples", "python", "security", "tools"}
 # A file that imports one of these was written, or last touched, for the installed TensorFlow.
 RECENT = {"keras", "tf_keras", "tpu_compat"}
 _V1 = "tensorflow.compat.v1"
-_MAX_NEIGHBOURS = 300
 MISSING: Any = object()
 
 
@@ -32,49 +30,36 @@ class DialectVerdict:
     dialect: str | None  # "tf1", "tf2", or None when the evidence is absent or conflicting
     reason: str
     conflicting: bool = False
-
-
-@functools.cache
-def read(path: Path) -> ScannedFile:
-    try:
-        return scan(path.read_bytes())
-    except (OSError, SyntaxError, ValueError):
-        return ScannedFile()
+    # All that speaks for TF1, if that is one name which importing the module does not reach.
+    lone_name: str | None = None
 
 
 def judge(source: ScannedFile) -> DialectVerdict:
     """Weigh a module's own names and keywords."""
-    signs: dict[str, str] = {}
+    signs: dict[str, dict[str, int]] = {"tf1": {}, "tf2": {}, "later": {}}
+    needs_tf1_to_import = False
     for use in source.under("tensorflow"):
         if not use.guarded and (sign := _sign(use)):
-            signs.setdefault(sign[0], f"{sign[1]} on line {use.line}")
+            signs[sign[0]].setdefault(sign[1], use.line)
+            needs_tf1_to_import |= sign[0] == "tf1" and not use.in_function
     if any(is_plain(use) for use in source.under("tensorflow")):
         if source.dimension_line:
-            signs.setdefault("tf1", f"a dimension's .value on line {source.dimension_line}")
+            signs["tf1"]["a dimension's .value"] = source.dimension_line
         if source.iterator_line:
-            signs.setdefault("tf1", f"a Dataset iterator method on line {source.iterator_line}")
-    if later := signs.pop("later", None):
-        # A TF1 module may have been touched since, and tf.compat.v1 serves these names too.
-        signs = signs or {"tf2": later}
-    if len(signs) == 2:
-        return DialectVerdict(
-            None, f"it has both TF1's {signs['tf1']} and TF2's {signs['tf2']}", True
-        )
-    for dialect, reason in signs.items():
-        return DialectVerdict(dialect, reason)
+            signs["tf1"]["a Dataset iterator method"] = source.iterator_line
+    old, new, later = (
+        next((f"{sign} on line {line}" for sign, line in each.items()), None)
+        for each in signs.values()
+    )
+    lone = old if len(signs["tf1"]) == 1 and not needs_tf1_to_import else None
+    if old and new:
+        return DialectVerdict(None, f"it has both TF1's {old} and TF2's {new}", True, lone)
+    # A TF1 module may have been touched since, and tf.compat.v1 serves the later names too.
+    if old:
+        return DialectVerdict("tf1", old, lone_name=lone)
+    if reason := new or later:
+        return DialectVerdict("tf2", reason)
     return DialectVerdict(None, "it uses no name that only one dialect has")
-
-
-def judge_file(path: Path) -> DialectVerdict:
-    """Like judge(), but a module without evidence follows its package or its script's folder."""
-    own = judge(read(path))
-    if own.dialect or own.conflicting:
-        return own
-    root = package_root(path)
-    shared = _package_verdict(root) if root else _agreed(_linked_neighbours(path))
-    if shared.dialect == "tf1" and (recent := sorted(read(path).imports & RECENT)):
-        return DialectVerdict(None, f"it imports {recent[0]} as well as TF1 code")
-    return shared if shared.dialect else own
 
 
 def follows_1_15(source: ScannedFile, dialect: str | None) -> bool:
@@ -103,15 +88,6 @@ def _was_added(parts: list[str]) -> bool:
     return any(".".join(parts[:n]) in _added_after_tf1() for n in range(1, len(parts) + 1))
 
 
-def package_root(path: Path) -> Path | None:
-    root = None
-    for folder in path.parents:
-        if not (folder / "__init__.py").exists():
-            break
-        root = folder
-    return root
-
-
 def lookup(root: Any, parts: Iterable[str]) -> Any:
     """Follow `parts` through modules only: reading an attribute of FLAGS would parse sys.argv."""
     for part in parts:
@@ -128,37 +104,6 @@ def parameters(function: Any) -> dict[str, inspect.Parameter] | None:
     except (TypeError, ValueError):
         return None
     return None if any(p.kind is p.VAR_KEYWORD for p in by_name.values()) else by_name
-
-
-@functools.cache
-def _package_verdict(root: Path) -> DialectVerdict:
-    files = (file for file in sorted(root.rglob("*.py")) if b"tensorflow" in file.read_bytes())
-    return _agreed(itertools.islice(files, _MAX_NEIGHBOURS))
-
-
-def _linked_neighbours(path: Path) -> list[Path]:
-    """Files beside `path` that it imports or that import it. A folder may hold strangers too."""
-    imported = read(path).imports
-    linked = []
-    for other in sorted(path.parent.glob("*.py"))[:_MAX_NEIGHBOURS]:
-        if other != path and (other.stem in imported or path.stem in read(other).imports):
-            linked.append(other)
-    for name in sorted(imported):
-        linked += sorted((path.parent / name).glob("*.py"))[:_MAX_NEIGHBOURS]
-    return linked
-
-
-def _agreed(files: Iterable[Path]) -> DialectVerdict:
-    reasons: dict[str, str] = {}
-    for file in files:
-        verdict = judge(read(file))
-        if verdict.dialect:
-            reasons.setdefault(verdict.dialect, f"like {file.name}, which has {verdict.reason}")
-    return (
-        DialectVerdict(*reasons.popitem())
-        if len(reasons) == 1
-        else DialectVerdict(None, "no agreement")
-    )
 
 
 def is_plain(use: Use) -> bool:

@@ -16,10 +16,10 @@ from typing import Any
 import tensorflow as tf
 
 from tpu_compat import log, patching
-from tpu_compat.tf1.dialect import detect
+from tpu_compat.tf1.dialect import detect, imports, surroundings
 from tpu_compat.tf1.dialect.proxies import Tf1Proxy, UndecidedProxy
-from tpu_compat.tf1.dialect.scanner import ScannedFile, scan
-from tpu_compat.tf1.names import lookup
+from tpu_compat.tf1.dialect.scanner import ScannedFile, read, scan
+from tpu_compat.tf1.names import lookup, numpy_calls
 
 # These are written against the installed TensorFlow, and keep it.
 EXEMPT = {
@@ -55,6 +55,7 @@ class _Project:
 
     api: str = "auto"
     root: Path | None = None
+    around_script: surroundings.Project | None = None
     announced: set[tuple[str, str | None]] = dataclasses.field(default_factory=set)
 
     def holds(self, path: Path | None) -> bool:
@@ -79,7 +80,8 @@ def adopt(entry: dict[str, Any], api: str) -> None:
     else:
         path = _path_of(entry)
         _project.api = api
-        _project.root = path and (detect.package_root(path) or path.parent)
+        _project.root = path and (imports.package_root(path) or path.parent)
+        _has_dimensions.cache_clear()
         if first:
             patching.permanent(builtins, "__import__", _import)
             patching.permanent(tf.TensorShape, "__getitem__", _shape_item)
@@ -88,24 +90,39 @@ def adopt(entry: dict[str, Any], api: str) -> None:
             _rebind(scope, afresh=True)
 
 
+def follow(project: surroundings.Project) -> None:
+    """From now on, the user's modules that show no dialect have this project's."""
+    _project.around_script = project
+    _has_dimensions.cache_clear()
+
+
 def choose_execution_mode(entry: dict[str, Any], owns_process: bool) -> None:
     """Start a TF1 script in graph mode, as TF1 did.
 
     A script that imports tpu_compat may go on to use Keras models, so it stays eager unless it
     opens a Session. `owns_process` says that the script runs under the command line.
     """
-    source = _source_of(entry)
-    uses = [use.path for use in source.under("tensorflow")]
-    if entry.get("__name__") != "__main__" or not uses:
+    if entry.get("__name__") != "__main__":
         return
-    opens_session = any(path.rpartition(".")[2] in _SESSIONS for path in uses)
-    if any(map(detect.is_plain, source.under("tensorflow"))):
-        unedited = owns_process and "tpu_compat" not in source.imports
-        wanted = _verdict(entry).dialect == "tf1" and (opens_session or unedited)
-    else:
+    source = _source_of(entry)
+    uses = list(source.under("tensorflow"))
+    opens_session = any(use.path.rpartition(".")[2] in _SESSIONS for use in uses)
+    unedited = owns_process and "tpu_compat" not in source.imports
+    if any(map(detect.is_plain, uses)):
+        wanted = (opens_session or unedited) and _verdict(entry).dialect == "tf1"
+    elif uses:
         wanted = opens_session and owns_process
+    else:  # it only starts the modules that do the work
+        wanted = unedited and _verdict(entry).dialect == "tf1"
     if wanted:
         tf.compat.v1.disable_eager_execution()
+
+
+def is_tf2(scope: dict[str, Any]) -> bool:
+    """Whether a module is known to be written for the installed TensorFlow."""
+    if str(scope.get("__name__")).startswith("tensorflow.contrib."):
+        return False
+    return _package_of(scope) in EXEMPT or _verdict(scope).dialect == "tf2"
 
 
 def follows_1_15(scope: dict[str, Any]) -> bool | None:
@@ -126,7 +143,7 @@ def follows_1_15(scope: dict[str, Any]) -> bool | None:
 def _knows_tensorflow(file: str, package: str) -> bool:
     if package in sys.stdlib_module_names:
         return False
-    return not detect.read(Path(file)).imports.isdisjoint({"tensorflow", *detect.RECENT})
+    return not read(Path(file)).imports.isdisjoint({"tensorflow", *detect.RECENT})
 
 
 def _loaded_modules() -> Iterator[dict[str, Any]]:
@@ -152,6 +169,9 @@ def _import(
     name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
 ) -> Any:
     top, _, rest = name.partition(".")
+    if top == "numpy" and not (level or rest) and globals and _calls_old_numpy(globals):
+        _plain_import(name, globals, locals, fromlist, level)
+        return numpy_calls.OLD_NUMPY
     if level or top != "tensorflow" or not globals or _package_of(globals) in EXEMPT:
         return _plain_import(name, globals, locals, fromlist, level)
     if fromlist and (keras := _private_keras(name, fromlist, lambda: _proxy_for(globals))):
@@ -170,6 +190,23 @@ def _import(
         if wanted != "*" and not hasattr(member, wanted):
             _plain_import(name, globals, locals, [wanted], level)
     return member if fromlist else proxy
+
+
+def _calls_old_numpy(scope: dict[str, Any]) -> bool:
+    """Libraries that have nothing to do with TensorFlow are kept up to date, as it is itself."""
+    if _package_of(scope) in EXEMPT or not (path := _path_of(scope)):
+        return False
+    if imports.is_installed(path):
+        root = imports.package_root(path)
+        if not (
+            root
+            and any("tensorflow" in read(f).imports for f in surroundings.tensorflow_files(root))
+        ):
+            return False
+    source = read(path)
+    called = {use.path.removeprefix("numpy.") for use in source.under("numpy")}
+    # Numba compiles only the functions that it knows.
+    return "numba" not in source.imports and not called.isdisjoint(numpy_calls.FUNCTIONS)
 
 
 def _private_keras(name: str, members: Any, proxy: Callable[[], Any]) -> types.ModuleType | None:
@@ -210,7 +247,11 @@ def _proxy_for(scope: dict[str, Any]) -> types.ModuleType:
 
 def _verdict(scope: dict[str, Any]) -> detect.DialectVerdict:
     path = _path_of(scope)
-    verdict = detect.judge_file(path) if path else detect.judge(_source_of(scope))
+    verdict = (
+        surroundings.judge_file(path, _project.around_script)
+        if path
+        else detect.judge(_source_of(scope))
+    )
     if _project.api != "auto" and (_project.holds(path) or verdict.dialect is None):
         return detect.DialectVerdict(_project.api, "as --api says")
     return verdict
@@ -229,10 +270,29 @@ def _announce(scope: dict[str, Any], owner: str, verdict: detect.DialectVerdict)
 
 
 def _note_dimensions(scope: dict[str, Any]) -> None:
-    """A tf.compat.v1 module may date from either era: it gets Dimensions if it reads `.value`."""
     decided = scope.setdefault(_DIALECT, _ModuleDialect())
     if decided.dimensions is None:
-        decided.dimensions = bool(_source_of(scope).dimension_line)
+        decided.dimensions = bool(_source_of(scope).dimension_line) or _has_dimensions(
+            scope.get("__file__"), scope.get("__name__")
+        )
+
+
+@functools.cache
+def _has_dimensions(file: str | None, name: str | None) -> bool:
+    """For a module without a plain `import tensorflow`, which may date from either era.
+
+    It gets Dimensions if it reads `.value`, or is part of a TF1 project.
+    """
+    scope = {"__file__": file, "__name__": name}
+    package, path = _package_of(scope), _path_of(scope)
+    if path is None or package in EXEMPT or package in sys.stdlib_module_names:
+        return False
+    source = read(path)
+    if source.dimension_line or source.imports & detect.RECENT:
+        return bool(source.dimension_line)
+    if _project.api != "auto" and _project.holds(path):
+        return _project.api == "tf1"
+    return surroundings.judge_file(path, _project.around_script).dialect == "tf1"
 
 
 def _package_of(scope: dict[str, Any]) -> str:
@@ -246,15 +306,17 @@ def _path_of(scope: dict[str, Any]) -> Path | None:
 
 def _source_of(scope: dict[str, Any]) -> ScannedFile:
     if path := _path_of(scope):
-        return detect.read(path)
+        return read(path)
     if scope.get("__name__") == "__main__" and sys.argv[:1] == ["-c"]:
         return scan(sys.orig_argv[len(sys.orig_argv) - len(sys.argv)])
     return ScannedFile()
 
 
 def _wants_dimensions(caller: types.FrameType) -> bool:
-    decided = caller.f_globals.get(_DIALECT)
-    return decided is not None and decided.dimensions
+    scope = caller.f_globals
+    if (decided := scope.get(_DIALECT)) is not None:
+        return decided.dimensions
+    return _has_dimensions(scope.get("__file__"), scope.get("__name__"))
 
 
 def _shape_item(shape: tf.TensorShape, key: Any) -> Any:

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import functools
+import warnings
 from collections.abc import Iterator
+from pathlib import Path
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,6 +18,8 @@ class Use:
     line: int
     call: ast.Call | None = None
     guarded: bool = False  # under a try or a version test, so it may never be reached
+    imported: bool = False  # in an import statement. A relative path keeps its leading dots.
+    in_function: bool = False
 
 
 @dataclasses.dataclass
@@ -32,12 +37,27 @@ class ScannedFile:
         return (use for use in self.uses if f"{use.path}.".startswith(f"{prefix}."))
 
 
-def scan(text: str | bytes) -> ScannedFile:
+def parse(text: str | bytes) -> ast.Module:
     """Raises SyntaxError or ValueError for a file that Python cannot parse."""
-    tree = ast.parse(text)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Python gives these itself when it runs the file
+        return ast.parse(text)
+
+
+def scan(text: str | bytes | ast.Module) -> ScannedFile:
+    tree = text if isinstance(text, ast.Module) else parse(text)
     scanner = _Scanner(tree)
     scanner.visit(tree)
     return scanner.source
+
+
+@functools.cache
+def read(path: Path) -> ScannedFile:
+    """A file that cannot be read uses nothing."""
+    try:
+        return scan(path.read_bytes())
+    except (OSError, SyntaxError, ValueError, RecursionError):
+        return ScannedFile()
 
 
 class _Scanner(ast.NodeVisitor):
@@ -45,7 +65,7 @@ class _Scanner(ast.NodeVisitor):
 
     def __init__(self, tree: ast.AST) -> None:
         self.source = ScannedFile()
-        self._guarded = False
+        self._guarded = self._in_function = False
         self._aliases: dict[str, str] = {}
         self._dimensions: set[str] = set()
         nodes = list(ast.walk(tree))
@@ -103,17 +123,28 @@ class _Scanner(ast.NodeVisitor):
             return f"{owner}.{node.attr}"
         return None
 
-    def _add(self, path: str, line: int, call: ast.Call | None = None) -> None:
-        self.source.uses.append(Use(path, line, call, self._guarded))
+    def _add(
+        self, path: str, line: int, call: ast.Call | None = None, imported: bool = False
+    ) -> None:
+        self.source.uses.append(Use(path, line, call, self._guarded, imported, self._in_function))
 
     def visit_Import(self, node: ast.Import) -> None:
         for alias in node.names:
-            self._add(alias.name, node.lineno)
+            self._add(alias.name, node.lineno, imported=True)
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> None:
-        if node.module and not node.level:
-            for alias in node.names:
-                self._add(f"{node.module}.{alias.name}".removesuffix(".*"), alias.lineno)
+        for alias in node.names:
+            self._add(imported_name(node, alias), alias.lineno, imported=True)
+
+    def visit_FunctionDef(self, node: ast.FunctionDef | ast.Lambda) -> None:
+        for child in [*getattr(node, "decorator_list", ()), node.args]:
+            self.visit(child)
+        outer, self._in_function = self._in_function, True
+        for child in node.body if isinstance(node.body, list) else [node.body]:
+            self.visit(child)
+        self._in_function = outer
+
+    visit_Lambda = visit_FunctionDef
 
     def visit_Attribute(self, node: ast.Attribute) -> None:
         if path := self._path(node):
@@ -150,6 +181,11 @@ class _Scanner(ast.NodeVisitor):
         outer, self._guarded = self._guarded, self._guarded or guards
         self.generic_visit(node)
         self._guarded = outer
+
+
+def imported_name(node: ast.ImportFrom, alias: ast.alias) -> str:
+    parts = [node.module, alias.name != "*" and alias.name]
+    return "." * node.level + ".".join(part for part in parts if part)
 
 
 def _names(target: ast.AST) -> list[str]:

@@ -1,0 +1,127 @@
+"""Decides a module's dialect where its own source is not enough: by its package and its project."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from tpu_compat.tf1.dialect import detect, imports
+from tpu_compat.tf1.dialect.detect import DialectVerdict
+from tpu_compat.tf1.dialect.scanner import read
+
+_MAX_NEIGHBOURS = 300
+_SILENT = DialectVerdict(None, "no evidence")
+
+
+@dataclasses.dataclass
+class Project:
+    """The files that are run or checked, and the folders in which their imports are found."""
+
+    files: Sequence[Path]
+    search: Sequence[Path]
+    stated: DialectVerdict | None = None  # a notebook says what it is
+
+    @functools.cached_property
+    def verdict(self) -> DialectVerdict:
+        if self.stated:
+            return self.stated
+        files = imports.reachable(self.files, self.search)
+        # One that is being ported has new files among the old, and they need not show it.
+        if any("tpu_compat" in read(file).imports for file in files):
+            return _SILENT
+        return _agreed(files)
+
+
+def judge_file(path: Path, project: Project | None = None) -> DialectVerdict:
+    """A module's own evidence decides; else its package or linked files; else its project."""
+    own = _judge_alone(path)
+    root = imports.package_root(path)
+    if root and own.lone_name and _is_tf2_package(root):
+        reason = f"like its package, so {own.lone_name} is taken for dead code and will fail"
+        return DialectVerdict("tf2", reason)
+    if own.dialect or own.conflicting:
+        return own
+    shared = _package_verdict(root) if root else _agreed(_linked_neighbours(path))
+    if root and shared.conflicting:
+        shared = _agreed(_linked_in_package(path, root), root)
+    elif project and shared is _SILENT and not imports.is_installed(path):
+        shared = project.verdict
+    if shared.dialect == "tf1" and (recent := sorted(read(path).imports & detect.RECENT)):
+        return DialectVerdict(None, f"it imports {recent[0]} as well as TF1 code")
+    return shared if shared.dialect else own
+
+
+@functools.cache
+def tensorflow_files(root: Path) -> list[Path]:
+    """Those of a package that mention it. A large package is sampled."""
+    files = (file for file in sorted(root.rglob("*.py")) if _mentions_tensorflow(file))
+    return list(itertools.islice(files, _MAX_NEIGHBOURS))
+
+
+def _mentions_tensorflow(file: Path) -> bool:
+    try:
+        return b"tensorflow" in file.read_bytes()
+    except OSError:  # a broken link, say
+        return False
+
+
+@functools.cache
+def _judge_alone(path: Path) -> DialectVerdict:
+    return detect.judge(read(path))
+
+
+@functools.cache
+def _is_tf2_package(root: Path) -> bool:
+    """Whether its TF2 modules outweigh its TF1 ones. A lone name counts half."""
+    balance = 0.0
+    for file in tensorflow_files(root):
+        verdict = _judge_alone(file)
+        if "tpu_compat" in read(file).imports:
+            return False  # it is being ported, so its TF1 modules are alive
+        if verdict.dialect == "tf2":
+            balance += 1
+        elif verdict.dialect == "tf1":
+            balance -= 0.5 if verdict.lone_name else 1
+    return balance > 0
+
+
+@functools.cache
+def _package_verdict(root: Path) -> DialectVerdict:
+    return _agreed(tensorflow_files(root), root)
+
+
+def _linked_neighbours(path: Path) -> list[Path]:
+    """Files beside `path` that it imports or that import it. A folder may hold strangers too."""
+    imported = read(path).imports
+    linked = []
+    for other in sorted(path.parent.glob("*.py"))[:_MAX_NEIGHBOURS]:
+        if other != path and (other.stem in imported or path.stem in read(other).imports):
+            linked.append(other)
+    for name in sorted(imported):
+        linked += sorted((path.parent / name).glob("*.py"))[:_MAX_NEIGHBOURS]
+    return linked
+
+
+def _linked_in_package(path: Path, root: Path) -> list[Path]:
+    users = [other for other in tensorflow_files(root) if path in _imported(other, root)]
+    return [*_imported(path, root), *users]
+
+
+@functools.cache
+def _imported(path: Path, root: Path) -> list[Path]:
+    return list(imports.imported_by(read(path), path, [root.parent]))
+
+
+def _agreed(files: Iterable[Path], root: Path | None = None) -> DialectVerdict:
+    reasons: dict[str, str] = {}
+    for file in files:
+        verdict = _judge_alone(file)
+        home = verdict.lone_name and (root or imports.package_root(file))
+        if verdict.dialect and not (home and _is_tf2_package(home)):
+            reasons.setdefault(verdict.dialect, f"like {file.name}, which has {verdict.reason}")
+    if len(reasons) > 1:
+        return DialectVerdict(None, "no agreement", conflicting=True)
+    return DialectVerdict(*reasons.popitem()) if reasons else _SILENT
