@@ -6,7 +6,7 @@ Importing this package does not import TensorFlow, and changes nothing in it.
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tpu_compat import checkout
 from tpu_compat import errors as errors
@@ -60,6 +60,13 @@ else:
         if name not in _HOMES:
             raise AttributeError(f"module 'tpu_compat' has no attribute {name!r}")
         return getattr(importlib.import_module(f"tpu_compat.{_HOMES[name]}"), name)
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """IPython calls this for `%load_ext tpu_compat`."""
+    from tpu_compat.frontend import in_ipython
+
+    in_ipython.load(shell)
 
 
 def __dir__() -> list[str]:

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, BinaryIO
 import tpu_compat
 from tpu_compat.cli import script
 from tpu_compat.errors import ComparisonError, InputFileError
+from tpu_compat.notebooks import as_python
 from tpu_compat.parity import real_tf1
 from tpu_compat.scripts import Request
 
@@ -152,9 +153,9 @@ def _recording_elsewhere(
         words += ["--checkpoint", state.locate(arguments.checkpoint)]
     if arguments.start_step is not None:
         words += ["--start-step", str(arguments.start_step)]
-    words += (["-m", *arguments.module] if arguments.module else []) + arguments.script
     reader, writer = os.pipe()
     with tempfile.TemporaryDirectory() as links:
+        words += _program(arguments, folder, Path(links))
         # This package alone: our site-packages would shadow the old environment's own.
         Path(links, "tpu_compat").symlink_to(Path(tpu_compat.__file__).parent)
         path = os.pathsep.join(filter(None, [links, environment.get("PYTHONPATH")]))
@@ -183,6 +184,18 @@ def _recording_elsewhere(
         raise ComparisonError(
             f"The reference failed under {arguments.legacy_python}; its error is above.{advice}"
         )
+
+
+def _program(arguments: argparse.Namespace, folder: str, scratch: Path) -> list[str]:
+    """What the old interpreter runs. It has no IPython, so a notebook becomes a script."""
+    if arguments.module:
+        return ["-m", *arguments.module, *arguments.script]
+    path = Path(folder, arguments.script[0])
+    if not (cells := script.cells_of(path)):
+        return arguments.script
+    flat = scratch / "notebook-cells.py"
+    flat.write_text(as_python.script(cells, path), "utf-8")
+    return [str(flat), *arguments.script[1:]]
 
 
 def _show(report: Report, arguments: argparse.Namespace) -> None:

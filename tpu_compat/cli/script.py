@@ -14,6 +14,7 @@ from typing import TypeVar
 
 from tpu_compat import options, scripts
 from tpu_compat.errors import InputFileError, TpuCompatError
+from tpu_compat.notebooks import reading
 from tpu_compat.scripts import Request
 
 _Result = TypeVar("_Result")
@@ -24,11 +25,12 @@ def run(arguments: argparse.Namespace) -> None:
     target, *words = (arguments.module or []) + arguments.script
     if not by_module and not os.path.exists(target):
         raise InputFileError(f"There is no script at {target!r}. To run a module, use -m {target}.")
+    cells = None if by_module else cells_of(Path(target))
     _take_options(arguments)
     # TensorFlow is loaded before the project's folder joins the path, where a file might shadow
     # one of TensorFlow's own imports.
     from tpu_compat import devices
-    from tpu_compat.tf1.dialect import import_hook, surroundings
+    from tpu_compat.tf1.dialect import import_hook, imports, surroundings
     from tpu_compat.tf1.names import removed_python_names
 
     removed_python_names.restore_python_names()
@@ -42,15 +44,38 @@ def run(arguments: argparse.Namespace) -> None:
         from tpu_compat.modern import cluster
 
         cluster.from_environment(chosen)  # must come before the first TensorFlow operation
+    if cells:
+        from tpu_compat.cli import notebook
+
+        _pin_paths(arguments)
+        scripts.prepare_process(target, words, by_module)
+        notebook.run(Path(target), cells, arguments.api)
+        return
     scripts.prepare_process(target, words, by_module)
     file = _locate(target) if by_module else target
     if file:
-        search = [Path(folder).resolve() for folder in sys.path]
-        import_hook.follow(surroundings.Project([Path(file).resolve()], search))
+        import_hook.follow(surroundings.Project([Path(file).resolve()], imports.search_path()))
     import_hook.adopt({"__name__": "__main__", "__file__": file}, arguments.api)
     entry = {"__name__": "__main__", "__file__": file or _module_file(target)}
     import_hook.choose_execution_mode(entry, owns_process=True)
     scripts.run_as_main(target, by_module)
+
+
+def cells_of(path: Path) -> list[reading.Cell] | None:
+    """None if it is no notebook."""
+    if not reading.is_notebook(path):
+        return None
+    if not (cells := reading.code_cells(path)):
+        raise InputFileError(f"{path} has no code cell to run. Check that it is the right file.")
+    return cells
+
+
+def _pin_paths(arguments: argparse.Namespace) -> None:
+    """The options' paths keep their meaning when the working folder changes."""
+    for option in ("out", "checkpoint", "json"):
+        path = getattr(arguments, option, None)
+        if path and path != "-" and "://" not in path:
+            setattr(arguments, option, os.path.abspath(path))
 
 
 def intercept(arguments: argparse.Namespace, handle: Callable[[Request], _Result]) -> _Result:

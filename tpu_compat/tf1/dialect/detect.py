@@ -48,7 +48,7 @@ def judge(source: ScannedFile) -> DialectVerdict:
         if source.iterator_line:
             signs["tf1"]["a Dataset iterator method"] = source.iterator_line
     old, new, later = (
-        next((f"{sign} on line {line}" for sign, line in each.items()), None)
+        next((f"{sign} on {source.place(line)}" for sign, line in each.items()), None)
         for each in signs.values()
     )
     lone = old if len(signs["tf1"]) == 1 and not needs_tf1_to_import else None

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tpu_compat import log, patching
@@ -50,12 +51,23 @@ _DIALECT = "__tensorflow_dialect__"
 
 
 @dataclasses.dataclass
+class _Cells:
+    """A notebook's globals, which have no file to show their dialect."""
+
+    scope: dict[str, Any]
+    name: str
+    source: ScannedFile
+    verdict: detect.DialectVerdict
+
+
+@dataclasses.dataclass
 class _Project:
     """The code that `api=` speaks for, whatever its own evidence says."""
 
     api: str = "auto"
     root: Path | None = None
     around_script: surroundings.Project | None = None
+    cells: _Cells | None = None
     announced: set[tuple[str, str | None]] = dataclasses.field(default_factory=set)
 
     def holds(self, path: Path | None) -> bool:
@@ -88,6 +100,38 @@ def adopt(entry: dict[str, Any], api: str) -> None:
             patching.permanent(tf.TensorShape, "__iter__", _shape_iter)
         for scope in [*_loaded_modules(), entry]:
             _rebind(scope, afresh=True)
+
+
+def adopt_cells(
+    scope: dict[str, Any],
+    name: str = "this notebook",
+    source: ScannedFile | None = None,
+    api: str = "auto",
+) -> None:
+    """Like adopt(), for a notebook's globals. In a live kernel the `source` is not known."""
+    if _cells_of(scope):
+        return
+    verdict = detect.DialectVerdict(None, "`%tensorflow_version 1.x` or `2.x` has not run")
+    if source is not None:
+        verdict, project = surroundings.judge_cells(source, imports.search_path())
+        follow(project)
+    _project.cells = _Cells(scope, name, source or ScannedFile(), verdict)
+    adopt(scope, api)
+    _project.root = _project.root or Path.cwd()
+
+
+def choose_for_cells(dialect: str, reason: str) -> str | None:
+    """Set the dialect of the notebook and its helpers. Returns the one that holds: `api` may differ."""
+    cells = _project.cells
+    assert cells is not None
+    cells.verdict = detect.DialectVerdict(dialect, reason)
+    follow(surroundings.Project([], [], cells.verdict))
+    _rebind(cells.scope, afresh=True)
+    return _verdict(cells.scope).dialect
+
+
+def _cells_of(scope: dict[str, Any]) -> _Cells | None:
+    return _project.cells if _project.cells and _project.cells.scope is scope else None
 
 
 def follow(project: surroundings.Project) -> None:
@@ -157,12 +201,14 @@ def _rebind(scope: dict[str, Any], afresh: bool = False) -> None:
     earlier = tf
     if afresh and (decided := scope.get(_DIALECT)):
         earlier, decided.tensorflow = decided.tensorflow or tf, None
-        decided.follows_1_15 = None
+        decided.follows_1_15 = decided.dimensions = None
     for name, value in list(scope.items()):
         if value is tf or value is earlier:
             scope[name] = _proxy_for(scope)
         elif value is tf.compat.v1:
             _note_dimensions(scope)
+        elif value is np and _cells_of(scope) and _calls_old_numpy(scope):
+            scope[name] = numpy_calls.OLD_NUMPY
 
 
 def _import(
@@ -194,6 +240,9 @@ def _import(
 
 def _calls_old_numpy(scope: dict[str, Any]) -> bool:
     """Libraries that have nothing to do with TensorFlow are kept up to date, as it is itself."""
+    if cells := _cells_of(scope):
+        is_old = cells.source.uses or cells.verdict.dialect == "tf1"
+        return bool(is_old) and "numba" not in cells.source.imports
     if _package_of(scope) in EXEMPT or not (path := _path_of(scope)):
         return False
     if imports.is_installed(path):
@@ -234,8 +283,8 @@ def _proxy_for(scope: dict[str, Any]) -> types.ModuleType:
     decided = scope.setdefault(_DIALECT, _ModuleDialect())
     if decided.tensorflow is None:
         verdict = _verdict(scope)
-        path = _path_of(scope)
-        owner = path.name if path else scope.get("__name__", "this code")
+        named = _cells_of(scope) or _path_of(scope)
+        owner = named.name if named else scope.get("__name__", "this code")
         _announce(scope, owner, verdict)
         if verdict.dialect is None:
             decided.tensorflow = UndecidedProxy(_TF1, tf, owner, verdict.reason)
@@ -247,11 +296,12 @@ def _proxy_for(scope: dict[str, Any]) -> types.ModuleType:
 
 def _verdict(scope: dict[str, Any]) -> detect.DialectVerdict:
     path = _path_of(scope)
-    verdict = (
-        surroundings.judge_file(path, _project.around_script)
-        if path
-        else detect.judge(_source_of(scope))
-    )
+    if cells := _cells_of(scope):
+        verdict = cells.verdict
+    elif path:
+        verdict = surroundings.judge_file(path, _project.around_script)
+    else:
+        verdict = detect.judge(_source_of(scope))
     if _project.api != "auto" and (_project.holds(path) or verdict.dialect is None):
         return detect.DialectVerdict(_project.api, "as --api says")
     return verdict
@@ -292,7 +342,13 @@ def _has_dimensions(file: str | None, name: str | None) -> bool:
         return bool(source.dimension_line)
     if _project.api != "auto" and _project.holds(path):
         return _project.api == "tf1"
-    return surroundings.judge_file(path, _project.around_script).dialect == "tf1"
+    project = _project.around_script
+    # A library that keeps to tf.compat may work under both, so it follows the script.
+    if imports.is_installed(path) and not (project and project.verdict.dialect == "tf1"):
+        return False
+    if any(source.under("tensorflow.compat.v2")):
+        return False
+    return surroundings.judge_file(path, project).dialect == "tf1"
 
 
 def _package_of(scope: dict[str, Any]) -> str:
@@ -305,6 +361,8 @@ def _path_of(scope: dict[str, Any]) -> Path | None:
 
 
 def _source_of(scope: dict[str, Any]) -> ScannedFile:
+    if cells := _cells_of(scope):
+        return cells.source
     if path := _path_of(scope):
         return read(path)
     if scope.get("__name__") == "__main__" and sys.argv[:1] == ["-c"]:

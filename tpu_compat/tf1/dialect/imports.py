@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import functools
+import sys
 import sysconfig
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from tpu_compat.tf1.dialect.scanner import ScannedFile, read
+
+
+def search_path() -> list[Path]:
+    return [Path(folder).resolve() for folder in sys.path]
 
 
 def package_root(path: Path) -> Path | None:

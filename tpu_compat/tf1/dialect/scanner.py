@@ -6,7 +6,7 @@ import ast
 import dataclasses
 import functools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 
@@ -32,6 +32,7 @@ class ScannedFile:
     dimension_line: int | None = None
     iterator_line: int | None = None
     methods: list[tuple[str, int]] = dataclasses.field(default_factory=list)  # with their lines
+    place: Callable[[int], str] = "line {}".format  # a notebook's lines lie in cells
 
     def under(self, prefix: str) -> Iterator[Use]:
         return (use for use in self.uses if f"{use.path}.".startswith(f"{prefix}."))

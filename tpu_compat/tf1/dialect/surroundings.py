@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tpu_compat.tf1.dialect import detect, imports
 from tpu_compat.tf1.dialect.detect import DialectVerdict
-from tpu_compat.tf1.dialect.scanner import read
+from tpu_compat.tf1.dialect.scanner import ScannedFile, read
 
 _MAX_NEIGHBOURS = 300
 _SILENT = DialectVerdict(None, "no evidence")
@@ -33,6 +33,20 @@ class Project:
         if any("tpu_compat" in read(file).imports for file in files):
             return _SILENT
         return _agreed(files)
+
+
+def judge_cells(source: ScannedFile, search: Sequence[Path]) -> tuple[DialectVerdict, Project]:
+    """A notebook's dialect, and the project that it makes with the modules that it imports."""
+    own = detect.judge(source)
+    files = imports.imported_by(source, search[0] / "notebook", search)
+    project = Project([file for file in files if not imports.is_installed(file)], search)
+    if "tpu_compat" in source.imports:
+        project.stated = _SILENT
+    elif own.dialect and project.verdict is _SILENT:
+        project.stated = DialectVerdict(own.dialect, f"like the notebook, which has {own.reason}")
+    if own.dialect or own.conflicting or source.imports & detect.RECENT:
+        return own, project
+    return (project.verdict if project.verdict.dialect else own), project
 
 
 def judge_file(path: Path, project: Project | None = None) -> DialectVerdict:
