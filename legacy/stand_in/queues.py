@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from tpu_compat.capture.tpu_system import cores_in_a_row
 from tpu_compat.errors import NO_EMBEDDINGS, UnsupportedError
 from tpu_compat.legacy.stand_in.cores import require_cores
 from tpu_compat.types import Op, Tensor
@@ -119,10 +120,7 @@ def _outfeed_dequeue(
 def _configure(embedding_config: str = "", tpu_embedding_config: str = "", **unused: Any) -> Tensor:
     if embedding_config or tpu_embedding_config:
         raise UnsupportedError(NO_EMBEDDINGS)
-    cores = require_cores()
-    places = [[[index, 0, 0, 0] for index in range(cores)]]
-    topology = tf.tpu.experimental.Topology(mesh_shape=[cores, 1, 1, 1], device_coordinates=places)
-    return tf.constant(topology.serialized())
+    return tf.constant(cores_in_a_row(require_cores()).serialized())
 
 
 def _refuse_embeddings(*args: Any, **kwargs: Any) -> None:

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tpu_compat import log
 from tpu_compat.checkpoints import state
-from tpu_compat.errors import ModelDirBusyError
+from tpu_compat.errors import ModelDirBusyError, UnsupportedError
 
 gfile = tf.io.gfile
 
@@ -79,6 +79,11 @@ class CheckpointFolder:
         gfile.makedirs(staging)
         try:
             write(_staged(prefix))
+            if not state.exists(_staged(prefix)):
+                raise UnsupportedError(
+                    "The Saver writes shards in the single-file format, which the modern backend "
+                    "only reads. Drop its write_version or its sharded=True."
+                )
         except BaseException:
             gfile.rmtree(staging)
             raise
@@ -95,7 +100,7 @@ class CheckpointFolder:
         for prefix in listed[: -self._keep]:
             if not prefix.startswith(os.path.join(self.folder, "")):
                 continue  # listed by hand, from another folder
-            if gfile.stat(prefix + ".index").mtime_nsec / 1e9 > self._next_keeper:
+            if gfile.stat(state.index_of(prefix)).mtime_nsec / 1e9 > self._next_keeper:
                 self._next_keeper += self._interval
             else:
                 _delete(prefix)

@@ -42,11 +42,23 @@ class GraphRuntime:
         """Turn the variables among `step` into variables of the strategy."""
         once = set(walk.ancestors(self._initializers()))
         with self._lock, scopes.eager(), self.strategy.scope():
-            for op in step:
-                if op.type == "VarHandleOp" and op not in self.variables:
-                    self.variables[op] = self._adopt(op)
+            self.adopt(step)
             self._streams = Streams([op for op in self.graph.get_operations() if op not in once])
             self._slices.clear()
+
+    def adopt(self, step: Sequence[Op]) -> list[Op]:
+        """Move the variables that have a value. Returns the others, which a hook may yet fill."""
+        empty = []
+        with self._lock, scopes.eager(), self.strategy.scope():
+            for op in step:
+                if op.type != "VarHandleOp" or op in self.variables:
+                    continue
+                if tf.raw_ops.VarIsInitializedOp(resource=self.handle(op)):
+                    self.variables[op] = self._adopt(op)
+                    self._slices.clear()
+                else:
+                    empty.append(op)
+        return empty
 
     def read(self, op: Op) -> Tensor:
         return tf.raw_ops.ReadVariableOp(resource=self.handle(op), dtype=op.get_attr("dtype"))

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 import tensorflow as tf
 
 from tpu_compat import internals, log
+from tpu_compat.errors import UnsupportedError
 from tpu_compat.graph import gradients, walk
 from tpu_compat.graph.captured import CapturedGraph, Reduction, Replication
 from tpu_compat.graph.gradients import GradientCall
@@ -47,7 +48,12 @@ class GraphStep:
         collectives.refuse_unsupported(self.order, runtime.strategy)
 
     def program(self, global_step: Callable[[], Tensor] | None) -> Program:
-        """Call this once the runtime's variables are distributed."""
+        """Call this once the runtime's variables are distributed, and the hooks have started."""
+        if (empty := self._runtime.adopt(self.order)) and self._replicas > 1:
+            raise UnsupportedError(
+                f"{empty[0].name} has no value before the first step, so the replicas cannot each "
+                "get a copy. Run its initializer, in the Scaffold or in a hook."
+            )
         return Program(
             self._captured.mode,
             step=lambda batch: self(batch),

@@ -33,6 +33,15 @@ def on_devices(names: tuple[str, ...]) -> Strategy:
         )
 
 
+def absent_devices(strategy: Strategy) -> list[str]:
+    """Those of a local strategy's devices that this machine does not have."""
+    if is_tpu(strategy) or is_multi_worker(strategy):
+        return []
+    present = {device.name.partition("device:")[2] for device in tf.config.list_logical_devices()}
+    named = (name.partition("device:")[2] for name in strategy.extended.worker_devices)
+    return [name for name in named if name not in present]
+
+
 def is_tpu(strategy: Strategy) -> bool:
     return isinstance(strategy, tf.distribute.TPUStrategy | tf.distribute.experimental.TPUStrategy)
 

@@ -47,7 +47,7 @@ def fitted(prefix: str, graph: Graph) -> str:
     known = _Spellings.of(graph)
     if not (known.names or known.not_float32) or not state.exists(prefix):
         return prefix
-    version = prefix, tf.io.gfile.stat(f"{prefix}.index").mtime_nsec
+    version = prefix, tf.io.gfile.stat(state.index_of(prefix)).mtime_nsec
     if version not in known.copies:
         _Spellings.update(graph, copies={**known.copies, version: _copy(prefix, known)})
     return _Spellings.of(graph).copies[version]

@@ -18,6 +18,9 @@ from tpu_compat.errors import CheckpointError
 from tpu_compat.types import StrPath, Tensor
 
 _PART = re.compile(r"\.(index|meta|data-\d+-of-\d+)$")
+# Before TF 0.12, and with write_version=1, a checkpoint is one table file, or one for each shard.
+_TABLE_END = bytes.fromhex("57fb808b247547db")
+_SHARD = re.compile(r"-(\d{5}|\?{5})(?=-of-\d{5}$)")
 
 
 def read_state(folder: StrPath, latest_filename: str | None = None) -> Any:
@@ -69,14 +72,17 @@ def locate(checkpoint: StrPath) -> str:
     """The prefix of a checkpoint given as a folder, a prefix, or one of its files."""
     given = tf.compat.as_str(os.fspath(checkpoint))
     prefix = _PART.sub("", given)
+    if prefix == given and not tf.io.gfile.exists(prefix + ".index"):
+        prefix = _SHARD.sub("-?????", given)
     if exists(prefix):
         return prefix
     if os.path.basename(given) == "checkpoint" and not tf.io.gfile.isdir(given):
         given = os.path.dirname(given) or "."
     if not tf.io.gfile.isdir(given):
         raise CheckpointError(
-            f"There is no checkpoint at {given!r}: {prefix}.index does not exist. Give a model_dir, "
-            "or a prefix such as model_dir/model.ckpt-1000."
+            f"There is no checkpoint at {given!r}: {prefix}.index does not exist, and nor does a "
+            "whole single-file checkpoint. Give a model_dir, or a prefix such as "
+            "model_dir/model.ckpt-1000."
         )
     if newest := latest(given):
         return newest
@@ -133,7 +139,22 @@ def global_step(prefix: str | None) -> int:
 
 
 def exists(prefix: str) -> bool:
-    return tf.io.gfile.exists(prefix + ".index")
+    return tf.io.gfile.exists(prefix + ".index") or _is_table(index_of(prefix))
+
+
+def index_of(prefix: str) -> str:
+    """The file that lists a checkpoint's tensors. In the single-file format it also holds them."""
+    single = _SHARD.sub("-00000", prefix)
+    is_single = not tf.io.gfile.exists(prefix + ".index") and tf.io.gfile.exists(single)
+    return single if is_single else prefix + ".index"
+
+
+def fingerprint(prefix: str) -> object:
+    """Changes when a checkpoint is written again under the same name."""
+    if not index_of(prefix).endswith(".index"):
+        return [tf.io.gfile.stat(path).mtime_nsec for path in files_of(prefix)]
+    with tf.io.gfile.GFile(index_of(prefix), "rb") as index:  # it has each tensor's checksum
+        return index.read()
 
 
 def files_of(prefix: str) -> list[str]:
@@ -142,13 +163,21 @@ def files_of(prefix: str) -> list[str]:
     if not tf.io.gfile.isdir(folder or "."):
         return []
     entries = tf.io.gfile.listdir(folder or ".")
-    return [os.path.join(folder, e) for e in sorted(entries) if e != name == _PART.sub("", e)]
+    paths = [
+        os.path.join(folder, entry)
+        for entry in sorted(entries)
+        if name in (_PART.sub("", entry), _SHARD.sub("-?????", entry))
+    ]
+    return [path for path in paths if not tf.io.gfile.isdir(path)]
 
 
 def prefixes_in(folder: str) -> list[str]:
     """The checkpoints that lie in a folder, lowest step first."""
     entries = tf.io.gfile.listdir(folder) if tf.io.gfile.isdir(folder) else []
     names = [entry.removesuffix(".index") for entry in entries if entry.endswith(".index")]
+    if not names:
+        tables = (entry for entry in entries if _is_table(os.path.join(folder, entry)))
+        names = sorted({_SHARD.sub("-?????", entry) for entry in tables})
     names.sort(key=lambda name: [int(number) for number in re.findall(r"\d+", name)])
     return [os.path.join(folder, name) for name in names]
 
@@ -186,6 +215,14 @@ def _reading(prefix: str) -> Iterator[Any]:
         yield tf.compat.v1.train.NewCheckpointReader(prefix)
     except (tf.errors.OpError, IndexError, RuntimeError) as error:
         raise damaged(prefix, damage(prefix) or str(error)) from None
+
+
+def _is_table(path: str) -> bool:
+    if not tf.io.gfile.exists(path) or tf.io.gfile.isdir(path):
+        return False
+    with tf.io.gfile.GFile(path, "rb") as file:
+        file.seek(max(0, file.size() - len(_TABLE_END)))
+        return file.read() == _TABLE_END
 
 
 def _relocate(folder: str, stored: str) -> str:

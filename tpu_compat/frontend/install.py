@@ -46,7 +46,7 @@ def ensure_installed() -> None:
     if _installed:
         return
     _bind_tf_keras()
-    from tpu_compat.capture.as_tf1 import variable_kinds
+    from tpu_compat.capture.as_tf1 import branch_summaries, variable_kinds
     from tpu_compat.graph import grappler, pipelines
     from tpu_compat.legacy.stand_in import routing
     from tpu_compat.tf1 import patches
@@ -58,13 +58,15 @@ def ensure_installed() -> None:
     grappler.attach()
     pipelines.attach()
     variable_kinds.attach()
+    branch_summaries.attach()
     _installed = True
 
 
 def _attach_backends() -> None:
-    from tpu_compat.frontend import dispatch
+    from tpu_compat.frontend import dispatch, pandas_inputs
 
     dispatch.attach()
+    pandas_inputs.attach()
 
 
 def _bind_tf_keras() -> None:

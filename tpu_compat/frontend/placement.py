@@ -9,7 +9,7 @@ import tensorflow as tf
 from tpu_compat import log
 from tpu_compat.capture import tpu_system
 from tpu_compat.capture.tpu_use import runs_on_tpu, uses_tpu
-from tpu_compat.errors import UnsupportedError
+from tpu_compat.errors import DeviceError, UnsupportedError
 from tpu_compat.internals import estimator_lib
 from tpu_compat.modern import cluster, strategies, tpu
 from tpu_compat.options import Options
@@ -19,6 +19,8 @@ from tpu_compat.types import Estimator, RunConfig, Strategy
 def strategy_for(estimator: Estimator, mode: str, options: Options) -> Strategy:
     config = estimator._config
     _review(config)
+    if config.session_config.allow_soft_placement:
+        tf.config.set_soft_device_placement(True)  # for a tf.device inside a loop or a cond
     workers = cluster.from_environment(options) if options.strategy is None else None
     if runs_on_tpu(estimator, mode):
         if config.tpu_config.experimental_feed_hook:
@@ -45,18 +47,27 @@ def strategy_for(estimator: Estimator, mode: str, options: Options) -> Strategy:
         config.train_distribute if mode == "train" else config.eval_distribute
     )
     if mode == "train" and (workers or named):
-        return workers or _as_tf2(named)
+        return workers or _as_tf2(named, config)
     if named and named.num_replicas_in_sync > 1:
         log.once("evaluate and predict use one device; the strategy applies to training.")
-    return _as_tf2(named) if named and named.num_replicas_in_sync == 1 else strategies.local()
+    alone = named and named.num_replicas_in_sync == 1
+    return _as_tf2(named, config) if alone else strategies.local()
 
 
-def _as_tf2(strategy: Strategy) -> Strategy:
+def _as_tf2(strategy: Strategy, config: RunConfig) -> Strategy:
     kind = type(strategy).__name__
     if "ParameterServer" in kind or "CentralStorage" in kind:
         raise UnsupportedError(
             f"{kind} is not supported. Use MirroredStrategy, or TF_CONFIG with workers."
         )
+    if absent := strategies.absent_devices(strategy):
+        if not config.session_config.allow_soft_placement:
+            raise DeviceError(
+                f"Cannot assign a device: the strategy names {absent[0]}, which this machine lacks. "
+                "Name another, or set allow_soft_placement in the RunConfig's session_config."
+            )
+        log.once(f"there is no {absent[0]}, so soft placement uses the devices that there are.")
+        return strategies.local(strategy.num_replicas_in_sync)
     if not isinstance(strategy, tf.compat.v1.distribute.Strategy):
         return strategy
     return strategies.on_devices(tuple(strategy.extended.worker_devices))

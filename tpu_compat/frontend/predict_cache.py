@@ -14,6 +14,7 @@ from tpu_compat import internals, log, modern, scopes
 from tpu_compat.capture import inputs as capture_inputs
 from tpu_compat.capture import model_scope
 from tpu_compat.capture.inputs import CalledInput
+from tpu_compat.checkpoints import state
 from tpu_compat.frontend import array_inputs
 from tpu_compat.frontend.model_digest import digest_of
 from tpu_compat.graph import random_ops, walk
@@ -48,8 +49,7 @@ def version_of(checkpoint: str | None, *settings: object) -> object:
     """Changes when a checkpoint is written again under the same name. None: nothing to keep."""
     if checkpoint is None:
         return None
-    with tf.io.gfile.GFile(checkpoint + ".index", "rb") as index:  # it has each tensor's checksum
-        return checkpoint, index.read(), settings
+    return checkpoint, state.fingerprint(checkpoint), settings
 
 
 def can_keep(captured: CapturedGraph) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 
 _MODULES = {
     "estimator": "estimator",
+    "feeding_functions": "inputs.queues.feeding_functions",
     "model_fn": "model_fn",
     "run_config": "run_config",
     "tpu_config": "tpu.tpu_config",

@@ -63,6 +63,16 @@ def intercept_matching_of_branches(handler: Callable[..., None]) -> AbstractCont
     return patching.intercepted(internals.cond_v2, "_make_output_composite_tensors_match", handler)
 
 
+def around_conds(handler: Callable[[Callable[[], Any], Sequence[Graph]], Any]) -> None:
+    """From now on, `handler` is given what builds an If op, and the branches that it may change."""
+    build = internals.cond_v2._build_cond
+
+    def build_cond(pred: Tensor, yes: Graph, no: Graph, *args: Any, **kwargs: Any) -> Any:
+        return handler(lambda: build(pred, yes, no, *args, **kwargs), [yes, no])
+
+    patching.permanent(internals.cond_v2, "_build_cond", build_cond)
+
+
 def are_cond_gradients(kind: int, branches: Sequence[Graph]) -> bool:
     conds = internals.cond_v2
     return kind == conds._COND and isinstance(branches[0], conds._CondGradFuncGraph)

@@ -114,6 +114,12 @@ def _problems(use: Use, dialect: str | None) -> Iterator[tuple[str, str]]:
     for word in [parts[-1], *keywords]:
         if word in LIMITED:
             severity, advice = LIMITED[word]
+            if word == "num_cores_per_replica" and use.call:
+                cores = next(each.value for each in use.call.keywords if each.arg == word)
+                if not isinstance(cores, ast.Constant):
+                    severity = "warning"
+                elif cores.value == 1:
+                    continue
             yield severity, f"{word}: {advice}"
     if (
         use.call

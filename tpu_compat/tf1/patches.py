@@ -36,6 +36,7 @@ def apply() -> None:
     _import_on_access(
         internals.exports.unwrapped(tf.compat.v1), "tensorflow.compat.v1", "estimator"
     )
+    _join_compat_modules()
     _mend_write_graph()
     _mend_disable_eager_execution()
     resolver.attach()
@@ -68,6 +69,13 @@ def _import_on_access(module: types.ModuleType, path: str, member: str) -> None:
         return importlib.import_module(f"{path}.{name}")
 
     patching.permanent(module, "__getattr__", import_member)
+
+
+def _join_compat_modules() -> None:
+    """tf.compat.v2.compat.v1 and its like are copies, which would lack all that we put back."""
+    for outer in (tf.compat.v1, tf.compat.v2):
+        for version in ("v1", "v2"):
+            patching.permanent(outer.compat, version, getattr(tf.compat, version))
 
 
 def _mend_disable_eager_execution() -> None:

@@ -1,8 +1,9 @@
-"""A TPUClusterResolver that, under --replicas, answers for any name without asking the network."""
+"""TPUClusterResolver without the network: for any name under --replicas, and for the empty name."""
 
 from __future__ import annotations
 
 import functools
+import os
 import types
 from typing import Any
 
@@ -11,6 +12,7 @@ import tensorflow as tf
 from tpu_compat import patching
 from tpu_compat.errors import NO_TPU_ADVICE, DeviceError
 from tpu_compat.options import Options
+from tpu_compat.tf1.dialect import callers
 
 _Resolver = tf.distribute.cluster_resolver.TPUClusterResolver
 
@@ -43,16 +45,23 @@ def attach() -> None:
     resolve = _Resolver.__init__
 
     @functools.wraps(resolve)
-    def initialize(self: Any, *args: Any, **kwargs: Any) -> None:
+    def initialize(self: Any, tpu: object = None, *args: Any, **kwargs: Any) -> None:
         if cores := Options().resolved().replicas:
             self.__class__, self.cores = OfflineResolver, cores
             return
+        # To TF2 code the empty name means "look for one", and it expects an error if there is none.
+        if tpu in ("", [""]) and not _is_named_in_environment() and callers.on_behalf_of_tf1():
+            tpu = "local"
         try:
-            resolve(self, *args, **kwargs)
+            resolve(self, tpu, *args, **kwargs)
         except (ImportError, OSError, RuntimeError, ValueError) as error:
             raise _NoTpu(f"The TPU cannot be found: {error} {NO_TPU_ADVICE}") from error
 
     patching.permanent(_Resolver, "__init__", initialize)
+
+
+def _is_named_in_environment() -> bool:
+    return any(map(os.environ.get, ("TPU_NAME", "KUBE_GOOGLE_CLOUD_TPU_ENDPOINTS")))
 
 
 class _NoTpu(DeviceError, ValueError):

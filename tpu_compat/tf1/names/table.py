@@ -157,7 +157,7 @@ LIMITED: dict[str, tuple[str, str]] = {
         "error",
         "TPU embeddings are not supported. Use tf.nn.embedding_lookup.",
     ),
-    "num_cores_per_replica": ("error", _MODEL_PARALLEL),
+    "num_cores_per_replica": ("error", f"Only 1 will do. {_MODEL_PARALLEL}"),
     "input_partition_dims": ("error", _MODEL_PARALLEL),
     "experimental_distribute": (
         "error",
