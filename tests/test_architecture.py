@@ -101,6 +101,7 @@ def test_private_attributes_of_tensorflow_and_keras_stay_in_internals():
         path.read_text()
         for pattern in (
             "estimator.py",
+            "inputs/queues/feeding_functions.py",
             "model_fn.py",
             "run_config.py",
             "training.py",
@@ -113,6 +114,7 @@ def test_private_attributes_of_tensorflow_and_keras_stay_in_internals():
     allowed |= {"_replace", "_fields", "_getframe"}  # Python's own
     allowed |= {"_experimental_distribute", "_distribute_coordinator_mode"}  # RunConfig's
     allowed |= {"_build", "_done"}  # Sonnet's mark of a module, and Replay's own
+    allowed |= {"_after", "_build_all", "_depth", "_rebuild", "_truths"}  # FlowReplay's own
     outside = {
         f"{path}: {name}"
         for path, tree in SOURCES.items()

@@ -188,7 +188,7 @@ def test_an_error_at_run_time_names_the_users_line(tmp_path):
 
 def test_session_only_ops_are_refused_before_training(tmp_path):
     def forward(x, training):
-        x, _ = tf.raw_ops.Switch(data=x, pred=False)
+        x += tf.identity(tf.raw_ops.VariableV2(shape=[], dtype=tf.float32))
         return tf.linalg.matvec(x, tf.get_variable("w", [3]))
 
     with pytest.raises(tpu_compat.UnsupportedError, match=r"test_modern.py:\d+.*legacy backend"):

@@ -9,8 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tpu_compat import scopes
-from tpu_compat.errors import UnsupportedError
-from tpu_compat.graph.blame import blaming, origin
+from tpu_compat.graph.blame import blaming
 from tpu_compat.graph.captured import CapturedGraph
 from tpu_compat.modern import predictor
 from tpu_compat.modern.captured import training
@@ -28,9 +27,10 @@ from tpu_compat.modern.loop import Loop
 from tpu_compat.modern.run import TrainingPlan, UserHooks
 from tpu_compat.modern.step import ReplicatedStep
 from tpu_compat.modern.xla.compiled_step import XlaMode
-from tpu_compat.types import Element, Graph, Hook, Jit, Listener, Nest, Strategy, Tensor
+from tpu_compat.types import Element, Hook, Jit, Listener, Nest, Strategy, Tensor
 
-_V1_CONTROL_FLOW = ("Switch", "Enter", "RefSwitch", "RefEnter")
+# TF1's loops keep their tensors in these, which are freed only when a call ends.
+_KEPT_FOR_A_CALL = ("TensorArrayV3", "StackV2")
 
 
 class GraphRun:
@@ -47,7 +47,6 @@ class GraphRun:
         listeners: Sequence[Listener] = (),
         most_steps: int | None = None,
     ) -> None:
-        _refuse_tf1_only_ops(captured.graph)
         self.captured, self.strategy, self.for_tpu = captured, strategy, captured.for_tpu
         self._jit, self._checkpoint = jit, checkpoint
         self._given_hooks, self._listeners = hooks, listeners
@@ -56,6 +55,7 @@ class GraphRun:
         self.state = GraphState(captured, runtime, self.input)
         self.step = GraphStep(captured, runtime)
         self._fetches = FetchPlanner(captured, self.step.order)
+        self._hoards = any(op.type in _KEPT_FOR_A_CALL for op in self.step.order)
         groups = (captured.chief_hooks, hooks, captured.hooks)
         self.hooks = UserHooks(
             *([HookCallback(hook, self.state) for hook in group] for group in groups)
@@ -87,7 +87,7 @@ class GraphRun:
             values = by_name(
                 before_step, self.state.runtime.run(before_step, feeds) if before_step else []
             )
-            if in_step and self._fetches.needs_one_trace:
+            if self._hoards or (in_step and self._fetches.needs_one_trace):
                 call.single()
             last_alone = bool(in_step or feeds)
             if call.count > last_alone:
@@ -166,13 +166,3 @@ class GraphRun:
         self.input.restart()
         for cached in ("replicated", "loop", "single_steps", "_predictor"):
             vars(self).pop(cached, None)
-
-
-def _refuse_tf1_only_ops(graph: Graph) -> None:
-    for op in graph.get_operations():
-        if op.type in _V1_CONTROL_FLOW or op.type in ("VariableV2", "Variable"):
-            raise UnsupportedError(
-                f"{op.name} (built at {origin(op)}) is a {op.type} op, which only a Session can "
-                "run. It usually comes from an imported GraphDef or a hand-built switch. Rebuild "
-                "it with tf.get_variable, tf.cond or tf.while_loop, or use the legacy backend."
-            )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import threading
 import uuid
@@ -12,8 +13,11 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from tpu_compat import internals, scopes
+from tpu_compat.errors import UnsupportedError
 from tpu_compat.graph import walk
-from tpu_compat.graph.blame import blaming
+from tpu_compat.graph.blame import blaming, origin
+from tpu_compat.graph.imported import flow
+from tpu_compat.graph.imported.flow_replay import FlowReplay
 from tpu_compat.graph.replay import Replay, add_functions_of, copy_op
 from tpu_compat.modern.captured.random_streams import Streams
 from tpu_compat.modern.distribute import collectives, strategies
@@ -31,6 +35,7 @@ class GraphRuntime:
         self.graph = graph
         self.strategy = strategy
         self.variables: dict[Op, Variable] = {}
+        self._flow = flow.Flow() if flow.is_in(graph) else None
         self._streams = Streams([])
         self._handles: dict[Op, Tensor] = {}
         self._owners: list[ConcreteFunction] = []
@@ -82,7 +87,8 @@ class GraphRuntime:
             return self._handles[op]
 
     def replay(self, given: Mapping[str, Tensor], on_replica: bool = False) -> Replay:
-        return Replay(given, lambda op, inputs: self._rewrite(op, inputs, on_replica))
+        rewrite = functools.partial(self._rewrite, on_replica=on_replica)
+        return FlowReplay(self._flow, given, rewrite) if self._flow else Replay(given, rewrite)
 
     def run_on_host(self, elements: Sequence[Element], given: Mapping[str, Tensor]) -> list[Tensor]:
         """While tracing, on the host: the values of the tensors among `elements`, then a token.
@@ -144,6 +150,7 @@ class GraphRuntime:
     def _rewrite(self, op: Op, inputs: list[Tensor], on_replica: bool) -> Sequence[Tensor] | None:
         if op in self.variables:
             return [self._bind(self.variables[op], on_replica)]
+        refuse_reference(op)
         if _makes_resource(op):
             return [self.handle(op)]
         if op in self._streams.states:
@@ -203,6 +210,18 @@ def _new_iterator(op: Op) -> Tensor:
     )
     with tf.control_dependencies([tf.raw_ops.MakeIterator(dataset=dataset, iterator=iterator)]):
         return tf.identity(iterator)
+
+
+def refuse_reference(op: Op) -> None:
+    """A temporary variable, as in accumulate_n, does no harm: it ends within the step."""
+    if op.inputs or op.type == "TemporaryVariable":
+        return
+    if any(tensor.dtype != tensor.dtype.base_dtype for tensor in op.outputs):
+        raise UnsupportedError(
+            f"{op.name} (built at {origin(op)}) is a {op.type} op, which hands out a reference that "
+            "only a Session can hold. Import its graph inside the model_fn, write that graph again "
+            "with TF 1.2 or later, or use the legacy backend."
+        )
 
 
 def _makes_resource(op: Op) -> bool:

@@ -13,7 +13,7 @@ from tpu_compat.graph import gradients, walk
 from tpu_compat.graph.captured import CapturedGraph, Reduction, Replication
 from tpu_compat.graph.gradients import GradientCall
 from tpu_compat.graph.replay import Replay
-from tpu_compat.modern.captured.runtime import GraphRuntime
+from tpu_compat.modern.captured.runtime import GraphRuntime, refuse_reference
 from tpu_compat.modern.distribute import collectives, strategies
 from tpu_compat.modern.step import Program, StepOutput
 from tpu_compat.types import Element, Gradient, Nest, Op, Tensor, Variable
@@ -46,6 +46,8 @@ class GraphStep:
         self._stages = _in_turn(self.calls, reductions, self.order)
         self._writes = {op for op in self.order if walk.written_by([op])}
         collectives.refuse_unsupported(self.order, runtime.strategy)
+        for op in self.order:
+            refuse_reference(op)
 
     def program(self, global_step: Callable[[], Tensor] | None) -> Program:
         """Call this once the runtime's variables are distributed, and the hooks have started."""
@@ -76,6 +78,7 @@ class GraphStep:
         fed = {name: value for name, value in (feeds or {}).items() if name not in self._cut}
         imposed = {name: value for name, value in (feeds or {}).items() if name in self._cut}
         replay = self._runtime.replay({**given, **fed}, on_replica=True)
+        replay.expect([*self.roots, *extras])
         from_tape: dict[str, Tensor] = {}
         for stage in self._stages:
             if isinstance(stage, GradientCall):

@@ -199,6 +199,12 @@ class _Splitter:
         source = self._graphs[mode]
         roots = [*outputs.values(), *updates]
         order = walk.ancestors(roots, {tensor.name for tensor in inputs.values()})
+        if merge := next((op for op in order if op.type == "Merge"), None):
+            raise ConversionError(
+                f"{merge.name} (built at {origin(merge)}) is part of TF1's control flow, which a "
+                "Keras model cannot hold. Rebuild the imported graph with tf.cond and "
+                "tf.while_loop, or stay on the modern backend."
+            )
         used = {key: tensor for key, tensor in inputs.items() if walk.uses(order, roots, [tensor])}
         weights = {op.name: source.variables[op.name] for op in order if op.type == "VarHandleOp"}
         with scopes.building(source.graph):

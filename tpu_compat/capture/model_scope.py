@@ -82,12 +82,15 @@ def _as_in_tf1(estimator: Estimator, mode: str) -> Iterator[None]:
 @contextlib.contextmanager
 def model_fn_scope() -> Iterator[None]:
     """Resource variables, and Keras initialisers and dropout that follow the graph's seed."""
+    from tpu_compat.capture import imports  # which Python 3.7 cannot load
+
     graph = tf.get_default_graph()
     seeds = internals.keras.layer_seeds() if graph.seed is None else random.Random(graph.seed)
     with contextlib.ExitStack() as stack:
         stack.enter_context(internals.keras.seeding_layers_from(seeds))
         stack.enter_context(resource_variables())
         stack.enter_context(control_flow.bodies_as_outside())
+        stack.enter_context(imports.fitted())
         stack.enter_context(internals.keras.classes_restored())
         _ScopeNotes.update(graph, inside_model_fn=True)
         stack.callback(_ScopeNotes.update, graph, inside_model_fn=False)

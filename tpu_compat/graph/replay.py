@@ -47,6 +47,9 @@ class Replay:
             self._rebuild(op)
         return [self.values[e.name] for e in elements if not isinstance(e, tf.Operation)]
 
+    def expect(self, elements: Iterable[Element]) -> None:
+        """Say what later slices will need. That matters where many ops are rebuilt as one."""
+
     def ops(self, sources: Iterable[Op]) -> list[Op]:
         """Rebuild `sources`, and return the ops to wait for."""
         sources = list(sources)

@@ -5,7 +5,7 @@ This module also runs on Python 3.7 with TF 1.15, for the parity recorder.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import tensorflow.compat.v1 as tf
@@ -17,6 +17,7 @@ VARIABLE_OPS = ("VarHandleOp", "VariableV2", "Variable")
 INPUT_OPS = ("IteratorGetNext", "QueueDequeue", "ReaderRead")
 _READS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd")
 _NEITHER = ("Identity", "IdentityN", "VariableShape", "VarIsInitializedOp", "ZerosLike")
+_INTO_TF1_FLOW = ("Switch", "Enter")
 
 
 def op_of(element: Element) -> Op:
@@ -55,10 +56,17 @@ def ancestors(
     roots: Iterable[Element], given: Collection[str] = (), done: Collection[Op] = ()
 ) -> list[Op]:
     """The ops that computing `roots` runs, each after those that it needs."""
+    wanted = [op_of(root) for root in roots if root.name not in given]
+    return in_order(wanted, lambda op: needs(op, given), done)
+
+
+def in_order(
+    roots: Iterable[Op], earlier: Callable[[Op], list[Op]], done: Collection[Op] = ()
+) -> list[Op]:
+    """`roots` and all that `earlier` leads to from them, each after its own earlier ones."""
     order = []
     seen = set()
-    wanted = [op_of(root) for root in roots if root.name not in given]
-    stack = [(op, False) for op in reversed(wanted)]
+    stack = [(op, False) for op in reversed(list(roots))]
     while stack:
         op, expanded = stack.pop()
         if expanded:
@@ -66,7 +74,7 @@ def ancestors(
         elif op not in seen and op not in done:
             seen.add(op)
             stack.append((op, True))
-            stack.extend((other, False) for other in reversed(needs(op, given)))
+            stack.extend((other, False) for other in reversed(earlier(op)))
     return order
 
 
@@ -90,10 +98,15 @@ def reached(
     Nothing flows on from the tensors named in `barriers`.
     """
     names = {source.name for source in sources}
-    for op in order:
-        if any(tensor.name in names for tensor in op.inputs):
-            names.update(out.name for out in op.outputs if out.name not in barriers)
-    return names
+    order = list(order)
+    has_cycles = any(op.type == "NextIteration" for op in order)
+    while True:
+        count = len(names)
+        for op in order:
+            if any(tensor.name in names for tensor in op.inputs):
+                names.update(out.name for out in op.outputs if out.name not in barriers)
+        if not has_cycles or len(names) == count:
+            return names
 
 
 def uses(order: Iterable[Op], roots: Iterable[Element], tensors: Iterable[Tensor]) -> bool:
@@ -110,9 +123,9 @@ def variable_behind(tensor: Tensor) -> Op | None:
         op = tensor.op
         if op.type == "VarHandleOp" or op.type == "Placeholder":
             return op
-        if op.type not in ("Identity", "IdentityN", "While"):
+        if op.type not in ("Identity", "IdentityN", "While", *_INTO_TF1_FLOW):
             return None
-        tensor = op.inputs[tensor.value_index]
+        tensor = op.inputs[0 if op.type in _INTO_TF1_FLOW else tensor.value_index]
     return None
 
 
@@ -130,7 +143,7 @@ def variable_name(op: Op) -> str | None:
 
 def accesses(op: Op) -> Iterator[tuple[Op, bool]]:
     """Yield (variable's op, whether it is written) for each variable that `op` touches."""
-    if op.type in _NEITHER:
+    if op.type in _NEITHER or op.type in _INTO_TF1_FLOW:
         return
     for index, tensor in enumerate(op.inputs):
         variable = variable_behind(tensor)

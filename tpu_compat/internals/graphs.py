@@ -5,7 +5,8 @@ This module also runs on Python 3.7 with TF 1.15, for the parity recorder.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -21,6 +22,7 @@ from tpu_compat.types import (
 )
 
 _PRESERVED = "_grappler_do_not_remove"
+_ENCLOSED = "__in_tf1_control_flow__"
 
 
 def position(op: Op) -> int:
@@ -34,7 +36,51 @@ def is_stateful(op: Op) -> bool:
 
 def in_tf1_control_flow(place: Op | Graph) -> bool:
     """Whether an op lies in a Switch-and-Merge cond or loop, or a graph is building one."""
-    return place._control_flow_context is not None
+    return place._control_flow_context is not None or hasattr(place, _ENCLOSED)
+
+
+def mark_in_tf1_control_flow(op: Op) -> None:
+    setattr(op, _ENCLOSED, True)
+
+
+def join_context_of(member: Op, op: Op) -> None:
+    """Put `op` into the Switch-and-Merge cond or loop of `member`, where gradients look for it."""
+    context = member._control_flow_context
+    if context is not None:
+        op._set_control_flow_context(context)
+        context._values.update(tensor.name for tensor in op.outputs)
+
+
+def intercept_imports(handler: Callable[..., Any]) -> AbstractContextManager[None]:
+    """It is given a GraphDef, and all other arguments of import_graph_def by keyword."""
+    return patching.intercepted(internals.importer, "_import_graph_def_internal", handler)
+
+
+def intercept_meta_imports(handler: Callable[..., Any]) -> AbstractContextManager[None]:
+    name = "import_scoped_meta_graph_with_return_elements"
+    return patching.intercepted(internals.meta_graph, name, handler)
+
+
+@contextlib.contextmanager
+def tensor_arrays_by_handle() -> Iterator[None]:
+    """The gradient of TF1's kind of TensorArray makes another, which must be of that kind too."""
+
+    def call(handle: Tensor | None, function: Callable[[], Any]) -> Any:
+        if handle is None:
+            return function()
+        util = internals.control_flow_util
+        with patching.intercepted(util, "EnableControlFlowV2", lambda *_: False):
+            return function()
+
+    def create(initialize: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        call(kwargs.get("handle"), lambda: initialize(*args, **kwargs))
+
+    def follow(build: Callable[..., Any], old: Any, flow: Tensor) -> Any:
+        return call(old.handle, lambda: build(old, flow))
+
+    with patching.intercepted(tf.TensorArray, "__init__", create):
+        with patching.intercepted(internals.tensor_array_ops, "build_ta_with_new_flow", follow):
+            yield
 
 
 def add_control_input(op: Op, earlier: Op) -> None:

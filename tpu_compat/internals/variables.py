@@ -15,6 +15,8 @@ from tpu_compat.types import (
     Variable,
 )
 
+COLLECTIONS = tf.compat.v1.GraphKeys._VARIABLE_COLLECTIONS
+
 
 class StoredAs(NamedTuple):
     """A variable's name and shape in a checkpoint."""
@@ -26,6 +28,12 @@ class StoredAs(NamedTuple):
 def uninitialized_handle(shape: tf.TensorShape, dtype: tf.DType, name: str) -> Tensor:
     create = internals.resource_variable_ops._variable_handle_from_shape_and_dtype
     return create(shape, dtype, None, name, False)
+
+
+def name_resource(op: Op) -> None:
+    """In a Session, all VarHandleOps without a shared name would be one variable."""
+    if not op.get_attr("shared_name"):
+        op._set_attr("shared_name", tf.compat.v1.AttrValue(s=op.name.encode()))
 
 
 def is_in_tf1_graph(variable: Variable) -> bool:
