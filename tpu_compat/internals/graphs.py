@@ -36,7 +36,11 @@ def is_stateful(op: Op) -> bool:
 
 def in_tf1_control_flow(place: Op | Graph) -> bool:
     """Whether an op lies in a Switch-and-Merge cond or loop, or a graph is building one."""
-    return place._control_flow_context is not None or hasattr(place, _ENCLOSED)
+    return place._control_flow_context is not None or is_marked_in_tf1_control_flow(place)
+
+
+def is_marked_in_tf1_control_flow(place: Op | Graph) -> bool:
+    return hasattr(place, _ENCLOSED)
 
 
 def mark_in_tf1_control_flow(op: Op) -> None:

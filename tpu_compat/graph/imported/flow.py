@@ -73,7 +73,7 @@ class Flow:
         return self.guards[op] | self._branch(source_of(op.inputs[1]), bool(tensor.value_index))
 
     def is_enclosed(self, op: Op) -> bool:
-        return bool(self.frames[op] or self.guards[op]) or op.type in ("Switch", "Merge")
+        return bool(self._frame_after(op) or self.guards[op]) or op.type == "Switch"
 
     def _frame_after(self, op: Op) -> Frame:
         return self.frames[op][:-1] if op.type == "Exit" else self.frames[op]

@@ -65,7 +65,7 @@ def named_predictions(predictions: Nest) -> dict[str, Tensor]:
 
 def is_visible(op: Op) -> bool:
     """Whether a Session can fetch its outputs: it cannot reach into a TF1 cond or loop."""
-    return op.graph.is_fetchable(op)
+    return op.graph.is_fetchable(op) and not internals.graphs.is_marked_in_tf1_control_flow(op)
 
 
 def boundary(guide: ModelFnCall, forward: Lineage) -> list[SharedTensor]:
