@@ -33,6 +33,7 @@ class TrainConfig:
     log_step_count_steps: int | None = 100
     batch_size: int | None = None
     steps_per_call: StepsPerCall = StepsPerCall()
+    is_chief: bool = True  # only the chief writes to the model_dir, and runs the chief's hooks
 
     @property
     def saves(self) -> bool:

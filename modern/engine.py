@@ -26,7 +26,14 @@ _MAX_RETRIES = 5
 
 def train(make_run: Callable[[str | None], Run], strategy: Strategy, config: TrainConfig) -> None:
     """`make_run` is given the checkpoint to go on from, unless that has reached max_steps."""
-    with _lock_model_dir(config.model_dir, strategy):
+    if strategies.is_multi_worker(strategy):
+        config = dataclasses.replace(config, is_chief=strategies.is_chief(strategy))
+    elif not config.is_chief:
+        log.logger.warning(
+            "the RunConfig says that this task is not the chief, and TF_CONFIG names no other "
+            "tasks. It trains alone, and saves nothing."
+        )
+    with _lock_model_dir(config):
         checkpoint = state.latest(config.model_dir)
         if config.max_steps is not None and config.max_steps <= state.global_step(checkpoint):
             log.logger.info(f"{checkpoint} has already reached max_steps={config.max_steps}.")
@@ -39,7 +46,7 @@ def train(make_run: Callable[[str | None], Run], strategy: Strategy, config: Tra
         callbacks = training_callbacks(run, plan)
         controller = Controller(callbacks, run.global_step, config.steps_per_call)
         with _opened(run, callbacks):
-            if plan.config.saves and strategies.is_chief(strategy):
+            if plan.config.saves and config.is_chief:
                 plan.write_graph()
             _drive_with_recovery(controller, run, config.model_dir)
     if controller.input_ended and run.for_tpu:
@@ -78,13 +85,13 @@ def _predictions(
 
 
 @contextlib.contextmanager
-def _lock_model_dir(folder: str, strategy: Strategy) -> Iterator[None]:
+def _lock_model_dir(config: TrainConfig) -> Iterator[None]:
     """The chief locks the model_dir and tidies it. Other workers only ever read it."""
-    if not strategies.is_chief(strategy):
+    if not config.is_chief:
         yield
         return
-    with model_dir.locked(folder):
-        model_dir.recover(folder)
+    with model_dir.locked(config.model_dir):
+        model_dir.recover(config.model_dir)
         yield
 
 

@@ -1,6 +1,7 @@
 """Habits of real projects that need something of the backends."""
 
 import os
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -209,3 +210,38 @@ def test_every_way_to_spell_compat_has_the_estimator():
     for outer in (tf, tf2, tf2.compat.v1, tf.compat.v2):
         assert outer.compat.v1.estimator.Estimator is tf.estimator.Estimator
         assert outer.compat.v2.estimator.Estimator is tf2.estimator.Estimator
+
+
+def test_only_the_chief_runs_the_chiefs_hooks(tmp_path, capsys):
+    chiefs, everyones = (
+        mock.Mock(tf.train.SessionRunHook, wraps=tf.train.SessionRunHook()) for _ in "12"
+    )
+    model_fn = regression(training_chief_hooks=lambda: [chiefs], training_hooks=lambda: [everyones])
+    with mock.patch.object(tf.estimator.RunConfig, "is_chief", False):
+        estimator(model_fn, tmp_path, "modern").train(rows(), steps=1)
+    assert everyones.after_run.called and not chiefs.mock_calls
+    assert "saves nothing" in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "role, config, arguments, phrase",
+    [
+        ("ps", {}, {}, "Please use tf.estimator.train_and_evaluate"),
+        ("evaluator", {}, {}, "Train has been called wrong configuration"),
+        ("worker", {}, dict(steps=0), "Must specify steps > 0"),
+        ("worker", {}, dict(steps=1, max_steps=1), "Can not provide both steps and max_steps"),
+        (
+            "worker",
+            dict(save_checkpoints_secs=None),
+            dict(saving_listeners=[tf.train.CheckpointSaverListener()]),
+            "CheckpointSaverHook to use saving_listeners",
+        ),
+    ],
+)
+def test_a_wrong_train_call_is_refused_in_estimators_words(
+    role, config, arguments, phrase, backend, tmp_path
+):
+    trainer = estimator(regression(), tmp_path, backend, config)
+    with mock.patch.object(tf.estimator.RunConfig, "task_type", role):
+        with pytest.raises(ValueError, match=phrase):
+            trainer.train(rows(8, repeat=False), **arguments)

@@ -70,10 +70,10 @@ def check_backend(value: str | None, source: str = "backend") -> str | None:
 def check_length(steps: int | None, max_steps: int | None) -> None:
     """Estimator's rules for the length of a train call."""
     if steps is not None and max_steps is not None:
-        raise ValueError("Give either steps or max_steps, not both.")
+        raise ValueError("Can not provide both steps and max_steps. Give one of them.")
     for name, value in (("steps", steps), ("max_steps", max_steps)):
         if value is not None and value <= 0:
-            raise ValueError(f"{name} must be greater than 0, got {value}.")
+            raise ValueError(f"Must specify {name} > 0, given: {value}.")
 
 
 def define_flags(flag_values: FlagValues | None = None) -> None:

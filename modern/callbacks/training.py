@@ -8,12 +8,11 @@ from tpu_compat.modern.callbacks.signals import Signals
 from tpu_compat.modern.callbacks.stopping import StopAtStep, Watchdog
 from tpu_compat.modern.callbacks.summaries import Events, StepRate, Summaries
 from tpu_compat.modern.controller import Callback
-from tpu_compat.modern.distribute import strategies
 from tpu_compat.modern.run import Run, TrainingPlan
 
 
 def training_callbacks(run: Run, plan: TrainingPlan) -> list[Callback]:
-    config, is_chief = plan.config, strategies.is_chief(run.strategy)
+    config, is_chief = plan.config, plan.config.is_chief
     writers: list[Callback] = []
     save = plan.save_by_hook if is_chief else None
     if is_chief and config.saves:

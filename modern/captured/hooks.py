@@ -66,7 +66,7 @@ class HookCallback(Callback):
             call.fetches[self] = request.fetches
         feeds = self._state.session.flatten_feeds(request.feed_dict or {})
         if twice := feeds.keys() & call.feeds.keys():
-            raise RuntimeError(f"Two hooks feed the same tensor: {sorted(twice)}.")
+            raise RuntimeError(f"Same tensor is fed by two hooks: {sorted(twice)}.")
         call.feeds.update(feeds)
 
     def after(self, call: LoopCall) -> None:

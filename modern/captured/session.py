@@ -82,7 +82,7 @@ class GraphSession(internals.session.SessionInterface):  # type: ignore[name-def
                 feeds[tensor.name] = array = np.asarray(part_value, tensor.dtype.as_numpy_dtype)
                 if not tensor.shape.is_compatible_with(array.shape):
                     raise ValueError(
-                        f"Cannot feed a value of shape {array.shape} for {tensor.name}, "
+                        f"Cannot feed value of shape {array.shape} for {tensor.name}, "
                         f"which has shape {tensor.shape}."
                     )
         return feeds

@@ -95,6 +95,6 @@ class GraphState:
         if missing is not None and len(missing):
             names = ", ".join(map(tf.compat.as_str, missing))
             raise RuntimeError(
-                f"These variables are not initialized: {names}. The Scaffold's saver or init_op "
-                "must cover every variable."
+                f"Init operations did not make model ready. Variables not initialized: {names}. "
+                "The Scaffold's saver or init_op must cover every variable."
             )

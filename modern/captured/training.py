@@ -40,8 +40,8 @@ def plan(
         )
     elif listeners and not config.saves:
         raise ValueError(
-            "saving_listeners need checkpoints to listen to. Set save_checkpoints_steps or "
-            "save_checkpoints_secs in the RunConfig."
+            "There should be a CheckpointSaverHook to use saving_listeners. Set "
+            "save_checkpoints_steps or save_checkpoints_secs in the RunConfig."
         )
 
     def find_summary_op() -> Tensor | None:

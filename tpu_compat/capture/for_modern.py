@@ -79,7 +79,7 @@ def _absorb_stock_hooks(captured: CapturedGraph) -> None:
 
 def _finish_evaluation(captured: CapturedGraph, global_step: Variable) -> None:
     if "global_step" in captured.metrics:
-        raise ValueError("A metric may not be named `global_step`: Estimator reports that itself.")
+        raise ValueError("Metric with name `global_step` is not allowed: Estimator reports it.")
     captured.metrics["global_step"] = global_step
     counter = tf.assign_add(internals.graphs.eval_step(), 1).op
     (captured.host.ops if captured.for_tpu else captured.step_ops).append(counter)

@@ -40,7 +40,10 @@ def capture_core(estimator: Estimator, input_fn: InputFn, mode: str) -> Captured
     if mode == "train":
         caller._verify_estimator_spec(spec)
     elif not isinstance(spec, estimator_lib.model_fn._TPUEstimatorSpec):
-        raise RuntimeError(f"On a TPU, {mode} needs a TPUEstimatorSpec, got {type(spec).__name__}.")
+        raise RuntimeError(
+            f"estimator_spec used by TPU {'evaluation' if mode == 'eval' else 'prediction'} must "
+            f"have type `TPUEstimatorSpec`, got {type(spec).__name__}."
+        )
 
     config = estimator._config.tpu_config
     broadcast = (
@@ -81,8 +84,8 @@ def _receive(host: HostWork, tensors: Sequence[Tensor], replicas: int) -> list[T
         if not host.first_replica_only and shape.rank is not None:
             if shape.rank == 0:
                 raise RuntimeError(
-                    f"{tensor.name} is a scalar, and what goes to the host is joined on its first "
-                    "axis. Reshape it to [1]."
+                    "All tensors outfed from TPU should preserve batch size dimension, and "
+                    f"{tensor.name} is a scalar. Reshape it to [1]."
                 )
             shape = shape.as_list()
             shape[0] = shape[0] and shape[0] * replicas
@@ -95,5 +98,7 @@ def _receive(host: HostWork, tensors: Sequence[Tensor], replicas: int) -> list[T
 def _scaffold(scaffold_fn: Callable[[], Scaffold] | None) -> Scaffold:
     scaffold = scaffold_fn() if scaffold_fn else tf.train.Scaffold()
     if scaffold is None:
-        raise ValueError("scaffold_fn returned None. It must return a tf.train.Scaffold.")
+        raise ValueError(
+            "TPUEstimatorSpec.scaffold_fn returns None. It must return a tf.train.Scaffold."
+        )
     return scaffold

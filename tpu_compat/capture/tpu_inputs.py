@@ -33,14 +33,21 @@ def build_inputs(
     inputs = Inputs([])
     if isinstance(results[0], tf2.data.Dataset):
         if layout.per_core:
-            raise TypeError("With PER_SHARD_V1, input_fn must return tensors, not a Dataset.")
+            raise TypeError(
+                "`input_fn` returning `Dataset` is not yet supported in per-Core input pipeline "
+                "deployment. With PER_SHARD_V1, return tensors."
+            )
         structure = layout.unpack(results[0].element_spec)
         datasets = [layout.for_cores(dataset, structure) for dataset in results]
         inputs.datasets = [internals.datasets.variant_of(dataset) for dataset in datasets]
         specs = datasets[0].element_spec
     else:
         if layout.consecutive or layout.padded:
-            raise TypeError("With PER_HOST_V2, and to predict, input_fn must return a Dataset.")
+            raise TypeError(
+                "For mode PREDICT, `input_fn` must return `Dataset`."
+                if layout.padded
+                else "`input_fn` must return a `Dataset` for the PER_HOST_V2 input pipeline."
+            )
         structure = layout.unpack(results[0])
         for result in results:
             inputs.pulled += layout.shards(
@@ -50,8 +57,8 @@ def build_inputs(
     for spec in specs:
         if not spec.shape.is_fully_defined():
             raise (TypeError if layout.consecutive else ValueError)(
-                f"On a TPU every input needs a static shape, and one has {spec.shape}. Batch with "
-                "drop_remainder=True, and pad sequences to a fixed length."
+                "On a TPU, the features and labels returned by input_fn must have static shape, and "
+                f"one has {spec.shape}. Batch with drop_remainder=True, and pad sequences to a fixed length."
             )
     inputs.tensors = [tf.placeholder(spec.dtype, spec.shape, "infeed") for spec in specs]
     leaves = list(inputs.tensors)

@@ -25,7 +25,8 @@ def describe(estimator: Estimator, replicas: int, hosts: int = 1) -> None:
         )
     if tpu_config.num_shards not in (None, replicas):
         raise ValueError(
-            f"TPUConfig has num_shards={tpu_config.num_shards}, but there are {replicas} replicas. "
+            f"TPUConfig.num_shards is not set correctly: it is {tpu_config.num_shards}, and there "
+            f"are {replicas} replicas. "
             f"Use --replicas {tpu_config.num_shards}, or change num_shards (in BERT, --num_tpu_cores)."
         )
     topology = cores_in_a_row(replicas, hosts).serialized()

@@ -58,6 +58,11 @@ class ModernBackend:
         saving_listeners: Sequence[Listener] | None,
     ) -> None:
         estimator = self._estimator
+        if (role := estimator.config.task_type) in ("evaluator", "ps"):
+            raise ValueError(
+                f"Train has been called wrong configuration: this task is the {role}. Please use "
+                "tf.estimator.train_and_evaluate, which gives each task its own work."
+            )
         check_length(steps, max_steps)
         checked = estimator_lib.estimator._check_hooks_type(hooks)
         listeners = estimator_lib.estimator._check_listeners_type(saving_listeners)
@@ -179,4 +184,5 @@ class ModernBackend:
             log_step_count_steps=log_every,
             batch_size=batch_size,
             steps_per_call=steps_per_call,
+            is_chief=config.is_chief,
         )
