@@ -50,8 +50,9 @@ def attach() -> None:
             self.__class__, self.cores = OfflineResolver, cores
             return
         # To TF2 code the empty name means "look for one", and it expects an error if there is none.
-        if tpu in ("", [""]) and not _is_named_in_environment() and callers.on_behalf_of_tf1():
-            tpu = "local"
+        if tpu in ("", [""]) and not _is_named_in_environment():
+            if not tf.executing_eagerly() or callers.on_behalf_of_tf1():
+                tpu = "local"
         try:
             resolve(self, tpu, *args, **kwargs)
         except (ImportError, OSError, RuntimeError, ValueError) as error:
