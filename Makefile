@@ -15,6 +15,7 @@ PYTHON37 := $(firstword $(wildcard $(HOME)/.pyenv/versions/3.7*/bin/python) $(sh
 .PHONY: bench demo test test-slow test-2.20 test-generated test-thorough test-tpu-check test-tpu lint
 
 demo: $(VENV)/.installed
+	$(BIN)/tpu-compat setup --contrib
 	@set -e; scratch=$$(mktemp -d); trap 'rm -rf "$$scratch"' EXIT; \
 	for backend in legacy modern; do \
 	    $(BIN)/tpu-compat run --backend $$backend examples/quickstart.py --model_dir "$$scratch/$$backend"; \
@@ -22,6 +23,7 @@ demo: $(VENV)/.installed
 	$(BIN)/tpu-compat parity examples/quickstart.py --model_dir "$$scratch/parity"
 
 test: $(VENV)/.test-tools $(if $(PYTHON37),.venv-tf1/.installed)
+	$(BIN)/tpu-compat setup --contrib
 	$(PYTEST) -m "$(MARKED)" $(TESTS)
 
 test-slow:

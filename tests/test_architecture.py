@@ -102,6 +102,7 @@ def test_private_attributes_of_tensorflow_and_keras_stay_in_internals():
         for pattern in (
             "estimator.py",
             "inputs/queues/feeding_functions.py",
+            "canned/head.py",
             "model_fn.py",
             "run_config.py",
             "training.py",

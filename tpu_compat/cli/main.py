@@ -99,6 +99,10 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     setup.add_argument(
+        "--contrib", action="store_true", help="tf.contrib, from Google's TF 1.15.5 wheel"
+    )
+    setup.add_argument("--wheel", metavar="FILE", help="that wheel, for --contrib with no network")
+    setup.add_argument(
         "--tf1", action="store_true", help="a real TF 1.15.5 environment, for `parity --tf1`"
     )
 

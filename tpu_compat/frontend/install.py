@@ -47,18 +47,22 @@ def ensure_installed() -> None:
         return
     _bind_tf_keras()
     from tpu_compat.capture.as_tf1 import branch_summaries, variable_kinds
+    from tpu_compat.capture.as_tf1 import reference_updates, variable_kinds
     from tpu_compat.graph import grappler, pipelines
     from tpu_compat.legacy.stand_in import routing
     from tpu_compat.tf1 import patches
     from tpu_compat.tf1.names import importer
+    from tpu_compat.tf1.wheel import loader
 
     importer.register(on_estimator_loaded=_attach_backends)
+    loader.register()
     patches.apply()
     routing.attach()
     grappler.attach()
     pipelines.attach()
     variable_kinds.attach()
     branch_summaries.attach()
+    reference_updates.attach()
     _installed = True
 
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from tpu_compat import internals
+from tpu_compat import internals, patching
 from tpu_compat.types import (
     Gradient,
     KerasOptimizer,
@@ -38,6 +38,27 @@ def adam_terms(adam: Tf1Optimizer) -> tuple[Tensor, ...]:
         adam._beta2_t,
         adam._epsilon_t,
     )
+
+
+def choose_reference_methods(stands_for_reference: Callable[[Variable], bool]) -> None:
+    """An optimizer that has a method for reference variables only is called as it was in 1.15."""
+    base, processor = tf.compat.v1.train.Optimizer, internals.optimizer._DenseResourceVariableProcessor
+    on_resource = processor.update_op
+
+    def update_op(self: Any, optimizer: Tf1Optimizer, gradient: Gradient) -> Any:
+        kind = "_apply_dense" if isinstance(gradient, tf.Tensor) else "_apply_sparse"
+        suffixes = ("", "_duplicate_indices")
+        lopsided = any(
+            any(f"{kind}{suffix}" in vars(cls) for suffix in suffixes)
+            and not any(f"_resource{kind}{suffix}" in vars(cls) for suffix in suffixes)
+            for cls in type(optimizer).__mro__
+            if cls is not base
+        )
+        if lopsided and stands_for_reference(self._v):
+            return internals.optimizer._RefVariableProcessor(self._v).update_op(optimizer, gradient)
+        return on_resource(self, optimizer, gradient)
+
+    patching.permanent(processor, "update_op", update_op)
 
 
 def is_legacy(optimizer: KerasOptimizer) -> bool:

@@ -14,9 +14,9 @@ from tpu_compat import internals, patching
 from tpu_compat.checkpoints import state
 from tpu_compat.tf1 import resolver
 from tpu_compat.tf1.behaviour import all_mends
+from tpu_compat.tf1.behaviour import all_mends
 from tpu_compat.tf1.dialect import datasets
-from tpu_compat.tf1.names import lookup, removed_modules
-from tpu_compat.tf1.names.table import RESTORED
+from tpu_compat.tf1.names import lookup, private, removed_modules
 from tpu_compat.types import StrPath
 
 
@@ -26,11 +26,7 @@ def apply() -> None:
     removed_modules.register()
     internals.exports.alias_legacy_layers()
     all_mends.apply()
-    for path, source in RESTORED.items():
-        owner, _, name = path.rpartition(".")
-        module = importlib.import_module(owner)
-        if not hasattr(module, name):
-            patching.permanent(module, name, lookup.load(source))
+    private.restore_loaded(lookup.load)
     _import_on_access(tf, "tensorflow", "estimator")
     _import_on_access(tf.compat.v2, "tensorflow.compat.v2", "estimator")
     _import_on_access(

@@ -6,6 +6,7 @@ This module also runs on Python 3.7 with TF 1.15, for the parity recorder.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import types
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ import tensorflow.compat.v1 as tf
 
 from tpu_compat import internals, patching
 from tpu_compat.graph.variable_uses import VariableNotes
+from tpu_compat.notes import Notes
 from tpu_compat.types import Variable
 
 # TensorFlow's own switch is on from the start, so it does not tell what the script asked for.
@@ -44,10 +46,27 @@ def attach() -> None:
     internals.variables.bind_as_documented()
 
 
+@dataclasses.dataclass(frozen=True)
+class _GraphNotes(Notes):
+    """Kept with a graph."""
+
+    kinds_are_noted: bool = False
+
+
+def stands_for_reference(variable: Variable) -> bool:
+    """Outside a model_fn, only the switch and the present scope tell."""
+    if not internals.variables.is_in_tf1_graph(variable):
+        return False
+    if _GraphNotes.of(variable.graph).kinds_are_noted:
+        return VariableNotes.of(variable.op).stands_for_reference
+    return not (_script.asked_for_resources or tf.get_variable_scope().use_resource)
+
+
 @contextlib.contextmanager
 def noting_references() -> Iterator[None]:
     """Enter it inside the scope that makes every variable a resource variable."""
     names: set[str] = set()
+    _GraphNotes.update(tf.get_default_graph(), kinds_are_noted=True)
 
     def create_and_note(create: Callable[..., Variable], **keywords: Any) -> Variable:
         resource = keywords.get("use_resource", True)  # TF2's class has no such keyword

@@ -8,6 +8,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from tpu_compat.tf1.contrib import needs_wheel
+
 __all__ = ["HParams"]
 
 _ASSIGNMENT = re.compile(
@@ -20,7 +22,7 @@ class HParams:
 
     def __init__(self, hparam_def: Any = None, model_structure: Any = None, **values: Any) -> None:
         if hparam_def is not None:
-            raise ValueError("HParams cannot be made from an HParamDef proto here. Use parse_json.")
+            needs_wheel.refuse("HParams from an HParamDef proto")
         self._hparam_types: dict[str, tuple[type, bool]] = {}
         self._model_structure = model_structure
         for name, value in values.items():
@@ -61,10 +63,10 @@ class HParams:
                 raise ValueError(f"Cannot read hyperparameters from {values[position:]!r}.")
             position = match.end()
             name, index, several, one = match.groups()
-            if name not in self._hparam_types or index is not None:
-                raise ValueError(
-                    f"There is no hyperparameter {name}{f'[{index}]' if index else ''}."
-                )
+            if name not in self._hparam_types:
+                raise ValueError(f"There is no hyperparameter {name}.")
+            if index is not None:
+                needs_wheel.refuse(f"Setting {name}[{index}]")
             if name in overrides:
                 raise ValueError(f"{name} is assigned twice in {values!r}.")
             kind, _ = self._hparam_types[name]
@@ -120,7 +122,7 @@ def _cast(name: str, kind: type, value: Any) -> Any:
     )
     if any(mismatches):
         raise ValueError(f"{name} is a {kind.__name__}, and cannot take {value!r}.")
-    return kind(value)
+    return value if isinstance(value, kind) else kind(value)
 
 
 def _from_text(name: str, kind: type, text: str) -> Any:

@@ -10,11 +10,14 @@ from tpu_compat import internals
 from tpu_compat.types import Tensor
 
 __all__ = [
+    "MutableDenseHashTable",
     "index_table_from_tensor",
     "index_to_string",
     "index_to_string_table_from_tensor",
     "string_to_index",
 ]
+# lookup_ops has only the raw op under this name.
+MutableDenseHashTable = tf.lookup.experimental.DenseHashTable
 
 
 def index_table_from_tensor(mapping: Any, *args: Any, **kwargs: Any) -> Any:

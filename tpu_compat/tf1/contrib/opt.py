@@ -1,4 +1,4 @@
-"""Optimizers of tf.contrib.opt and tf.contrib.estimator, with TF1's slot names."""
+"""Optimizers of tf.contrib.opt, with TF1's slot names."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from tpu_compat import internals
+from tpu_compat.tf1.contrib import needs_wheel
 from tpu_compat.types import Op, Tensor, Variable
 
 __all__ = [
@@ -18,6 +19,8 @@ __all__ = [
     "NadamOptimizer",
     "extend_with_decoupled_weight_decay",
 ]
+_ON_REFERENCES = needs_wheel.refusing("on a reference variable")
+_ON_SPARSE = needs_wheel.refusing("on a sparse gradient")
 
 
 class DecoupledWeightDecayExtension:
@@ -55,6 +58,8 @@ class DecoupledWeightDecayExtension:
             if rows is None:
                 return [var.assign_sub(share * var)]
             return [tf.scatter_sub(var, rows, share * tf.gather(var, rows))]
+
+    _apply_dense = _apply_sparse = _ON_REFERENCES
 
     def _resource_apply_dense(self, grad: Tensor, var: Variable) -> Op:
         with tf.control_dependencies(self._decay(grad, var)):
@@ -113,6 +118,8 @@ def _adam_terms(adam: Any, var: Variable) -> list[Any]:
 class LazyAdamOptimizer(tf.train.AdamOptimizer):
     """On a sparse gradient, only the rows that were used move, and only their moments decay."""
 
+    _apply_sparse = _ON_REFERENCES
+
     def _resource_apply_sparse(self, grad: Tensor, var: Variable, indices: Tensor) -> Op:
         power1, power2, rate, beta1, beta2, epsilon = _adam_terms(self, var)
         first, second = self.get_slot(var, "m"), self.get_slot(var, "v")
@@ -129,6 +136,9 @@ class LazyAdamOptimizer(tf.train.AdamOptimizer):
 class NadamOptimizer(tf.train.AdamOptimizer):
     """Adam with Nesterov momentum."""
 
+    _apply_dense = _ON_REFERENCES
+    _apply_sparse = _resource_apply_sparse = _ON_SPARSE
+
     def _resource_apply_dense(self, grad: Tensor, var: Variable) -> Op:
         names = ("beta1_power", "beta2_power", "lr", "beta1", "beta2", "epsilon")
         slots = {name: self.get_slot(var, name).handle for name in "mv"}
@@ -137,14 +147,13 @@ class NadamOptimizer(tf.train.AdamOptimizer):
             var=var.handle, grad=grad, use_nesterov=True, **slots, **terms
         )
 
-    def _resource_apply_sparse(self, grad: Tensor, var: Variable, indices: Tensor) -> Op:
-        raise NotImplementedError(
-            "NadamOptimizer on sparse gradients is not provided. Make them dense first."
-        )
 
 
 class LARSOptimizer(tf.train.Optimizer):
     """Momentum with a rate for each layer, in proportion to its weight norm over its gradient norm."""
+
+    _apply_dense = _ON_REFERENCES
+    _apply_sparse = _resource_apply_sparse = _ON_SPARSE
 
     def __init__(
         self,
@@ -183,29 +192,5 @@ class LARSOptimizer(tf.train.Optimizer):
         )
 
 
-class _ClippingOptimizer(tf.train.Optimizer):
-    """Another optimizer, with its gradients clipped by their global norm."""
-
-    def __init__(self, optimizer: Any, clip_norm: float | Tensor) -> None:
-        super().__init__(False, f"{optimizer.get_name()}ClipByNorm")
-        self._optimizer, self._clip_norm = optimizer, clip_norm
-
-    def compute_gradients(self, *args: Any, **kwargs: Any) -> Any:
-        return self._optimizer.compute_gradients(*args, **kwargs)
-
-    def apply_gradients(
-        self, grads_and_vars: Any, global_step: Any = None, name: str | None = None
-    ) -> Any:
-        gradients, variables = zip(*grads_and_vars)
-        clipped, _ = tf.clip_by_global_norm(gradients, self._clip_norm)
-        return self._optimizer.apply_gradients(list(zip(clipped, variables)), global_step, name)
-
-    def get_slot(self, *args: Any, **kwargs: Any) -> Any:
-        return self._optimizer.get_slot(*args, **kwargs)
-
-    def get_slot_names(self) -> Any:
-        return self._optimizer.get_slot_names()
 
 
-def clip_gradients_by_norm(optimizer: Any, clip_norm: float | Tensor) -> Any:
-    return _ClippingOptimizer(optimizer, clip_norm)

@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from tpu_compat.tf1.contrib import needs_wheel
 from tpu_compat.types import Tensor
 
 __all__ = [
@@ -33,9 +34,7 @@ class LSTMBlockCell(_cells.LSTMCell):  # type: ignore[name-defined]
     ) -> None:
         clip = cell_clip if cell_clip is not None and cell_clip > 0 else None
         if clip is not None or use_peephole:
-            raise NotImplementedError(
-                "LSTMBlockCell's cell_clip and use_peephole are not provided. Use tf.nn.rnn_cell.LSTMCell."
-            )
+            needs_wheel.refuse("LSTMBlockCell with cell_clip or use_peephole")
         super().__init__(num_units, forget_bias=forget_bias, dtype=dtype, reuse=reuse, name=name)
 
 
@@ -54,12 +53,15 @@ class LSTMBlockFusedCell:
         initial_state: Any = None,
         dtype: tf.DType | None = None,
         sequence_length: Any = None,
+        scope: Any = None,
     ) -> Any:
+        inputs = tf.convert_to_tensor(inputs)
         state = initial_state and _cells.LSTMStateTuple(*initial_state)
-        scope = tf.get_variable_scope()  # the variables get no `rnn/` in their names
-        return tf.nn.dynamic_rnn(
-            self._cell, inputs, sequence_length, state, dtype, time_major=True, scope=scope
-        )
+        if not self._cell.built:
+            # Inside dynamic_rnn the variables would get `rnn/` in their names, and no number.
+            zeros = self._cell.zero_state(tf.shape(inputs)[1], inputs.dtype)
+            self._cell(inputs[0], zeros, scope=scope)
+        return tf.nn.dynamic_rnn(self._cell, inputs, sequence_length, state, dtype, time_major=True)
 
 
 class LayerNormBasicLSTMCell(_cells.RNNCell):  # type: ignore[name-defined]

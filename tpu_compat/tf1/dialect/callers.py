@@ -59,7 +59,7 @@ def on_behalf_of_tf1() -> bool:
         if package == "tpu_compat" and not name.startswith(_AROUND_TF1):
             if not through_estimator:
                 return False
-        elif package not in import_hook.EXEMPT:
+        elif not import_hook.is_exempt(frame.f_globals):
             if (answer := import_hook.follows_1_15(frame.f_globals)) is not None:
                 return answer
     return False
@@ -77,8 +77,8 @@ def wants_old_keras() -> bool:
 
 def directly_from_tf1() -> bool:
     """Whether a TF1 module made this very call. Libraries are written for the installed release."""
-    for name, frame in _frames():
-        if name.partition(".")[0] in import_hook.EXEMPT:
+    for _, frame in _frames():
+        if import_hook.is_exempt(frame.f_globals):
             return False
         if (answer := import_hook.follows_1_15(frame.f_globals)) is not None:
             return answer

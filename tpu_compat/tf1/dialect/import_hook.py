@@ -48,6 +48,7 @@ class _ModuleDialect:
 
 
 _DIALECT = "__tensorflow_dialect__"
+_FROM_WHEEL = "__from_tensorflow_1_15__"
 
 
 @dataclasses.dataclass
@@ -96,8 +97,7 @@ def adopt(entry: dict[str, Any], api: str) -> None:
         _has_dimensions.cache_clear()
         if first:
             patching.permanent(builtins, "__import__", _import)
-            patching.permanent(tf.TensorShape, "__getitem__", _shape_item)
-            patching.permanent(tf.TensorShape, "__iter__", _shape_iter)
+            _serve_dimensions()
         for scope in [*_loaded_modules(), entry]:
             _rebind(scope, afresh=True)
 
@@ -138,6 +138,25 @@ def follow(project: surroundings.Project) -> None:
     """From now on, the user's modules that show no dialect have this project's."""
     _project.around_script = project
     _has_dimensions.cache_clear()
+
+
+def treat_as_tf1(scope: dict[str, Any], around_import: Callable[..., Any]) -> None:
+    """For a module of Google's 1.15 wheel, which is TF1 although its name is TensorFlow's."""
+    _serve_dimensions()
+    scope[_DIALECT] = _ModuleDialect(_TF1, dimensions=True, follows_1_15=True)
+    scope[_FROM_WHEEL] = True
+    # The process may have asked for tf.contrib alone, and left its other imports as they were.
+    scope["__builtins__"] = {**vars(builtins), "__import__": functools.partial(around_import, _import)}
+
+
+def is_exempt(scope: dict[str, Any]) -> bool:
+    return _package_of(scope) in EXEMPT
+
+
+@functools.cache
+def _serve_dimensions() -> None:
+    patching.permanent(tf.TensorShape, "__getitem__", _shape_item)
+    patching.permanent(tf.TensorShape, "__iter__", _shape_iter)
 
 
 def choose_execution_mode(entry: dict[str, Any], owns_process: bool) -> None:
@@ -352,6 +371,8 @@ def _has_dimensions(file: str | None, name: str | None) -> bool:
 
 
 def _package_of(scope: dict[str, Any]) -> str:
+    if _FROM_WHEEL in scope:
+        return "tensorflow.contrib"
     return str(scope.get("__package__") or scope.get("__name__", "")).partition(".")[0]
 
 

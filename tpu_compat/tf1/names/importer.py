@@ -12,7 +12,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tpu_compat import patching
-from tpu_compat.tf1.names import lookup, old_protos
+from tpu_compat.tf1.names import lookup, old_protos, private
+from tpu_compat.tf1.names.table import NAMESPACES
+from tpu_compat.tf1.names.wheel_files import source_of
 from tpu_compat.types import Nest
 
 
@@ -25,7 +27,8 @@ class Namespace(types.ModuleType):
         if name.startswith("__"):
             raise AttributeError(name)
         path = f"{self.__name__}.{name}"
-        value = importlib.import_module(path) if path in lookup.NAMESPACES else lookup.find(path)
+        is_module = path in NAMESPACES or (lookup.is_googles(path) and source_of(path))
+        value = importlib.import_module(path) if is_module else lookup.find(path)
         setattr(self, name, value)
         return value
 
@@ -53,17 +56,15 @@ class _Finder(importlib.abc.MetaPathFinder):
         self, name: str, path: Sequence[str] | None = None, target: object = None
     ) -> importlib.machinery.ModuleSpec | None:
         if name == "tensorflow_estimator":
-            return _estimator_spec(self._on_estimator_loaded)
+            return _spec_then(name, path, lambda _: self._on_estimator_loaded())
         if name.endswith("_pb2") and not name.startswith(
             ("tensorflow.", "google.", "tensorboard.")
         ):
             return old_protos.find_spec(name, path)
         if not lookup.serves(name):
-            return None
-        if name in lookup.NAMESPACES:
-            module: Any = Namespace(name)
-            module.__path__ = []
-            module.__spec__ = importlib.machinery.ModuleSpec(name, None, is_package=True)
+            return _private_spec(name, path) if name in private.changed_modules() else None
+        if name in NAMESPACES:
+            module: Any = _as_package(Namespace(name))
         else:
             try:
                 module = lookup.find(name)
@@ -74,16 +75,40 @@ class _Finder(importlib.abc.MetaPathFinder):
         return importlib.machinery.ModuleSpec(name, _Loader(module), is_package=True)
 
 
-def _estimator_spec(on_loaded: Callable[[], None]) -> importlib.machinery.ModuleSpec | None:
-    """Google's package, with `on_loaded` called as soon as it has loaded."""
-    spec: Nest = importlib.machinery.PathFinder.find_spec("tensorflow_estimator")
-    if spec is None:
+def _as_package(module: types.ModuleType) -> types.ModuleType:
+    module.__path__ = []
+    module.__spec__ = importlib.machinery.ModuleSpec(module.__name__, None, is_package=True)
+    return module
+
+
+def _private_spec(name: str, path: Sequence[str] | None) -> importlib.machinery.ModuleSpec | None:
+    """A private module of 1.15: as it is installed, or where it has moved, with its lost names."""
+    spec = _spec_then(name, path, lambda module: private.restore(name, module, lookup.load))
+    if spec is not None or not private.has_left(name):
+        return spec
+    if successor := private.successor(name):
+        module = importlib.import_module(successor)
+    elif private.sources(name) or any(each.startswith(f"{name}.") for each in private.listing()):
+        module = _as_package(types.ModuleType(name))
+        vars(module)["__all__"] = [each for each in private.sources(name) if each[0] != "_"]
+    else:
         return None
+    private.restore(name, module, lookup.load)
+    return importlib.machinery.ModuleSpec(name, _Loader(module), is_package=True)
+
+
+def _spec_then(
+    name: str, path: Sequence[str] | None, on_loaded: Callable[[types.ModuleType], None]
+) -> importlib.machinery.ModuleSpec | None:
+    """An installed module, with `on_loaded` called as soon as it has loaded."""
+    spec: Nest = importlib.machinery.PathFinder.find_spec(name, path)
+    if spec is None or spec.loader is None:
+        return spec
     load = spec.loader.exec_module
 
     def load_and_attach(module: types.ModuleType) -> None:
         load(module)
-        on_loaded()
+        on_loaded(module)
 
     patching.permanent(spec.loader, "exec_module", load_and_attach)
     return spec

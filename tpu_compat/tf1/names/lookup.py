@@ -8,20 +8,41 @@ import types
 from collections.abc import Collection
 from typing import Any
 
+from tpu_compat.tf1.names import private, table, wheel_files
+from tpu_compat.tf1.names.refused import Refused
 from tpu_compat.tf1.names.table import ADVICE, MOVED, NAMESPACES
 
-__all__ = ["NAMESPACES", "advice", "find", "load", "members", "serves"]
-
 _CONTRIB = "tensorflow.contrib"
+_NOTHING: Any = object()
 
 
 def serves(path: str) -> bool:
     """Whether `path` lies in a part of TensorFlow that only this package provides."""
-    return _longest_prefix(path, MOVED) is not None or _longest_prefix(path, [_CONTRIB]) is not None
+    return _longest_prefix(path, MOVED) is not None or _lies_in(path, table.IN_WHEEL)
+
+
+def is_googles(module: str) -> bool:
+    """Whether Google's wheel, where it is present and has this module, serves it."""
+    if not _lies_in(module, table.IN_WHEEL) or module == _CONTRIB:
+        return False
+    if not _lies_in(module, table.TABLE_FIRST):
+        return True
+    return module not in NAMESPACES and _from_table(module) is _NOTHING
+
+
 
 
 def find(path: str) -> Any:
-    """Return what a served dotted name stands for, or raise AttributeError with advice."""
+    """Return what the table has for a served name, or raise AttributeError with advice."""
+    value = _from_table(path)
+    if value is _NOTHING and _lies_in(path, table.TABLE_FIRST):
+        value = _left_to_google(path)
+    if value is _NOTHING:
+        raise AttributeError(advice(path))
+    return value
+
+
+def _from_table(path: str) -> Any:
     moved, namespace = _longest_prefix(path, MOVED), _longest_prefix(path, NAMESPACES)
     if moved and len(moved) > len(namespace or ""):
         candidates = [MOVED[moved] + path[len(moved) :]]
@@ -34,14 +55,69 @@ def find(path: str) -> Any:
             return load(candidate)
         except AttributeError:
             continue
-    raise AttributeError(advice(path))
+    return _NOTHING
+
+
+def _left_to_google(path: str) -> Any:
+    """A member that the table's module lacks, from the wheel's module of that name."""
+    package, _, name = path.rpartition(".")
+    if wheel_files.source_of(path):
+        return importlib.import_module(path)
+    if package in NAMESPACES and wheel_files.source_of(f"{package}.__init__"):
+        googles = table.FRONTS.get(package, f"{package}.__init__")
+        return getattr(importlib.import_module(googles), name, _NOTHING)
+    return _NOTHING
 
 
 def advice(path: str) -> str:
-    """Say that `path` is not provided, and what to use instead."""
+    """Say why `path` is not there, and what to do."""
+    spelled = path.replace("tensorflow", "tf", 1)
+    if _lies_in(path, table.IN_WHEEL) and wheel_files.root() is None:
+        if existed_in_1_15(path) is not False:
+            return f"{spelled} is not set up yet. {wheel_files.HOW_TO_FETCH}"
+    if existed_in_1_15(path) is False:
+        return f"{spelled} is not in TF 1.15 either. Check its spelling and the release it is for."
+    return f"{spelled} is not provided by tpu_compat. {instead(path)}"
+
+
+def instead(path: str) -> str:
     known = _longest_prefix(path, ADVICE)
-    instead = ADVICE[known] if known else "Look for its successor in tf.compat.v1."
-    return f"{path.replace('tensorflow', 'tf', 1)} is not provided by tpu_compat. {instead}"
+    return ADVICE[known] if known else "Look for its successor in tf.compat.v1."
+
+
+def refusal(path: str) -> str | None:
+    """Why a name that can be imported cannot be used."""
+    if not serves(path):
+        return None
+    try:
+        value = load(path)
+    except (AttributeError, ImportError):
+        return None
+    if isinstance(value, Refused):
+        return value.reason
+    if not isinstance(value, types.ModuleType):
+        home = f"{getattr(value, '__module__', '')}.{getattr(value, '__name__', '')}"
+        if _lies_in(home, table.NO_KERNELS):
+            spelled = path.replace("tensorflow", "tf", 1)
+            return f"{spelled} cannot run here. {table.KERNEL_GONE} {instead(home)}"
+    return None
+
+
+def existed_in_1_15(path: str) -> bool | None:
+    """For a contrib or private name that is not found now. None if that is not known."""
+    parts = path.split(".")
+    if _lies_in(path, [_CONTRIB]) and len(parts) > 2:
+        if parts[2] not in table.CONTRIB_PACKAGES:
+            return False
+        return None if wheel_files.root() is None or _lies_in(path, table.TABLE_FIRST) else False
+    module = _longest_prefix(path, private.listing())
+    if module is None or _lies_in(path, table.NOT_LISTED):
+        return None
+    rest = parts[module.count(".") + 1 :]
+    if not rest or private.is_gone(module, rest[0]):
+        return True
+    # The listing leaves out what a module only imported, and names with a leading underscore.
+    return None
 
 
 def members(namespace: str) -> list[str]:
@@ -52,7 +128,9 @@ def members(namespace: str) -> list[str]:
         if path.rpartition(".")[0] == namespace
     }
     for source in map(load, NAMESPACES[namespace]):
-        listed = getattr(source, "__all__", None) or [
+        # tf-slim's packages list only a part of what they offer.
+        is_whole = not hasattr(source, "__path__") and hasattr(source, "__all__")
+        listed = source.__all__ if is_whole else [
             name for name, value in vars(source).items() if not isinstance(value, types.ModuleType)
         ]
         offered.update(name for name in listed if f"{namespace}.{name}" not in ADVICE)
@@ -80,6 +158,10 @@ def load(dotted: str) -> Any:
                     raise
                 raise missing from None
     return value
+
+
+def _lies_in(path: str, parents: Collection[str]) -> bool:
+    return _longest_prefix(path, parents) is not None
 
 
 def _longest_prefix(path: str, table: Collection[str]) -> str | None:

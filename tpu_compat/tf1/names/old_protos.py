@@ -18,11 +18,16 @@ def find_spec(name: str, path: Sequence[str] | None) -> importlib.machinery.Modu
     spec = importlib.machinery.PathFinder.find_spec(name, path)
     if spec is None or not str(spec.origin).endswith(".py"):
         return None
-    source = Path(str(spec.origin)).read_bytes()
+    spec.loader = loader_for(Path(str(spec.origin)))
+    return spec if spec.loader else None
+
+
+def loader_for(file: Path) -> importlib.abc.Loader | None:
+    """None if Python can run the file as it is."""
+    source = file.read_bytes()
     if b"_descriptor.FileDescriptor(" not in source or b"serialized_pb" not in source:
         return None
-    spec.loader = _Loader(ast.parse(source))
-    return spec
+    return _Loader(ast.parse(source))
 
 
 class _Loader(importlib.abc.Loader):

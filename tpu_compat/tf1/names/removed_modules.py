@@ -6,7 +6,7 @@ Each member either does its work or refuses by name.
 from __future__ import annotations
 
 import importlib
-import importlib.util
+import importlib.machinery
 import os
 import sys
 import types
@@ -83,7 +83,8 @@ def register() -> None:
 
 def _add(path: str, refusal: str, **members: Any) -> None:
     path = f"tensorflow.python.{path}"
-    if importlib.util.find_spec(path):
+    parent, _, name = path.rpartition(".")
+    if importlib.machinery.PathFinder.find_spec(path, importlib.import_module(parent).__path__):
         return
 
     def missing(name: str) -> Any:
@@ -94,5 +95,4 @@ def _add(path: str, refusal: str, **members: Any) -> None:
     module = types.ModuleType(path)
     patching.permanent_item(sys.modules, path, module)
     vars(module).update(members, __getattr__=missing)
-    parent, _, name = path.rpartition(".")
     patching.permanent(importlib.import_module(parent), name, module)

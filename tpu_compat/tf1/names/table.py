@@ -6,6 +6,8 @@ _C = "tensorflow.contrib"
 _V1 = "tensorflow.compat.v1"
 _PY = "tensorflow.python"
 _OURS = "tpu_compat.tf1.contrib"
+_LOST = "tpu_compat.tf1.names.lost_functions"
+_CELLS = "tf_keras.src.layers.rnn.legacy_cells"
 _ESTIMATOR = "tensorflow_estimator.python.estimator"
 
 # Modules that we put together. A member comes from the first source that has it.
@@ -13,14 +15,19 @@ NAMESPACES: dict[str, tuple[str, ...]] = {
     _C: (),
     f"{_C}.cluster_resolver": (f"{_V1}.distribute.cluster_resolver",),
     f"{_C}.data": (f"{_OURS}.data", f"{_V1}.data.experimental"),
-    f"{_C}.distribute": ("tpu_compat.legacy.stand_in.strategy",),
+    f"{_C}.distribute": (
+        "tpu_compat.legacy.stand_in.strategy",
+        f"{_OURS}.distribute",
+        f"{_V1}.distribute",
+        f"{_PY}.distribute.cross_device_ops",
+    ),
     f"{_C}.framework": ("tf_slim.ops.arg_scope", "tf_slim.ops.variables"),
     f"{_C}.framework.python": (),
     f"{_C}.framework.python.ops": ("tf_slim.ops.arg_scope", "tf_slim.ops.variables"),
     f"{_C}.eager": (),
     f"{_C}.eager.python": (),
     f"{_C}.eager.python.tfe": (),
-    f"{_C}.estimator": (f"{_V1}.estimator.experimental",),
+    f"{_C}.estimator": (f"{_OURS}.estimator", f"{_V1}.estimator.experimental"),
     f"{_C}.image": (f"{_OURS}.image",),
     f"{_C}.layers": ("tf_slim.layers", f"{_OURS}.layers"),
     f"{_C}.layers.python": (),
@@ -56,6 +63,7 @@ MOVED: dict[str, str] = {
     "tensorflow.compat.v2.estimator": f"{_ESTIMATOR}.api._v2.estimator",
     f"{_V1}.estimator": f"{_ESTIMATOR}.api._v1.estimator",
     f"{_PY}.estimator": _ESTIMATOR,
+    f"{_PY}.training.checkpoint_management": f"{_PY}.checkpoint.checkpoint_management",
     f"{_PY}.training.training_ops": f"{_PY}.ops.gen_training_ops",
     f"{_C}.layers.python.layers": "tf_slim.layers",
     f"{_C}.slim.python.slim": "tf_slim",
@@ -63,13 +71,13 @@ MOVED: dict[str, str] = {
     f"{_C}.training.python.training.training": "tf_slim.training.training",
     f"{_C}.framework.python.ops.variables": "tf_slim.ops.variables",
     f"{_C}.training.python.training.hparam": f"{_OURS}.hparams",
-    f"{_C}.estimator.clip_gradients_by_norm": f"{_OURS}.opt.clip_gradients_by_norm",
+    f"{_C}.summary.create_summary_file_writer": f"{_PY}.ops.summary_ops_v2.create_file_writer",
     f"{_C}.eager.defun": f"{_V1}.function",
     f"{_C}.eager.python.tfe.defun": f"{_V1}.function",
     f"{_C}.keras": f"{_V1}.keras",
     f"{_C}.signal": f"{_V1}.signal",
     f"{_C}.nn.nth_element": f"{_PY}.ops.nn_ops.nth_element",
-    f"{_C}.rnn.LayerRNNCell": "tf_keras.src.layers.rnn.legacy_cells.LayerRNNCell",
+    f"{_C}.rnn.LayerRNNCell": f"{_CELLS}.LayerRNNCell",
     f"{_C}.util.constant_value": f"{_V1}.get_static_value",
     f"{_C}.stateless.stateless_random_normal": f"{_V1}.random.stateless_normal",
     f"{_C}.stateless.stateless_random_uniform": f"{_V1}.random.stateless_uniform",
@@ -88,14 +96,14 @@ def _move(namespace: str, source: str, members: str) -> None:
 
 
 _move(f"{_PY}.tpu", f"{_ESTIMATOR}.tpu", "tpu_estimator tpu_config tpu_context error_handling")
-_move(f"{_C}.distribute", f"{_V1}.distribute", "MirroredStrategy OneDeviceStrategy ReplicaContext")
-_move(f"{_C}.distribute", f"{_V1}.distribute", "get_replica_context get_strategy has_strategy")
 _move(f"{_C}.framework", _V1, "TensorSpec argsort assert_same_float_dtype assert_scalar")
 _move(f"{_C}.framework", _V1, "convert_to_tensor_or_sparse_tensor is_tensor sort")
 _move(f"{_C}.framework", f"{_V1}.train", "init_from_checkpoint list_variables")
 _move(f"{_C}.framework", f"{_V1}.train", "load_checkpoint load_variable")
+_move(f"{_C}.summary", f"{_PY}.ops.summary_ops_v2", "SummaryWriter eval_dir graph import_event")
 _move(f"{_C}.framework", f"{_PY}.util.deprecation", "deprecated deprecated_args")
-_move(f"{_C}.estimator", f"{_V1}.estimator", "add_metrics")
+_move(f"{_C}.estimator", f"{_V1}.estimator", "BestExporter add_metrics")
+_move(f"{_C}.estimator", f"{_ESTIMATOR}.early_stopping", "read_eval_metrics")
 _move(f"{_C}.rnn", f"{_V1}.nn", "static_bidirectional_rnn static_rnn static_state_saving_rnn")
 _move(f"{_C}.summary", f"{_PY}.ops.summary_ops_v2", "initialize summary_writer_initializer_op")
 _move(f"{_C}.util", _V1, "make_ndarray make_tensor_proto")
@@ -105,44 +113,85 @@ _move(f"{_C}.tpu", f"{_PY}.tpu.ops.tpu_ops", "infeed_enqueue infeed_enqueue_tupl
 _move(f"{_C}.tpu", f"{_PY}.tpu.ops.tpu_ops", "outfeed_dequeue outfeed_dequeue_tuple")
 _move(f"{_C}.tpu", f"{_PY}.tpu.ops.tpu_ops", "outfeed_enqueue outfeed_enqueue_tuple")
 
-# Members that private modules have lost, and that tf-slim and TF1 projects still import.
+# Members that private modules have lost, beyond those that private.py's listing traces.
 RESTORED: dict[str, str] = {
-    f"{_PY}.feature_column.feature_column_lib.DenseFeatures": f"{_V1}.keras.layers.DenseFeatures",
-    f"{_PY}.framework.ops.IndexedSlices": f"{_V1}.IndexedSlices",
-    f"{_PY}.framework.ops.Tensor": f"{_V1}.Tensor",
-    f"{_PY}.ops.control_flow_ops.cond": f"{_V1}.cond",
-    f"{_PY}.ops.control_flow_ops.case": f"{_V1}.case",
-    f"{_PY}.ops.control_flow_ops.while_loop": f"{_V1}.while_loop",
-    f"{_PY}.ops.control_flow_ops.Assert": f"{_V1}.Assert",
-    f"{_PY}.framework.ops.register_tensor_conversion_function": f"{_V1}.register_tensor_conversion_function",
-    f"{_PY}.framework.ops.convert_to_tensor_or_indexed_slices": f"{_V1}.convert_to_tensor_or_indexed_slices",
-    f"{_PY}.ops.variable_scope.variable": f"{_V1}.Variable",
-    f"{_PY}.ops.variables.VariableV1": f"{_V1}.Variable",
     f"{_PY}.util.nest.is_sequence": f"{_V1}.nest.is_nested",
-    f"{_PY}.ops.array_ops.stack": f"{_V1}.stack",
-    f"{_PY}.ops.array_ops.unstack": f"{_V1}.unstack",
+    f"{_PY}.data.ops.iterator_ops.IteratorV2": f"{_PY}.data.ops.iterator_ops.OwnedIterator",
+    f"{_PY}.eager.context.list_devices": f"{_LOST}.list_devices",
+    f"{_PY}.eager.function.defun": f"{_V1}.function",
+    f"{_PY}.framework.common_shapes.call_cpp_shape_fn": f"{_PY}.framework.tensor_shape.unknown_shape",
+    f"{_PY}.framework.op_def_registry.get_registered_ops": f"{_LOST}.get_registered_ops",
+    f"{_PY}.framework.ops.RegisterShape": f"{_LOST}.register_shape",
+    f"{_PY}.framework.tensor_shape.matrix": f"{_LOST}.matrix",
+    f"{_PY}.framework.tensor_shape.scalar": f"{_LOST}.scalar",
+    f"{_PY}.framework.tensor_shape.vector": f"{_LOST}.vector",
+    f"{_PY}.ops.rnn_cell.LayerRNNCell": f"{_CELLS}.LayerRNNCell",
+    f"{_PY}.ops.rnn_cell_impl.LayerRNNCell": f"{_CELLS}.LayerRNNCell",
+    f"{_PY}.pywrap_tensorflow.DeleteProfiler": f"{_PY}.util._pywrap_tfprof.DeleteProfiler",
+    # It writes the same checkpoints, and training waits for it.
+    f"{_PY}.tpu.async_checkpoint.AsyncCheckpointSaverHook": f"{_V1}.train.CheckpointSaverHook",
+    f"{_PY}.training.tracking.tracking.TrackableResource": f"{_PY}.trackable.resource.TrackableResource",
 }
 
-# What to use in place of a name that we lack. The longest matching key speaks.
+# What Google's wheel serves, once it is fetched: contrib, and modules that left no successor.
+IN_WHEEL = (
+    _C,
+    "tensorflow.examples",
+    f"{_PY}.ops.distributions.transformed_distribution",
+    f"{_PY}.profiler.profile_context",
+    f"{_PY}.training.tensorboard_logging",
+)
+CONTRIB_PACKAGES = frozenset(
+    """all_reduce autograph batching bayesflow bigtable boosted_trees checkpoint cloud
+    cluster_resolver cmake compiler constrained_optimization copy_graph crf cudnn_rnn data
+    decision_trees deprecated distribute distributions eager estimator factorization feature_column
+    ffmpeg framework fused_conv graph_editor grid_rnn hadoop hooks ignite image input_pipeline
+    integrate kafka keras kernel_methods kinesis labeled_tensor layers learn legacy_seq2seq libsvm
+    linear_optimizer lookup losses memory_stats meta_graph_transform metrics mixed_precision
+    model_pruning nearest_neighbor nn opt optimizer_v2 periodic_resample predictor proto
+    quantization quantize receptive_field recurrent reduce_slice_ops remote_fused_graph resampler
+    rnn rpc saved_model seq2seq session_bundle signal slim solvers sparsemax specs staging
+    stat_summarizer stateless summary tensor_forest tensorboard tensorrt testing text tfprof
+    timeseries tpu training util""".split()
+)
+# Google's files for these only point at parts of TensorFlow that have changed since. The wheel
+# serves just what the tables above lack.
+TABLE_FIRST = tuple(f"{_C}.{name}" for name in "distribute estimator keras summary tpu".split())
+# Packages that `tf.contrib.NAME` showed through one of their modules.
+FRONTS = {
+    f"{_C}.{package}": f"{_C}.{package}.{module}"
+    for package, module in dict(
+        eager="python.tfe",
+        optimizer_v2="optimizer_v2_symbols",
+        receptive_field="receptive_field_api",
+        recurrent="python.recurrent_api",
+        remote_fused_graph="pylib",
+        specs="python",
+        summary="summary",
+    ).items()
+}
+KERNEL_GONE = "It needs a compiled kernel of TF 1.15."
+# Modules that are refused whole, since importing them would load a library of 1.15.
+NEVER_LOADED = (f"{_C}.ignite.python.ops.igfs_ops", f"{_C}.tensorrt.python.trt_convert")
+# All that these modules offer ends in such a kernel. `check` says so beforehand.
+NO_KERNELS = tuple(
+    f"{_C}.{name}"
+    for name in """bigtable boosted_trees cloud factorization.python.ops.factorization_ops
+    factorization.python.ops.wals ffmpeg fused_conv hadoop ignite
+    image.python.ops.single_image_random_dot_stereograms input_pipeline kafka kinesis libsvm
+    memory_stats nearest_neighbor periodic_resample reduce_slice_ops rpc tensor_forest text""".split()
+)
+NOT_LISTED = (f"{_PY}.estimator", f"{_PY}.keras")
+
+_READ_FILES = "Export the data to TFRecord files, and read them with tf.data.TFRecordDataset."
+# What to use in place of a name that cannot work. The longest matching key speaks.
 ADVICE: dict[str, str] = {
-    _C: "tf.contrib ended with TensorFlow 1.15: look for a successor in tf.compat.v1, tf_slim or "
-    "tf.keras, or copy that function into your project. docs/support.md lists what is provided.",
-    f"{_C}.rnn": "Use a cell of tf.compat.v1.nn.rnn_cell or tf.keras.layers, or copy this one.",
-    f"{_C}.opt": "Use an optimizer of tf.compat.v1.train, or copy this one into your project.",
-    f"{_C}.tpu.python.tpu.async_checkpoint": "Drop the hook: the RunConfig's cadence saves too.",
-    f"{_C}.cloud": "Read the data with tf.data or the tensorflow-io package.",
-    f"{_C}.crf": "Use the tfa.text.crf_* functions of tensorflow-addons, or copy them.",
-    f"{_C}.cudnn_rnn": "Use tf.keras.layers.LSTM or GRU, which pick cuDNN by themselves.",
-    f"{_C}.distributions": "Use tensorflow_probability.distributions.",
-    f"{_C}.eager": "Eager execution is TensorFlow's default: use tf.GradientTape and tf.function.",
-    f"{_C}.gan": "Use the tensorflow-gan package.",
-    f"{_C}.learn": "Use tf.estimator.",
-    f"{_C}.legacy_seq2seq": "Write the decoder loop with tf.while_loop over the cell.",
-    f"{_C}.mixed_precision": "Use tf.compat.v1.mixed_precision.",
-    f"{_C}.quantize": "Use the tensorflow-model-optimization package on a converted Keras model.",
-    f"{_C}.seq2seq": "Use tfa.seq2seq of tensorflow-addons, or write the loop with tf.while_loop.",
-    f"{_C}.tensorrt": "Export a SavedModel and convert it with TensorRT's own tools.",
-    f"{_C}.tfprof": "Use tf.compat.v1.profiler.",
+    _C: "Run that part on a real TF 1.15, which `tpu-compat setup --tf1` makes.",
+    f"{_C}.cloud": _READ_FILES,
+    f"{_C}.bigtable": _READ_FILES,
+    f"{_C}.ffmpeg": "Convert the audio to WAV beforehand, and read it with tf.audio.decode_wav.",
+    f"{_C}.memory_stats": "Call tf.compat.v2.config.experimental.get_memory_info between steps.",
+    f"{_C}.reduce_slice_ops": "Gather each slice's rows, and use tf.math.segment_sum or its kin.",
     f"{_C}.tpu.keras_to_tpu_model": "Build the Keras model under tf.distribute.TPUStrategy.",
 }
 

@@ -1,0 +1,1 @@
+"""What tf.contrib's compiled kernels did, in ordinary ops."""
