@@ -5,6 +5,8 @@
 That interpreter runs this file too, to list its own names, so the file runs on Python 3.7.
 """
 
+from __future__ import annotations
+
 import collections
 import contextlib
 import importlib
@@ -15,7 +17,10 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 ROOT = "tensorflow.python"
 V1 = "tensorflow.compat.v1"
@@ -24,7 +29,7 @@ TABLE = Path(__file__).parents[1] / "tpu_compat" / "tf1" / "names" / "private_1_
 SKIPPED = re.compile(r"estimator|keras|.*(kernel_tests|examples|converters|pyct|_test$|_internal$)")
 
 
-def modules():
+def modules() -> Iterator[tuple[str, ModuleType]]:
     """Every module that can be imported, by its name."""
     home = Path(importlib.import_module(ROOT + ".ops").__file__).parents[1]
     for file in sorted(home.rglob("*.py")):
@@ -36,17 +41,17 @@ def modules():
                 yield name, importlib.import_module(name)
 
 
-def is_defined_in(value, module):
+def is_defined_in(value: object, module: str) -> bool:
     return callable(value) and getattr(value, "__module__", None) == module
 
 
-def parameters(value):
+def parameters(value: Any) -> list[str]:
     with contextlib.suppress(TypeError, ValueError):
         return list(inspect.signature(value).parameters)
     return []
 
 
-def listing():
+def listing() -> dict[str, dict[str, Any]]:
     """On 1.15: {module: {name: [where it was public, its parameters]}}."""
     from tensorflow.python.util import tf_decorator, tf_export
 
@@ -60,7 +65,9 @@ def listing():
                 continue
             if name == "FLAGS":
                 continue  # looking at it parses the command line
-            public = tf_export.get_v1_names(tf_decorator.unwrap(value)[1]) if callable(value) else []
+            public = (
+                tf_export.get_v1_names(tf_decorator.unwrap(value)[1]) if callable(value) else []
+            )
             public = sorted(public, key=len) or [name] * (public_value(f"{V1}.{name}") is value)
             home = str(getattr(value, "__module__", "")) if callable(value) else ""
             is_plain = (home.startswith(ROOT) or name.isupper()) and "pywrap" not in path + home
@@ -69,7 +76,7 @@ def listing():
     return found
 
 
-def public_value(path):
+def public_value(path: str) -> object:
     if not path.startswith(V1):
         return sys.modules.get(path)
     value = importlib.import_module(V1)
@@ -78,11 +85,11 @@ def public_value(path):
     return value
 
 
-def is_stale_keras(value):
+def is_stale_keras(value: object) -> bool:
     return str(getattr(value, "__module__", "")).startswith(ROOT + ".keras")
 
 
-def successor(path, names, now):
+def successor(path: str, names: dict[str, Any], now: dict[str, ModuleType]) -> str | None:
     """The module with the same last name that has most of these names."""
     last = path.rpartition(".")[2]
     own = [name for name in names if name[0] != "_"]
@@ -95,7 +102,7 @@ def successor(path, names, now):
     return best if 2 * count > len(own) > 0 else None
 
 
-def table(then):
+def table(then: dict[str, dict[str, Any]]) -> dict[str, dict[str, str | None]]:
     now = dict(modules())
     homes = collections.defaultdict(list)
     in_keras = {
@@ -129,7 +136,9 @@ def table(then):
     return rows
 
 
-def candidates(homes, path, name, old_parameters):
+def candidates(
+    homes: dict[str, list[Any]], path: str, name: str, old_parameters: list[str]
+) -> list[str]:
     """A name alone does not show that two things are one. They must take the same arguments."""
     was_keras = path.startswith((f"{ROOT}.layers.", f"{ROOT}.feature_column.", f"{ROOT}.ops.rnn_"))
     found = []
@@ -140,7 +149,7 @@ def candidates(homes, path, name, old_parameters):
     return found
 
 
-def main(tf1_python):
+def main(tf1_python: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         listed = Path(folder, "names.json")
         environment = {k: v for k, v in os.environ.items() if k != "TF2_BEHAVIOR"}

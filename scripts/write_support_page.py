@@ -15,10 +15,8 @@ and `tpu-compat check` read too. To check your own project, run `tpu-compat chec
 
 A TF1 module gets all of `tf.compat.v1` as `tf`, and Google's Estimator 2.15 as `tf.estimator`.
 [TF 1.15's behaviour](behaviour.md) says what those names do there.
-What comes from `tpu_compat` below is written here. Its cells, optimizers, image transforms, tables
-and `HParams` are tested against output recorded on TF 1.15.5. Of those, `LSTMBlockCell` refuses
-`cell_clip` and `use_peephole`, `NadamOptimizer` and `LARSOptimizer` take dense gradients only, and
-`HParams.parse` refuses `name[index]=value`.
+The first two tables list the parts of `tf.contrib` that work before
+[`tpu-compat setup --contrib`](contrib.md), and private names beyond the generated listing.
 """
 
 
@@ -31,7 +29,7 @@ def render() -> str:
     sections = {
         "Namespaces|Members come from": namespaces,
         "Single names and submodules|Names": [(k, ", ".join(v)) for k, v in moved.items()],
-        "Not provided|What to do": sorted(table.ADVICE.items()),
+        "In place of what cannot run|What to do": sorted(table.ADVICE.items()),
         "Present, but refused when used|What to do": [(k, v[1]) for k, v in table.LIMITED.items()],
         "Python and NumPy names, under `tpu-compat run`|Names": [
             (

@@ -16,8 +16,10 @@ tpu_compat.install()
 import tensorflow.compat.v2 as tf  # noqa: E402
 
 from tpu_compat import devices, internals, log, options  # noqa: E402
-from tpu_compat.tf1.names import removed_python_names  # noqa: E402
+from tpu_compat.tf1.names import removed_python_names, wheel_files  # noqa: E402
 
+if wheel_files.root() is None:
+    pytest.exit(f"The tests need tf.contrib. {wheel_files.HOW_TO_FETCH}", 2)
 devices.reserve(8)
 removed_python_names.restore_python_names()
 # Collecting garbage would otherwise walk all of TensorFlow's objects, again and again.

@@ -16,14 +16,14 @@ def test_planted_problems_are_listed_by_line(tmp_path, capsys):
         """\
         import numpy as np
         import tensorflow as tf
-        from tensorflow.contrib import seq2seq
+        from tensorflow.contrib import gan
         slim = tf.contrib.slim
         slim.conv2d, np.float, tf.contrib.rnn.LSTMCell, tf.flags.FLAGS.anything
         slim.no_such_layer
         tf.contrib.tpu.TPUConfig(num_cores_per_replica=2)
         np.irr
         try:
-            from tensorflow.contrib import cloud
+            from tensorflow.contrib import kfac
         except ImportError:
             raise SystemExit("this file must never be run")
         """,
@@ -42,7 +42,7 @@ def test_planted_problems_are_listed_by_line(tmp_path, capsys):
         ("old.py", 1, "error"),
         ("vague.py", 3, "error"),
     ]
-    assert "tfa.seq2seq" in found[0]["message"] and "--api" in found[-1]["message"]
+    assert "not in TF 1.15 either" in found[0]["message"] and "--api" in found[-1]["message"]
     assert main(["check", "--api", "tf1", str(tmp_path / "sub" / "vague.py")]) == 0
     assert main(["check", str(tmp_path / "absent")]) == 2
 

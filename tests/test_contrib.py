@@ -1,13 +1,16 @@
 """Google's tf.contrib on current TensorFlow, held against what it gave on TF 1.15."""
 
+import importlib
 import json
+import sys
 
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
-from support import ROOT, assert_same, judged_by_tf1
+from support import ROOT, WORKLOADS, assert_same, command, judged_by_tf1, run_script, write
 
-from tpu_compat import options
+from tpu_compat import UnsupportedError, cache, options
+from tpu_compat.tf1.names import lookup, private, table, wheel_files
 
 
 def recorded(name):
@@ -34,3 +37,124 @@ def test_a_model_trains_as_on_tf_1_15(name, backend):
 def test_a_function_gives_what_it_gave_on_tf_1_15(name):
     result, stored = judged_by_tf1("contrib_values")
     assert_alike(result(name), stored[name])
+
+
+@pytest.mark.parametrize("fetched", [True, False])
+def test_the_common_names_match_tf_1_15_with_and_without_the_wheel(fetched, tmp_path, monkeypatch):
+    script = WORKLOADS / "contrib_names.py"
+    monkeypatch.setenv(cache.VARIABLE, str(tmp_path))  # this process has found the wheel already
+    found = json.loads(run_script(script)[1] if fetched else command("run", script).stdout)
+    stored = json.loads((ROOT / "tests" / "stored" / "contrib_names.json").read_text())
+    assert found["hparams"] == stored["hparams"]
+    assert_same(found["graphs"], stored["graphs"], 1e-4, 1e-5)
+
+
+def test_without_the_wheel_a_use_gives_1_15s_result_or_asks_for_it(tmp_path, monkeypatch):
+    monkeypatch.setenv(cache.VARIABLE, str(tmp_path))
+    script = f"""
+    import json, runpy
+    program = runpy.run_path({str(ROOT / "tests" / "programs" / "contrib_values.py")!r})
+    for name in program["CASES"]:
+        try:
+            print(json.dumps([name, program["result"](name)]))
+        except Exception as error:
+            print(json.dumps([name, {{"error": str(error)}}]))
+    """
+    printed = command("run", write(tmp_path / "each.py", script)).stdout
+    found, (_, stored) = (
+        dict(map(json.loads, printed.splitlines())),
+        judged_by_tf1("contrib_values"),
+    )
+    asking = {name: each["error"] for name, each in found.items() if isinstance(each, dict)}
+    assert not [item for item in asking.items() if "tpu-compat setup --contrib" not in item[1]]
+    assert "fused_cells_in_one_scope" not in asking
+    for name in stored.keys() - asking.keys():
+        assert_alike(found[name], stored[name])
+
+
+@pytest.mark.slow
+def test_every_module_imports_and_few_are_refused_whole():
+    root = wheel_files.root()
+    for file in sorted((root / "contrib").rglob("*.py")):
+        parts = file.relative_to(root).with_suffix("").parts
+        importlib.import_module(".".join(["tensorflow", *parts]).removesuffix(".__init__"))
+    refused = {
+        name.split(".")[2]
+        for name, module in list(sys.modules.items())
+        if name.startswith("tensorflow.contrib.") and "__load_error__" in vars(module)
+    }
+    assert refused - {name.split(".")[2] for name in table.TABLE_FIRST} == {
+        "data",  # its CheckpointInputPipelineHook
+        "meta_graph_transform",
+        "remote_fused_graph",
+        "stat_summarizer",
+    }
+
+
+def test_a_name_that_cannot_work_imports_and_is_refused_when_used(load):
+    subject = load(
+        """
+        import tensorflow as tf
+        from tensorflow.contrib import ffmpeg, tensorrt
+        from tensorflow.contrib.boosted_trees.python.ops import model_ops
+        from tensorflow.contrib.stat_summarizer import StatSummarizer
+
+        class Mine(StatSummarizer):
+            pass
+        """
+    )
+    with tf.Graph().as_default():
+        for use, advice in {
+            lambda: subject.ffmpeg.decode_audio(b"", "mp3", 8000, 1): "decode_wav",
+            lambda: subject.model_ops.tree_ensemble_variable(0, "", "trees"): "setup --tf1",
+            lambda: subject.tensorrt.create_inference_graph(None, []): "compiled kernel",
+            subject.Mine: "does not load",
+        }.items():
+            with pytest.raises(UnsupportedError, match=advice):
+                use()
+    assert "decode_wav" in lookup.refusal("tensorflow.contrib.ffmpeg.decode_audio")
+    assert lookup.refusal("tensorflow.contrib.seq2seq.gather_tree") is None
+    with pytest.raises(ImportError, match="tf.contrib.gan is not in TF 1.15 either"):
+        load("from tensorflow.contrib import gan", "older")
+
+
+def test_the_advice_for_refused_names_works():
+    with tf.Graph().as_default(), tf.Session() as session:
+        sound = tf.audio.decode_wav(tf.audio.encode_wav([[0.5]], 8000)).audio
+        sums = tf.math.segment_sum(tf.gather([1, 2, 4], [0, 1, 1, 2]), [0, 0, 1, 1])
+        assert [each.tolist() for each in session.run([sound, sums])] == [[[0.5]], [3, 6]]
+    assert "current" in tf.compat.v2.config.experimental.get_memory_info("CPU:0")
+
+
+def test_contrib_leaves_tensorflows_own_modules_whole():
+    from tensorflow.contrib.framework import nest
+
+    assert nest.flatten_up_to and nest.is_nested_or_composite and nest.is_sequence([])
+
+
+@pytest.mark.slow
+def test_every_private_name_of_the_listing_resolves():
+    for path in private.changed_modules():
+        if sources := private.sources(path):
+            if path.endswith(("tpu_embedding", "estimator_training")) or lookup.serves(path):
+                continue  # other tables answer for these
+            module = importlib.import_module(path)
+            assert not [name for name in sources if not hasattr(module, name)], path
+
+
+def test_a_private_name_means_what_the_public_one_does(load):
+    subject = load(
+        """
+        from tensorflow.python import pywrap_tensorflow
+        from tensorflow.python.layers.core import Dense
+        from tensorflow.python.training.tracking import data_structures, tracking
+        from tensorflow.python.framework import ops
+        """
+    )
+    assert subject.Dense is tf.layers.Dense
+    assert subject.pywrap_tensorflow.NewCheckpointReader is tf.train.NewCheckpointReader
+    holder = subject.tracking.AutoTrackable()
+    holder.plain = subject.data_structures.NoDependency([])
+    assert type(holder.plain) is list
+    with pytest.raises(AttributeError, match="has gone since TF 1.15"):
+        subject.ops.enter_eager_name_scope()

@@ -168,15 +168,6 @@ def test_other_import_spellings(load, statement):
     assert callable(load(statement).x)
 
 
-def test_a_missing_contrib_name_says_what_to_use(load):
-    with pytest.raises(
-        AttributeError, match=r"tf.contrib.distributions is not.*tensorflow_probability"
-    ):
-        load("import tensorflow as tf\ntf.contrib.distributions.Normal", "first")
-    with pytest.raises(ImportError, match=r"tf.contrib.gan is not.*tensorflow-gan"):
-        load("from tensorflow.contrib import gan", "second")
-
-
 def test_removed_modules_refuse_by_name():
     tf = importlib.import_module("tensorflow.compat.v1")
     with pytest.raises(tpu_compat.UnsupportedError, match="TPU embeddings"):

@@ -1,13 +1,9 @@
 """The rest of Estimator's surface. Google's code, on legacy, says what modern must do."""
 
-import json
-
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 from support import (
-    ROOT,
-    WORKLOADS,
     X,
     Y,
     assert_same,
@@ -16,7 +12,6 @@ from support import (
     events,
     regression,
     rows,
-    run_script,
     saved_steps,
     train_on_both,
     variables,
@@ -290,10 +285,3 @@ def test_a_profiler_hook_is_refused_by_name(tmp_path):
     model_fn = regression(training_hooks=lambda: [tf.train.ProfilerHook(1, None, str(tmp_path))])
     with pytest.raises(tpu_compat.UnsupportedError, match="ProfilerHook"):
         estimator(model_fn, tmp_path, "modern").train(rows(), steps=1)
-
-
-def test_our_contrib_names_match_tf_1_15():
-    found = json.loads(run_script(WORKLOADS / "contrib_names.py")[1])
-    recorded = json.loads((ROOT / "tests" / "stored" / "contrib_names.json").read_text())
-    assert found["hparams"] == recorded["hparams"]
-    assert_same(found["graphs"], recorded["graphs"], 1e-4, 1e-5)

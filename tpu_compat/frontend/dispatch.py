@@ -33,6 +33,8 @@ def attach() -> None:
     _attach_to_tpu_estimator(estimator_lib.tpu_estimator.TPUEstimator)
     _attach_to_cluster_roles(estimator_lib.training._TrainingExecutor)
     model_scope.attach()
+    # contrib.learn's RunConfig, like others of that time, sets the fields of 1.15 by itself.
+    patching.permanent(estimator_lib.run_config.RunConfig, "_checkpoint_save_graph_def", True)
 
 
 def _attach_to_methods(base: type[Estimator]) -> None:

@@ -46,8 +46,7 @@ def ensure_installed() -> None:
     if _installed:
         return
     _bind_tf_keras()
-    from tpu_compat.capture.as_tf1 import branch_summaries, variable_kinds
-    from tpu_compat.capture.as_tf1 import reference_updates, variable_kinds
+    from tpu_compat.capture.as_tf1 import branch_summaries, reference_updates, variable_kinds
     from tpu_compat.graph import grappler, pipelines
     from tpu_compat.legacy.stand_in import routing
     from tpu_compat.tf1 import patches

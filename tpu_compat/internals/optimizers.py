@@ -42,7 +42,10 @@ def adam_terms(adam: Tf1Optimizer) -> tuple[Tensor, ...]:
 
 def choose_reference_methods(stands_for_reference: Callable[[Variable], bool]) -> None:
     """An optimizer that has a method for reference variables only is called as it was in 1.15."""
-    base, processor = tf.compat.v1.train.Optimizer, internals.optimizer._DenseResourceVariableProcessor
+    base, processor = (
+        tf.compat.v1.train.Optimizer,
+        internals.optimizer._DenseResourceVariableProcessor,
+    )
     on_resource = processor.update_op
 
     def update_op(self: Any, optimizer: Tf1Optimizer, gradient: Gradient) -> Any:

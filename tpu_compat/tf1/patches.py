@@ -14,7 +14,6 @@ from tpu_compat import internals, patching
 from tpu_compat.checkpoints import state
 from tpu_compat.tf1 import resolver
 from tpu_compat.tf1.behaviour import all_mends
-from tpu_compat.tf1.behaviour import all_mends
 from tpu_compat.tf1.dialect import datasets
 from tpu_compat.tf1.names import lookup, private, removed_modules
 from tpu_compat.types import StrPath

@@ -23,7 +23,7 @@ def attach() -> None:
         (internals.gen_state_ops, internals.gen_resource_variable_ops),
     ):
         for name, function in list(vars(module).items()):
-            twin = getattr(resource_ops, f"resource_{name}", None)
+            twin: Any = getattr(resource_ops, f"resource_{name}", None)
             if twin and "apply_" in name and not name.endswith("_fallback"):
                 patching.permanent(module, name, _for_either_kind(function, _applying(twin)))
             elif name in ("scatter_div", "scatter_max", "scatter_min", "scatter_mul"):
@@ -66,7 +66,7 @@ def _for_either_kind(
 ) -> Callable[..., Tensor]:
     @functools.wraps(on_reference)
     def update(*args: Any, **kwargs: Any) -> Tensor:
-        variable = args[0] if args else kwargs.get("var", kwargs.get("ref"))
+        variable: Variable = args[0] if args else kwargs.get("var", kwargs.get("ref"))
         if not _is_resource(variable):
             return on_reference(*args, **kwargs)
         with tf.control_dependencies([on_resource(*args, **kwargs)]):

@@ -27,7 +27,9 @@ class MirroredStrategy(tf.distribute.MirroredStrategy):  # type: ignore[name-def
         if sum(each is not None for each in (devices, num_gpus, num_gpus_per_worker)) > 1:
             raise ValueError("Give only one of devices, num_gpus and num_gpus_per_worker.")
         if auto_shard_dataset:
-            raise UnsupportedError("auto_shard_dataset is gone. Call Dataset.shard in the input_fn.")
+            raise UnsupportedError(
+                "auto_shard_dataset is gone. Call Dataset.shard in the input_fn."
+            )
         count = num_gpus_per_worker if num_gpus is None else num_gpus
         if count is not None:
             devices = [f"/device:GPU:{index}" for index in range(count)] or ["/device:CPU:0"]

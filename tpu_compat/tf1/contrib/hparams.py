@@ -89,6 +89,12 @@ class HParams:
         plain = {name: value for name, value in self.values().items() if not callable(value)}
         return json.dumps(plain, indent=indent, separators=separators, sort_keys=sort_keys)
 
+    to_proto = needs_wheel.refusing("as a proto")
+
+    @staticmethod
+    def from_proto(hparam_def: Any, import_scope: str | None = None) -> HParams:
+        return HParams(hparam_def)
+
     def values(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self._hparam_types}
 

@@ -7,9 +7,11 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from tpu_compat import internals
-from tpu_compat.types import Tensor
+from tpu_compat.tf1.contrib import needs_wheel
+from tpu_compat.types import Op, Tensor
 
 __all__ = [
+    "HashTable",
     "MutableDenseHashTable",
     "index_table_from_tensor",
     "index_to_string",
@@ -18,6 +20,25 @@ __all__ = [
 ]
 # lookup_ops has only the raw op under this name.
 MutableDenseHashTable = tf.lookup.experimental.DenseHashTable
+
+
+class HashTable(tf.lookup.StaticHashTable):  # type: ignore[name-defined]
+    """Its third argument is not that of StaticHashTable."""
+
+    def __init__(
+        self,
+        initializer: Any,
+        default_value: Any,
+        shared_name: str | None = None,
+        name: str | None = None,
+    ) -> None:
+        if shared_name is not None:
+            needs_wheel.refuse("HashTable with shared_name")
+        super().__init__(initializer, default_value, name)
+
+    @property
+    def init(self) -> Op:
+        return self.initializer
 
 
 def index_table_from_tensor(mapping: Any, *args: Any, **kwargs: Any) -> Any:

@@ -148,7 +148,6 @@ class NadamOptimizer(tf.train.AdamOptimizer):
         )
 
 
-
 class LARSOptimizer(tf.train.Optimizer):
     """Momentum with a rate for each layer, in proportion to its weight norm over its gradient norm."""
 
@@ -190,7 +189,3 @@ class LARSOptimizer(tf.train.Optimizer):
             momentum=self._momentum,
             use_nesterov=self._nesterov,
         )
-
-
-
-

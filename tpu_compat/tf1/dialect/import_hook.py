@@ -146,7 +146,10 @@ def treat_as_tf1(scope: dict[str, Any], around_import: Callable[..., Any]) -> No
     scope[_DIALECT] = _ModuleDialect(_TF1, dimensions=True, follows_1_15=True)
     scope[_FROM_WHEEL] = True
     # The process may have asked for tf.contrib alone, and left its other imports as they were.
-    scope["__builtins__"] = {**vars(builtins), "__import__": functools.partial(around_import, _import)}
+    scope["__builtins__"] = {
+        **vars(builtins),
+        "__import__": functools.partial(around_import, _import),
+    }
 
 
 def is_exempt(scope: dict[str, Any]) -> bool:

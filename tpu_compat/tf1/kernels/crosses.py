@@ -10,7 +10,7 @@ import tensorflow.compat.v2 as tf
 from tpu_compat.types import Tensor
 
 _FIRST_HASH = 0xDECAFCAFFE
-_SPREAD = 0x9E3779B97F4A7800
+_SPREAD = 0x9E3779B97F4A7800 - 2**64
 _JOINT = "_X_"
 
 
@@ -60,15 +60,19 @@ def sparse_feature_cross(
     with tf.name_scope(name or "SparseFeatureCross"):
         # Crossing the features' own hashes as text gives every combination, in order.
         where, texts, shape = cross(
-            indices, [*map(_hash_as_text, values)], shapes, [*map(_hash_as_text, dense)], internal_type=tf.string
+            indices,
+            [*map(_hash_as_text, values)],
+            shapes,
+            [*map(_hash_as_text, dense)],
+            internal_type=tf.string,
         )
         parts = tf.strings.to_number(tf.strings.split(texts, _JOINT).values, tf.int64)
-        columns = tf.bitcast(tf.reshape(parts, [-1, len(values) + len(dense)]), tf.uint64)
-        mixed = tf.constant(_FIRST_HASH, tf.uint64)
-        for column in tf.unstack(columns, axis=1):
+        mixed = tf.constant(_FIRST_HASH, tf.int64)
+        for column in tf.unstack(tf.reshape(parts, [-1, len(values) + len(dense)]), axis=1):
             shifted = tf.bitwise.left_shift(mixed, 10) + tf.bitwise.right_shift(mixed, 4)
             mixed = tf.bitwise.bitwise_xor(mixed, column + _SPREAD + shifted)
-        return where, tf.bitcast(mixed % (num_buckets or tf.int64.max), tf.int64), shape
+        buckets = tf.bitcast(mixed, tf.uint64) % (num_buckets or tf.int64.max)
+        return where, tf.bitcast(buckets, tf.int64), shape
 
 
 def _hash_as_text(feature: Tensor) -> Tensor:

@@ -30,8 +30,6 @@ def is_googles(module: str) -> bool:
     return module not in NAMESPACES and _from_table(module) is _NOTHING
 
 
-
-
 def find(path: str) -> Any:
     """Return what the table has for a served name, or raise AttributeError with advice."""
     value = _from_table(path)
@@ -130,9 +128,15 @@ def members(namespace: str) -> list[str]:
     for source in map(load, NAMESPACES[namespace]):
         # tf-slim's packages list only a part of what they offer.
         is_whole = not hasattr(source, "__path__") and hasattr(source, "__all__")
-        listed = source.__all__ if is_whole else [
-            name for name, value in vars(source).items() if not isinstance(value, types.ModuleType)
-        ]
+        listed = (
+            source.__all__
+            if is_whole
+            else [
+                name
+                for name, value in vars(source).items()
+                if not isinstance(value, types.ModuleType)
+            ]
+        )
         offered.update(name for name in listed if f"{namespace}.{name}" not in ADVICE)
     return sorted(name for name in offered if not name.startswith("_"))
 

@@ -31,8 +31,6 @@ def list_devices() -> list[str]:
     return internals.context.context().devices()
 
 
-
-
 def get_registered_ops() -> Mapping[str, Any]:
     found = {name: internals.op_def_registry.get(name) for name in dir(tf.raw_ops)}
     return {name: definition for name, definition in found.items() if definition}

@@ -21,7 +21,7 @@ NAMESPACES: dict[str, tuple[str, ...]] = {
         f"{_V1}.distribute",
         f"{_PY}.distribute.cross_device_ops",
     ),
-    f"{_C}.framework": ("tf_slim.ops.arg_scope", "tf_slim.ops.variables"),
+    f"{_C}.framework": (f"{_OURS}.framework", "tf_slim.ops.arg_scope", "tf_slim.ops.variables"),
     f"{_C}.framework.python": (),
     f"{_C}.framework.python.ops": ("tf_slim.ops.arg_scope", "tf_slim.ops.variables"),
     f"{_C}.eager": (),
@@ -98,8 +98,7 @@ def _move(namespace: str, source: str, members: str) -> None:
 _move(f"{_PY}.tpu", f"{_ESTIMATOR}.tpu", "tpu_estimator tpu_config tpu_context error_handling")
 _move(f"{_C}.framework", _V1, "TensorSpec argsort assert_same_float_dtype assert_scalar")
 _move(f"{_C}.framework", _V1, "convert_to_tensor_or_sparse_tensor is_tensor sort")
-_move(f"{_C}.framework", f"{_V1}.train", "init_from_checkpoint list_variables")
-_move(f"{_C}.framework", f"{_V1}.train", "load_checkpoint load_variable")
+_move(f"{_C}.framework", f"{_V1}.train", "load_checkpoint")
 _move(f"{_C}.summary", f"{_PY}.ops.summary_ops_v2", "SummaryWriter eval_dir graph import_event")
 _move(f"{_C}.framework", f"{_PY}.util.deprecation", "deprecated deprecated_args")
 _move(f"{_C}.estimator", f"{_V1}.estimator", "BestExporter add_metrics")

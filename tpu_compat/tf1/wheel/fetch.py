@@ -37,7 +37,7 @@ def install(wheel: Path | None = None) -> None:
         _check(wheel)
         try:
             with zipfile.ZipFile(wheel) as archive:
-                archive.extractall(folder, filter(_WANTED.fullmatch, archive.namelist()))
+                archive.extractall(folder, [n for n in archive.namelist() if _WANTED.fullmatch(n)])
         except OSError as error:
             raise SetupError(
                 f"Cannot unpack into {folder}: {error.strerror}. Make room, or set "
