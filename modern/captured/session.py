@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tpu_compat import internals
+from tpu_compat import internals, scopes
 from tpu_compat.errors import UnsupportedError
 from tpu_compat.types import Element, Graph, Nest, Tensor
 
@@ -55,14 +55,18 @@ class GraphSession(internals.session.SessionInterface):  # type: ignore[name-def
         by_reference = {self._graph.get_tensor_by_name(k).ref(): v for k, v in feeds.items()}
         handler = internals.sessions.fetch_handler(self._graph, fetches, by_reference)
         values = compute([*handler.fetches(), *handler.targets()], feeds)
-        return handler.build_results(self, [_to_numpy(value) for value in values])
+        return self._results(handler, [_to_numpy(value) for value in values])
 
     def prepared(
         self, fetches: Nest
     ) -> tuple[list[Tensor], Callable[[Sequence[np.ndarray]], Nest]]:
         """The tensors behind `fetches`, and what turns their values into run()'s result."""
         handler = internals.sessions.fetch_handler(self._graph, fetches, {})
-        return handler.fetches(), functools.partial(handler.build_results, self)
+        return handler.fetches(), functools.partial(self._results, handler)
+
+    def _results(self, handler: Any, values: Sequence[np.ndarray]) -> Nest:
+        with scopes.building(self._graph):  # a variable may be a key, and has a hash only there
+            return handler.build_results(self, values)
 
     def make_callable(
         self, fetches: Nest, feed_list: Sequence[Tensor] = (), accept_options: bool = False
