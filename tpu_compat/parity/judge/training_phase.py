@@ -5,29 +5,23 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tpu_compat.modern import XlaMode
-from tpu_compat.optimizers import table
-from tpu_compat.parity.candidate.protocol import Candidate, Given, dense
-from tpu_compat.parity.candidate.switches import Switches
-from tpu_compat.parity.candidate.xla_probe import Trace
-from tpu_compat.parity.judge import causes, round_off
+from tpu_compat.parity.candidate.protocol import Candidate
+from tpu_compat.parity.judge import causes, update_causes
+from tpu_compat.parity.judge.compared_step import ComparedStep, Pairs, gradient_gaps, total_gradient
 from tpu_compat.parity.judge.ledger import Ledger
 from tpu_compat.parity.judge.phase import Phase, Replicas, Settings, step_alone
+from tpu_compat.parity.judge.reruns import Reruns
 from tpu_compat.parity.judge.round_off import Nudge
 from tpu_compat.parity.judge.tolerance import Gap, measure, peak
 from tpu_compat.parity.reference import curves
 from tpu_compat.parity.reference.messages import Arrays, Message, ReplicaStep
-
-Pairs = dict[str, tuple[np.ndarray, np.ndarray]]
-# Only a gradient below this share of the step's largest may be nothing but round-off.
-_FAINT = 1e-4
 
 
 class TrainingPhase(Phase):
@@ -38,12 +32,12 @@ class TrainingPhase(Phase):
     ) -> None:
         super().__init__(ledger, message, make, settings)
         self._free = make()
-        self._switches = Switches(self.candidate.xla)
         # Estimator would end a training to the present global step after this many steps.
         self._steps_to_get_here = 0
         self._before = message["variables"]
         self._free.load(self.translate(self._before))
         self._coarsest = self.facts.get("coarsest", "")
+        self._reruns = Reruns(self.candidate, self.translate, self._coarsest)
         report = ledger.report
         report.first_step = self.facts["first_step"]
         report.losses = {"reference": [], "candidate": [], "free_running": []}
@@ -68,7 +62,9 @@ class TrainingPhase(Phase):
         ]
         results = self.candidate.step(given)
         self.check_draws(replicas[0], results[0])
-        step = _ComparedStep(replicas, results, given, after, self.read_back(self.candidate, after))
+        step = ComparedStep(
+            replicas, results, given, self._before, after, self.read_back(self.candidate, after)
+        )
         if self.draws_pair:
             self._judge_forward(step)
             self._judge_loss(step)
@@ -161,7 +157,7 @@ class TrainingPhase(Phase):
             if reference_name + again in gradients
         }
 
-    def _judge_forward(self, step: _ComparedStep) -> None:
+    def _judge_forward(self, step: ComparedStep) -> None:
         def explain(replica: int) -> str | tuple[str, str] | None:
             counts = [len(side[replica]["draws"]) for side in step.sides]
             layer = None
@@ -184,7 +180,7 @@ class TrainingPhase(Phase):
             if not index or "tail" in pair[0]:  # a MirroredStrategy shows its first replica's only
                 self.judge_outputs("forward", *pair, functools.partial(explain, index), agree)
 
-    def _judge_loss(self, step: _ComparedStep) -> None:
+    def _judge_loss(self, step: ComparedStep) -> None:
         reference, candidate = (
             causes.Losses(
                 np.mean([each["loss"] for each in side]),
@@ -201,10 +197,10 @@ class TrainingPhase(Phase):
             ):
                 gap = dataclasses.replace(gap, excess=np.inf)
         self.ledger.enter(
-            "loss", "loss", gap, lambda: causes.of_loss(reference, candidate, self._sizes(step))
+            "loss", "loss", gap, lambda: causes.of_loss(reference, candidate, step.factors())
         )
 
-    def _judge_gradients(self, step: _ComparedStep) -> None:
+    def _judge_gradients(self, step: ComparedStep) -> None:
         """The sums over the replicas, before any clipping."""
         if not step.reference[0]["gradients"] or not step.candidate[0]["gradients"]:
             why = "the train_op rests on no plain tf.gradients call outside a cond or loop"
@@ -225,14 +221,14 @@ class TrainingPhase(Phase):
                 ):
                     like = self._before[reference_name.split(" ")[0]]
                     totals[reference_name] = (
-                        _total(step.reference, reference_name, like),
-                        _total(candidate, candidate_name, like),
+                        total_gradient(step.reference, reference_name, like),
+                        total_gradient(candidate, candidate_name, like),
                     )
             return totals
 
         pairs = paired(step.candidate)
-        gaps, by_xla = self._gaps(pairs), False
-        noise = self._only_noise(step, pairs, gaps, paired)
+        gaps, by_xla = gradient_gaps(pairs, self._coarsest), False
+        noise = self._reruns.only_noise(step, pairs, gaps, paired)
         if noise:
             self.ledger.note(
                 f"The gradient of {noise[0]} is round-off on both sides: a change of the "
@@ -244,70 +240,23 @@ class TrainingPhase(Phase):
         if self.candidate.xla.mode is not XlaMode.PLAIN and not all(
             gap.ok for gap in gaps.values()
         ):
-            plain = self._gaps(paired(self._again(step)))
+            plain = gradient_gaps(paired(self._reruns.again(step)), self._coarsest)
             by_xla = all(gap.ok for gap in plain.values())
-            if by_xla and self._only_switches_differ(step, pairs, paired):
+            if by_xla and self._reruns.only_switches_differ(step, pairs, paired):
                 gaps = plain
                 self.ledger.report.gradients_without_xla.append(self.steps)
 
         def explain(name: str) -> str | None:
             if by_xla:
                 return "XLA: without it the gradients agree. Train with jit=False"
-            cause = causes.of_gradients(pairs, name, self._sizes(step))
-            clipping = self._clipping(step) if len(step.reference) > 1 else None
+            cause = causes.of_gradients(pairs, name, step.factors())
+            clipping = update_causes.clipping(self, step) if len(step.reference) > 1 else None
             return "; and ".join(filter(None, [cause, clipping])) or None
 
         for name, gap in gaps.items():
             self.ledger.enter("gradients", name, gap, functools.partial(explain, name))
 
-    def _again(
-        self, step: _ComparedStep, trace: Trace | None = None, nudge: Nudge | None = None
-    ) -> Replicas:
-        self.candidate.load(self.translate(self._before))
-        if nudge:
-            nudge(self.candidate)
-        return self.candidate.step_again(step.given, trace)
-
-    def _only_noise(
-        self,
-        step: _ComparedStep,
-        pairs: Pairs,
-        gaps: Mapping[str, Gap],
-        paired: Callable[[Replicas], Pairs],
-    ) -> list[str]:
-        """Gradients that differ, but are zero in exact arithmetic, as a bias's before batch norm is."""
-        top = max((peak(reference) for reference, _ in pairs.values()), default=0.0)
-        faint = {
-            name: own
-            for name, (reference, own) in pairs.items()
-            if not gaps[name].ok and max(peak(reference), peak(own)) <= _FAINT * top
-        }
-
-        def rerun(nudge: Nudge) -> Arrays:
-            again = paired(self._again(step, nudge=nudge))
-            return {name: own for name, (_, own) in again.items()}
-
-        reached = round_off.within_reach(faint, {name: pairs[name][0] for name in faint}, rerun)
-        return [name for name, reach in reached.items() if math.isfinite(reach)]
-
-    def _only_switches_differ(
-        self, step: _ComparedStep, compiled: Pairs, paired: Callable[[Replicas], Pairs]
-    ) -> bool:
-        """Whether the plain step gives XLA's gradients, once its ReLUs and maxima fall as XLA's did."""
-        self._again(step, self._switches.watching)
-        imposed = paired(self._again(step, self._switches.imposing))
-        near = all(measure(*pair).ok for pair in self._switches.take_values())
-        gaps = self._gaps({name: (imposed[name][1], own) for name, (_, own) in compiled.items()})
-        return near and all(gap.ok for gap in gaps.values())
-
-    def _gaps(self, pairs: Pairs) -> dict[str, Gap]:
-        top = max((peak(reference) for reference, _ in pairs.values()), default=0.0)
-        return {
-            name: measure(*pair, stage_peak=top, coarsest=self._coarsest)
-            for name, pair in pairs.items()
-        }
-
-    def _judge_variables_after(self, step: _ComparedStep) -> None:
+    def _judge_variables_after(self, step: ComparedStep) -> None:
         variables, ledger = self.variables, self.ledger
         changes = {
             reference_name: causes.Change(
@@ -341,7 +290,7 @@ class TrainingPhase(Phase):
                     "update",
                     name,
                     gap,
-                    functools.partial(self._explain_update, step, changes, gaps, name),
+                    functools.partial(update_causes.explain, self, step, changes, gaps, name),
                 )
         for name in variables.unpaired_slots():
             slot = variables.reference.slots[name].slot
@@ -351,68 +300,7 @@ class TrainingPhase(Phase):
                 cause = f"another optimizer: the candidate keeps no {slot} slots"
                 ledger.fail("update", name, "the candidate has no such slot", cause)
 
-    def _explain_update(
-        self,
-        step: _ComparedStep,
-        changes: Mapping[str, causes.Change],
-        gaps: Mapping[str, Gap],
-        name: str,
-    ) -> str | None:
-        inventory, at = self.variables.reference, self.ledger.global_step
-        lacking = self.variables.unpaired_slots()
-        if kinds := {inventory.slots[n].slot for n in lacking} - {
-            *self.candidate.facts.get("needless_slots", ())
-        }:
-            return f"another optimizer: the candidate keeps no {', '.join(sorted(kinds))} slots"
-        curve = self.facts["rate"]
-        rates = (
-            float(np.interp(at, *np.transpose(curve))) if curve else None,
-            self.candidate.rate(at),
-        )
-        if cause := causes.of_rates(at, *rates) or self._clipping(step):
-            return cause
-        if curve and (
-            cause := causes.of_momentum(at, curve, inventory.slot_kinds, self.candidate.facts)
-        ):
-            return cause
-        if name not in inventory.trainable:
-            return None
-        moments = [
-            n
-            for n, (_, slot) in inventory.slots.items()
-            if n in gaps and not table.follows_update(slot)
-        ]
-        if not all(gaps[n].ok for n in moments):
-            return None
-        weights = {n: change for n, change in changes.items() if n in inventory.trainable}
-        drivers = [changes[n].reference for n in moments if inventory.slots[n].variable == name][:1]
-        if drivers and name in step.reference[0]["gradients"]:
-            drivers.append(_total(step.reference, name, self._before[name]))
-        return causes.of_weights(at, weights, {name: drivers}, name)
-
-    def _clipping(self, step: _ComparedStep) -> str | None:
-        after_sum = [
-            facts.get("clips_after_sum", False) for facts in (self.facts, self.candidate.facts)
-        ]
-        return causes.of_clipping(step.reference, step.candidate, after_sum)
-
-    def _sizes(self, step: _ComparedStep) -> dict[str, int]:
-        first = step.reference[0]
-        shapes = [np.shape(v) for v in [*first["outputs"].values(), *first["inputs"].values()]]
-        shape = next((shape for shape in shapes if shape), (1,))
-        replicas = len(step.reference)
-        return {
-            f"the replica count ({replicas}): a sum against a mean over replicas": replicas,
-            f"a sum against a mean over the batch of {shape[0]}": shape[0],
-            f"a sum against a mean over the global batch of {shape[0] * replicas}": shape[0]
-            * replicas,
-            f"a sum against a mean over the {shape[-1]} outputs": shape[-1],
-            "a sum against a mean over all elements": int(np.prod(shape)),
-            "a sum against a mean over all positions": int(np.prod(shape[:-1])),
-            "L2's half: tf.nn.l2_loss halves the sum of squares": 2,
-        }
-
-    def _note_progress(self, step: _ComparedStep, free_loss: float) -> None:
+    def _note_progress(self, step: ComparedStep, free_loss: float) -> None:
         report = self.ledger.report
         report.steps, report.replicas = self.steps + 1, len(step.reference)
         for key, side in (("reference", step.reference), ("candidate", step.candidate)):
@@ -424,25 +312,3 @@ class TrainingPhase(Phase):
             for candidate_name, reference_name in weights
         )
         report.drift.append(max(gaps, default=0.0))
-
-
-@dataclasses.dataclass(frozen=True)
-class _ComparedStep:
-    """One step as both sides took it, and the variables afterwards."""
-
-    reference: Replicas
-    candidate: Replicas
-    given: Sequence[Given]
-    reference_after: Arrays
-    candidate_after: Arrays
-
-    @property
-    def sides(self) -> tuple[Replicas, Replicas]:
-        return self.reference, self.candidate
-
-
-def _total(replicas: Replicas, name: str, like: np.ndarray) -> np.ndarray:
-    if name not in replicas[0]["gradients"]:
-        return np.zeros_like(like)
-    parts = [dense(replica["gradients"][name], np.shape(like)) for replica in replicas]
-    return functools.reduce(np.add, parts)

@@ -1,0 +1,69 @@
+"""Takes a step again, to tell whether gradients differ only by round-off or at a ReLU's switch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+
+from tpu_compat.parity.candidate.protocol import Candidate
+from tpu_compat.parity.candidate.switches import Switches
+from tpu_compat.parity.candidate.xla_probe import Trace
+from tpu_compat.parity.judge import round_off
+from tpu_compat.parity.judge.compared_step import ComparedStep, Pairs, gradient_gaps
+from tpu_compat.parity.judge.phase import Replicas
+from tpu_compat.parity.judge.round_off import Nudge
+from tpu_compat.parity.judge.tolerance import Gap, measure, peak
+from tpu_compat.parity.reference.messages import Arrays
+
+# Only a gradient below this share of the step's largest may be nothing but round-off.
+_FAINT = 1e-4
+
+# Pairs the gradients of a candidate's step with the reference's.
+Pairing = Callable[[Replicas], Pairs]
+
+
+class Reruns:
+    """Of one candidate. `translate` gives it the reference's variables."""
+
+    def __init__(
+        self, candidate: Candidate, translate: Callable[[Arrays], Arrays], coarsest: str
+    ) -> None:
+        self._candidate, self._translate, self._coarsest = candidate, translate, coarsest
+        self._switches = Switches(candidate.xla)
+
+    def again(
+        self, step: ComparedStep, trace: Trace | None = None, nudge: Nudge | None = None
+    ) -> Replicas:
+        """The same step from the same state, without XLA."""
+        self._candidate.load(self._translate(step.before))
+        if nudge:
+            nudge(self._candidate)
+        return self._candidate.step_again(step.given, trace)
+
+    def only_noise(
+        self, step: ComparedStep, pairs: Pairs, gaps: Mapping[str, Gap], paired: Pairing
+    ) -> list[str]:
+        """Gradients that differ, but are zero in exact arithmetic, as a bias's before batch norm is."""
+        top = max((peak(reference) for reference, _ in pairs.values()), default=0.0)
+        faint = {
+            name: own
+            for name, (reference, own) in pairs.items()
+            if not gaps[name].ok and max(peak(reference), peak(own)) <= _FAINT * top
+        }
+
+        def rerun(nudge: Nudge) -> Arrays:
+            again = paired(self.again(step, nudge=nudge))
+            return {name: own for name, (_, own) in again.items()}
+
+        reached = round_off.within_reach(faint, {name: pairs[name][0] for name in faint}, rerun)
+        return [name for name, reach in reached.items() if math.isfinite(reach)]
+
+    def only_switches_differ(self, step: ComparedStep, compiled: Pairs, paired: Pairing) -> bool:
+        """Whether the plain step gives XLA's gradients, once its ReLUs and maxima fall as XLA's did."""
+        self.again(step, self._switches.watching)
+        imposed = paired(self.again(step, self._switches.imposing))
+        near = all(measure(*pair).ok for pair in self._switches.take_values())
+        gaps = gradient_gaps(
+            {name: (imposed[name][1], own) for name, (_, own) in compiled.items()}, self._coarsest
+        )
+        return near and all(gap.ok for gap in gaps.values())
