@@ -38,7 +38,6 @@ class GraphRuntime:
         self._flow = flow.Flow() if flow.is_in(graph) else None
         self._streams = Streams([])
         self._handles: dict[Op, Tensor] = {}
-        self._owners: list[ConcreteFunction] = []
         self._slices: dict[tuple[tuple[str, ...], ...], ConcreteFunction] = {}
         self._prefix = uuid.uuid4().hex
         self._lock = threading.RLock()  # queue runners call from their own threads
@@ -123,7 +122,7 @@ class GraphRuntime:
                 if op.type != "VarHandleOp":
                     with contextlib.suppress(tf.errors.OpError):
                         tf.raw_ops.DestroyResourceOp(resource=handle)
-        for held in (self._slices, self._handles, self._owners, self.variables):
+        for held in (self._slices, self._handles, self.variables):
             held.clear()
 
     def __del__(self) -> None:
@@ -182,8 +181,7 @@ class GraphRuntime:
                 return _new_iterator(op)
             return copy_op(op, self.replay({})(op.inputs), shared_name=name).outputs[0]
 
-        self._owners.append(tf.function(create_resource, autograph=False).get_concrete_function())
-        return self._owners[-1]()
+        return tf.function(create_resource, autograph=False).get_concrete_function()()
 
     def _adopt(self, op: Op) -> Variable:
         with tf.device(self.handle(op).device):
