@@ -23,7 +23,9 @@ from support import (
 )
 
 from tpu_compat import options
+from tpu_compat.capture import model_scope
 from tpu_compat.capture.as_tf1 import control_flow, variable_kinds
+from tpu_compat.graph.variable_uses import VariableNotes
 
 result, ON_TF1 = judged_by_tf1("step_order")
 
@@ -36,7 +38,7 @@ def test_a_step_gives_tf_1_15s_result(name, backend):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not tf1_python(), reason="needs a real TF 1.15")
-@pytest.mark.parametrize("name", ["step_order", "mirrored_steps"])
+@pytest.mark.parametrize("name", ["step_order", "mirrored_steps", "shortcuts"])
 def test_the_stored_results_are_tf_1_15s(name, tmp_path, monkeypatch):
     program, found = ROOT / "tests" / "programs" / f"{name}.py", tmp_path / "found"
     monkeypatch.delenv("TF2_BEHAVIOR")  # Importing TensorFlow 2 sets it, and 1.15 obeys.
@@ -49,6 +51,17 @@ def test_a_script_that_asks_for_resource_variables_gets_their_reads():
         tf.enable_resource_variables()
         found = result("average_of_cached_weights")
     assert_same(found, ON_TF1["average_of_cached_resources"])
+
+
+def test_the_step_is_a_reference_except_in_distributed_training(tmp_path):
+    """TF 1.15 makes a resource variable only in the strategy's scope."""
+    config = dict(train_distribute=tf.distribute.OneDeviceStrategy("/cpu:0"))
+    trainer, found = estimator(regression(), tmp_path, "modern", config), {}
+    for mode in ("train", "eval"):
+        with model_scope.estimator_graph(trainer):
+            model_scope.add_global_step(trainer, mode)
+            found[mode] = VariableNotes.of(tf.train.get_global_step().op).stands_for_reference
+    assert found == {"train": False, "eval": True}
 
 
 def test_two_unordered_updates_of_one_variable_both_count():

@@ -19,6 +19,7 @@ from tpu_compat.capture.as_tf1 import control_flow, variable_kinds
 from tpu_compat.capture.tpu_use import runs_on_tpu
 from tpu_compat.graph import walk
 from tpu_compat.graph.ordering import order_accesses
+from tpu_compat.graph.variable_uses import VariableNotes
 from tpu_compat.internals import estimator_lib
 from tpu_compat.notes import Notes
 from tpu_compat.types import Estimator, EstimatorSpec, Graph, ModelFn, Nest, RunConfig, Variable
@@ -36,7 +37,10 @@ def attach() -> None:
     create_global_step = base._create_global_step
 
     def create_resource_step(self: Estimator, graph: Graph) -> Variable:
-        with resource_variables(), _as_in_tf1(self, "train"):
+        """TPUEstimator has a method of its own, whose step was a resource in TF 1.15 too."""
+        mirrored = tf.distribute.has_strategy()
+        noting = contextlib.nullcontext() if mirrored else variable_kinds.noting_references()
+        with resource_variables(), noting:
             return create_global_step(self, graph)
 
     patching.permanent(base, "_create_global_step", create_resource_step)
@@ -74,9 +78,13 @@ def _as_in_tf1(estimator: Estimator, mode: str) -> Iterator[None]:
         if not runs_on_tpu(estimator, mode):
             stack.enter_context(control_flow.sparse_loop_gradients())
             stack.enter_context(control_flow.all_rows_after_two_gathers())
-            if not (mode == "train" and estimator._config.train_distribute):
+            if not _is_distributed(estimator, mode):
                 stack.enter_context(variable_kinds.noting_references())
         yield
+
+
+def _is_distributed(estimator: Estimator, mode: str) -> bool:
+    return mode == "train" and bool(estimator._config.train_distribute)
 
 
 @contextlib.contextmanager
@@ -134,6 +142,9 @@ def estimator_graph(
 def add_global_step(estimator: Estimator, mode: str) -> None:
     graph = tf.get_default_graph()
     if not graph.get_collection(tf.GraphKeys.GLOBAL_STEP):
-        estimator._create_and_assert_global_step(graph)
+        step = estimator._create_and_assert_global_step(graph)
+        if step is not None and _is_distributed(estimator, mode):
+            # Estimator would have made it in the strategy's scope.
+            VariableNotes.update(step.op, stands_for_reference=False)
     if mode == "train":
         internals.graphs.add_global_step_read(graph)
