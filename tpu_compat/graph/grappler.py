@@ -1,22 +1,35 @@
 """Keeps Grappler, TensorFlow's optimiser of graphs, from rewrites that it did not make in 1.15.
 
 It leaves an op alone if that carries an attribute, which also goes into functions and exports.
+
+This module also runs on Python 3.7 with TF 1.15, for the parity recorder.
 """
 
 from __future__ import annotations
+
+from collections.abc import Iterable
 
 from tpu_compat import internals
 from tpu_compat.types import Op, Tensor
 
 _SUMS = ("Add", "AddV2", "Sub")
-# Grappler removes these first, or merges them into a neighbour, and then sees the sum behind.
-_TRANSPARENT = ("Identity", "StopGradient", "Reshape", "Squeeze", "Cast", "Neg")
+# Given the right shapes and constants, each of these passes on its one varying input. Grappler then
+# removes it, and sees the sum behind.
+_MAY_VANISH = {
+    *"Identity Snapshot StopGradient PreventGradient PlaceholderWithDefault EnsureShape".split(),
+    *"Reshape Squeeze ExpandDims Transpose ReverseV2 BroadcastTo Tile Pad PadV2".split(),
+    *"Slice StridedSlice Split SplitV ConcatV2 Unpack Sum Mean Prod Max Min".split(),
+    *"Cast Neg Reciprocal Mul Div RealDiv Pow AddN BiasAdd".split(),
+}
+# A function is inlined, as is a cond on a constant. A sum may then meet its epsilon.
+_CALLS = ("PartitionedCall", "StatefulPartitionedCall", "If", "StatelessIf")
 _FROM_SHAPES = ("OnesLike", "ZerosLike", "Fill", "Shape", "Size")
 _DEEPEST = 6
 
 
 def attach() -> None:
     internals.graphs.watch_new_ops(_SUMS, _keep_grouping)
+    internals.graphs.watch_new_ops(_CALLS, lambda call: keep_sums_behind(call.inputs))
     internals.graphs.watch_new_ops(("Tanh", "Sigmoid"), _keep_from_batch_norm)
 
 
@@ -35,20 +48,39 @@ def _keep_grouping(op: Op) -> None:
         return
     left, right = op.inputs
     for term, other in ((left, right), (right, left)):
-        inner = _sum_behind(term)
         # A loop's or a function's scalar argument can turn out to be a constant.
-        if inner and (other.shape.rank == 0 or _is_constant(other)) and not _is_constant(term):
-            internals.graphs.hide_from_grappler(inner)
+        if other.shape.rank == 0 or _is_constant(other):
+            keep_sums_behind([term])
 
 
-def _sum_behind(tensor: Tensor) -> Op | None:
+def keep_sums_behind(tensors: Iterable[Tensor]) -> None:
+    """Let no sum that gives one of `tensors` be regrouped with a later one."""
+    todo, seen = list(tensors), set()
+    while todo:
+        tensor = todo.pop()
+        if tensor.ref() in seen or not tensor.dtype.is_floating:
+            continue
+        seen.add(tensor.ref())
+        if tensor.op.type not in _SUMS:
+            todo += _passed_on_as(tensor)
+        elif not _is_constant(tensor):
+            internals.graphs.hide_from_grappler(tensor.op)
+
+
+def _passed_on_as(tensor: Tensor) -> list[Tensor]:
+    """The tensors that Grappler might put in this one's place."""
     op = tensor.op
-    if op.type in _TRANSPARENT:
-        return _sum_behind(op.inputs[0])
-    if op.type in ("Mul", "RealDiv"):  # by a factor that may be 1 or -1
-        varying = [each for each in op.inputs if not _is_constant(each)]
-        return _sum_behind(varying[0]) if len(varying) == 1 else None
-    return op if op.type in _SUMS else None
+    if op.type == "IdentityN":
+        return [op.inputs[tensor.value_index]]
+    if op.type == "Pack":  # a slice of it is one of them
+        return list(op.inputs)
+    if op.type in ("Select", "SelectV2"):
+        return list(op.inputs)[1:] if _is_constant(op.inputs[0]) else []
+    if op.type not in _MAY_VANISH:
+        return []
+    floats = [each for each in op.inputs if each.dtype.is_floating]
+    varying = floats if len(floats) == 1 else [each for each in floats if not _is_constant(each)]
+    return varying if len(varying) == 1 else []
 
 
 def _is_constant(tensor: Tensor, depth: int = _DEEPEST) -> bool:

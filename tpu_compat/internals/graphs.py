@@ -104,6 +104,10 @@ def is_hidden_from_grappler(op: Op) -> bool:
     return _PRESERVED in op.node_def.attr
 
 
+def is_loop_body(graph: Graph) -> bool:
+    return isinstance(graph, internals.while_v2.util.WhileBodyFuncGraph)
+
+
 def is_loop_gradient(graph: Graph) -> bool:
     return isinstance(graph, internals.while_v2._WhileBodyGradFuncGraph)
 

@@ -13,6 +13,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from tpu_compat import internals, patching
+from tpu_compat.graph import grappler
 from tpu_compat.types import Gradient, Graph, Nest, Variable
 
 
@@ -37,16 +38,21 @@ def bodies_as_outside() -> Iterator[None]:
         return variable
 
     def trace_as_outside(
-        trace: Callable[..., Graph], name: str, body: Callable[..., Nest], *args: Any, **kwargs: Any
+        trace: Callable[..., Graph],
+        name: str,
+        python_func: Callable[..., Nest],
+        *args: Any,
+        **kwargs: Any,
     ) -> Graph:
+        """The parameters have TensorFlow's names, since some of its calls use keywords."""
         if not getattr(kwargs.get("func_graph"), "is_control_flow_graph", False):
-            return trace(name, body, *args, **kwargs)
+            return trace(name, python_func, *args, **kwargs)
         use_resource = tf.get_variable_scope().use_resource
 
         def as_outside(*arguments: Nest) -> Nest:
             tf.get_variable_scope().set_use_resource(use_resource)
             with tf.name_scope(scopes[-1].lstrip("/")):
-                return body(*arguments)
+                return python_func(*arguments)
 
         scopes.append(tf.get_default_graph().get_name_scope() + "/")
         try:
@@ -54,9 +60,13 @@ def bodies_as_outside() -> Iterator[None]:
         finally:
             scopes.pop()
 
-    tracing = patching.intercepted(
-        internals.func_graph, "func_graph_from_py_func", trace_as_outside
-    )
+    def trace_apart(trace: Callable[..., Graph], *args: Any, **kwargs: Any) -> Graph:
+        body = trace_as_outside(trace, *args, **kwargs)
+        if not internals.graphs.is_loop_body(body):  # which Grappler never merges with its caller
+            grappler.keep_sums_behind(body.outputs)
+        return body
+
+    tracing = patching.intercepted(internals.func_graph, "func_graph_from_py_func", trace_apart)
     with tracing, tf.variable_creator_scope(note_bare_name):
         yield
 
