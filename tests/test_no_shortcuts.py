@@ -2,13 +2,14 @@
 
 import itertools
 import json
+import shutil
 from unittest import mock
 
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 import tf_keras
-from support import Spec, command, estimator, write
+from support import ROOT, Spec, assert_same, command, estimator, judged_by_tf1, write
 from tensorflow.contrib import lookup
 
 from tpu_compat import Task, Trainer, options
@@ -50,6 +51,14 @@ def test_a_pipeline_with_effects_or_state_is_not_read_ahead(backend, tmp_path):
     """In a process of its own, where tf.data's tuning is on."""
     done = command("run", "--backend", backend, write(tmp_path / "reader.py", READER))
     assert json.loads(done.stdout) == [[0, 1, 2, 3, 4, 5]] * 3
+
+
+def test_no_shortcut_changes_what_tf_1_15_gives(backend, tmp_path):
+    """At the default jit, and in a process of its own, where tf.data's tuning is on."""
+    program = shutil.copy(ROOT / "tests" / "programs" / "shortcuts.py", tmp_path)
+    done = command("run", "--backend", backend, program, tmp_path / "found")
+    assert backend == "legacy" or "XLA compiles" in done.stderr
+    assert_same(json.loads((tmp_path / "found").read_text()), judged_by_tf1("shortcuts")[1])
 
 
 class Translator:

@@ -18,8 +18,9 @@ from tpu_compat.graph.captured import CapturedGraph
 from tpu_compat.types import Graph, NodeDef, Op
 
 _VOCABULARY = "InitializeTableFromTextFileV2"
-# An initialiser with one of these may give something else each time.
-_UNREPEATABLE = re.compile("File|Dataset|Restore|PyFunc|Remap|Timestamp")
+# These may give something else at each load. That holds in the predictions too, where Grappler
+# turns the reading of a fixed file into a constant.
+_UNREPEATABLE = re.compile("File|Dataset|Restore|PyFunc|Remap|Timestamp|ImmutableConst")
 
 
 def digest_of(captured: CapturedGraph) -> bytes | None:
@@ -35,13 +36,14 @@ def digest_of(captured: CapturedGraph) -> bytes | None:
     start_up += [each.initializer for each in graph.get_collection(tf.GraphKeys.LOCAL_VARIABLES)]
     initializers = walk.ancestors(walk.elements(start_up))
     files = [_file_digest(op) for op in initializers if op.type == _VOCABULARY]
-    nodes = (node for op in initializers if op.type != _VOCABULARY for node in walk.nodes_of(op))
+    batch = [tensor.name for tensor in captured.inputs.tensors]
+    ops = [*initializers, *walk.ancestors(walk.elements(captured.predictions), batch)]
+    nodes = (node for op in ops if op.type != _VOCABULARY for node in walk.nodes_of(op))
     if None in files or any(_UNREPEATABLE.search(n.op) or random_ops.has_stream(n) for n in nodes):
         return None
     savers = filter(None, [scaffold.saver, *graph.get_collection(tf.GraphKeys.SAVERS)])
     restores = [graph.as_graph_element(s.saver_def.restore_op_name) for s in savers if s.saver_def]
     roots = walk.elements([captured.predictions, start_up, restores])
-    batch = [tensor.name for tensor in captured.inputs.tensors]
     order = walk.ancestors(roots, batch)
     places = {name: str(index) for index, name in enumerate([*batch, *(op.name for op in order)])}
     parts = [
