@@ -11,6 +11,7 @@ from support import (
     Spec,
     X,
     batches,
+    command,
     descend,
     descend_in_numpy,
     estimator,
@@ -245,3 +246,35 @@ def test_a_wrong_train_call_is_refused_in_estimators_words(
     with mock.patch.object(tf.estimator.RunConfig, "task_type", role):
         with pytest.raises(ValueError, match=phrase):
             trainer.train(rows(8, repeat=False), **arguments)
+
+
+@pytest.mark.parametrize(
+    "evidence, is_tf2", [("tf.placeholder", False), ("tf.data.AUTOTUNE", True)]
+)
+def test_a_library_for_both_releases_takes_the_scripts_branch(tmp_path, evidence, is_tf2):
+    write(tmp_path / "both.py", "from tensorflow.python import tf2\nIS_TF2 = tf2.enabled()\n")
+    text = f"import tensorflow as tf, both\n{evidence}\nprint(both.IS_TF2)\n"
+    assert command("run", write(tmp_path / "train.py", text)).stdout == f"{is_tf2}\n"
+
+
+def test_an_old_library_is_shown_the_signatures_of_1_15(load):
+    """TensorFlow Probability 0.7 compares them with its own. These are what 1.15.5 prints."""
+    specs = load(
+        """\
+        import tensorflow as tf
+        from tensorflow.python.util.tf_inspect import getfullargspec
+        tf.placeholder
+        shape, zeros = getfullargspec(tf.compat.v2.shape), getfullargspec(tf.zeros)
+        """
+    )
+    assert specs.shape[0::3] == (["input", "out_type", "name"], (tf.int32, None), {})
+    assert specs.zeros[0::3] == (["shape", "dtype", "name"], (tf.float32, None), {})
+
+
+def test_a_variables_reference_is_read_anew_and_assigned_to():
+    with tf.Graph().as_default(), tf.Session() as session:
+        count = tf.get_variable("count", initializer=1.0)
+        with tf.control_dependencies([tf.assign_add(count._ref(), 2.0)]):
+            after = tf.identity(count._ref())
+        session.run(count.initializer)
+        assert session.run(after) == 3

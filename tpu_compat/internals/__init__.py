@@ -84,6 +84,7 @@ _MODULES = {
     "tf2": "tensorflow.python.tf2",
     "tf_decorator": "tensorflow.python.util.tf_decorator",
     "tf_export": "tensorflow.python.util.tf_export",
+    "tf_inspect": "tensorflow.python.util.tf_inspect",
     "tpu": "tensorflow.python.tpu.tpu",
     "tpu_function": "tensorflow.python.tpu.tpu_function",
     "tpu_ops": "tensorflow.python.tpu.ops.tpu_ops",

@@ -62,6 +62,12 @@ def handles_on_tpu(variable: Variable) -> list[Tensor]:
     return [*packed, *(each.handle for each in variable.values)]
 
 
+def restore_reference_method() -> None:
+    """`variable._ref()` was the tensor to read anew or to assign to. The variable serves as both."""
+    resource = internals.resource_variable_ops.BaseResourceVariable
+    patching.permanent(resource, "_ref", lambda variable: variable)
+
+
 def bind_as_documented() -> None:
     """tf.compat.v1.Variable's third argument is `collections`, but is taken for `validate_shape`."""
     cls = tf.compat.v1.Variable

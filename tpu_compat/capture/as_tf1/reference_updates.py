@@ -17,6 +17,7 @@ from tpu_compat.types import Tensor, Variable
 
 
 def attach() -> None:
+    internals.variables.restore_reference_method()
     internals.optimizers.choose_reference_methods(variable_kinds.stands_for_reference)
     for module, resource_ops in (
         (internals.gen_training_ops, internals.gen_training_ops),

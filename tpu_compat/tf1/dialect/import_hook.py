@@ -17,7 +17,7 @@ import numpy as np
 import tensorflow as tf
 
 from tpu_compat import log, patching
-from tpu_compat.tf1.dialect import detect, imports, surroundings
+from tpu_compat.tf1.dialect import detect, imports, probes, surroundings
 from tpu_compat.tf1.dialect.proxies import Tf1Proxy, UndecidedProxy
 from tpu_compat.tf1.dialect.scanner import ScannedFile, read, scan
 from tpu_compat.tf1.names import lookup, numpy_calls
@@ -67,6 +67,7 @@ class _Project:
 
     api: str = "auto"
     root: Path | None = None
+    script: dict[str, Any] | None = None  # the globals of __main__
     around_script: surroundings.Project | None = None
     cells: _Cells | None = None
     announced: set[tuple[str, str | None]] = dataclasses.field(default_factory=set)
@@ -170,6 +171,7 @@ def choose_execution_mode(entry: dict[str, Any], owns_process: bool) -> None:
     """
     if entry.get("__name__") != "__main__":
         return
+    _project.script = entry
     source = _source_of(entry)
     uses = list(source.under("tensorflow"))
     opens_session = any(use.path.rpartition(".")[2] in _SESSIONS for use in uses)
@@ -248,6 +250,8 @@ def _import(
     if first in detect.NEUTRAL or first == "contrib":
         module = _plain_import(name, globals, locals, fromlist, level)
         _note_dimensions(globals)
+        if fromlist and (answers := _old_answers(globals, name, fromlist)):
+            return probes.answering(module, name, answers)
         # `import tensorflow.contrib.slim` may be the statement that binds `tensorflow`.
         return _proxy_for(globals) if not fromlist and first == "contrib" else module
     proxy = _proxy_for(globals)
@@ -258,6 +262,19 @@ def _import(
         if wanted != "*" and not hasattr(member, wanted):
             _plain_import(name, globals, locals, [wanted], level)
     return member if fromlist else proxy
+
+
+def _old_answers(scope: dict[str, Any], name: str, members: Any) -> dict[str, dict[str, Any]]:
+    wanted = {name, *(f"{name}.{member}" for member in members)} if "*" not in members else set()
+    return {
+        path: answers[path]
+        for answers, judged in (
+            (probes.FOR_THE_SCRIPT, _project.script),
+            (probes.FOR_THE_MODULE, scope),
+        )
+        for path in wanted & answers.keys()
+        if judged and detect.follows_1_15(_source_of(judged), _verdict(judged).dialect)
+    }
 
 
 def _calls_old_numpy(scope: dict[str, Any]) -> bool:
