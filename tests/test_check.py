@@ -7,6 +7,7 @@ from support import ROOT, WORKLOADS, write
 
 from tpu_compat.cli.main import main
 from tpu_compat.tf1 import audit
+from tpu_compat.tf1.audit import tensorflow_names
 from tpu_compat.tf1.names import lookup, table
 
 
@@ -84,7 +85,7 @@ def test_projects_that_run_are_clean():
 
 def test_every_entry_of_the_table_resolves():
     for path in [*table.NAMESPACES, *table.MOVED, *table.RESTORED]:
-        assert audit._lookup(path) is not audit.detect.MISSING, path
+        assert tensorflow_names.resolve(path) is not tensorflow_names.MISSING, path
     assert "layer_norm" in lookup.members("tensorflow.contrib.layers")
 
 

@@ -8,6 +8,7 @@ import dataclasses
 import json
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,6 +17,7 @@ from tpu_compat.errors import InputFileError, TpuCompatError
 from tpu_compat.scripts import Request
 
 if TYPE_CHECKING:
+    from tpu_compat.tf1.audit import Finding
     from tpu_compat.tpu_check.verdict import TpuVerdict
 
 FORMAT_VERSION = 1
@@ -43,43 +45,79 @@ def main(arguments: argparse.Namespace) -> int:
 def _read_project(arguments: argparse.Namespace) -> _Result:
     if arguments.module:
         raise InputFileError("check reads files. Give the module's path in place of -m.")
-    for path in arguments.script:
-        if not os.path.exists(path):
-            raise InputFileError(f"There is no file or folder at {path!r}. Options come before it.")
+    paths = [Path(path) for path in arguments.script]
+    for path in paths:
+        if not path.exists():
+            raise InputFileError(
+                f"There is no file or folder at {str(path)!r}. Options come before it."
+            )
+        script.cells_of(path)  # a notebook that was named must be readable
+    if arguments.entry is not None and not os.path.isfile(arguments.entry):
+        raise InputFileError(f"--entry: there is no script at {arguments.entry!r}. Name its file.")
     from tpu_compat.frontend.install import ensure_installed
 
     ensure_installed()
     from tpu_compat.tf1 import audit
 
-    files = [file for path in arguments.script for file in audit.python_files(Path(path))]
-    if not files:
+    files = list(dict.fromkeys(file for path in paths for file in audit.python_files(path)))
+    folders = [path for path in paths if path.is_dir()]
+    if paths and not files:
         raise InputFileError(f"There is no Python file in {', '.join(arguments.script)}.")
-    found = [each for file in files for each in audit.audit(file, arguments.api, notes=True)]
+    if arguments.entry:
+        found, count = audit.audit_script(Path(arguments.entry), files, folders, arguments.api)
+    else:
+        found, count = audit.audit_files(files, folders, arguments.api), len(files)
     findings = [each for each in found if each.severity != "note"]
     # A note would apply to many lines, so it is given at the first.
-    first: dict[str, audit.Finding] = {}
+    first: dict[str, Finding] = {}
     for each in found:
         if each.severity == "note":
             first.setdefault(each.message.rpartition(": ")[2], each)
     notes = list(first.values())
-    errors = sum(finding.severity == "error" for finding in findings)
-    lines = [f"{f.file}:{f.line}: {f.severity}: {f.message}" for f in [*findings, *notes]]
-    lines.append(f"{len(files)} files read: {errors} errors, {len(findings) - errors} warnings.")
+    errors = [each for each in findings if each.severity == "error"]
+    summary = f"{count} files read: {len(errors)} errors, {len(findings) - len(errors)} warnings."
+    content = {"files": count, "findings": _records(findings), "notes": _records(notes)}
+    if not arguments.entry:
+        return _Result(not errors, [*map(_line, [*findings, *notes]), summary], content)
+    stopping = sum(each.reach == audit.CERTAIN for each in errors)
     return _Result(
-        not errors,
-        lines,
-        {
-            "files": len(files),
-            "findings": [*map(dataclasses.asdict, findings)],
-            "notes": [*map(dataclasses.asdict, notes)],
-        },
+        all(each.reach == audit.UNREACHED for each in errors),
+        [
+            *_by_reach([*findings, *notes], arguments.entry),
+            f"{summary} {stopping} of the errors will stop {arguments.entry}.",
+        ],
+        {"entry": arguments.entry, **content},
     )
+
+
+def _by_reach(findings: list[Finding], entry: str) -> Iterator[str]:
+    from tpu_compat.tf1 import audit
+
+    headings = {
+        audit.CERTAIN: f"On the path that {entry} always takes, in the order that it meets them:",
+        audit.POSSIBLE: "In files that it imports, on paths that it may never take:",
+        audit.UNREACHED: "In files that none of its import statements leads to:",
+    }
+    for reach, heading in headings.items():
+        if lines := [_line(each) for each in findings if each.reach == reach]:
+            yield from [heading, *lines, ""]
+
+
+def _line(finding: Finding) -> str:
+    return f"{finding.place}: {finding.severity}: {finding.message}"
+
+
+def _records(findings: list[Finding]) -> list[dict[str, Any]]:
+    records = map(dataclasses.asdict, findings)
+    return [{key: value for key, value in each.items() if value is not None} for each in records]
 
 
 def _for_tpu(arguments: argparse.Namespace) -> _Result:
     from tpu_compat.tpu_check import compiler
     from tpu_compat.tpu_check.topologies import Topology
 
+    if arguments.entry is not None:
+        raise InputFileError("--entry has no effect with --tpu, which runs the script. Drop it.")
     topology = Topology.parse(arguments.tpu)
     compiler.require_extra()
     os.environ.update(compiler.OFFLINE)

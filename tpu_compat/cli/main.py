@@ -21,7 +21,7 @@ def main(words: Sequence[str] | None = None) -> int:
     if arguments.command != "setup":
         if arguments.script[:1] == ["--"]:
             del arguments.script[0]
-        if not (arguments.module or arguments.script):
+        if not (arguments.module or arguments.script or getattr(arguments, "entry", None)):
             parser.error(f"{arguments.command} needs a script, or -m and a module")
     try:
         return importlib.import_module(f"tpu_compat.cli.{arguments.command}").main(arguments)
@@ -88,6 +88,9 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument(
         "--tpu", metavar="TOPOLOGY", help="compile a script's step for, say, v5e:2x4"
     )
+    check.add_argument(
+        "--entry", metavar="SCRIPT", help="follow its imports, and list first what will stop it"
+    )
     check.add_argument("--json", nargs="?", const="-", metavar="FILE", help="default: to stdout")
 
     summary = "Make, once, what other commands need."
@@ -124,9 +127,14 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _take_check_paths(arguments: argparse.Namespace) -> None:
-    """No script runs here, so --json may stand anywhere, and need not name a file."""
+    """No script runs here, so --entry and --json may stand anywhere. --json need not name a file."""
+    if "--entry" in arguments.script[:-1]:
+        at = arguments.script.index("--entry")
+        arguments.entry = arguments.script[at + 1]
+        del arguments.script[at : at + 2]
     if not arguments.script and arguments.json not in (None, "-"):
-        arguments.script, arguments.json = [arguments.json], "-"
+        if not (arguments.entry and arguments.json.endswith(".json")):
+            arguments.script, arguments.json = [arguments.json], "-"
     if "--json" in arguments.script:
         at = arguments.script.index("--json")
         arguments.json = (arguments.script[at + 1 :] or ["-"])[0]

@@ -41,6 +41,7 @@ class Program:
     tree: ast.Module = dataclasses.field(default_factory=lambda: ast.Module([], []))
     magics: list[Magic] = dataclasses.field(default_factory=list)
     errors: list[tuple[int, str]] = dataclasses.field(default_factory=list)  # line and cause
+    written: list[ast.stmt] = dataclasses.field(default_factory=list)  # by %%writefile, as Python
     starts: list[int] = dataclasses.field(default_factory=list)  # the lines before each cell
 
     def locate(self, line: int) -> tuple[int, int]:
@@ -97,6 +98,9 @@ class _Unwrapper(ast.NodeTransformer):
         if magic.name == "time":
             return self.statements(magic.argument, magic.line - 1) or node
         self._whole.magics.append(magic)
+        if magic.name == "writefile" and magic.argument.strip().endswith(".py"):
+            aside = _Unwrapper(Program([]))  # a part that is appended need not parse alone
+            self._whole.written += aside.statements(magic.body, magic.line)
         return node
 
 

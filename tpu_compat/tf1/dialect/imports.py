@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from tpu_compat.tf1.dialect.scanner import ScannedFile, read
@@ -60,14 +60,18 @@ def imported_by(source: ScannedFile, path: Path, search: Sequence[Path]) -> Iter
             yield from files_of(use.path, path, search)
 
 
-def reachable(first: Iterable[Path], search: Sequence[Path]) -> list[Path]:
-    """These files, and all that they may import in turn. Installed libraries are left out."""
+def reachable(
+    first: Iterable[Path],
+    search: Sequence[Path],
+    is_own: Callable[[Path], bool] = lambda path: not is_installed(path),
+) -> list[Path]:
+    """These files, and all of the project's own that they may import in turn."""
     found = list(dict.fromkeys(first))
     seen = set(found)
     for path in found:
         for other in imported_by(read(path), path, search):
             if other not in seen:
                 seen.add(other)
-                if not is_installed(other):
+                if is_own(other):
                     found.append(other)
     return found

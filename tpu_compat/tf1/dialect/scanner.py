@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import dataclasses
-import functools
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -20,6 +19,7 @@ class Use:
     guarded: bool = False  # under a try or a version test, so it may never be reached
     imported: bool = False  # in an import statement. A relative path keeps its leading dots.
     in_function: bool = False
+    column: int = 0
 
 
 @dataclasses.dataclass
@@ -38,6 +38,9 @@ class ScannedFile:
         return (use for use in self.uses if f"{use.path}.".startswith(f"{prefix}."))
 
 
+_scanned: dict[Path, ScannedFile] = {}
+
+
 def parse(text: str | bytes) -> ast.Module:
     """Raises SyntaxError or ValueError for a file that Python cannot parse."""
     with warnings.catch_warnings():
@@ -52,13 +55,14 @@ def scan(text: str | bytes | ast.Module) -> ScannedFile:
     return scanner.source
 
 
-@functools.cache
-def read(path: Path) -> ScannedFile:
-    """A file that cannot be read uses nothing."""
-    try:
-        return scan(path.read_bytes())
-    except (OSError, SyntaxError, ValueError, RecursionError):
-        return ScannedFile()
+def read(path: Path, tree: ast.Module | None = None) -> ScannedFile:
+    """Each file is scanned once. One that cannot be read uses nothing."""
+    if path not in _scanned:
+        try:
+            _scanned[path] = scan(tree or path.read_bytes())
+        except (OSError, SyntaxError, ValueError, RecursionError):
+            _scanned[path] = ScannedFile()
+    return _scanned[path]
 
 
 class _Scanner(ast.NodeVisitor):
@@ -72,8 +76,13 @@ class _Scanner(ast.NodeVisitor):
         nodes = list(ast.walk(tree))
         for node in nodes:
             self._note_import(node)
+        # A handler's name is for the release on which the import above it fails.
+        handlers = (node for node in nodes if isinstance(node, ast.ExceptHandler))
+        fallbacks = {each for handler in handlers for each in handler.body}
+        imported = dict(self._aliases)
         for node in nodes:
-            self._note_assignment(node)
+            if not (node in fallbacks and imported.keys() & _assigned(node)):
+                self._note_assignment(node)
 
     def _note_import(self, node: ast.AST) -> None:
         if isinstance(node, ast.Import):
@@ -124,32 +133,39 @@ class _Scanner(ast.NodeVisitor):
             return f"{owner}.{node.attr}"
         return None
 
-    def _add(
-        self, path: str, line: int, call: ast.Call | None = None, imported: bool = False
-    ) -> None:
-        self.source.uses.append(Use(path, line, call, self._guarded, imported, self._in_function))
+    def _add(self, path: str, node: ast.expr | ast.alias) -> None:
+        call, imported = node if isinstance(node, ast.Call) else None, isinstance(node, ast.alias)
+        self.source.uses.append(
+            Use(
+                path, node.lineno, call, self._guarded, imported, self._in_function, node.col_offset
+            )
+        )
 
     def visit_Import(self, node: ast.Import) -> None:
         for alias in node.names:
-            self._add(alias.name, node.lineno, imported=True)
+            self._add(alias.name, alias)
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> None:
         for alias in node.names:
-            self._add(imported_name(node, alias), alias.lineno, imported=True)
+            self._add(imported_name(node, alias), alias)
 
     def visit_FunctionDef(self, node: ast.FunctionDef | ast.Lambda) -> None:
         for child in [*getattr(node, "decorator_list", ()), node.args]:
             self.visit(child)
-        outer, self._in_function = self._in_function, True
+        outer = self._in_function, self._aliases
+        # A parameter hides an import of the same name, such as `layers`.
+        hidden = {each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)} - {"tf"}
+        self._in_function = True
+        self._aliases = {name: path for name, path in self._aliases.items() if name not in hidden}
         for child in node.body if isinstance(node.body, list) else [node.body]:
             self.visit(child)
-        self._in_function = outer
+        self._in_function, self._aliases = outer
 
     visit_Lambda = visit_FunctionDef
 
     def visit_Attribute(self, node: ast.Attribute) -> None:
         if path := self._path(node):
-            self._add(path, node.lineno, None)
+            self._add(path, node)
             return
         if not self._guarded and node.attr == "value" and self._is_dimension(node.value):
             self.source.dimension_line = self.source.dimension_line or node.lineno
@@ -157,7 +173,7 @@ class _Scanner(ast.NodeVisitor):
 
     def visit_Call(self, node: ast.Call) -> None:
         if path := self._path(node.func):
-            self._add(path, node.lineno, node)
+            self._add(path, node)
         else:
             method = getattr(node.func, "attr", "")
             if method:
@@ -167,6 +183,16 @@ class _Scanner(ast.NodeVisitor):
             self.visit(node.func)
         for argument in [*node.args, *node.keywords]:
             self.visit(argument)
+
+    def visit_Assign(self, node: ast.Assign) -> None:
+        self.generic_visit(node)
+        if self._in_function:  # from here on, the name means what this function gave it
+            for name in (each.id for each in node.targets if isinstance(each, ast.Name)):
+                path = self._path(node.value)
+                if path and path.startswith("tensorflow"):
+                    self._aliases[name] = path
+                elif name != "tf":
+                    self._aliases.pop(name, None)
 
     def visit_Try(self, node: ast.Try) -> None:
         caught = " ".join(ast.unparse(h.type) if h.type else "Import" for h in node.handlers)
@@ -191,3 +217,7 @@ def imported_name(node: ast.ImportFrom, alias: ast.alias) -> str:
 
 def _names(target: ast.AST) -> list[str]:
     return [node.id for node in ast.walk(target) if isinstance(node, ast.Name)]
+
+
+def _assigned(node: ast.AST) -> set[str]:
+    return {name for target in getattr(node, "targets", ()) for name in _names(target)}

@@ -75,6 +75,9 @@ def advice(path: str) -> str:
             return f"{spelled} is not set up yet. {wheel_files.HOW_TO_FETCH}"
     if existed_in_1_15(path) is False:
         return f"{spelled} is not in TF 1.15 either. Check its spelling and the release it is for."
+    is_listed = _lies_in(path, ["tensorflow.python"]) and not _lies_in(path, table.NOT_LISTED)
+    if is_listed and existed_in_1_15(path) is None and "._" not in path:
+        return f"{spelled} is not there, and was no function or class of TF 1.15. {instead(path)}"
     return f"{spelled} is not provided by tpu_compat. {instead(path)}"
 
 
@@ -114,7 +117,7 @@ def existed_in_1_15(path: str) -> bool | None:
     rest = parts[module.count(".") + 1 :]
     if not rest or private.is_gone(module, rest[0]):
         return True
-    # The listing leaves out what a module only imported, and names with a leading underscore.
+    # The listing leaves out modules that a module imported, and names with a leading underscore.
     return None
 
 
