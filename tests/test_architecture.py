@@ -114,6 +114,7 @@ def test_private_attributes_of_tensorflow_and_keras_stay_in_internals():
     allowed = set(re.findall(r"(?:def |class |self\.)(_\w+)(?:[(:]| =)", pinned))
     allowed |= {"_replace", "_fields", "_getframe"}  # Python's own
     allowed |= {"_experimental_distribute", "_distribute_coordinator_mode"}  # RunConfig's
+    allowed |= {"_checkpoint_save_graph_def"}  # RunConfig's
     allowed |= {"_build", "_done"}  # Sonnet's mark of a module, and Replay's own
     allowed |= {"_after", "_build_all", "_depth", "_rebuild", "_truths"}  # FlowReplay's own
     outside = {
@@ -134,8 +135,9 @@ def unlisted_patches():
     theirs = re.compile(r"(tensorflow|tensorflow_estimator|tf_keras|tf_slim|numpy|builtins)(\.|$)")
     ours = tuple(f"{folder}/" for folder in checkout.FOLDERS)
     for name, module in list(sys.modules.items()):
-        # tf.contrib's modules are ours throughout.
-        if not theirs.match(name) or "contrib" in name or not isinstance(module, types.ModuleType):
+        # The modules of tf.contrib and tf.examples exist only because we load them.
+        is_loaded_by_us = "contrib" in name or name.startswith("tensorflow.examples")
+        if not theirs.match(name) or is_loaded_by_us or not isinstance(module, types.ModuleType):
             continue
         if id(module) in listed or vars(module).get("__name__", "").startswith("tpu_compat"):
             continue
@@ -148,7 +150,7 @@ def unlisted_patches():
             for key, value in list(vars(owner).items()):
                 if type(value) is types.FunctionType and id(value) not in listed:
                     if value.__code__.co_filename.startswith(ours):
-                        yield key
+                        yield f"{name}.{key}"
 
 
 def test_every_lasting_patch_is_listed(monkeypatch):
@@ -156,7 +158,7 @@ def test_every_lasting_patch_is_listed(monkeypatch):
     assert all(patch.permanent for patch in patching.applied())
     assert {"train", "__import__", "get_checkpoint_state"} <= {p.name for p in patching.applied()}
     monkeypatch.setattr(sys.modules["tensorflow"].TensorShape, "planted", patching.applied, False)
-    assert set(unlisted_patches()) == {"planted"}
+    assert {each.rpartition(".")[2] for each in unlisted_patches()} == {"planted"}
 
 
 def test_an_editor_sees_each_public_name_and_its_types():

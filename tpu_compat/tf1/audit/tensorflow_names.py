@@ -55,7 +55,10 @@ def problems(use: Use, dialect: str | None) -> Iterator[Problem]:
     for word in [parts[-1], *(key for key, value in given.items() if not _is_idle(key, value))]:
         if word in LIMITED:
             severity, advice = LIMITED[word]
-            severity = "warning" if use.imported else severity
+            may_be_one = word == "num_cores_per_replica" and not isinstance(
+                given.get(word), ast.Constant
+            )
+            severity = "warning" if use.imported or may_be_one else severity
             yield Problem(severity, f"{word}: {advice}", UnsupportedError)
     if not use.call:
         return
