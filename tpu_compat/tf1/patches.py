@@ -5,8 +5,10 @@ from __future__ import annotations
 import importlib
 import inspect
 import types
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from google.protobuf import text_format
 
@@ -33,6 +35,7 @@ def apply() -> None:
     )
     _join_compat_modules()
     _mend_write_graph()
+    _mend_int64_list()
     _mend_disable_eager_execution()
     resolver.attach()
     datasets.attach()
@@ -94,3 +97,22 @@ def _mend_write_graph() -> None:
             MessageToString=lambda message, float_format=None: text_format.MessageToString(message)
         )
         patching.permanent(internals.graph_io, "text_format", plain)
+
+
+def _mend_int64_list() -> None:
+    """A mask or a flag goes into an Example as integers. Protobuf no longer converts booleans."""
+    fill = tf.train.Int64List.__init__
+
+    def __init__(self: Any, *, value: Any = None, **others: Any) -> None:
+        if isinstance(value, Iterator):
+            value = list(value)
+        try:
+            fill(self, value=value, **others)
+        except TypeError:
+            if not isinstance(value, Iterable):
+                raise
+            self.Clear()
+            numbers = [int(each) if isinstance(each, bool | np.bool_) else each for each in value]
+            fill(self, value=numbers, **others)
+
+    patching.permanent(tf.train.Int64List, "__init__", __init__)
