@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from tpu_compat import internals, patching
-from tpu_compat.graph.imported import flow, references
+from tpu_compat.graph.imported import flow, functions, references
 from tpu_compat.graph.variable_uses import VariableNotes
 from tpu_compat.types import Element, Graph, Op, Tensor, Variable
 
@@ -44,7 +44,10 @@ class _Imports:
         self, load: Callable[..., Any], graph_def: tf.GraphDef, **options: Any
     ) -> list[Element] | None:
         self.happened = True
-        if not isinstance(graph_def, tf.GraphDef) or not references.has_references(graph_def):
+        if not isinstance(graph_def, tf.GraphDef):
+            return load(graph_def, **options)
+        graph_def = functions.without_clashes(graph_def)
+        if not references.has_references(graph_def):
             return load(graph_def, **options)
         replaced = {tf.compat.as_str(key).partition(":")[0] for key in options["input_map"] or ()}
         new = references.as_resources(graph_def, replaced)
