@@ -25,7 +25,8 @@ def is_googles(module: str) -> bool:
     """Whether Google's wheel, where it is present and has this module, serves it."""
     if not _lies_in(module, table.IN_WHEEL) or module == _CONTRIB:
         return False
-    if not _lies_in(module, table.TABLE_FIRST):
+    # Every module has an attribute `__init__`, which the table would take for that file.
+    if not _lies_in(module, table.TABLE_FIRST) or module.endswith(".__init__"):
         return True
     return module not in NAMESPACES and _from_table(module) is _NOTHING
 
@@ -62,8 +63,10 @@ def _left_to_google(path: str) -> Any:
     if wheel_files.source_of(path):
         return importlib.import_module(path)
     if package in NAMESPACES and wheel_files.source_of(f"{package}.__init__"):
-        googles = table.FRONTS.get(package, f"{package}.__init__")
-        return getattr(importlib.import_module(googles), name, _NOTHING)
+        googles = importlib.import_module(table.FRONTS.get(package, f"{package}.__init__"))
+        # One that does not load would answer for any name, a misspelt one too.
+        if "__load_error__" not in vars(googles):
+            return getattr(googles, name, _NOTHING)
     return _NOTHING
 
 

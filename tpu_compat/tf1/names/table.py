@@ -103,6 +103,17 @@ _move(f"{_C}.summary", f"{_PY}.ops.summary_ops_v2", "SummaryWriter eval_dir grap
 _move(f"{_C}.framework", f"{_PY}.util.deprecation", "deprecated deprecated_args")
 _move(f"{_C}.estimator", f"{_V1}.estimator", "BestExporter add_metrics")
 _move(f"{_C}.estimator", f"{_ESTIMATOR}.early_stopping", "read_eval_metrics")
+_move(f"{_C}.estimator", f"{_ESTIMATOR}.canned.saved_model_estimator", "SavedModelEstimator")
+_move(
+    f"{_C}.estimator",
+    f"{_ESTIMATOR}.export.export",
+    "build_supervised_input_receiver_fn_from_input_fn",
+)
+_move(f"{_C}.autograph", f"{_V1}.autograph", "to_code to_graph")
+_move(f"{_C}.autograph", f"{_V1}.autograph.experimental", "Feature do_not_convert set_loop_options")
+_move(f"{_C}.autograph", f"{_PY}.autograph.impl.api", "AutoGraphError convert")
+_move(f"{_C}.autograph", f"{_PY}.autograph.lang.directives", "set_element_type")
+_move(f"{_C}.autograph", f"{_PY}.autograph.lang.special_functions", "stack")
 _move(f"{_C}.rnn", f"{_V1}.nn", "static_bidirectional_rnn static_rnn static_state_saving_rnn")
 _move(f"{_C}.summary", f"{_PY}.ops.summary_ops_v2", "initialize summary_writer_initializer_op")
 _move(f"{_C}.util", _V1, "make_ndarray make_tensor_proto")

@@ -1,0 +1,38 @@
+"""The faults that public projects met. docs/projects.md lists the projects."""
+
+import pytest
+import tensorflow.compat.v1 as tf
+from support import judged_by_tf1
+from test_contrib import assert_alike, recorded
+
+from tpu_compat import UnsupportedError, options
+from tpu_compat.tf1.names import lookup
+
+
+@pytest.mark.parametrize("name", recorded("project_habits"))
+def test_a_habit_gives_what_it_gave_on_tf_1_15(name, backend):
+    result, stored = judged_by_tf1("project_habits")
+    options.process_defaults["backend"] = backend
+    assert_alike(result(name), stored[name])
+
+
+def test_an_example_still_refuses_what_is_no_integer():
+    with pytest.raises(TypeError):
+        tf.train.Int64List(value=[True, 0.5])
+
+
+@pytest.mark.parametrize(
+    "package, working, refused",
+    [
+        ("tpu", "export_estimator_savedmodel", "keras_to_tpu_model"),
+        ("distribute", "DistributeConfig", "ParameterServerStrategy"),
+        ("estimator", "forward_features", "multi_head"),
+    ],
+)
+def test_a_package_of_the_table_has_googles_other_names(package, working, refused):
+    path = f"tensorflow.contrib.{package}"
+    module = lookup.load(path)
+    assert getattr(module, working).__name__ == working and not hasattr(module, "misspelt")
+    assert lookup.refusal(f"{path}.{working}") is None
+    with pytest.raises(UnsupportedError, match="cannot run here"):
+        getattr(module, refused)()
