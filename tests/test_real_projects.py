@@ -21,6 +21,15 @@ def test_an_example_still_refuses_what_is_no_integer():
         tf.train.Int64List(value=[True, 0.5])
 
 
+def test_auto_shard_sets_todays_policy_and_a_misspelt_option_is_still_refused():
+    options = tf.data.Options()
+    options.experimental_distribute.auto_shard = False
+    kept = tf.data.Dataset.range(2).with_options(options).options().experimental_distribute
+    assert kept.auto_shard_policy == tf.data.experimental.AutoShardPolicy.OFF
+    with pytest.raises(AttributeError):
+        options.experimental_optimization.map_vectorization.enable = True
+
+
 @pytest.mark.parametrize(
     "package, working, refused",
     [

@@ -101,6 +101,26 @@ def autograph(folder):
         return session.run(halve(tf.constant(5.0)))
 
 
+@case
+def dataset_options_of_that_time(folder):
+    options, untouched = tf.data.Options(), tf.data.Options()
+    tuning = options.experimental_optimization
+    tuning.map_vectorization.enabled = tuning.hoist_random_uniform = tuning.autotune_buffers = True
+    tuning.autotune = options.experimental_distribute.auto_shard = False
+    options.experimental_stats.prefix = "input"
+    model = with_head(contrib.estimator.regression_head(), folder)
+    model.train(lambda: rows().with_options(options).prefetch(1), steps=2)
+    return model.get_variable_value("w"), [
+        [
+            each.experimental_optimization.map_vectorization.enabled,
+            each.experimental_optimization.autotune,
+            each.experimental_distribute.auto_shard,
+            each.experimental_stats.prefix,
+        ]
+        for each in (options, untouched)
+    ]
+
+
 def result(name):
     with tf.Graph().as_default(), tempfile.TemporaryDirectory() as folder:
         found = CASES[name](folder)

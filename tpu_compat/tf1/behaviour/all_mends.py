@@ -10,6 +10,7 @@ from tpu_compat import internals, patching
 from tpu_compat.checkpoints import respelling
 from tpu_compat.tf1.behaviour import (
     binding,
+    data_options,
     functions,
     keras_layers,
     keras_training,
@@ -27,6 +28,7 @@ def apply() -> None:
     mending.apply(binding.mends())
     for name, method in lost_methods.METHODS.items():
         patching.permanent(*mending.place(name), method)
+    data_options.attach()
 
 
 def _restore(
