@@ -11,6 +11,7 @@ NO_EMBEDDINGS = (
     "TPU embeddings (embedding_config_spec) are not supported. Use tf.nn.embedding_lookup, or "
     "port to tf.tpu.experimental.embedding."
 )
+MOVED_SCHEMES = ("s3", "hdfs", "viewfs", "har")
 
 
 class TpuCompatError(Exception):
@@ -35,6 +36,10 @@ class SetupError(TpuCompatError, RuntimeError):
 
 class DeviceError(TpuCompatError, RuntimeError):
     """The requested TPU, replicas or cluster cannot be had."""
+
+
+class InterruptedRunError(TpuCompatError, RuntimeError):
+    """A worker, a TPU or a bucket stayed away. TPUEstimator would swallow TensorFlow's own error."""
 
 
 class CheckpointError(TpuCompatError, ValueError):
@@ -66,6 +71,16 @@ class ComparisonError(TpuCompatError, ValueError):
 
 class InputFileError(TpuCompatError, ValueError):
     """A file handed to us is unreadable, too large or of the wrong form."""
+
+
+def no_file_system(scheme: str) -> str:
+    if scheme not in MOVED_SCHEMES:
+        return f"TensorFlow has no file system for {scheme}://. Use a local path or gs://."
+    return (
+        f"TensorFlow has no file system for {scheme}://, which moved to tensorflow-io in 2.6. "
+        "Import tensorflow_io first, if it has a release for your TensorFlow, or mount or copy the "
+        "folder and use its local path."
+    )
 
 
 def abbreviate(names: Iterable[str], limit: int = 6) -> str:

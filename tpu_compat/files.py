@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tpu_compat import storage
 from tpu_compat.errors import InputFileError
 from tpu_compat.types import StrPath
 
@@ -17,6 +18,7 @@ MAX_JSON_BYTES = 16 << 20
 
 def read_json_object(path: StrPath) -> dict[str, Any]:
     path = tf.compat.as_str(os.fspath(path))
+    storage.require_file_system(str(path))
     try:
         with tf.io.gfile.GFile(path, "rb") as file:
             if file.size() > MAX_JSON_BYTES:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import logging
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,10 +16,11 @@ import tensorflow as tf
 from google.protobuf import text_format
 from numpy.typing import ArrayLike
 
-from tpu_compat import internals, log, scopes
+from tpu_compat import internals, log, scopes, storage
 from tpu_compat.errors import CheckpointError
 from tpu_compat.types import StrPath, Tensor
 
+_MAX_STATE_BYTES = 16 << 20
 _PART = re.compile(r"\.(index|meta|data-\d+-of-\d+)$")
 # Before TF 0.12, and with write_version=1, a checkpoint is one table file, or one for each shard.
 _TABLE_END = bytes.fromhex("57fb808b247547db")
@@ -29,32 +33,32 @@ def read_state(folder: StrPath, latest_filename: str | None = None) -> Any:
     A listed checkpoint that lies in `folder` itself is taken from there, whatever its stored path
     says. An unreadable file is an error: TensorFlow would start the training afresh.
     """
-    folder = os.fsdecode(folder)
-    path = os.path.join(folder, latest_filename or "checkpoint")
+    read = functools.partial(_read_once, os.fsdecode(folder), latest_filename)
+    if storage.is_remote(os.fsdecode(folder)):  # where a file that has just grown is read cut off
+        return storage.retrying(lambda: storage.retrying(read), (CheckpointError,))
+    return storage.retrying(read)
+
+
+def poll_state(folder: StrPath, latest_filename: str | None = None) -> Any:
+    """As read_state, but None for a file that cannot be read now, which pollers rely on."""
     try:
-        with tf.io.gfile.GFile(path, "rb") as file:
-            text = file.read().decode("utf-8-sig")
-        state = text_format.Parse(text, internals.checkpoint_state.CheckpointState())
-    except (tf.errors.NotFoundError, tf.errors.FailedPreconditionError):
+        return _read_once(os.fsdecode(folder), latest_filename)
+    except (CheckpointError, tf.errors.OpError) as error:
+        log.once(f"no checkpoint for now. {getattr(error, 'message', error)}", logging.WARNING)
         return None
-    except (UnicodeError, text_format.ParseError) as error:
-        raise CheckpointError(_unreadable(path, str(error))) from None
-    if not state.model_checkpoint_path:
-        raise CheckpointError(_unreadable(path, "it names no checkpoint"))
-    state.model_checkpoint_path = _relocate(folder, state.model_checkpoint_path)
-    listed = state.all_model_checkpoint_paths
-    listed[:] = [_relocate(folder, prefix) for prefix in listed]
-    return state
 
 
-def write_state(folder: str, prefixes: Sequence[str]) -> None:
-    """Replace the `checkpoint` file in one step. The last of `prefixes` is the newest."""
+def write_state(folder: str, prefixes: Sequence[str], scratch: str | None = None) -> None:
+    """Replace the `checkpoint` file in one step, from a draft in the folder `scratch`.
+
+    The last of `prefixes` is the newest.
+    """
     inside = os.path.join(folder, "")
     names = [prefix.removeprefix(inside) for prefix in prefixes]
     state = internals.checkpoint_state.CheckpointState(
         model_checkpoint_path=names[-1], all_model_checkpoint_paths=names
     )
-    draft = os.path.join(folder, "checkpoint.tmp")
+    draft = os.path.join(scratch or folder, f"checkpoint.tmp{uuid.uuid4().hex}")
     with tf.io.gfile.GFile(draft, "w") as file:
         file.write(text_format.MessageToString(state))
     tf.io.gfile.rename(draft, os.path.join(folder, "checkpoint"), overwrite=True)
@@ -63,14 +67,24 @@ def write_state(folder: str, prefixes: Sequence[str]) -> None:
 def latest(folder: str) -> str | None:
     """The newest checkpoint of a model_dir, or None if it has never had one."""
     state = read_state(folder)
-    if state is not None and not exists(state.model_checkpoint_path):
+    if state is not None and not storage.retrying(lambda: exists(state.model_checkpoint_path)):
         raise damaged(state.model_checkpoint_path, "its .index file is missing")
     return state and state.model_checkpoint_path
+
+
+def listed(folder: str) -> list[str]:
+    """Those in the `checkpoint` file that exist, oldest first."""
+    state = read_state(folder)
+    there = _presence(folder)
+    return [
+        prefix for prefix in (state.all_model_checkpoint_paths if state else ()) if there(prefix)
+    ]
 
 
 def locate(checkpoint: StrPath) -> str:
     """The prefix of a checkpoint given as a folder, a prefix, or one of its files."""
     given = tf.compat.as_str(os.fspath(checkpoint))
+    storage.require_file_system(given)
     prefix = _PART.sub("", given)
     if prefix == given and not tf.io.gfile.exists(prefix + ".index"):
         prefix = _SHARD.sub("-?????", given)
@@ -139,6 +153,7 @@ def global_step(prefix: str | None) -> int:
 
 
 def exists(prefix: str) -> bool:
+    storage.require_file_system(prefix)
     return tf.io.gfile.exists(prefix + ".index") or _is_table(index_of(prefix))
 
 
@@ -189,6 +204,8 @@ def damage(prefix: str) -> str | None:
         for name, dtype in reader.get_variable_to_dtype_map().items():
             if dtype != tf.variant:
                 reader.get_tensor(name)
+    except storage.TRANSIENT:
+        raise
     except (tf.errors.OpError, IndexError, RuntimeError, ValueError) as error:
         return str(getattr(error, "message", error)).splitlines()[0]
     return None
@@ -212,7 +229,9 @@ def damaged(prefix: str, problem: str) -> CheckpointError:
 @contextlib.contextmanager
 def _reading(prefix: str) -> Iterator[Any]:
     try:
-        yield tf.compat.v1.train.NewCheckpointReader(prefix)
+        yield storage.retrying(lambda: tf.compat.v1.train.NewCheckpointReader(prefix))
+    except storage.TRANSIENT:
+        raise
     except (tf.errors.OpError, IndexError, RuntimeError) as error:
         raise damaged(prefix, damage(prefix) or str(error)) from None
 
@@ -225,11 +244,40 @@ def _is_table(path: str) -> bool:
         return file.read() == _TABLE_END
 
 
-def _relocate(folder: str, stored: str) -> str:
+def _read_once(folder: str, latest_filename: str | None) -> Any:
+    storage.require_file_system(folder)
+    path = os.path.join(folder, latest_filename or "checkpoint")
+    try:
+        with tf.io.gfile.GFile(path, "rb") as file:
+            if file.size() > _MAX_STATE_BYTES:
+                raise ValueError(f"it exceeds the limit of {_MAX_STATE_BYTES >> 20} MiB")
+            text = file.read().decode("utf-8-sig")
+        state = text_format.Parse(text, internals.checkpoint_state.CheckpointState())
+    except (tf.errors.NotFoundError, tf.errors.FailedPreconditionError):
+        return None
+    except (ValueError, text_format.ParseError) as error:
+        raise CheckpointError(_unreadable(path, str(error)[:200])) from None
+    if not state.model_checkpoint_path:
+        raise CheckpointError(_unreadable(path, "it names no checkpoint"))
+    there = _presence(folder)
+    state.model_checkpoint_path = _relocate(folder, state.model_checkpoint_path, there)
+    paths = state.all_model_checkpoint_paths
+    paths[:] = [_relocate(folder, prefix, there) for prefix in paths]
+    return state
+
+
+def _presence(folder: str) -> Callable[[str], bool]:
+    """As exists(), with one listing for all the checkpoints in `folder`."""
+    entries = functools.cache(lambda: set(tf.io.gfile.listdir(folder or ".")))
+    inside = os.path.join(folder, "")
+    return lambda prefix: prefix.removeprefix(inside) + ".index" in entries() or exists(prefix)
+
+
+def _relocate(folder: str, stored: str, there: Callable[[str], bool]) -> str:
     here = os.path.join(folder, re.split(r"[/\\]", stored)[-1])
-    absolute = os.path.isabs(stored) or "://" in stored
-    listed = stored if absolute else os.path.join(folder, stored)
-    return here if exists(here) and (absolute or not exists(listed)) else listed
+    absolute = os.path.isabs(stored) or storage.is_remote(stored)
+    named = stored if absolute else os.path.join(folder, stored)
+    return here if named == here or (there(here) and (absolute or not there(named))) else named
 
 
 def _unreadable(path: str, why: str) -> str:

@@ -17,6 +17,11 @@ _LIBRARIES = re.compile(
     r"[/\\](tensorflow(_core)?|tensorflow_estimator|tf_keras|keras|tf_slim|absl)[/\\]"
     r"|^<|(runpy|contextlib|functools)\.py$|tpu-compat$"
 )
+# TensorFlow puts the stack that traced the op before the cause. For a replayed op, that is ours.
+_OUR_STACK = re.compile(
+    r"Graph execution error:\s*|Detected at node .*\(most recent call last\):\n"
+    r"(<stack traces unavailable>\n|(  File .*\n(    .*\n)*\n?)*)"
+)
 
 
 def users_frames(frames: Iterable[FrameSummary]) -> list[FrameSummary]:
@@ -56,5 +61,5 @@ def blaming(graph: Graph) -> Iterator[None]:
         where = op and origin(op)
         if not op or not where:
             raise
-        cause = error.message.split("\n\n")[-1].strip()
+        cause = _OUR_STACK.sub("", error.message).strip()
         raise type(error)(None, None, f"{cause}\nThe op {op.name} was built at {where}") from None

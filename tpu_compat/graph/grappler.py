@@ -7,10 +7,12 @@ This module also runs on Python 3.7 with TF 1.15, for the parity recorder.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+
+import tensorflow as tf
 
 from tpu_compat import internals
-from tpu_compat.types import Op, Tensor
+from tpu_compat.types import Graph, Op, Tensor
 
 _SUMS = ("Add", "AddV2", "Sub")
 # Given the right shapes and constants, each of these passes on its one varying input. Grappler then
@@ -25,12 +27,33 @@ _MAY_VANISH = {
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall", "If", "StatelessIf")
 _FROM_SHAPES = ("OnesLike", "ZerosLike", "Fill", "Shape", "Size")
 _DEEPEST = 6
+_LARGEST_CONSTANT, _LARGEST_INITIAL = 1 << 31, 1 << 24  # bytes
 
 
 def attach() -> None:
     internals.graphs.watch_new_ops(_SUMS, _keep_grouping)
     internals.graphs.watch_new_ops(_CALLS, lambda call: keep_sums_behind(call.inputs))
     internals.graphs.watch_new_ops(("Tanh", "Sigmoid"), _keep_from_batch_norm)
+    internals.graphs.replace_new_ops(("Fill", "ZerosLike"), _as_opaque_fill)
+
+
+def _as_opaque_fill(graph: Graph, inputs: Sequence[Tensor]) -> Op | None:
+    """Zeros would become a constant without values, which TensorFlow cannot read beyond 2 GB.
+
+    An initial value that became a constant would also stay in memory, beside its variable.
+    """
+    like, *value = inputs
+    if not all(map(tf.is_symbolic_tensor, inputs)) or (value and value[0].op.type == "Snapshot"):
+        return None
+    shape = internals.tensor_util.constant_value_as_shape(like) if value else like.shape
+    dtype = inputs[-1].dtype.base_dtype
+    limit = _LARGEST_INITIAL if "Initializer" in graph.get_name_scope() else _LARGEST_CONSTANT
+    if not dtype.is_numeric or (shape.num_elements() or 0) * dtype.size < limit:
+        return None
+    with graph.as_default():
+        hidden = tf.raw_ops.Snapshot(input=value[0] if value else tf.zeros([], dtype))
+        internals.graphs.hide_from_grappler(hidden.op)
+        return tf.fill(like if value else tf.shape(like, tf.int64), hidden).op
 
 
 def _keep_from_batch_norm(activation: Op) -> None:

@@ -1,7 +1,8 @@
-"""Which input pipelines must not be read ahead, because somebody could notice."""
+"""How input pipelines run: never read ahead where somebody could notice, and with no tuner."""
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable, Iterator
 
@@ -28,8 +29,22 @@ _READING_AHEAD = (
 def attach() -> None:
     """TF1 code builds its iterators in a graph. Eager code keeps tf.data's own defaults."""
     internals.datasets.before_iterating(
-        lambda dataset: dataset if tf.executing_eagerly() else as_written(dataset)
+        lambda dataset: dataset if tf.executing_eagerly() else untuned(as_written(dataset))
     )
+
+
+def untuned(dataset: Dataset) -> Dataset:
+    """Each AUTOTUNE gets as many calls as there are cores, which is the most that it could get.
+
+    tf.data's tuning thread can miss the call to stop, and whatever ends the iterator then waits
+    for up to a minute. Options that the user has set stay.
+    """
+    chosen, options = internals.datasets.options_of(dataset).autotune, tf.data.Options()
+    if chosen != options.autotune:
+        return dataset
+    options.autotune.enabled = False
+    options.autotune.initial_parallelism = os.cpu_count()
+    return internals.datasets.with_options(dataset, options)
 
 
 def as_written(dataset: Dataset) -> Dataset:

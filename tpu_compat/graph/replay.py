@@ -5,6 +5,7 @@ This module also runs on Python 3.7 with TF 1.15, for the parity recorder.
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -37,6 +38,7 @@ class Replay:
         skipped: Iterable[Op] = (),
     ) -> None:
         self.values = dict(given)  # by the name of the source tensor; may be overwritten
+        self.device_of: Callable[[Op], str | None] | None = None  # for the ops that are copied
         self._rewrite = rewrite
         self._done: dict[Op, list[Op]] = {op: [] for op in skipped}
 
@@ -70,7 +72,7 @@ class Replay:
     def fork(self) -> Replay:
         """A copy that knows all that was built so far, and keeps what it builds to itself."""
         other = Replay(self.values, self._rewrite)
-        other._done = dict(self._done)
+        other.device_of, other._done = self.device_of, dict(self._done)
         return other
 
     def _rebuild(self, op: Op) -> None:
@@ -89,7 +91,9 @@ class Replay:
     def _build(self, op: Op, inputs: list[Tensor]) -> tuple[Sequence[Tensor], list[Op]]:
         outputs = self._rewrite(op, inputs) if self._rewrite else None
         if outputs is None:
-            copy = copy_op(op, inputs)
+            device = self.device_of and self.device_of(op)
+            with tf.device(device) if device else contextlib.nullcontext():
+                copy = copy_op(op, inputs)
             return copy.outputs, [copy]
         return outputs, [
             t.op for t in outputs if tf.is_symbolic_tensor(t) and t.dtype != tf.resource

@@ -14,6 +14,8 @@ from tpu_compat import internals
 from tpu_compat.types import Element, Graph, Nest, NodeDef, Op, Tensor, Variable
 
 VARIABLE_OPS = ("VarHandleOp", "VariableV2", "Variable")
+# The attribute of an op that a TPU leaves to its host.
+OUTSIDE_COMPILED = "_xla_outside_compilation"
 INPUT_OPS = ("IteratorGetNext", "QueueDequeue", "ReaderRead")
 _READS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd")
 _NEITHER = ("Identity", "IdentityN", "VariableShape", "VarIsInitializedOp", "ZerosLike")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
@@ -11,6 +12,7 @@ from tpu_compat import internals, patching
 from tpu_compat.types import (
     Dataset,
     Graph,
+    Op,
     Tensor,
 )
 
@@ -37,8 +39,21 @@ def flat_batches(dataset: Dataset) -> Iterator[tuple[Tensor, ...]]:
 
 
 def options_of(dataset: Dataset) -> tf.data.Options:
-    """Those that Python knows of. Dataset.options() warns in a graph."""
-    return dataset._options_attr
+    """In a graph, Dataset.options() warns, and a TF1 dataset forgets those of its sources."""
+    if not tf.is_symbolic_tensor(dataset._variant_tensor):
+        return dataset._options_attr
+    ops, todo = {}, [dataset._variant_tensor.op]
+    while todo:
+        if (op := todo.pop()) not in ops:
+            ops[op] = op._id
+            todo += [each.op for each in op.inputs if each.dtype == tf.variant]
+    options = tf.data.Options()
+    merged = options._to_proto()
+    for op in sorted(ops, key=ops.__getitem__):
+        if op.type == "OptionsDataset":
+            merged.MergeFromString(op.get_attr("serialized_options"))
+    options._from_proto(merged)
+    return options
 
 
 def with_options(dataset: Dataset, options: tf.data.Options) -> Dataset:
@@ -51,6 +66,13 @@ def before_iterating(prepare: Callable[[Dataset], Dataset]) -> None:
     cls = internals.dataset_ops.DatasetV2
     finish = cls._apply_debug_options
     patching.permanent(cls, "_apply_debug_options", lambda dataset: finish(prepare(dataset)))
+    iterator = tf.compat.v1.data.Iterator
+    initialize = iterator.make_initializer
+
+    def make_initializer(self: object, dataset: Dataset, name: str | None = None) -> Op:
+        return initialize(self, prepare(dataset), name)
+
+    patching.permanent(iterator, "make_initializer", functools.wraps(initialize)(make_initializer))
 
 
 def is_opaque(dataset: Dataset) -> bool:

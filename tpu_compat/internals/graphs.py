@@ -100,6 +100,10 @@ def hide_from_grappler(op: Op) -> None:
     op._set_attr(_PRESERVED, tf.compat.v1.AttrValue(b=True))
 
 
+def set_text(op: Op, attribute: str, value: bytes) -> None:
+    op._set_attr(attribute, tf.compat.v1.AttrValue(s=value))
+
+
 def is_hidden_from_grappler(op: Op) -> bool:
     return _PRESERVED in op.node_def.attr
 
@@ -159,6 +163,19 @@ def watch_new_ops(op_types: Collection[str], watcher: Callable[[Op], None]) -> N
         return op
 
     patching.permanent(tf.Graph, "_create_op_internal", create_and_show)
+
+
+def replace_new_ops(
+    op_types: Collection[str], replace: Callable[[Graph, Sequence[Tensor]], Op | None]
+) -> None:
+    """From now on, `replace` is shown the inputs of such an op, and may build another instead."""
+    create = tf.Graph._create_op_internal
+
+    def create_either(graph: Graph, op_type: str, inputs: Any, *args: Any, **kwargs: Any) -> Op:
+        other = replace(graph, inputs) if op_type in op_types else None
+        return other or create(graph, op_type, inputs, *args, **kwargs)
+
+    patching.permanent(tf.Graph, "_create_op_internal", create_either)
 
 
 def create_op(
@@ -281,3 +298,10 @@ def loops_carrying_slices() -> AbstractContextManager[None]:
         return rewriter._update_indexed_slices_param(body, loop_vars, start, so_far, after, result)
 
     return patching.intercepted(rewriter, "_rewrite_input_as_indexed_slices", carry)
+
+
+def adding_attributes(
+    graph: Graph, attributes: dict[str, Any]
+) -> contextlib.AbstractContextManager[None]:
+    """Give them to each op that is built meanwhile."""
+    return graph._attr_scope(attributes)

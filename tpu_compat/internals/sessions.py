@@ -60,3 +60,10 @@ def count_runs(hook: tf.compat.v1.train.LoggingTensorHook, runs: int) -> None:
 
 def listeners_of(hook: tf.compat.v1.train.CheckpointSaverHook) -> list[Listener]:
     return hook._listeners
+
+
+def limits_of(saver: tf.compat.v1.train.Saver) -> tuple[int | None, float]:
+    """max_to_keep and keep_checkpoint_every_n_hours, also of a Saver that is not built yet."""
+    if built := saver.saver_def:
+        return built.max_to_keep, built.keep_checkpoint_every_n_hours
+    return saver._max_to_keep, saver._keep_checkpoint_every_n_hours

@@ -45,7 +45,7 @@ def apply() -> None:
 
 
 def _get_checkpoint_state(checkpoint_dir: StrPath, latest_filename: str | None = None) -> Any:
-    return state.read_state(checkpoint_dir, latest_filename)
+    return state.poll_state(checkpoint_dir, latest_filename)
 
 
 def _drop_estimator_deprecations() -> None:

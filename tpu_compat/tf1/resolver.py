@@ -15,6 +15,7 @@ from tpu_compat.options import Options
 from tpu_compat.tf1.dialect import callers
 
 _Resolver = tf.distribute.cluster_resolver.TPUClusterResolver
+_CLIENT_LIBRARY = "A named TPU needs `pip install google-api-python-client oauth2client`. "
 
 
 class OfflineResolver(_Resolver):  # type: ignore[valid-type, misc]
@@ -56,7 +57,8 @@ def attach() -> None:
         try:
             resolve(self, tpu, *args, **kwargs)
         except (ImportError, OSError, RuntimeError, ValueError) as error:
-            raise _NoTpu(f"The TPU cannot be found: {error} {NO_TPU_ADVICE}") from error
+            library = _CLIENT_LIBRARY if "googleapiclient" in str(error) else ""
+            raise _NoTpu(f"The TPU cannot be found: {error} {library}{NO_TPU_ADVICE}") from error
 
     patching.permanent(_Resolver, "__init__", initialize)
 

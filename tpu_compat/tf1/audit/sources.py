@@ -9,6 +9,7 @@ import importlib.util
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from tpu_compat.errors import MOVED_SCHEMES, no_file_system
 from tpu_compat.notebooks import as_python, commands, reading
 from tpu_compat.tf1.api import known
 from tpu_compat.tf1.audit import libraries, python_2, tensorflow_names
@@ -78,7 +79,19 @@ def examine(
         return bool(imports.files_of(name, path, [path.parent, *search])) or is_importable(name)
 
     source.flaws += [*_flaws(source.scanned, dialect), *python_2.flaws(source.tree, is_own_module)]
+    if "tensorflow" in source.scanned.imports and "tensorflow_io" not in source.scanned.imports:
+        source.flaws += _moved_file_systems(source.tree)
     return source
+
+
+def _moved_file_systems(tree: ast.AST) -> Iterator[Flaw]:
+    """Only a warning: the path may be for another library."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            scheme, slashes, _ = node.value.partition("://")
+            if slashes and scheme in MOVED_SCHEMES:
+                problem = Problem("warning", no_file_system(scheme))
+                yield Flaw(node.lineno, node.col_offset, scheme + slashes, problem)
 
 
 def is_importable(top: str) -> bool:
