@@ -39,6 +39,11 @@ def _softmax(softmax: Callable[..., Tensor], x: Tensor, axis: int = -1) -> Tenso
     return tf.identity(result) if len(result.shape) > 2 else result
 
 
+def _state_to_copy(state_of: Callable[..., dict[str, Any]], layer: KerasModel) -> dict[str, Any]:
+    """A layer that was made eagerly and has since entered a graph holds a lock, which has no copy."""
+    return {key: value for key, value in state_of(layer).items() if key != internals.old_keras.LOCK}
+
+
 def _model_to_estimator(convert: Callable[..., Estimator], *args: Any, **kwargs: Any) -> Estimator:
     """Its model_fn makes the layers anew, and may do so far from the module that asked for it."""
     estimator = convert(*args, **kwargs)
@@ -56,6 +61,7 @@ MENDS = [
     # that draw anew, the classes behind names in a config, and metric keys such as `acc`.
     Mend(internals.old_keras.TF2_SWITCH, lambda _: False, _keras_asks_for_tf1, public_only=True),
     Mend("keras.layers.BatchNormalization.build", _build_batch_norm),
+    Mend(internals.old_keras.LAYER_STATE, _state_to_copy, lambda: True),
     Mend("keras.activations.softmax", _softmax),
     Mend("keras.estimator.model_to_estimator", _model_to_estimator),
 ]

@@ -181,7 +181,9 @@ def choose_execution_mode(entry: dict[str, Any], owns_process: bool) -> None:
     elif uses:
         wanted = opens_session and owns_process
     else:  # it only starts the modules that do the work
-        wanted = unedited and _verdict(entry).dialect == "tf1"
+        dialect, project = _verdict(entry).dialect, _project.around_script
+        launcher = dialect is None and project is not None and project.launches_tf1()
+        wanted = unedited and (dialect == "tf1" or launcher)
     if wanted:
         tf.compat.v1.disable_eager_execution()
 

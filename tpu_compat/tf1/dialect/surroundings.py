@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -33,6 +34,23 @@ class Project:
         if any("tpu_compat" in read(file).imports for file in files):
             return _SILENT
         return _agreed(files)
+
+    def launches_tf1(self) -> bool:
+        """Whether it only starts an installed TF1 package, as the command that pip writes does."""
+        own = imports.reachable(self.files, self.search)
+        if self.stated or any(read(file).imports & {"tensorflow", *detect.RECENT} for file in own):
+            return False
+        files = [
+            each for file in own for each in imports.imported_by(read(file), file, self.search)
+        ]
+        roots = {
+            root for root in map(imports.package_root, files) if root and _has_tensorflow(root)
+        }
+        return bool(roots) and all(_package_verdict(root).dialect == "tf1" for root in roots)
+
+
+def _has_tensorflow(root: Path) -> bool:
+    return root.name not in sys.stdlib_module_names and bool(tensorflow_files(root))
 
 
 def judge_cells(source: ScannedFile, search: Sequence[Path]) -> tuple[DialectVerdict, Project]:
