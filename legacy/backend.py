@@ -8,6 +8,8 @@ import logging
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
+import tensorflow as tf
+
 from tpu_compat import log, patching
 from tpu_compat.capture import tpu_system
 from tpu_compat.capture.tpu_use import uses_tpu
@@ -46,23 +48,39 @@ class LegacyBackend:
     def train(self, input_fn: InputFn, **arguments: Any) -> None:
         # Estimator takes a checkpoint that it cannot read for step 0, or retries it without end.
         state.global_step(state.latest(self._estimator.model_dir))
+        log.once(f"training on {self._describe()}")
         with self._devices():
             self._google.train(self._estimator, input_fn, **arguments)
 
     def evaluate(self, input_fn: InputFn, **arguments: Any) -> dict[str, Nest]:
         with self._devices():
-            return self._google.evaluate(self._estimator, input_fn, **_located(arguments))
+            return self._google.evaluate(self._estimator, input_fn, **self._located(arguments))
 
     def predict(self, input_fn: InputFn, **arguments: Any) -> Iterator[Nest]:
         if self._reuse_model:
             log.once("reuse_model has no effect on the legacy backend.", logging.WARNING)
         with contextlib.closing(
-            self._google.predict(self._estimator, input_fn, **_located(arguments))
+            self._google.predict(self._estimator, input_fn, **self._located(arguments))
         ) as predictions:
             with self._devices():  # the graph is built on the way to the first prediction
                 first = list(itertools.islice(predictions, 1))
             yield from first
             yield from predictions
+
+    def _describe(self) -> str:
+        if uses_tpu(self._estimator):
+            return f"{self._replicas} CPU devices, which stand in for TPU cores"
+        config = self._estimator.config
+        if config.master:
+            return f"the devices of {config.master}"
+        gpus = tf.config.get_visible_devices("GPU")[: config.session_config.device_count.get("GPU")]
+        return f"a Session's {'CPU and GPU' if gpus else 'CPU'} devices"
+
+    def _located(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Estimator takes a `checkpoint` file that it cannot read for none, and uses initial values."""
+        given, folder = arguments["checkpoint_path"], self._estimator.model_dir
+        found = state.locate(given) if given else state.latest(folder)
+        return {**arguments, "checkpoint_path": found}
 
     @contextlib.contextmanager
     def _devices(self) -> Iterator[None]:
@@ -89,8 +107,3 @@ def refuse_modern_options(options: Options) -> None:
         raise UnsupportedError(
             "strategy= and jit=True belong to the modern backend. Drop them, or use backend='modern'."
         )
-
-
-def _located(arguments: dict[str, Any]) -> dict[str, Any]:
-    given = arguments["checkpoint_path"]
-    return {**arguments, "checkpoint_path": given and state.locate(given)}

@@ -39,6 +39,8 @@ class SessionLoop:
             self._start()
 
     def train(self, input_fn: InputFn, steps: int) -> None:
+        kinds = sorted({device.device_type for device in self._session.list_devices()})
+        log.once(f"training on a Session's {' and '.join(kinds)} devices")
         saved_at = time.monotonic()
         with scopes.building(self._graph):
             self._session.run(self._iterator.initializer)

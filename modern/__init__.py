@@ -4,6 +4,7 @@ It opens no Session, and imports nothing from tpu_compat.legacy or tensorflow_es
 the package uses the names below, and none of the modules behind them.
 """
 
+from tpu_compat.modern.callbacks import event_file
 from tpu_compat.modern.callbacks.summaries import write_metrics
 from tpu_compat.modern.captured.hooks import HookCallback
 from tpu_compat.modern.captured.run import GraphRun
@@ -11,7 +12,7 @@ from tpu_compat.modern.captured.runtime import GraphRuntime
 from tpu_compat.modern.captured.session import GraphSession
 from tpu_compat.modern.config import StepsPerCall, TrainConfig
 from tpu_compat.modern.controller import Callback, LoopCall
-from tpu_compat.modern.distribute import cluster, strategies, tpu
+from tpu_compat.modern.distribute import cluster, connection, strategies, tpu
 from tpu_compat.modern.distribute.collectives import left_apart
 from tpu_compat.modern.engine import evaluate, predict, predict_from, train
 from tpu_compat.modern.loop import Loop
@@ -32,7 +33,9 @@ __all__ = [
     "TrainConfig",
     "XlaMode",
     "cluster",
+    "connection",
     "evaluate",
+    "event_file",
     "left_apart",
     "predict",
     "predict_from",

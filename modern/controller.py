@@ -78,6 +78,7 @@ class Controller:
         self._global_step = global_step
         self._length = steps_per_call
         self.input_ended = False
+        self.last_step = -1  # the global step, when it was last read
 
     def drive(self, advance: Callable[[LoopCall], None]) -> None:
         for _ in self.calls(advance):
@@ -86,6 +87,7 @@ class Controller:
     def calls(self, advance: Callable[[LoopCall], None]) -> Iterator[LoopCall]:
         """Yield each call once `advance` has carried it out and the callbacks have seen it."""
         callbacks, length = self._callbacks, self._length
+        self.input_ended = False
         step = self._global_step()
         for callback in callbacks:
             callback.start(step)
@@ -98,7 +100,7 @@ class Controller:
                     callback.before(call)
                 advance(call)
                 seconds = time.monotonic() - began
-                call.step = self._global_step()
+                call.step = self.last_step = self._global_step()
                 for callback in callbacks:
                     callback.after(call)
             except (tf.errors.OutOfRangeError, StopIteration):

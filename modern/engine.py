@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import tensorflow as tf
 
-from tpu_compat import log
+from tpu_compat import log, storage
 from tpu_compat.checkpoints import state
-from tpu_compat.modern.callbacks import model_dir
+from tpu_compat.modern.callbacks import lock, model_dir
 from tpu_compat.modern.callbacks.stopping import StopAfterCount
 from tpu_compat.modern.callbacks.training import training_callbacks
 from tpu_compat.modern.captured.run import GraphRun
 from tpu_compat.modern.config import StepsPerCall, TrainConfig
 from tpu_compat.modern.controller import Callback, Controller, LoopCall, closing
 from tpu_compat.modern.distribute import strategies
+from tpu_compat.modern.recovery import Recovery, Yielded
 from tpu_compat.modern.run import Run
 from tpu_compat.types import Nest, Strategy
 
-_TRANSIENT = (tf.errors.AbortedError, tf.errors.UnavailableError)
-_MAX_RETRIES = 5
+_Result = TypeVar("_Result")
 
 
 def train(make_run: Callable[[str | None], Run], strategy: Strategy, config: TrainConfig) -> None:
@@ -45,10 +47,17 @@ def train(make_run: Callable[[str | None], Run], strategy: Strategy, config: Tra
         plan = run.plan_training(config)
         callbacks = training_callbacks(run, plan)
         controller = Controller(callbacks, run.global_step, config.steps_per_call)
-        with _opened(run, callbacks):
-            if plan.config.saves and config.is_chief:
+        log.once(f"training on {strategies.describe(strategy)}")
+        recovery = Recovery(strategy, "Training", "Run again to resume from the last checkpoint.")
+
+        def drive(again: bool) -> None:
+            _open(run, again, state.latest(config.model_dir) if again else None)
+            if plan.config.saves and config.is_chief and not again:
                 plan.write_graph()
-            _drive_with_recovery(controller, run, config.model_dir)
+            controller.drive(run.advance)
+
+        with _begun(run, callbacks):
+            _until_done(drive, recovery, controller)
     if controller.input_ended and run.for_tpu:
         raise _input_ended("training", "The steps taken so far are saved.")
 
@@ -57,18 +66,34 @@ def evaluate(run: Run, steps: int | None) -> dict[str, Nest]:
     callbacks = [*run.hooks.given, StopAfterCount(steps), *run.hooks.from_spec]
     length = StepsPerCall(steps, fixed=True) if run.for_tpu else StepsPerCall()
     controller = Controller(callbacks, run.global_step, length)
-    with _opened(run, callbacks):
+
+    def drive(again: bool) -> dict[str, Nest]:
+        _open(run, again, run.checkpoint)
         controller.drive(run.advance)
         if controller.input_ended and run.for_tpu:
             raise _input_ended("evaluation", "")
         return run.metrics()
 
+    with _begun(run, callbacks):
+        return _until_done(drive, Recovery(run.strategy, "Evaluation", "Run it again."), controller)
+
 
 def predict(run: Run) -> Iterator[Nest]:
-    """Yield the predictions of one batch after another. Each is read only when it is asked for."""
+    """Yield the predictions of one batch after another. Each is read only when it is asked for.
+
+    After a transient error Estimator would yield the first batches again. Here they are skipped.
+    """
     callbacks = [*run.hooks.given, *run.hooks.from_spec]
-    with _opened(run, callbacks):
-        yield from _predictions(run.predict_batch, callbacks)
+    recovery, yielded = Recovery(run.strategy, "Prediction", "Run it again."), Yielded()
+    with _begun(run, callbacks):
+        for again in itertools.count():
+            try:
+                _open(run, again > 0, run.checkpoint)
+                yield from yielded.rest_of(_predictions(run.predict_batch, callbacks))
+                return
+            except tf.errors.OpError as error:
+                if not recovery.survives(error, yielded.count):
+                    raise
 
 
 def predict_from(run: GraphRun, batches: Iterator[Nest]) -> Iterator[Nest]:
@@ -90,37 +115,37 @@ def _lock_model_dir(config: TrainConfig) -> Iterator[None]:
     if not config.is_chief:
         yield
         return
-    with model_dir.locked(config.model_dir):
-        model_dir.recover(config.model_dir)
+    with lock.locked(config.model_dir) as alone:
+        storage.retrying(lambda: model_dir.recover(config.model_dir, alone))
         yield
 
 
 @contextlib.contextmanager
-def _opened(run: Run, callbacks: Sequence[Callback]) -> Iterator[None]:
+def _begun(run: Run, callbacks: Sequence[Callback]) -> Iterator[None]:
     with contextlib.closing(run), closing(callbacks):
         for callback in callbacks:
             callback.begin()
-        run.open()
         yield
 
 
-def _drive_with_recovery(controller: Controller, run: Run, folder: str) -> None:
-    """As under Estimator, a transient error sends training back to the last checkpoint."""
-    failures, reached = 0, -1
+def _open(run: Run, again: bool, checkpoint: str | None) -> None:
+    if again:
+        run.restart(checkpoint)
+    else:
+        run.open()
+
+
+def _until_done(
+    attempt: Callable[[bool], _Result], recovery: Recovery, controller: Controller
+) -> _Result:
+    again = False
     while True:
         try:
-            return controller.drive(run.advance)
-        except _TRANSIENT as error:
-            checkpoint = state.latest(folder)
-            failures = 1 if run.global_step() > reached else failures + 1
-            reached = max(reached, run.global_step())
-            if failures > _MAX_RETRIES or strategies.is_multi_worker(run.strategy):
-                # TPUEstimator would swallow the original type, and return as if all were well.
-                raise RuntimeError(
-                    f"Training cannot go on: {error.message}\nRun again to resume from {checkpoint}."
-                ) from error
-            log.logger.warning(f"{type(error).__name__}; going back to {checkpoint or 'step 0'}.")
-            run.restart(checkpoint)
+            return attempt(again)
+        except tf.errors.OpError as error:
+            if not recovery.survives(error, controller.last_step):
+                raise
+        again = True
 
 
 def _input_ended(activity: str, kept: str) -> Exception:

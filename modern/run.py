@@ -39,6 +39,7 @@ class Run(Protocol):
 
     strategy: Strategy
     hooks: UserHooks
+    checkpoint: str | None  # that open() restores
     for_tpu: bool  # TPUEstimator's rules apply: fixed loops, and an input that may not end
 
     def plan_training(self, config: TrainConfig) -> TrainingPlan:
@@ -48,7 +49,7 @@ class Run(Protocol):
         """Restore or initialise the variables."""
 
     def restart(self, checkpoint: str | None) -> None:
-        """Go back to a checkpoint and to the start of the input."""
+        """As open(), with all made anew: the worker that held the variables may be gone."""
 
     def close(self) -> None: ...
 

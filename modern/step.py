@@ -76,6 +76,12 @@ class ReplicatedStep:
         if self.jit is True:
             step = tf.function(step, jit_compile=True, autograph=False)
 
+        if strategies.is_tpu(self.strategy):
+            # The cores' program is one op, which waits for its batch. A dependency that entered it
+            # would become a copy of each core's batch, for each op without inputs.
+            results = self.strategy.run(step, args=(batch, *more))
+            return list(self.strategy.experimental_local_results(results))
+
         # Without this, ops that ignore the batch would run even though the input has ended.
         def after(batch: Nest) -> AbstractContextManager[None]:
             return tf.control_dependencies(tf.nest.flatten(batch, expand_composites=True))
@@ -84,7 +90,7 @@ class ReplicatedStep:
             with after(batch):  # a replica's thread does not inherit the caller's
                 return step(batch, *more)
 
-        threaded = self.strategy.num_replicas_in_sync > 1 and not strategies.is_tpu(self.strategy)
+        threaded = self.strategy.num_replicas_in_sync > 1
         with after(batch):
             results = self.strategy.run(on_own_thread if threaded else step, args=(batch, *more))
         return list(self.strategy.experimental_local_results(results))

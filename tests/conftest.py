@@ -13,9 +13,7 @@ import tpu_compat  # noqa: E402
 
 tpu_compat.install()
 
-import tensorflow.compat.v2 as tf  # noqa: E402
-
-from tpu_compat import devices, internals, log, options  # noqa: E402
+from tpu_compat import devices, log, options  # noqa: E402
 from tpu_compat.tf1.names import removed_python_names, wheel_files  # noqa: E402
 
 if wheel_files.root() is None:
@@ -25,16 +23,6 @@ removed_python_names.restore_python_names()
 # Collecting garbage would otherwise walk all of TensorFlow's objects, again and again.
 gc.freeze()
 gc.set_threshold(50_000, 20, 100)
-
-
-def without_autotuning(dataset):
-    """Deleting an iterator can wait up to a minute for TensorFlow's tuning thread to wake."""
-    quiet = tf.data.Options()
-    quiet.autotune.enabled = False
-    return internals.datasets.with_options(dataset, quiet)
-
-
-internals.datasets.before_iterating(without_autotuning)
 
 
 @pytest.fixture(autouse=True)
@@ -79,3 +67,7 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("tpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a real TPU; see `make test-tpu`"))
+    if not os.environ.get("TPU_COMPAT_HAS_GPU"):
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a GPU; see `make test-gpu`"))

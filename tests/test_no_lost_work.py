@@ -15,12 +15,14 @@ from support import (
     ROOT,
     assert_same,
     batches,
+    command,
     descend_in_numpy,
     estimator,
     regression,
     rows,
     saved_steps,
     variables,
+    write,
 )
 
 from tpu_compat import files
@@ -46,8 +48,8 @@ trainer.train(support.rows(), saving_listeners=[FillTheDisk()])
 
 
 def start(folder, every, *more):
-    command = [sys.executable, "-c", TRAINER, str(folder), str(every), *more]
-    return subprocess.Popen(command, cwd=ROOT / "tests", stderr=subprocess.PIPE, text=True)
+    words = [sys.executable, "-c", TRAINER, str(folder), str(every), *more]
+    return subprocess.Popen(words, cwd=ROOT / "tests", stderr=subprocess.PIPE, text=True)
 
 
 def wait_until(condition, process):
@@ -142,7 +144,15 @@ def test_a_crash_at_each_file_operation_of_a_save(tmp_path, step):
         except Crash:
             assert variables(folder)["w"][0] in (10, 20)
             model_dir.recover(str(folder))
-            assert variables(folder)["w"][0] == 20 and not list(folder.glob("*saving"))
+            # The first operation makes the save complete. Before it, the earlier one stands.
+            kept = step if allowed else 1
+            assert variables(folder)["w"][0] == (20 if allowed else 10)
+            left = {
+                "checkpoint",
+                f"model.ckpt-{kept}.index",
+                f"model.ckpt-{kept}.data-00000-of-00001",
+            }
+            assert set(os.listdir(folder)) == left
     assert 4 < allowed < 99
 
 
@@ -244,3 +254,98 @@ def test_json_files(tmp_path):
     os.truncate(path, 1 << 30)
     with pytest.raises(InputFileError, match="16 MiB"):
         files.read_json_object(path)
+
+
+def test_nothing_of_the_users_is_deleted_or_overwritten(tmp_path):
+    theirs = [
+        "model.ckpt-2_temperature.json",
+        "model.ckpt-2_temp_best/w.npy",
+        "model.ckpt-0.notes",
+        "model.ckpt-7.saving/notes.txt",
+        "checkpoint.tmp",
+        "graph.pbtxt.tmp",
+        "x.tempstate1",
+        "a.saving/complete",
+    ]
+    for name in theirs:
+        write(tmp_path / name, name)
+    config = dict(save_checkpoints_steps=1, keep_checkpoint_max=1)
+    estimator(regression(), tmp_path, "modern", config).train(rows(), steps=3)
+    assert [(tmp_path / name).read_text() for name in theirs] == theirs
+    assert on_disk(tmp_path) == ["model.ckpt-3"]
+
+
+def on_disk(folder):
+    return [os.path.basename(prefix) for prefix in state.prefixes_in(str(folder))]
+
+
+@pytest.mark.parametrize(
+    ("limits", "saver", "count"),
+    [
+        ([0, 5], None, 10),
+        ([None, 2], None, 10),
+        ([20, 2], None, 9),
+        ([2, 2], None, 2),
+        ([2, 2], dict(max_to_keep=50, defer_build=True), 10),
+        ([2, 2], dict(max_to_keep=1, keep_checkpoint_every_n_hours=1e-9), 10),
+    ],
+)
+def test_every_checkpoint_that_googles_saver_keeps_is_kept(tmp_path, limits, saver, count):
+    spec = {"scaffold": lambda: tf.train.Scaffold(saver=tf.train.Saver(**saver))} if saver else {}
+    for backend in ("legacy", "modern"):
+        for limit, steps in zip(limits, (8, 1)):
+            config = dict(save_checkpoints_steps=1, keep_checkpoint_max=limit)
+            estimator(regression(**spec), tmp_path / backend, backend, config).train(
+                rows(), steps=steps
+            )
+    assert set(on_disk(tmp_path / "legacy")) <= set(on_disk(tmp_path / "modern"))
+    assert len(on_disk(tmp_path / "modern")) == count
+
+
+def test_a_checkpoint_that_was_listed_by_hand_or_by_a_hook_is_kept(trained):
+    values = variables(trained)
+    for name in ("pretrained.ckpt", "model.ckpt-900"):
+        state.write(str(trained / name), values)
+    state.write_state(str(trained), [str(trained / "pretrained.ckpt")])
+
+    class KeepTheBest(tf.train.CheckpointSaverListener):
+        def after_save(self, session, step):
+            state.write_state(str(trained), [str(trained / "model.ckpt-900")])
+
+    config = dict(save_checkpoints_steps=1, keep_checkpoint_max=1)
+    estimator(regression(), trained, "modern", config).train(
+        rows(), steps=3, saving_listeners=[KeepTheBest()]
+    )
+    assert {"pretrained.ckpt", "model.ckpt-900", "model.ckpt-7"} <= set(on_disk(trained))
+
+
+def test_the_interrupted_save_of_an_earlier_release_is_finished(trained):
+    state.write(str(trained / "model.ckpt-9.saving" / "model.ckpt-9"), variables(trained))
+    write(trained / "model.ckpt-9.saving" / "complete", "")
+    model_dir.recover(str(trained))
+    assert saved_steps(trained) == [0, 2, 4, 9] and not list(trained.glob("*saving"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["legacy", "modern"])
+def test_a_variable_of_more_than_2_gb(tmp_path, backend):
+    script = write(
+        tmp_path / "train.py",
+        """
+        import tensorflow as tf
+        class Look(tf.train.SessionRunHook):
+            def begin(self):
+                self.rows = tf.gather(tf.trainable_variables()[0], [1, 34_999_999])[:, 0]
+            def end(self, session):
+                print(*session.run(self.rows))
+        def model_fn(features, mode):
+            w = tf.get_variable("w", [35_000_000, 16], initializer=tf.zeros_initializer())
+            loss = tf.reduce_sum(tf.square(tf.gather(w, features) - 1))
+            step = tf.train.GradientDescentOptimizer(0.25).minimize(loss, tf.train.get_global_step())
+            return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=step)
+        config = tf.estimator.RunConfig(save_checkpoints_steps=None, save_checkpoints_secs=None)
+        tf.estimator.Estimator(model_fn, config=config).train(
+            lambda: tf.data.Dataset.from_tensors([1]).repeat(), [Look()], steps=2)
+        """,
+    )
+    assert command("run", "--backend", backend, script).stdout.split() == ["0.75", "0.0"]

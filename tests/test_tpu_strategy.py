@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import importlib.util
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -32,13 +31,33 @@ from tpu_compat.tpu_check.topologies import Topology
 needs_compiler = pytest.mark.skipif(
     not importlib.util.find_spec("libtpu"), reason="needs the tpu-check extra"
 )
-MODELS = ["bert", "resnet", "native"]
+MODELS = ["bert", "resnet", "rnn", "native"]
+
+
+def recurrent(features, labels, mode, params):
+    cells = tf.nn.rnn_cell.MultiRNNCell([tf.nn.rnn_cell.GRUCell(4), tf.nn.rnn_cell.LSTMCell(4)])
+    outputs, _ = tf.nn.dynamic_rnn(cells, features[:, :, None], dtype=tf.float32)
+    guess = tf.layers.dense(outputs[:, -1], 1)[:, 0]
+    if mode == "infer":
+        return tf.estimator.tpu.TPUEstimatorSpec(mode, {"guess": guess})
+    loss = tf.reduce_mean(tf.square(guess - labels))
+    train_op = summed(loss) if mode == "train" else None
+    return tf.estimator.tpu.TPUEstimatorSpec(mode, loss=loss, train_op=train_op)
+
+
+def summed(loss):
+    optimizer = tf.tpu.CrossShardOptimizer(tf.train.GradientDescentOptimizer(0.1))
+    return optimizer.minimize(loss, tf.train.get_global_step())
 
 
 def tpu_estimator(name, folder, replicas=8):
     """The workload's model_fn, with the CrossShardOptimizer that it would have on a TPU."""
     from tpu_compat.optimizers.tf1_optimizers import summing_gradients
 
+    options = tpu_compat.options.Options("modern", replicas)
+    if name == "rnn":
+        task = tpu_compat.Task.from_model_fn(recurrent, rows(), batch_size=32)
+        return as_estimator(task, options, model_dir=str(folder), tf_random_seed=1), task.input_fn
     request = first_request(WORKLOADS / name / "train.py", "--model_dir", folder)
     scope = model_fn_of(request.estimator).__globals__
 
@@ -47,16 +66,11 @@ def tpu_estimator(name, folder, replicas=8):
             stock = scope["run_classifier"].model_fn_builder(
                 scope["net"], 2, None, 5e-3, 8, 0, True, True
             )
-            with (
-                mock.patch.object(scope["modeling"], "dropout", lambda x, _: x),
-                mock.patch.object(scope["run_classifier"].tf.nn, "dropout", lambda x, **_: x),
-            ):
-                return stock(features, labels, mode, params)
+            return stock(features, labels, mode, params)
         with summing_gradients():
             return model_fn_of(request.estimator)(features, labels, mode, params)
 
     task = tpu_compat.Task.from_model_fn(model_fn, request.input_fn, batch_size=32)
-    options = tpu_compat.options.Options("modern", replicas)
     return as_estimator(task, options, model_dir=str(folder), tf_random_seed=1), request.input_fn
 
 
@@ -98,8 +112,49 @@ def test_steps_trace(name, mode, tmp_path):
         assert not on_cores["IteratorGetNext"]
         if mode == "train":
             assert on_cores["CrossReplicaSum"] >= len(run.trainable_values())
+            assert bool(on_cores["StatelessRandomUniformV2"]) == (name == "bert")  # its dropout
+            assert bool(on_cores["While"] + on_cores["StatelessWhile"]) == (name == "rnn")
         else:
             assert not on_cores["AssignAddVariableOp"]  # the metrics are the host's
+
+
+def test_the_step_does_not_grow_with_the_number_of_cores(tmp_path):
+    sizes = {}
+    for cores in (2, 32):
+        trainer, input_fn = tpu_estimator("rnn", tmp_path, cores)
+        with verdict.traced(trainer, input_fn, "train", cores) as (run, step):
+            graph = run.loop.calls.traced.graph
+            nodes = [node for op in graph.get_operations() for node in walk.nodes_of(op)]
+            sizes[cores] = collections.Counter("_tpu_replicate" in node.attr for node in nodes)
+    assert sizes[32][True] == sizes[2][True] > 100
+    # What is left for each core fetches its batch, and names its variables and its loss.
+    assert (sizes[32][False] - sizes[2][False]) / 30 < 10
+
+
+def by_text(x):
+    return tf.strings.to_number(tf.as_string(x))
+
+
+def outside(x, training):
+    halves = tf.tpu.outside_compilation(by_text, x[:, 0] / 2)
+    return halves * tf.get_variable("w", initializer=1.0)
+
+
+def test_outside_compilation_stays_on_the_host(tmp_path):
+    task = tpu_compat.Task.from_model_fn(regression(outside, summed), rows(), batch_size=8)
+    trainer = as_estimator(task, tpu_compat.options.Options(replicas=4), model_dir=str(tmp_path))
+    with verdict.traced(trainer, task.input_fn, "train", 4) as (run, step):
+        assert [op.type for op in step.on_host] == ["AsString", "StringToNumber"]
+        assert not step.without_kernel() and step.lower().hlo
+    tpu_compat.assert_parity(task, steps=2, replicas=2)
+
+
+@needs_compiler
+def test_a_step_with_outside_compilation_compiles(tmp_path):
+    task = tpu_compat.Task.from_model_fn(regression(outside, summed), rows(), batch_size=8)
+    trainer = as_estimator(task, tpu_compat.options.Options(replicas=4), model_dir=str(tmp_path))
+    with verdict.traced(trainer, task.input_fn, "train", 4) as (run, step):
+        assert verdict.judge(step, Topology.parse("v5e:2x2")).ok
 
 
 def test_ops_that_cannot_compile_are_named_with_their_line(tmp_path):

@@ -7,7 +7,7 @@ import time
 
 import tensorflow as tf
 
-from tpu_compat import internals, scopes
+from tpu_compat import internals, scopes, storage
 from tpu_compat.checkpoints import state
 from tpu_compat.errors import CheckpointError
 from tpu_compat.modern.callbacks.model_dir import CheckpointFolder
@@ -38,6 +38,7 @@ class Checkpoints(Callback):
     def start(self, step: int) -> None:
         # Writing the restored step again could only put that checkpoint at risk.
         self._save(step, write=state.latest(self._folder.folder) != self._folder.prefix(step))
+        self._folder.touch(step)
 
     def before(self, call: LoopCall) -> None:
         if self._every_steps:
@@ -65,15 +66,25 @@ class Checkpoints(Callback):
             self._refuse_nan_weights(step)
             try:
                 self._folder.save(step, lambda p: self._run.write_checkpoint(p, self._with_graph))
+            except storage.TRANSIENT:
+                raise  # perhaps a lost worker, from which the engine recovers
             except (tf.errors.OpError, OSError) as error:
-                cause = str(getattr(error, "message", error)).strip().splitlines()[0]
-                raise CheckpointError(
-                    f"Could not write {self._folder.prefix(step)}: {cause}. "
-                    f"The last good checkpoint is {state.latest(self._folder.folder)}; free some "
-                    "disk space and run again to resume from it."
-                ) from error
+                raise self._unwritten(step, error) from error
         self._saved_step, self._saved_at, self._unsaved = step, time.time(), False
         return any(self._tell("after_save", step))
+
+    def _unwritten(self, step: int, error: Exception) -> CheckpointError:
+        cause = str(getattr(error, "message", error)).strip().partition("\n")[0]
+        remedy = "mend that"
+        if isinstance(error, tf.errors.PermissionDeniedError | tf.errors.UnauthenticatedError):
+            remedy = "get the right to write there"
+        elif isinstance(error, tf.errors.ResourceExhaustedError) and "OOM" not in cause:
+            remedy = "free some space"
+        good = state.poll_state(self._folder.folder)
+        return CheckpointError(
+            f"Could not write {self._folder.prefix(step)}: {cause}. The last good checkpoint is "
+            f"{good and good.model_checkpoint_path}; {remedy}, and run again to resume from it."
+        )
 
     def _refuse_nan_weights(self, step: int) -> None:
         with scopes.eager():

@@ -27,6 +27,7 @@ class Progress(Callback):
         self._mark: tuple[int, float] | None = None
 
     def start(self, step: int) -> None:
+        self._mark = None
         if sys.stderr.isatty() and self._bar is None:
             from rich import console, progress
 

@@ -10,6 +10,8 @@ from tpu_compat import log
 from tpu_compat.modern.controller import Callback, LoopCall
 
 tf1 = tf.compat.v1
+# Steps that may pass before the global step first moves, as under gradient accumulation.
+_PATIENCE = 20
 
 
 class NanLossError(tf1.train.NanLossDuringTrainingError):  # type: ignore[name-defined]
@@ -47,7 +49,10 @@ class StopAfterCount(Callback):
     """Ends an evaluation after so many batches."""
 
     def __init__(self, steps: int | None) -> None:
-        self._left = math.inf if steps is None else steps
+        self._steps = self._left = math.inf if steps is None else steps
+
+    def start(self, step: int) -> None:
+        self._left = self._steps
 
     def before(self, call: LoopCall) -> None:
         call.count = int(min(call.count, self._left))
@@ -71,10 +76,16 @@ class Watchdog(Callback):
             )
         if call.step != call.first_step:
             self._idle_steps = -1
-        elif self._idle_steps == 0:
-            self._idle_steps = call.steps
+        elif self._idle_steps >= 0:
+            self._idle_steps += call.steps
+        if self._idle_steps >= _PATIENCE:
+            self.end(call.step)
+
+    def end(self, step: int) -> None:
+        if self._idle_steps > 1:
             log.logger.warning(
                 "train_op did not advance the global step. If it never does, steps and max_steps "
                 "cannot end the training; the result is still saved. Pass "
                 "global_step=tf.train.get_global_step() to minimize or apply_gradients."
             )
+        self._idle_steps = -1

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tpu_compat import internals
+from tpu_compat.modern.callbacks import event_file
 from tpu_compat.modern.controller import Callback, LoopCall
 from tpu_compat.types import Nest, Tensor
 
@@ -27,8 +27,7 @@ class Events:
     """The event file of one folder, shared with any hook that writes there."""
 
     def __init__(self, folder: str | None) -> None:
-        with internals.context.graph_mode():
-            self.writer = _Discard() if folder is None else tf1.summary.FileWriterCache.get(folder)
+        self.writer = _Discard() if folder is None else event_file.writer_for(folder)
 
     def scalars(self, step: int, **values: float) -> None:
         entries = [tf1.Summary.Value(tag=tag, simple_value=v) for tag, v in values.items()]

@@ -61,8 +61,9 @@ class GraphInput:
 
     def restart(self) -> None:
         """The next batch is the first again. Whatever was traced on the old feed is stale."""
-        for cached in ("feed", "_traced_next"):
-            vars(self).pop(cached, None)
+        vars(self).pop("_traced_next", None)
+        if feed := vars(self).pop("feed", None):
+            feed.close()
 
     @functools.cached_property
     def _traced_next(self) -> ConcreteFunction:

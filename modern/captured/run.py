@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -48,12 +49,14 @@ class GraphRun:
         most_steps: int | None = None,
     ) -> None:
         self.captured, self.strategy, self.for_tpu = captured, strategy, captured.for_tpu
-        self._jit, self._checkpoint = jit, checkpoint
+        self._jit, self.checkpoint = jit, checkpoint
         self._given_hooks, self._listeners = hooks, listeners
-        runtime = GraphRuntime(captured.graph, strategy)
+        runtime = GraphRuntime(captured.graph, strategy, pinning=jit is not True)
         self.input = GraphInput(captured, runtime, most_steps)
         self.state = GraphState(captured, runtime, self.input)
         self.step = GraphStep(captured, runtime)
+        if runtime.pins.review(self.step.order):
+            self._jit = False  # XLA compiles for one device
         self._fetches = FetchPlanner(captured, self.step.order)
         self._hoards = any(op.type in _KEPT_FOR_A_CALL for op in self.step.order)
         groups = (captured.chief_hooks, hooks, captured.hooks)
@@ -65,11 +68,12 @@ class GraphRun:
         return training.plan(self.state, config, self._given_hooks, self._listeners)
 
     def open(self) -> None:
-        self.state.open(self._checkpoint, self.step.order)
+        self.state.open(self.checkpoint, self.step.order)
 
     def restart(self, checkpoint: str | None) -> None:
-        self.state.load(checkpoint)
-        self._forget_traces()
+        with contextlib.suppress(tf.errors.OpError):  # a queue's thread met the same failure
+            self.close()
+        self.state.open(checkpoint, self.step.order)
 
     def close(self) -> None:
         self._forget_traces()
@@ -164,5 +168,7 @@ class GraphRun:
 
     def _forget_traces(self) -> None:
         self.input.restart()
+        if "single_steps" in vars(self):
+            self.single_steps.close()
         for cached in ("replicated", "loop", "single_steps", "_predictor"):
             vars(self).pop(cached, None)

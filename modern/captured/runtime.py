@@ -19,6 +19,7 @@ from tpu_compat.graph.blame import blaming, origin
 from tpu_compat.graph.imported import flow
 from tpu_compat.graph.imported.flow_replay import FlowReplay
 from tpu_compat.graph.replay import Replay, add_functions_of, copy_op
+from tpu_compat.modern.captured.pins import Pins
 from tpu_compat.modern.captured.random_streams import Streams
 from tpu_compat.modern.distribute import collectives, strategies
 from tpu_compat.types import ConcreteFunction, Element, Graph, Op, Strategy, Tensor, Variable
@@ -31,9 +32,11 @@ class GraphRuntime:
     would see in a new Session. distribute() then moves those that the step uses to the strategy.
     """
 
-    def __init__(self, graph: Graph, strategy: Strategy) -> None:
+    def __init__(self, graph: Graph, strategy: Strategy, pinning: bool = True) -> None:
+        internals.eager.note_captures()
         self.graph = graph
         self.strategy = strategy
+        self.pins = Pins(strategy, pinning)
         self.variables: dict[Op, Variable] = {}
         self._flow = flow.Flow() if flow.is_in(graph) else None
         self._streams = Streams([])
@@ -45,15 +48,15 @@ class GraphRuntime:
     def distribute(self, step: Sequence[Op]) -> None:
         """Turn the variables among `step` into variables of the strategy."""
         once = set(walk.ancestors(self._initializers()))
+        self.adopt(step)
         with self._lock, scopes.eager(), self.strategy.scope():
-            self.adopt(step)
             self._streams = Streams([op for op in self.graph.get_operations() if op not in once])
             self._slices.clear()
 
     def adopt(self, step: Sequence[Op]) -> list[Op]:
         """Move the variables that have a value. Returns the others, which a hook may yet fill."""
         empty = []
-        with self._lock, scopes.eager(), self.strategy.scope():
+        with self._lock, scopes.eager():
             for op in step:
                 if op.type != "VarHandleOp" or op in self.variables:
                     continue
@@ -81,13 +84,15 @@ class GraphRuntime:
             return strategies.copies(self.variables[op])[0].handle
         with self._lock:
             if op not in self._handles:
-                with tf.init_scope():
+                with tf.init_scope(), _on(self.pins.of(op)):
                     self._handles[op] = self._create(op)
             return self._handles[op]
 
     def replay(self, given: Mapping[str, Tensor], on_replica: bool = False) -> Replay:
         rewrite = functools.partial(self._rewrite, on_replica=on_replica)
-        return FlowReplay(self._flow, given, rewrite) if self._flow else Replay(given, rewrite)
+        replay = FlowReplay(self._flow, given, rewrite) if self._flow else Replay(given, rewrite)
+        replay.device_of = self.pins.of if self.pins else None
+        return replay
 
     def run_on_host(self, elements: Sequence[Element], given: Mapping[str, Tensor]) -> list[Tensor]:
         """While tracing, on the host: the values of the tensors among `elements`, then a token.
@@ -122,6 +127,9 @@ class GraphRuntime:
                 if op.type != "VarHandleOp":
                     with contextlib.suppress(tf.errors.OpError):
                         tf.raw_ops.DestroyResourceOp(resource=handle)
+        copies = [each for v in self.variables.values() for each in strategies.copies(v)]
+        internals.eager.release([*self._handles.values(), *(each.handle for each in copies)])
+        self._streams = Streams([])
         for held in (self._slices, self._handles, self.variables):
             held.clear()
 
@@ -188,12 +196,17 @@ class GraphRuntime:
             value = self.read(op)
         del self._handles[op]
         shape = tf.TensorShape(op.get_attr("shape"))
-        return tf.Variable(value, trainable=False, name=op.name, shape=shape)
+        with tf.device(pin) if (pin := self.pins.of(op)) else self.strategy.scope():
+            return tf.Variable(value, trainable=False, name=op.name, shape=shape)
 
     def _initializers(self) -> list[Op]:
         variables = self.graph.get_collection("variables")
         variables += self.graph.get_collection("local_variables")
         return [variable.initializer for variable in variables]
+
+
+def _on(device: str | None) -> contextlib.AbstractContextManager[None]:
+    return tf.device(device) if device else contextlib.nullcontext()
 
 
 def _new_iterator(op: Op) -> Tensor:

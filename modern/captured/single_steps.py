@@ -82,6 +82,10 @@ class SingleSteps:
                 for element, parts in zip(elements, columns)
             ]
 
+    def close(self) -> None:
+        """The traces refer to this object, and hold the iterator."""
+        self._traces.clear()
+
     def _takes_batch(self, extras: Sequence[Element], fed: Sequence[Tensor]) -> bool:
         roots = [*self._step.roots, *extras]
         return self._captured.for_tpu or self._input.is_needed_by(roots, [t.name for t in fed])

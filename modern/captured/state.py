@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import atexit
+import threading
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from tpu_compat import scopes
+from tpu_compat import scopes, storage
 from tpu_compat.checkpoints import state
 from tpu_compat.errors import UnsupportedError
 from tpu_compat.graph.captured import CapturedGraph
@@ -26,20 +28,25 @@ class GraphState:
         self.captured, self.runtime, self._input = captured, runtime, source
         self.session = GraphSession(captured.graph, self._compute)
         self.coordinator = tf.train.Coordinator()
+        self._threads: list[threading.Thread] = []
         self._global_step = tf.compat.v1.train.get_global_step(captured.graph).op
 
     def open(self, checkpoint: str | None, step: Sequence[Op]) -> None:
         """Restore or initialise, move the step's variables to the strategy, and start the queues."""
+        if self.coordinator.should_stop():
+            self.coordinator = tf.train.Coordinator()
         with scopes.building(self.captured.graph):
             scaffold = self.captured.scaffold.finalize()
-            self.load(checkpoint)
+            self._load(checkpoint)
             self.session.run(scaffold.local_init_op, scaffold.local_init_feed_dict)
             self._require_initialized(scaffold)
             self.runtime.distribute(step)
             for runner in self.captured.graph.get_collection("queue_runners"):
-                runner.create_threads(self.session, self.coordinator, daemon=True, start=True)
+                self._threads += runner.create_threads(self.session, self.coordinator, True, True)
+        if self._threads:
+            atexit.register(self.close)  # for a predict that is never read to its end
 
-    def load(self, checkpoint: str | None) -> None:
+    def _load(self, checkpoint: str | None) -> None:
         scaffold = self.captured.scaffold
         with scopes.building(self.captured.graph):
             if checkpoint is None:
@@ -49,6 +56,8 @@ class GraphState:
                 return
             try:
                 scaffold.saver.restore(self.session, checkpoint)
+            except storage.TRANSIENT:
+                raise
             except tf.errors.OpError:
                 if problem := state.damage(checkpoint):
                     raise state.damaged(checkpoint, problem) from None
@@ -56,9 +65,12 @@ class GraphState:
             self.session.run(self.captured.graph.get_collection("saved_model_initializers"))
 
     def close(self) -> None:
+        """A thread that comes back from TensorFlow while Python exits would abort the process."""
+        threads, self._threads = self._threads, []
+        atexit.unregister(self.close)
         self.coordinator.request_stop()
         try:
-            self.coordinator.join(ignore_live_threads=True, stop_grace_period_secs=10)
+            self.coordinator.join(threads, ignore_live_threads=True, stop_grace_period_secs=10)
         finally:
             self.runtime.close()
 

@@ -88,12 +88,11 @@ def _with_savers_limits(captured: CapturedGraph, config: TrainConfig) -> TrainCo
             save_relative_paths=True,
         )
         tf1.add_to_collection(tf1.GraphKeys.SAVERS, saver)
-    if not (limits := getattr(saver, "saver_def", None)):
+    if not isinstance(saver, tf1.train.Saver):
         return config
+    keep, hours = internals.sessions.limits_of(saver)
     return dataclasses.replace(
-        config,
-        keep_checkpoint_max=limits.max_to_keep,
-        keep_checkpoint_every_n_hours=limits.keep_checkpoint_every_n_hours,
+        config, keep_checkpoint_max=keep, keep_checkpoint_every_n_hours=hours
     )
 
 

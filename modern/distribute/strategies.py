@@ -15,11 +15,25 @@ from tpu_compat.types import Gradient, Nest, Strategy, Tensor, Variable
 
 def choose(options: Options) -> Strategy:
     """For a native Task: the caller's strategy, TF_CONFIG's workers, or local devices."""
+    devices.place_softly()
     return options.strategy or cluster.from_environment(options) or local(options.replicas or 1)
 
 
-def local(replicas: int = 1) -> Strategy:
-    return on_devices(tuple(devices.local_devices(replicas)))
+def local(replicas: int = 1, most_gpus: int | None = None) -> Strategy:
+    return on_devices(tuple(devices.local_devices(replicas, most_gpus)))
+
+
+def describe(strategy: Strategy) -> str:
+    """Its devices, for a message."""
+    count = strategy.num_replicas_in_sync
+    if is_tpu(strategy):
+        return f"{count} TPU cores"
+    first = tf.DeviceSpec.from_string(strategy.extended.worker_devices[0])
+    if is_multi_worker(strategy):
+        return f"{count} {first.device_type} devices of {host_count(strategy)} tasks"
+    name = f"{first.device_type}:{first.device_index or 0}"
+    where = "" if first.job in (None, "localhost") else f" of the job {first.job}"
+    return (name if count == 1 else f"{count} {first.device_type} devices") + where
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from tpu_compat import scopes
+from tpu_compat import internals, scopes
 from tpu_compat.modern.distribute import strategies
 from tpu_compat.types import Dataset, Nest, Strategy
 
@@ -22,6 +22,9 @@ class Feed(abc.ABC):
     @abc.abstractmethod
     def next(self) -> Nest:
         """The next batch, for strategy.run. Raises OutOfRangeError."""
+
+    def close(self) -> None:  # noqa: B027
+        """End its iterator, with that one's threads."""
 
 
 class NoInput(Feed):
@@ -64,11 +67,16 @@ class DatasetFeed(Feed):
 
     @functools.cached_property
     def iterator(self) -> tf.distribute.DistributedIterator:
+        internals.eager.note_captures()
         with tf.init_scope(), scopes.eager(), scopes.tf2_behavior():
             return iter(self._distribute())
 
     def next(self) -> Nest:
         return self.iterator.get_next()
+
+    def close(self) -> None:
+        if (iterator := vars(self).pop("iterator", None)) is not None:
+            internals.eager.release(tf.nest.flatten(iterator, expand_composites=True))
 
 
 def _input_options(strategy: Strategy, read_ahead: bool) -> tf.distribute.InputOptions | None:

@@ -91,6 +91,7 @@ class Stacks(feeds.Feed):
         self._strategy = strategy
         self._source = source
         self._fetch: Callable[[], list[Tensor]] | None = None
+        self._feed = None if callable(source) else source
         self._stack: Stack | None = None
         self._fetched = 0
         self._one_by_one = size == 1
@@ -116,6 +117,11 @@ class Stacks(feeds.Feed):
             ]
         return tf.nest.pack_sequence_as(self.spec, batch)
 
+    def close(self) -> None:
+        self._fetch = self._stack = None
+        if self._feed:
+            self._feed.close()
+
     def _fetch_stack(self) -> list[Tensor]:
         if self._fetch is None:
             self._fetch = self._open(self.size)
@@ -139,7 +145,9 @@ class Stacks(feeds.Feed):
                 return [tensor[tf.newaxis] for tensor in self._with_rows(source.next())]
 
         else:
+            self.close()
             feed = feeds.DatasetFeed.split(self._strategy, lambda: self._stacked(source(), size))
+            self._feed = feed
 
             def fetch() -> list[Tensor]:
                 tensors = tf.nest.flatten(feed.next())

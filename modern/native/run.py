@@ -63,10 +63,15 @@ class TaskRun:
         most_steps: int | None = None,
     ) -> None:
         self.task, self.dataset, self.mode, self.strategy = task, dataset, mode, strategy
-        self.jit, self._checkpoint, self._most_steps = jit, checkpoint, most_steps
-        with strategy.scope():
+        self.jit, self.checkpoint, self._most_steps = jit, checkpoint, most_steps
+        self._seed = seed
+        self._build(checkpoint)
+
+    def _build(self, checkpoint: str | None) -> None:
+        task, mode = self.task, self.mode
+        with self.strategy.scope():
             self.model = keras_parts.build_model(
-                task, keras_parts.unpack(dataset.element_spec)[0], seed
+                task, keras_parts.unpack(self.dataset.element_spec)[0], self._seed
             )
             self.step_counter = tf.Variable(0, False, dtype=tf.int64, name="global_step")
             self.weights = keras_weights.stored_names(self.model, checkpoint, task.mapping)
@@ -83,18 +88,24 @@ class TaskRun:
         return TrainingPlan(config)
 
     def open(self) -> None:
-        if self._checkpoint:
+        if self.checkpoint:
             with scopes.eager():
-                self._restore(self._checkpoint)
+                self._restore(self.checkpoint)
 
     def restart(self, checkpoint: str | None) -> None:
-        assert checkpoint is not None  # a Trainer always saves its first step
-        self._restore(checkpoint)
         self.close()
+        for cached in ("replicated", "update"):
+            vars(self).pop(cached, None)
+        self.checkpoint = checkpoint
+        with scopes.eager():
+            self._build(checkpoint)
+        self.open()
 
     def close(self) -> None:
-        for cached in ("loop", "feed", "_predictor"):
+        for cached in ("loop", "_predictor"):
             vars(self).pop(cached, None)
+        if feed := vars(self).pop("feed", None):
+            feed.close()
 
     def global_step(self) -> int:
         return int(strategies.copies(self.step_counter)[0].numpy())
@@ -155,18 +166,16 @@ class TaskRun:
             return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *replicas)
 
         with scopes.eager(), scopes.tf2_behavior():
-            alone = strategies.is_one_cpu(self.strategy)
-            batches = iter(
-                self.dataset
-                if alone
-                else self.strategy.experimental_distribute_dataset(self.dataset)
-            )
+            dataset = pipelines.untuned(self.dataset)
+            if not strategies.is_one_cpu(self.strategy):
+                dataset = self.strategy.experimental_distribute_dataset(dataset)
+            batches = iter(dataset)
         return predictor.Predictor(predict, batches.element_spec, self.strategy, self.jit), batches
 
     @functools.cached_property
     def feed(self) -> Feed:
         dataset, ahead = (
-            pipelines.as_written(self.dataset),
+            pipelines.untuned(pipelines.as_written(self.dataset)),
             not pipelines.is_observable(self.dataset),
         )
         single = DatasetFeed.split(self.strategy, lambda: dataset, ahead)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from tpu_compat import internals
+from tpu_compat import internals, patching
 from tpu_compat.capture import model_scope
 from tpu_compat.capture.model_fn import capture_model_fn
 from tpu_compat.capture.notes import EstimatorNotes
@@ -31,6 +34,7 @@ def capture_core(estimator: Estimator, input_fn: InputFn, mode: str) -> Captured
         with (
             internals.tpu_function.tpu_shard_context(context.num_replicas),
             model_scope.model_fn_scope(),
+            _marking_outside_compilation(),
             tf.variable_scope(
                 scope, custom_getter=model_scope.unpartitioned, auxiliary_name_scope=False
             ),
@@ -74,6 +78,22 @@ def capture_core(estimator: Estimator, input_fn: InputFn, mode: str) -> Captured
         captured.hooks.append(SummaryWriters())
     captured.scaffold = _scaffold(getattr(spec, "scaffold_fn", None))
     return captured
+
+
+def _marking_outside_compilation() -> AbstractContextManager[None]:
+    """TensorFlow marks such ops only inside tpu.replicate, which comes later, when they are copied."""
+    clusters = itertools.count()
+
+    def marked(
+        unused: object, is_map: bool, computation: Callable[..., Nest], /, *args: Any, **kwargs: Any
+    ) -> Nest:
+        marks = {walk.OUTSIDE_COMPILED: tf.AttrValue(s=b"model_fn_%d" % next(clusters))}
+        if is_map:
+            marks["_xla_map_outside_compilation"] = tf.AttrValue(b=True)
+        with internals.graphs.adding_attributes(tf.get_default_graph(), marks):
+            return computation(*args, **kwargs)
+
+    return patching.intercepted(internals.tpu_replication, "outside_compilation_impl", marked)
 
 
 def _receive(host: HostWork, tensors: Sequence[Tensor], replicas: int) -> list[Tensor]:

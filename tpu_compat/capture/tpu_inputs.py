@@ -11,6 +11,7 @@ import tensorflow.compat.v2 as tf2
 from tpu_compat import internals
 from tpu_compat.capture.notes import EstimatorNotes
 from tpu_compat.errors import UnsupportedError
+from tpu_compat.graph import pipelines
 from tpu_compat.graph.captured import Inputs
 from tpu_compat.internals import estimator_lib
 from tpu_compat.types import Dataset, Element, Estimator, InputFn, Nest, Tensor, TpuContext
@@ -39,7 +40,7 @@ def build_inputs(
             )
         structure = layout.unpack(results[0].element_spec)
         datasets = [layout.for_cores(dataset, structure) for dataset in results]
-        inputs.datasets = [internals.datasets.variant_of(dataset) for dataset in datasets]
+        inputs.datasets = [internals.datasets.variant_of(pipelines.untuned(d)) for d in datasets]
         specs = datasets[0].element_spec
     else:
         if layout.consecutive or layout.padded:

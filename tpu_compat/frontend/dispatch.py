@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tpu_compat import log, modern, patching
+from tpu_compat import log, modern, patching, storage
 from tpu_compat.capture import model_scope
 from tpu_compat.capture.notes import EstimatorNotes
+from tpu_compat.errors import InterruptedRunError
 from tpu_compat.frontend.on_modern import ModernBackend
 from tpu_compat.internals import estimator_lib
 from tpu_compat.legacy.backend import GoogleMethods, LegacyBackend
@@ -61,7 +63,8 @@ def _attach_to_methods(base: type[Estimator]) -> None:
         given: dict[str, Any] = dict(
             hooks=hooks, steps=steps, max_steps=max_steps, saving_listeners=saving_listeners
         )
-        backend_for(Request(self, "train", input_fn, given)).train(input_fn, **given)
+        with _never_swallowed(self):
+            backend_for(Request(self, "train", input_fn, given)).train(input_fn, **given)
         return self
 
     def evaluate(
@@ -75,7 +78,8 @@ def _attach_to_methods(base: type[Estimator]) -> None:
         given: dict[str, Any] = dict(
             steps=steps, hooks=hooks, checkpoint_path=checkpoint_path, name=name
         )
-        return backend_for(Request(self, "eval", input_fn, given)).evaluate(input_fn, **given)
+        with _never_swallowed(self):
+            return backend_for(Request(self, "eval", input_fn, given)).evaluate(input_fn, **given)
 
     def predict(
         self: Estimator,
@@ -91,11 +95,28 @@ def _attach_to_methods(base: type[Estimator]) -> None:
             checkpoint_path=checkpoint_path,
             yield_single_examples=yield_single_examples,
         )
-        yield from backend_for(Request(self, "infer", input_fn, given)).predict(input_fn, **given)
+        with _never_swallowed(self):
+            yield from backend_for(Request(self, "infer", input_fn, given)).predict(
+                input_fn, **given
+            )
 
     patching.permanent(base, "train", functools.wraps(google.train)(train))
     patching.permanent(base, "evaluate", functools.wraps(google.evaluate)(evaluate))
     patching.permanent(base, "predict", functools.wraps(google.predict)(predict))
+
+
+@contextlib.contextmanager
+def _never_swallowed(estimator: Estimator) -> Iterator[None]:
+    """TPUEstimator takes a transient error for one that its session has dealt with, and returns."""
+    try:
+        with storage.advising_on_schemes():
+            yield
+    except storage.TRANSIENT as error:
+        if not isinstance(estimator, estimator_lib.tpu_estimator.TPUEstimator):
+            raise
+        raise InterruptedRunError(
+            f"The run cannot go on: {error.message}\nRun again to resume from the last checkpoint."
+        ) from error
 
 
 def _attach_to_tpu_estimator(cls: type[Estimator]) -> None:

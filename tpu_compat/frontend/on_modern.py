@@ -103,6 +103,7 @@ class ModernBackend:
         metrics = modern.evaluate(run, steps)
         with internals.context.graph_mode():
             folder, step = estimator.eval_dir(name), metrics["global_step"]
+            modern.event_file.writer_for(folder)  # Estimator's functions then find it
             estimator_lib.estimator._write_dict_to_summary(folder, metrics, step)
             if checkpoint:
                 estimator_lib.estimator._write_checkpoint_path_to_summary(folder, checkpoint, step)
@@ -150,7 +151,7 @@ class ModernBackend:
             capture_from,
             lambda captured: modern.GraphRun(captured, strategy, jit, checkpoint, hooks=hooks),
             None
-            if hooks
+            if hooks or modern.connection.remote_tasks(strategy)
             else predict_cache.version_of(checkpoint, strategy, jit, keys and [*keys]),
             trusted=bool(self._options.reuse_model),
         )

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tpu_compat import devices, files, scopes
+from tpu_compat import devices, files, modern, scopes
 from tpu_compat.capture.notes import EstimatorNotes
 from tpu_compat.errors import UnsupportedError
 from tpu_compat.frontend import dispatch
@@ -19,7 +19,6 @@ from tpu_compat.graph import walk
 from tpu_compat.internals import estimator_lib
 from tpu_compat.legacy.backend import refuse_modern_options
 from tpu_compat.legacy.session_loop import SessionLoop
-from tpu_compat.modern import tpu
 from tpu_compat.options import Options
 from tpu_compat.task.computation import counting_steps
 from tpu_compat.task.model_fns import as_input_fn, as_model_fn
@@ -42,7 +41,8 @@ class TrainRunner:
     Args:
       train_steps: how many steps each train() adds. It is rounded up to a multiple of `iterations`.
       model_dir: default: params["model_dir"] or params["model_path"], else a temporary folder.
-      master: the gRPC target of a tf.distribute.Server. Default: this process.
+      master: the gRPC target of a tf.distribute.Server or a TPU. Default: this process.
+      tpu: as for tpu_compat.Trainer.
       isolate_session_state: on a master, whether this runner's variables are its own. Runners that
         pass False share theirs (legacy only).
       backend, replicas, jit: as for tpu_compat.Estimator.
@@ -58,6 +58,7 @@ class TrainRunner:
         *,
         isolate_session_state: bool = True,
         replicas: int | None = None,
+        tpu: str | None = None,
         jit: Jit | None = None,
     ) -> None:
         for name, value in (("iterations", iterations), ("train_steps", train_steps)):
@@ -67,6 +68,7 @@ class TrainRunner:
         self.train_steps = iterations * math.ceil(train_steps / iterations)
         self.model_dir = model_dir and os.fspath(model_dir)
         self._master = tf.compat.as_str(master or "")
+        self._tpu = tpu
         self._isolated = isolate_session_state
         self._options = Options(backend, replicas, None, jit).resolved()
         self._driver: TPUEstimator | SessionLoop | None = None
@@ -75,9 +77,9 @@ class TrainRunner:
                 "Variables are shared through a server's Sessions: isolate_session_state=False needs "
                 "master= and backend='legacy'. On modern, share a model_dir instead."
             )
-        if master and self._options.replicas:
+        if master and (self._options.replicas or tpu):
             raise UnsupportedError(
-                "replicas are local devices, and master= is a server. Give one of them."
+                "replicas are local devices, tpu= is a TPU, and master= is a server. Give one of them."
             )
         devices.reserve(self._options.replicas or 1)
 
@@ -96,17 +98,21 @@ class TrainRunner:
         )
         self.shutdown()
         dispatch.announce(self._options)
-        options, strategy = self._options, None
+        options = self._options
         if self._master:
-            tpu.require_answer(self._master, "Start the server first, or drop master=.")
+            modern.tpu.require_answer(self._master, "Start the server first, or drop master=.")
             strategy = _remote_worker(self._master) if options.backend == "modern" else None
+            on_tpu = strategy is not None and modern.strategies.is_tpu(strategy)
+        else:
+            strategy = modern.tpu.with_tpu(options, self._tpu).strategy
+            on_tpu = bool(strategy or options.replicas)
         estimator = TPUEstimator(
             _every_step_counts(as_model_fn(model_fn)),
             config=estimator_lib.tpu_config.RunConfig(
                 estimator_lib.tpu_config.TPUConfig(self.iterations), model_dir=self.model_dir
             ),
             params=params,
-            use_tpu=bool(options.replicas),
+            use_tpu=on_tpu,
             eval_on_tpu=False,
             train_batch_size=batch_size,
             backend=options.backend,
@@ -150,4 +156,6 @@ def _every_step_counts(model_fn: ModelFn) -> ModelFn:
 def _remote_worker(master: str) -> Strategy:
     with scopes.eager():
         tf.config.experimental_connect_to_host(master.removeprefix("grpc://"), "worker")
+        if any("/job:worker/" in core.name for core in tf.config.list_logical_devices("TPU")):
+            return modern.tpu.connect(None, master)
         return tf.distribute.OneDeviceStrategy("/job:worker/replica:0/task:0/device:CPU:0")

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tpu_compat import devices, log, modern, scopes
+from tpu_compat import devices, log, modern, scopes, storage
 from tpu_compat.checkpoints import state
 from tpu_compat.frontend import dispatch
 from tpu_compat.options import Options, check_length
@@ -27,6 +27,8 @@ class Trainer:
     Args:
       backend, replicas, strategy, jit: as for tpu_compat.Estimator.
       reuse_model: likewise. It has no effect on a native Task, and a warning says so.
+      tpu: a TPU's name, its grpc:// address, or "local". Default: this machine's, if it has one
+        and neither replicas nor strategy is given.
       model_dir: where checkpoints and event files go. Default: a new temporary folder.
       seed: for initial weights, and for the random ops of TF1 graphs.
       iterations_per_loop: the steps in one call to a TPU, or to several replicas.
@@ -42,6 +44,7 @@ class Trainer:
         *,
         replicas: int | None = None,
         strategy: Strategy | None = None,
+        tpu: str | None = None,
         jit: Jit | None = None,
         reuse_model: bool | None = None,
         seed: int | None = None,
@@ -59,6 +62,7 @@ class Trainer:
         self.task = task
         self.model_dir = os.fspath(model_dir) if model_dir else tempfile.mkdtemp()
         self._options = Options(backend, replicas, strategy, jit, reuse_model)
+        self._tpu = tpu
         self._kept: tuple[Task, str, Estimator] | None = None
         self._seed = seed
         self._iterations = iterations_per_loop
@@ -88,7 +92,7 @@ class Trainer:
             steps_per_call=modern.StepsPerCall(self._iterations if fixed else None, fixed=fixed),
             **self._cadence,
         )
-        with scopes.eager():
+        with scopes.eager(), storage.advising_on_schemes():
             modern.train(
                 lambda checkpoint: self._run("train", None, checkpoint, steps or max_steps),
                 strategy,
@@ -157,9 +161,9 @@ class Trainer:
         return self.task.model_fn is None and self._options.resolved().backend == "modern"
 
     def _strategy(self) -> Strategy:
-        options = self._options.resolved()
+        options = modern.tpu.with_tpu(self._options, self._tpu).resolved()
         dispatch.announce(options)
-        return modern.strategies.choose(options)
+        return modern.connection.ensure(modern.strategies.choose(options))
 
     def _run(
         self, mode: str, input_fn: InputFn | None, checkpoint: str | None, steps: int | None = None
@@ -178,7 +182,7 @@ class Trainer:
 
         return as_estimator(
             self.task,
-            self._options,
+            modern.tpu.with_tpu(self._options, self._tpu),
             checkpoint or state.latest(self.model_dir),
             self._iterations,
             model_dir=self.model_dir,

@@ -74,9 +74,11 @@ class TracedStep:
         def replicated_step(batch: Nest) -> list[Nest]:
             return loop.step.on_replicas(step, batch)
 
-        batch = loop.feed.next()
+        batch, self._cores = loop.feed.next(), loop.step.strategy.num_replicas_in_sync
         self.graph = replicated_step.get_concrete_function(batch).graph
-        self.ops = [op for op in self.graph.get_operations() if _CLUSTER in op.node_def.attr]
+        replicated = [op for op in self.graph.get_operations() if _CLUSTER in op.node_def.attr]
+        self.on_host = [op for op in replicated if walk.OUTSIDE_COMPILED in op.node_def.attr]
+        self.ops = [op for op in replicated if walk.OUTSIDE_COMPILED not in op.node_def.attr]
         flat = tf.nest.flatten(batch, expand_composites=True)
         self._fed = {tensor.name: value.numpy() for tensor, value in zip(self.graph.inputs, flat)}
         by_handle = {
@@ -97,7 +99,14 @@ class TracedStep:
             "TPUReplicateMetadata",
             *internals.graphs.functions(self.graph),
         }
-        return [op for op in self.ops if not known.issuperset(n.op for n in walk.nodes_of(op))]
+        return [
+            op
+            for op in self.ops
+            if any(
+                node.op not in known and walk.OUTSIDE_COMPILED not in node.attr
+                for node in walk.nodes_of(op)
+            )
+        ]
 
     def lower(self) -> Lowered:
         inside = {op for op in self.ops if op.type != "TPUReplicateMetadata"}
@@ -114,6 +123,9 @@ class TracedStep:
         copies = {id(v): tf.Variable(v.values[0].read_value()) for v in held.values()}
         results = [
             op.inputs[0] for op in self.graph.get_operations() if op.type == "TPUReplicatedOutput"
+        ]
+        results += [
+            t for op in self.on_host for t in op.inputs if t.op in inside and t.dtype != tf.resource
         ]
         effects = [op for op in self.ops if op in inside and internals.graphs.is_stateful(op)]
 
@@ -145,6 +157,8 @@ class TracedStep:
 
     def _sources(self, tensor: Tensor) -> list[Nest]:
         """For each replica, the value or variable behind a tensor that enters the cores."""
+        if tensor.op in self.on_host:  # zeros will do, to learn whether the rest compiles
+            return [np.zeros(tensor.shape.as_list(), tensor.dtype.as_numpy_dtype)] * self._cores
         values = []
         for part in tensor.op.inputs if tensor.op.type == "TPUReplicatedInput" else [tensor]:
             value = self._fed.get(part.name, self._captured.get(part.name))

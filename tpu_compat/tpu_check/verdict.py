@@ -64,7 +64,10 @@ def judge(step: tracing.TracedStep, topology: Topology, source: Graph | None = N
         return f"{blame.origin(op)}: {op.type} ({op.name})" if op else name
 
     if missing := step.without_kernel():
-        summary = f"Does not compile for {topology.name}. Move these ops into the input_fn or a host_call:"
+        summary = (
+            f"Does not compile for {topology.name}. Move these ops into the input_fn, a host_call "
+            "or tf.tpu.outside_compilation:"
+        )
         return TpuVerdict(False, summary, ops=[located(op.name) for op in missing])
     try:
         answer = compiler.submit(step.lower(), topology.name, topology.cores)
