@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tpu_compat import devices
 from tpu_compat.capture.notes import EstimatorNotes
 from tpu_compat.errors import InputFileError
 from tpu_compat.options import Options
@@ -23,7 +24,8 @@ def record_on_legacy(
     own = EstimatorNotes.of(estimator).options
     EstimatorNotes.update(estimator, options=Options("legacy", options.replicas, jit=False))
     try:
-        recorder.record(estimator, input_fn, plan, sink)
+        with devices.full_float32():
+            recorder.record(estimator, input_fn, plan, sink)
     finally:
         EstimatorNotes.update(estimator, options=own)
 
@@ -50,7 +52,10 @@ def play(source: Any, sink: Sink) -> None:
     is_path = not hasattr(source, "read")
     if is_path and not os.path.isfile(source):
         raise InputFileError(f"There is no recording at {source}. Make one with `parity --record`.")
-    with open(source, "rb") if is_path else contextlib.nullcontext(source) as file:
+    with (
+        open(source, "rb") if is_path else contextlib.nullcontext(source) as file,
+        devices.full_float32(),
+    ):
         for message in recording.read(
             file, os.fspath(source) if is_path else "from the old interpreter"
         ):

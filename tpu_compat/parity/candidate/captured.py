@@ -74,13 +74,17 @@ class GraphCandidate:
         for name, value in values.items():
             self._state.runtime.write(self._variables[name].op, value)
 
-    def next_inputs(self) -> list[dict[str, np.ndarray]]:
+    def copies(self, name: str) -> Sequence[Variable]:
+        variable = self._state.runtime.variables.get(self._variables[name].op)
+        return () if variable is None else modern.strategies.copies(variable)
+
+    def next_inputs(self) -> list[Arrays]:
         run = self._run
         self._call = LoopCall(first_step=0, count=1)
         for hook in self._hooks:
             hook.before(self._call)  # some hooks take batches of their own
         self._batch = run.input.next_batch()
-        batches = []
+        batches: list[Arrays] = []
         with scopes.eager():
             self.xla.follow(self._batch)
             for batch in run.strategy.experimental_local_results(self._batch):
@@ -236,20 +240,26 @@ class GraphCandidate:
             self._run.input.spec, [fed], tf.TensorSpec([], tf.int64)
         )
 
-    def _feeds(self, given: Given) -> Arrays:
+    def _feeds(self, given: Given) -> dict[str, Tensor]:
+        """As tensors, so that no gradient is held as an array too."""
+        with scopes.eager():
+            return {
+                tensor.name: tf.constant(
+                    np.asarray(value, tensor.dtype.as_numpy_dtype), tensor.dtype
+                )
+                for tensor, value in self._to_feed(given)
+                if tensor.shape.is_compatible_with(np.shape(value))
+            }
+
+    def _to_feed(self, given: Given) -> Iterator[tuple[Tensor, np.ndarray]]:
         fetches = self._probes.fetches
-        pairs = [(self._inputs[path], value) for path, value in given.inputs.items()]
-        pairs += [(draw, value) for draw, value in zip(fetches["draws"], given.draws)]
+        yield from ((self._inputs[path], value) for path, value in given.inputs.items())
+        yield from zip(fetches["draws"], given.draws)
         for name, parts in given.gradients.items():
             own = fetches["gradients"].get(name, [])
             if len(own) == 1:
                 parts = [dense(parts, self._variables[name.split(" ")[0]].shape.as_list())]
-            pairs += zip(own, as_rows(parts) if len(own) == 2 else parts)
-        return {
-            tensor.name: np.asarray(value, tensor.dtype.as_numpy_dtype)
-            for tensor, value in pairs
-            if tensor.shape.is_compatible_with(np.shape(value))
-        }
+            yield from zip(own, as_rows(parts) if len(own) == 2 else parts)
 
 
 class _NeverStopping(HookCallback):

@@ -57,7 +57,10 @@ class NativeCandidate:
     def load(self, values: Mapping[str, np.ndarray]) -> None:
         self._run.load(values)
 
-    def next_inputs(self) -> list[dict[str, np.ndarray]]:
+    def copies(self, name: str) -> Sequence[Variable]:
+        return modern.strategies.copies(self._run.variables[name])
+
+    def next_inputs(self) -> list[Arrays]:
         self._batches = self._run.strategy.experimental_local_results(self._run.feed.next())
         self.xla.follow(self._batches[0])
         return [
@@ -129,6 +132,7 @@ class NativeCandidate:
 
     def close(self) -> None:
         self._traces.clear()
+        self._run.close()
 
     def _arguments(self, batch: Nest, given: Given) -> tuple[Nest, Nest, Nest]:
         """The candidate's batch with the reference's values in it, the draws and the gradients."""
@@ -145,8 +149,8 @@ class NativeCandidate:
             return tf.constant(np.asarray(value, leaf.dtype.as_numpy_dtype))
 
         swapped = tf.nest.map_structure(swap, batch, expand_composites=True)
-        rest = tf.nest.map_structure(tf.convert_to_tensor, (given.draws, given.gradients))
-        return swapped, *rest
+        gradients = {n: [*map(tf.convert_to_tensor, parts)] for n, parts in given.gradients.items()}
+        return swapped, [*map(tf.convert_to_tensor, given.draws)], gradients
 
     @property
     def _is_ragged(self) -> bool:

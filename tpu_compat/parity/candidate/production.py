@@ -11,10 +11,8 @@ from typing import NamedTuple
 
 from tpu_compat import modern
 from tpu_compat.modern import Callback, GraphRun, LoopCall, TaskRun
+from tpu_compat.parity import arrays
 from tpu_compat.parity.reference.messages import Arrays
-
-# Gives a run its starting state, by calling the function that it is handed with parts of it.
-Start = Callable[[Callable[[Arrays], None]], None]
 
 
 class Result(NamedTuple):
@@ -35,7 +33,7 @@ class Production:
     # Opens the run, calls its argument, and yields the predictions of each batch by name.
     predictions: Callable[[Callback], Generator[Arrays, None, None]]
 
-    def train(self, start: Start, steps: int, advance: int, last_step: int) -> Result:
+    def train(self, start: Arrays, steps: int, advance: int, last_step: int) -> Result:
         """Train as far as `steps` single steps did, which moved the global step by `advance`."""
         run = self.run
         # A TPU's loop counts its own steps, and a global step that stands still ends no training.
@@ -56,19 +54,19 @@ class Production:
         calls = f"{watch.calls} call" + "s" * (watch.calls != 1)
         return Result(watch.values, watch.steps, f"{steps} steps in {calls} of the training loop")
 
-    def evaluate(self, start: Start, steps: int) -> Result:
+    def evaluate(self, start: Arrays, steps: int) -> Result:
         watch = self._watched(start, limit=2 * steps)
         metrics = modern.evaluate(self.run, steps)
         return Result(metrics, watch.steps, f"{steps} batches in the evaluation loop")
 
-    def predict(self, start: Start, steps: int) -> Result:
-        watch = _Watch(lambda: start(self.load), dict, steps)
+    def predict(self, start: Arrays, steps: int) -> Result:
+        watch = _Watch(lambda: self.load(start), dict, steps)
         with contextlib.closing(self.predictions(watch)) as predictions:
             batches = list(itertools.islice(predictions, steps))
         return Result(by_batch(batches), len(batches), f"{steps} batches in the predictor")
 
-    def _watched(self, start: Start, limit: int) -> _Watch:
-        watch = _Watch(lambda: start(self.load), self.read, limit)
+    def _watched(self, start: Arrays, limit: int) -> _Watch:
+        watch = _Watch(lambda: self.load(start), self.read, limit)
         attach(self.run, watch)
         return watch
 
@@ -105,4 +103,4 @@ class _Watch(Callback):
         call.stop_requested |= max(self.steps, self.calls) >= self._limit
 
     def end(self, step: int) -> None:
-        self.values = self._read()
+        self.values = arrays.stored(self._read())

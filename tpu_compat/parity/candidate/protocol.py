@@ -10,6 +10,7 @@ import numpy as np
 from tpu_compat.parity.candidate.production import Production
 from tpu_compat.parity.candidate.xla_probe import Trace, XlaProbe
 from tpu_compat.parity.reference.messages import Arrays, Facts, ReplicaStep
+from tpu_compat.types import Variable
 
 
 class Given(NamedTuple):
@@ -33,6 +34,9 @@ class Candidate(Protocol):
     def read(self, name: str) -> np.ndarray: ...
 
     def load(self, values: Mapping[str, np.ndarray]) -> None: ...
+
+    def copies(self, name: str) -> Sequence[Variable]:
+        """Each replica's variable of that name. None, if the step does not use it."""
 
     def next_inputs(self) -> list[Arrays]:
         """Each replica's next batch from the candidate's own pipeline."""

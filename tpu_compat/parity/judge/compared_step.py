@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from tpu_compat.parity.judge.tolerance import Gap, measure, peak
 from tpu_compat.parity.reference.messages import Arrays
 
 # The reference's and the candidate's gradient, by the reference's name.
-Pairs = dict[str, tuple[np.ndarray, np.ndarray]]
+Pairs = Mapping[str, tuple[np.ndarray, np.ndarray]]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
+import time
 from collections.abc import Callable, Mapping
 
 import tensorflow as tf
 
-from tpu_compat import scopes
+from tpu_compat import log, scopes
 from tpu_compat.errors import ComparisonError, PairingError, brief
+from tpu_compat.parity import arrays
 from tpu_compat.parity.candidate.protocol import Candidate
 from tpu_compat.parity.judge.ledger import Ledger
 from tpu_compat.parity.judge.phase import Phase, Settings
@@ -18,6 +20,8 @@ from tpu_compat.parity.report import Report
 
 _STAGE_OF = {"train": "forward", "eval": "metrics", "infer": "predictions"}
 _LABEL_OF = {"eval": "EVAL", "infer": "PREDICT"}
+_ACTIVITY_OF = {"train": "training", "eval": "evaluation", "infer": "prediction"}
+_SECONDS_BETWEEN_LINES = 10
 # The first TensorFlow without Estimator. From it on, the reference runs on our legacy backend.
 _CURRENT = (2, 16)
 
@@ -38,6 +42,7 @@ class Comparison:
         self._ledger = Ledger(Report())
         self._phase: Phase | None = None
         self._modes: list[str] = []
+        self._said_at = 0.0
 
     def __call__(self, message: Message) -> None:
         with scopes.eager():
@@ -83,6 +88,11 @@ class Comparison:
 
     def _take(self, message: Message) -> None:
         kind, phase = message["kind"], self._phase
+        if "variables" in message:
+            message["variables"] = arrays.stored(message["variables"])
+        for replica in message.get("replicas", ()):
+            if "gradients" in replica:  # in place, since the sender still holds the message
+                replica["gradients"] = arrays.stored_lists(replica["gradients"])
         if kind == "start":
             self._ledger.report.reference = f"legacy (TF {message['tensorflow']})"
             self._ledger.report.candidate = f"modern (TF {tf.__version__})"
@@ -91,6 +101,8 @@ class Comparison:
             self._same_streams &= message["tensorflow"] == tf.__version__
         elif kind == "step" and phase:
             phase.step(message)
+            if time.monotonic() >= self._said_at + _SECONDS_BETWEEN_LINES:
+                self._say(f"compared {phase.steps} steps of {_ACTIVITY_OF[self._mode]}")
         elif kind == "result" and phase:
             phase.judge_metrics(message["metrics"])
         elif kind in ("phase", "skipped", "end"):
@@ -107,9 +119,14 @@ class Comparison:
     def _begin_phase(self, message: Message) -> None:
         self._mode = mode = message["mode"]
         self._modes.append(mode)
+        self._say(f"comparing {_ACTIVITY_OF[mode]}")
         kind = TrainingPhase if mode == "train" else Phase
         settings = Settings(self._mapping, self._same_streams, leading=len(self._modes) == 1)
         self._phase = kind(self._ledger, message, lambda: self._make_candidate(mode), settings)
+
+    def _say(self, progress: str) -> None:
+        log.logger.info(progress)
+        self._said_at = time.monotonic()
 
     def _finish_phase(self) -> None:
         if isinstance(self._phase, TrainingPhase):

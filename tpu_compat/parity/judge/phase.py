@@ -12,12 +12,13 @@ import tensorflow as tf
 from tpu_compat.checkpoints.inventory import PairedVariables
 from tpu_compat.errors import ComparisonError
 from tpu_compat.optimizers import table
+from tpu_compat.parity import arrays
 from tpu_compat.parity.candidate.production import by_batch
 from tpu_compat.parity.candidate.protocol import Candidate, Given
 from tpu_compat.parity.judge import causes
 from tpu_compat.parity.judge.inputs import pair_inputs
 from tpu_compat.parity.judge.ledger import Explain, Ledger
-from tpu_compat.parity.judge.production import ProductionCheck, StartingState
+from tpu_compat.parity.judge.production import ProductionCheck
 from tpu_compat.parity.judge.round_off import Nudge
 from tpu_compat.parity.judge.tolerance import Gap, measure
 from tpu_compat.parity.reference.messages import Arrays, Message, ReplicaStep
@@ -59,9 +60,8 @@ class Phase:
             {table.VELOCITY: table.ACCUMULATOR},
         )
         self._note_starting_slots(message["variables"])
-        start = self.translate(message["variables"])
-        self.candidate.load(start)
-        self.start = StartingState(start)
+        self.start = self.translate(message["variables"])
+        self.candidate.load(self.start)
         self.inputs_repeat = True
         self._predictions: list[Arrays] = []
         self.steps = 0
@@ -73,13 +73,24 @@ class Phase:
 
     def translate(self, reference: Arrays) -> Arrays:
         """The reference's values, under the candidate's names and in its units."""
-        values = {name: reference[source] for name, source in self.variables.pairs.items()}
-        return {n: v * self._unit(reference) if self._converts(n) else v for n, v in values.items()}
+        pairs = self.variables.pairs
+        # Asked for now, since finding it sets the candidate's global step for a moment.
+        unit = self._unit(reference) if any(map(self._converts, pairs)) else None
+
+        def translated(name: str) -> np.ndarray:
+            value = reference[pairs[name]]
+            return value * unit if self._converts(name) else value
+
+        return arrays.Computed(pairs, translated)
 
     def read_back(self, candidate: Candidate, reference: Arrays) -> Arrays:
         """The candidate's values, under its own names and in the reference's units."""
-        values = {name: candidate.read(name) for name in self.variables.pairs}
-        return {n: v / self._unit(reference) if self._converts(n) else v for n, v in values.items()}
+
+        def read(name: str) -> np.ndarray:
+            value = candidate.read(name)
+            return value / self._unit(reference) if self._converts(name) else value
+
+        return arrays.stored(arrays.Computed(self.variables.pairs, read))
 
     def _converts(self, name: str) -> bool:
         source = self.variables.pairs[name]
@@ -204,7 +215,7 @@ class Phase:
         )
 
     def close(self) -> None:
-        self.start.close()
+        self.start = {}
         self.candidate.close()
 
     def candidate_inputs(self, replicas: Replicas) -> list[Arrays] | None:

@@ -8,44 +8,24 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-import tempfile
 from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
 
 from tpu_compat.errors import abbreviate, brief
+from tpu_compat.parity import arrays
 from tpu_compat.parity.candidate.production import Result
 from tpu_compat.parity.candidate.protocol import Candidate
 from tpu_compat.parity.judge import round_off
 from tpu_compat.parity.judge.ledger import Ledger
 from tpu_compat.parity.judge.round_off import Nudge
 from tpu_compat.parity.judge.tolerance import Gap, measure
-from tpu_compat.parity.reference import recording
 from tpu_compat.parity.reference.messages import Arrays
 
 _STAGE = "production"
 # Where round-off reaches further than this share of the value, agreement says too little.
 _TELLING = 0.1
-
-
-class StartingState:
-    """A phase's first variables. They wait on disk, so that they add nothing to the peak memory."""
-
-    def __init__(self, values: Arrays) -> None:
-        self._file = tempfile.TemporaryFile()
-        write = recording.Writer(self._file)
-        for name, value in values.items():
-            write({"kind": "part", "variables": {name: value}})
-        write({"kind": "end", "variables": {}})
-
-    def __call__(self, load: Callable[[Arrays], None]) -> None:
-        self._file.seek(0)
-        for message in recording.read(self._file, "of the starting state"):
-            load(message["variables"])
-
-    def close(self) -> None:
-        self._file.close()
 
 
 @dataclasses.dataclass
@@ -56,7 +36,7 @@ class ProductionCheck:
     path: str  # "the training loop", for messages
     steps: int
     make_candidate: Callable[[], Candidate]
-    start: StartingState
+    start: Arrays
     # Takes the steps with a loaded candidate, which it nudges wherever its weights are new.
     restep: Callable[[Candidate, Nudge], Arrays]
     coarsest: str
@@ -74,12 +54,9 @@ class ProductionCheck:
             return self._fail("the step count", detail)
         self.ledger.enter(_STAGE, "the step count", Gap(0, 0))
         self.ledger.report.production.append(result.how)
-        self._before: Arrays = {}
-        if self.judges_change:
-            self.start(self._before.update)
+        self._before = self.start if self.judges_change else {}
         gaps = self._gaps(stepwise, result.values)
         if not gaps or not all(gap.ok for gap in gaps.values()):
-            stepwise.clear()  # its memory is needed
             gaps = self._second_look(result.values)
         cause = (
             f"{self.path} does not do what single steps do. Try jit=False, or the legacy backend"
@@ -91,7 +68,8 @@ class ProductionCheck:
         try:
             stepwise = self._stepped(lambda candidate: None)
             gaps = self._gaps(stepwise, produced)
-            apart = {name: stepwise[name] for name, gap in gaps.items() if not gap.ok}
+            differing = [name for name, gap in gaps.items() if not gap.ok]
+            apart = arrays.Computed(differing, stepwise.__getitem__)
             if apart and self.doubt:
                 self._skip([*apart], self.doubt)
                 return {name: gap for name, gap in gaps.items() if gap.ok}
@@ -114,8 +92,8 @@ class ProductionCheck:
 
     def _stepped(self, nudge: Nudge) -> Arrays:
         with contextlib.closing(self.make_candidate()) as candidate:
-            self.start(candidate.load)
-            return self.restep(candidate, nudge)
+            candidate.load(self.start)
+            return arrays.stored(self.restep(candidate, nudge))
 
     def _gaps(self, stepwise: Arrays, produced: Arrays) -> dict[str, Gap]:
         return {

@@ -19,7 +19,7 @@ PRECISION = {
 # Round-off in a sum scales with its largest terms, not with the element that comes out.
 _OF_TENSOR, _OF_STAGE = 0.1, 0.01
 _ULPS = 4
-_CHUNK = 1 << 20
+_CHUNK = 1 << 15  # elements. The temporaries then fit into the processor's cache.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,14 +87,17 @@ def measure(
     for piece in unsettled:
         expected_part, actual_part = expected[piece].astype(wide), actual[piece].astype(wide)
         with np.errstate(invalid="ignore", divide="ignore"):
-            error = np.where(expected_part == actual_part, 0, np.abs(expected_part - actual_part))
-            allowed = relative * (np.abs(change(piece)) + floor) + _ULPS * epsilon * np.abs(
-                expected_part
+            error = np.abs(expected_part - actual_part)
+            allowed = relative * (np.abs(change(piece)) + floor)
+            allowed += _ULPS * epsilon * np.abs(expected_part)
+            excess = error / allowed
+        if np.isnan(excess.max()):  # equal infinities, zeros without an allowance, or a real NaN
+            same = expected_part == actual_part
+            error, excess = (
+                np.nan_to_num(np.where(same, 0, each), nan=np.inf, posinf=np.inf)
+                for each in (error, excess)
             )
-            excess = np.nan_to_num(
-                np.where(error == 0, 0, error / allowed), nan=np.inf, posinf=np.inf
-            )
-        largest = max(largest, float(np.nan_to_num(error, nan=np.inf, posinf=np.inf).max()))
+        largest = max(largest, float(error.max()))
         if excess.max() > worst:
             worst, where = float(excess.max()), piece.start + int(excess.argmax())
     return _gap(reference, actual, where, worst, largest)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tpu_compat.modern import XlaMode
+from tpu_compat.parity import arrays
+from tpu_compat.parity.candidate.parking import Parking
 from tpu_compat.parity.candidate.protocol import Candidate
 from tpu_compat.parity.judge import causes, update_causes
 from tpu_compat.parity.judge.compared_step import ComparedStep, Pairs, gradient_gaps, total_gradient
@@ -31,11 +33,19 @@ class TrainingPhase(Phase):
         self, ledger: Ledger, message: Message, make: Callable[[], Candidate], settings: Settings
     ) -> None:
         super().__init__(ledger, message, make, settings)
+        self._parking = Parking(self.candidate)
+        self._parking.park()
         self._free = make()
         # Estimator would end a training to the present global step after this many steps.
         self._steps_to_get_here = 0
         self._before = message["variables"]
+        self._forms = {  # a zero of each variable's type, and its shape
+            name: (np.zeros([], np.asarray(value).dtype), np.shape(value))
+            for name, value in self._before.items()
+        }
         self._free.load(self.translate(self._before))
+        self._free_parking = Parking(self._free)
+        self._free_parking.park()
         self._coarsest = self.facts.get("coarsest", "")
         self._reruns = Reruns(self.candidate, self.translate, self._coarsest)
         report = ledger.report
@@ -46,15 +56,20 @@ class TrainingPhase(Phase):
         replicas, after = message["replicas"], message["variables"]
         ledger = self.ledger
         ledger.step, ledger.global_step = self.steps, int(self._before["global_step"])
+        self._parking.resume()
         self.candidate.load(self.translate(self._before))
         own = self.candidate_inputs(replicas)
+        self._parking.park()
         if own is None:
             return
+        self._free_parking.resume()
         again = self._free.next_inputs()
         repeatable = all(np.array_equal(own[0][path], again[0][path]) for path in own[0])
         self.inputs_repeat &= repeatable
         self.judge_inputs(replicas, own, repeatable)
-        free, *_ = self._free.step([self.given(replica) for replica in replicas])
+        free_loss = self._free.step([self.given(replica) for replica in replicas])[0]["loss"]
+        self._free_parking.park()
+        self._parking.resume()
         # With the reference's gradients in the update, an optimizer that magnifies round-off
         # (Adam, on a gradient that is zero in exact arithmetic) raises no false alarm.
         given = [
@@ -69,8 +84,9 @@ class TrainingPhase(Phase):
             self._judge_forward(step)
             self._judge_loss(step)
             self._judge_gradients(step)
+        self._parking.park()
         self._judge_variables_after(step)
-        self._note_progress(step, float(np.reshape(free["loss"], ())))
+        self._note_progress(step, float(np.reshape(free_loss, ())))
         self.steps += 1
         if after["global_step"] != self._before["global_step"]:
             self._steps_to_get_here = self.steps
@@ -88,7 +104,9 @@ class TrainingPhase(Phase):
         advance = last - self.facts["first_step"]
         steps = self._steps_to_get_here or self.steps
         names = [each["name"] for each in candidate.facts["variables"]]
-        stepwise = {name: self._free.read(name) for name in names if steps == self.steps}
+        stepwise = arrays.stored(
+            arrays.Computed(names * (steps == self.steps), self._free_parking.read)
+        )
         self._before = {}
         candidate.close()
         self._free.close()
@@ -148,14 +166,15 @@ class TrainingPhase(Phase):
         super().close()
         self._free.close()
 
-    def _gradients_for(self, replica: ReplicaStep) -> dict[str, list[np.ndarray]]:
+    def _gradients_for(self, replica: ReplicaStep) -> Mapping[str, list[np.ndarray]]:
         gradients = replica["gradients"]
-        return {
-            candidate_name + again: gradients[reference_name + again]
+        sources = {
+            candidate_name + again: reference_name + again
             for candidate_name, reference_name in self.variables.pairs.items()
             for again in ("", " (again)")
             if reference_name + again in gradients
         }
+        return arrays.Computed(sources, lambda name: gradients[sources[name]])
 
     def _judge_forward(self, step: ComparedStep) -> None:
         def explain(replica: int) -> str | tuple[str, str] | None:
@@ -213,18 +232,19 @@ class TrainingPhase(Phase):
         }
 
         def paired(candidate: Replicas) -> Pairs:
-            totals = {}
-            for candidate_name, reference_name in names.items():
-                if (
-                    reference_name in step.reference[0]["gradients"]
-                    or candidate_name in candidate[0]["gradients"]
-                ):
-                    like = self._before[reference_name.split(" ")[0]]
-                    totals[reference_name] = (
-                        total_gradient(step.reference, reference_name, like),
-                        total_gradient(candidate, candidate_name, like),
-                    )
-            return totals
+            partners = {
+                reference_name: candidate_name
+                for candidate_name, reference_name in names.items()
+                if reference_name in step.reference[0]["gradients"]
+                or candidate_name in candidate[0]["gradients"]
+            }
+
+            def pair(name: str) -> tuple[np.ndarray, np.ndarray]:
+                like = np.broadcast_to(*self._forms[name.split(" ")[0]])
+                own = total_gradient(candidate, partners[name], like)
+                return total_gradient(step.reference, name, like), own
+
+            return arrays.Computed(partners, pair)
 
         pairs = paired(step.candidate)
         gaps, by_xla = gradient_gaps(pairs, self._coarsest), False
@@ -234,7 +254,9 @@ class TrainingPhase(Phase):
                 f"The gradient of {noise[0]} is round-off on both sides: a change of the "
                 "weights' last bits moves it as far"
             )
-            pairs = {name: pair for name, pair in pairs.items() if name not in noise}
+            pairs = arrays.Computed(
+                [name for name in pairs if name not in noise], pairs.__getitem__
+            )
             names = {own: name for own, name in names.items() if name not in noise}
             gaps = {name: gaps[name] for name in pairs}
         if self.candidate.xla.mode is not XlaMode.PLAIN and not all(
@@ -258,33 +280,30 @@ class TrainingPhase(Phase):
 
     def _judge_variables_after(self, step: ComparedStep) -> None:
         variables, ledger = self.variables, self.ledger
-        changes = {
-            reference_name: causes.Change(
-                self._before[reference_name],
-                step.reference_after[reference_name],
-                step.candidate_after[candidate_name],
-            )
-            for candidate_name, reference_name in variables.pairs.items()
-        }
+        partners = {reference: candidate for candidate, reference in variables.pairs.items()}
+        changes = arrays.Computed(
+            partners,
+            lambda name: causes.Change(
+                step.before[name], step.reference_after[name], step.candidate_after[partners[name]]
+            ),
+        )
         exact = bool(step.reference[0]["gradients"] and step.candidate[0]["gradients"])
         # Unless the gradients were handed over, their round-off reaches the weights and slots.
         groups = {name: variables.group_of(name) for name in changes}
         peaks: dict[str, float] = {}
-        for name, change in changes.items():
-            if (groups[name] == "state" or not exact) and change.is_numeric():
+        for name in changes:
+            if (groups[name] == "state" or not exact) and (change := changes[name]).is_numeric():
                 moved = peak(change.reference - change.before)
                 peaks[groups[name]] = max(moved, peaks.get(groups[name], 0.0))
         gaps = {}
-        for name, change in changes.items():
+        for name in changes:
             if self.draws_pair or (exact and groups[name] != "state"):
                 rounded = (peaks[groups[name]], self._coarsest) if groups[name] in peaks else ()
-                gaps[name] = measure(change.reference, change.candidate, change.before, *rounded)
+                gaps[name] = _measure_change(changes[name], *rounded)
                 ledger.report.errors.setdefault(name, []).append(gaps[name].excess)
         for name, gap in gaps.items():
             if groups[name] == "state":
-                ledger.enter(
-                    "state", name, gap, functools.partial(causes.of_state, name, changes[name])
-                )
+                ledger.enter("state", name, gap, functools.partial(_state_cause, changes, name))
             else:
                 ledger.enter(
                     "update",
@@ -308,7 +327,17 @@ class TrainingPhase(Phase):
         report.losses["free_running"].append(free_loss)
         weights = self.variables.pairing.pairs.items()
         gaps = (
-            measure(step.reference_after[reference_name], self._free.read(candidate_name)).largest
+            measure(
+                step.reference_after[reference_name], self._free_parking.read(candidate_name)
+            ).largest
             for candidate_name, reference_name in weights
         )
         report.drift.append(max(gaps, default=0.0))
+
+
+def _measure_change(change: causes.Change, stage_peak: float = 0.0, coarsest: str = "") -> Gap:
+    return measure(change.reference, change.candidate, change.before, stage_peak, coarsest)
+
+
+def _state_cause(changes: Mapping[str, causes.Change], name: str) -> str | None:
+    return causes.of_state(name, changes[name])

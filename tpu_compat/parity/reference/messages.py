@@ -5,7 +5,7 @@ Python 3.7 has no TypedDict, so the recorder imports this module for its annotat
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypedDict
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from tpu_compat.checkpoints.inventory import Described
 from tpu_compat.optimizers.update import UpdateFacts
 
-Arrays = dict[str, np.ndarray]
+Arrays = Mapping[str, np.ndarray]
 Curve = list[list[float]]  # (step, rate) pairs, by rising step
 
 
@@ -44,7 +44,7 @@ class ReplicaStep(TypedDict, total=False):
     layers: list[np.ndarray]  # fingerprints
     loss: np.ndarray
     penalty: np.ndarray
-    gradients: dict[str, list[np.ndarray]]  # [values], or [values, row indices]
+    gradients: Mapping[str, list[np.ndarray]]  # [values], or [values, row indices]
     norms: list[np.ndarray]  # of all gradients, before and after clipping
 
 

@@ -16,10 +16,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import tensorflow.compat.v1 as tf
@@ -32,6 +33,7 @@ from tpu_compat.errors import ComparisonError
 from tpu_compat.graph import walk
 from tpu_compat.graph.ordering import order_accesses
 from tpu_compat.internals import estimator_lib
+from tpu_compat.parity import arrays
 from tpu_compat.parity.reference import curves, determinism, model_end, probes
 from tpu_compat.scripts import Request
 from tpu_compat.types import Estimator, EstimatorSpec, Hook, InputFn, Nest, Session, Variable
@@ -256,7 +258,7 @@ class _Reference(tf.train.SessionRunHook):
                 determinism.jump_to(session, self._variables, self.plan.start_step)
             facts["rate"] = self._rate_curve(session, step)
         facts["first_step"] = int(session.run(step))
-        values = session.run(self._reads)
+        values = self._values(session)
         self.send({"kind": "phase", "mode": self._mode, "facts": facts, "variables": values})
 
     def before_run(self, run_context: tf.train.SessionRunContext) -> tf.train.SessionRunArgs | None:
@@ -273,7 +275,7 @@ class _Reference(tf.train.SessionRunHook):
         else:
             steps = self._tap.collect(self._left if self._mode == "eval" else 1)
         for replicas in steps:
-            values = run_context.session.run(self._reads) if self._mode == "train" else {}
+            values = self._values(run_context.session) if self._mode == "train" else {}
             self.send({"kind": "step", "replicas": replicas, "variables": values})
         self._left -= len(steps)
         if not self._left:
@@ -283,6 +285,22 @@ class _Reference(tf.train.SessionRunHook):
         if self._mode == "train":
             path = os.path.join(self.estimator.model_dir, "final")
             self._saver.save(session, path, write_meta_graph=False)
+
+    def _values(self, session: Session) -> Mapping[str, Any]:
+        """The variables, fetched a group at a time as the sink reads them."""
+        groups: dict[str, int] = {}
+        total = 0
+        for name, read in self._reads.items():
+            total += (read.shape.num_elements() or 0) * 4
+            groups[name] = total // arrays.ROOM
+
+        @functools.lru_cache(maxsize=1)
+        def fetch(group: int) -> Mapping[str, Any]:
+            return session.run({n: read for n, read in self._reads.items() if groups[n] == group})
+
+        if total < arrays.ROOM:
+            return fetch(0)
+        return arrays.Computed(groups, lambda name: fetch(groups[name])[name])
 
     def _rate_curve(self, session: Session, step: Variable) -> Curve | None:
         rate = self._probes.rate if self._rate is None else self._rate

@@ -10,8 +10,9 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
@@ -26,6 +27,14 @@ MAX_MESSAGE_BYTES = 16 << 20
 MAX_ARRAY_BYTES = 16 << 30
 _MAGIC = b"tpu-compat recording "
 _ARRAY = "$array"
+_MOST_AXES = 32
+_REQUIRED: dict[str, dict[str, type]] = {
+    "start": {"tensorflow": str},
+    "phase": {"mode": str, "facts": dict, "variables": dict},
+    "step": {"replicas": list, "variables": dict},
+    "result": {"metrics": dict},
+    "skipped": {"mode": str, "why": str},
+}
 
 
 class Writer:
@@ -36,7 +45,7 @@ class Writer:
         file.write(_MAGIC + b"%d\n" % VERSION)
 
     def __call__(self, message: Message) -> None:
-        blobs: list[bytes] = []
+        blobs: list[Any] = []
         self._file.write(json.dumps(_encode(message, blobs)).encode() + b"\n")
         for blob in blobs:
             self._file.write(blob)
@@ -67,17 +76,24 @@ def read(file: BinaryIO, name: str) -> Iterator[Message]:
                 raise EOFError
             message = _decode(json.loads(line), file)
             kind = message["kind"]
+            _check_form(message)
         except EOFError:
             raise _broken(name, "it ends early") from None
-        except (ValueError, TypeError, KeyError, RecursionError) as error:
-            raise _broken(name, str(error)) from None
+        except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+            raise _broken(name, str(error)[:200]) from None
         yield message
         if kind == "end":
             return
 
 
-def _encode(value: Any, blobs: list[bytes]) -> Any:
-    if isinstance(value, dict):
+def _check_form(message: Any) -> None:
+    for key, kind in _REQUIRED.get(message["kind"], {}).items():
+        if not isinstance(message.get(key), kind):
+            raise ValueError(f"a {message['kind']} message has no {key}")
+
+
+def _encode(value: Any, blobs: list[Any]) -> Any:
+    if isinstance(value, Mapping):
         return {key: _encode(item, blobs) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
         return [_encode(item, blobs) for item in value]
@@ -89,9 +105,8 @@ def _encode(value: Any, blobs: list[bytes]) -> Any:
         blobs.append(b"".join(array.flat))
         return {_ARRAY: ["bytes", array.shape]}
     name = array.dtype.name
-    blobs.append(
-        array.astype("<f4" if name == "bfloat16" else array.dtype.newbyteorder("<")).tobytes()
-    )
+    stored = "<f4" if name == "bfloat16" else array.dtype.newbyteorder("<")
+    blobs.append(np.ravel(array.astype(stored, copy=False)).view(np.uint8))
     return {_ARRAY: [name, array.shape]}
 
 
@@ -104,14 +119,18 @@ def _decode(value: Any, file: BinaryIO) -> Any:
         return {key: _decode(item, file) for key, item in value.items()}
     name, shape = value[_ARRAY]
     count = 1
+    if not isinstance(name, str) or len(shape) > _MOST_AXES:
+        raise ValueError("an array has no valid type and shape")
     for size in shape:
+        if type(size) is not int or size < 0:
+            raise ValueError(f"an array has the shape {shape}")
         count *= size
     if name == "bytes":
         lengths = np.frombuffer(_take(file, 8 * count), "<i8")
         return np.array([_take(file, int(n)) for n in lengths], object).reshape(shape)
-    dtype = np.dtype("float32" if name == "bfloat16" else name).newbyteorder("<")
-    if dtype.kind not in "biufc":
+    if not re.fullmatch(r"bool|(u?int|b?float|complex)\d+", name):
         raise ValueError(f"it holds an array of type {name}")
+    dtype = np.dtype("float32" if name == "bfloat16" else name).newbyteorder("<")
     array = np.frombuffer(_take(file, count * dtype.itemsize), dtype).reshape(shape)
     return array.astype(name, copy=False)
 

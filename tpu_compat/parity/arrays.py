@@ -1,0 +1,76 @@
+"""Mappings of arrays that are not all in memory at once.
+
+This module also runs on Python 3.7, for the recorder.
+"""
+
+from __future__ import annotations
+
+import tempfile
+import weakref
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import IO, TYPE_CHECKING, Any
+
+import numpy as np
+
+# So many bytes of one set of variables stay in memory, or are fetched at once.
+ROOM = 64 << 20
+_Base = Mapping[str, Any] if TYPE_CHECKING else Mapping  # Python 3.7 cannot subscript it
+
+
+class Computed(_Base):  # type: ignore[valid-type, misc]
+    """Makes each value when it is asked for, and keeps none."""
+
+    def __init__(self, names: Collection[str], make: Callable[[str], Any]) -> None:
+        self._names, self._make = dict.fromkeys(names), make
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._make(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def stored(values: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+    """A copy of them, of which all beyond ROOM waits in a temporary file."""
+    kept: dict[str, np.ndarray] = {}
+    places: dict[str, tuple[int, tuple[int, ...], np.dtype[Any]]] = {}
+    file: IO[bytes] | None = None
+    room = ROOM
+    for name, value in values.items():
+        array = np.asarray(value)
+        if array.nbytes <= max(room, 1 << 10) or array.dtype.hasobject:
+            kept[name], room = value, room - array.nbytes
+            continue
+        file = file or tempfile.TemporaryFile()
+        places[name] = file.tell(), array.shape, array.dtype
+        file.write(np.ravel(array).view(np.uint8).data)
+    if file is None:
+        return kept
+
+    def read(name: str) -> np.ndarray:
+        if name in kept:
+            return kept[name]
+        start, shape, dtype = places[name]
+        array = np.empty(shape, dtype)
+        file.seek(start)
+        file.readinto(array.reshape(-1).view(np.uint8).data)  # type: ignore[attr-defined]
+        return array
+
+    copy = Computed(values.keys(), read)
+    weakref.finalize(copy, file.close)
+    return copy
+
+
+def stored_lists(values: Mapping[str, Sequence[np.ndarray]]) -> Mapping[str, list[np.ndarray]]:
+    """As stored(), for gradients, each of which is one array or two."""
+    counts = {name: len(parts) for name, parts in values.items()}
+    flat = stored({f"{at}:{name}": part for name in counts for at, part in enumerate(values[name])})
+    return Computed(counts, lambda name: [flat[f"{at}:{name}"] for at in range(counts[name])])
