@@ -55,6 +55,7 @@ class Bundle:
     why_not_trainable: str = ""
     # Set for a bundle made in this process. It keeps the graphs' py_funcs alive.
     origin: Mapping[str, ModelFnCall] | None = None
+    why_no_eval: str = ""  # the model_fn's error. It is not stored.
 
     @functools.cached_property
     def loaded(self) -> dict[str, Graph]:
@@ -65,13 +66,13 @@ class Bundle:
 
     def to_config(self) -> dict[str, Any]:
         for graph in self.loaded.values():
-            if op := serialization.unportable_op(graph):
+            if what := serialization.objection(graph):
                 raise UnsupportedError(
-                    f"This model uses a {op} op, which ties it to this process, so it cannot be "
+                    f"This model uses {what}, which ties it to this process, so it cannot be "
                     "saved. Move that work into the input_fn, or save the weights alone."
                 )
         fields = dataclasses.asdict(dataclasses.replace(self, origin=None))
-        del fields["origin"]
+        del fields["origin"], fields["why_no_eval"]
         return {"format_version": FORMAT_VERSION, **fields}
 
     @classmethod
@@ -84,4 +85,25 @@ class Bundle:
             )
         fields["slices"] = {name: Slice(**each) for name, each in fields["slices"].items()}
         fields["origin"] = None
-        return cls(**fields)
+        bundle = cls(**fields)
+        bundle._check()
+        return bundle
+
+    def _check(self) -> None:
+        """Raises if its parts do not fit together, before any memory is taken for its weights."""
+        declared = {weight["name"]: weight for weight in self.weights}
+        if declared.keys() != {name for each in self.slices.values() for name in each.weights}:
+            raise ValueError("its list of weights is not that of its graphs")
+        for piece in [self.slices["predict"], *self.slices.values()]:
+            graph = self.loaded[piece.graph]
+            groups = [piece.inputs, piece.outputs, piece.seeds]
+            names = [name for group in groups for name in group.values()] + piece.updates
+            for group in (piece.input_gradients, piece.weight_gradients):
+                names += [name for parts in group.values() for name in parts]
+            for name in names:
+                graph.as_graph_element(name)
+            for name in piece.weights:
+                op, weight = graph.get_operation_by_name(name), declared[name]
+                found = [each.size for each in op.get_attr("shape").dim], op.get_attr("dtype").name
+                if found != (weight["shape"], weight["dtype"]):
+                    raise ValueError(f"{name} has another shape or type in its graph")

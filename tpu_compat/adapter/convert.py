@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tpu_compat import log, scopes
+from tpu_compat import log, scopes, storage
 from tpu_compat.adapter import weights
 from tpu_compat.adapter.split import Outputs, split_modes
 from tpu_compat.capture.model_fn import ModelFnCall
@@ -60,15 +60,21 @@ def to_keras(
         prefix = own if checkpoint is None else state.locate(checkpoint)
         graphs = {"infer": _capture(source, "infer")}
         why_not = "it was converted with inference_only=True" if inference_only else ""
+        why_no_eval = ""
         for mode in () if inference_only else ("train", "eval"):
             try:
                 graphs[mode] = _capture(source, mode)
             except Exception as error:
+                why = f"the model_fn fails in {mode.upper()} mode on this input ({error!r})"
                 if mode == "train":
-                    why_not = f"the model_fn fails in TRAIN mode on this input ({error!r})"
-                    log.logger.warning(f"the model is for inference only: {why_not}.")
+                    why_not = why
+                    log.logger.warning(f"the model is for inference only: {why}.")
+                else:
+                    why_no_eval = why
+                    log.logger.warning(f"the model has no evaluation loss of its own: {why}.")
         split = split_modes(graphs, outputs, why_not)
         bundle = split.bundle
+        bundle.why_no_eval = why_no_eval
         values: dict[str, np.ndarray] = {}
         for mode in bundle.graphs:
             built = graphs[mode]
@@ -100,7 +106,8 @@ def _capture(source: ModelSource, mode: str) -> ModelFnCall:
 def load_model(path: StrPath, **keras_options: Any) -> KerasModel:
     """Reopen a .keras file that holds a converted model, alone or inside a larger one."""
     path = os.fspath(path)
-    if "://" in path:
+    if storage.is_remote(path):
+        storage.require_file_system(path)
         with tempfile.TemporaryDirectory() as folder:
             tf.io.gfile.copy(path, local := os.path.join(folder, "model.keras"))
             return load_model(local, **keras_options)
@@ -130,12 +137,19 @@ def _keras_version_of(path: str) -> int:
                 > _MAX_CONFIG_BYTES
             ):
                 raise InputFileError(f"The architecture in {path} exceeds the limit of 1 GiB.")
-            return int(json.loads(archive.read("metadata.json"))["keras_version"].partition(".")[0])
+            version = json.loads(archive.read("metadata.json"))["keras_version"]
+            if broken := archive.testzip():
+                raise zipfile.BadZipFile(f"{broken} has a wrong checksum")
+            if not any(name.startswith("model.weights") for name in archive.namelist()):
+                raise zipfile.BadZipFile("it has no weights")
+            return int(version.partition(".")[0])
     except FileNotFoundError:
         raise InputFileError(
             f"There is no model at {path}. Make one with `tpu-compat convert`."
         ) from None
-    except (zipfile.BadZipFile, KeyError, json.JSONDecodeError) as error:
+    except (InputFileError, PermissionError):
+        raise
+    except Exception as error:  # zipfile raises many kinds
         raise InputFileError(
-            f"{path} is not a whole .keras file ({error}). Save or copy it again."
+            f"{path} is not a whole .keras file ({brief(error)}). Save or copy it again."
         ) from None

@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tpu_compat.adapter import serialization
 from tpu_compat.adapter.bundle import Bundle
 from tpu_compat.adapter.slice_runner import SliceRunner, build_tables
 from tpu_compat.checkpoints.keras_weights import WeightNotes
@@ -96,6 +97,7 @@ class Converted:
 
     @classmethod
     def from_config(cls: Any, config: dict[str, Any], custom_objects: Any = None) -> Any:
-        model = cls(Bundle.from_config(config["bundle"]), name=config["name"])
-        model.trainable = config["trainable"]
+        with serialization.reading("converted model"):
+            model = cls(Bundle.from_config(config["bundle"]), name=config["name"])
+            model.trainable = config["trainable"]
         return model

@@ -24,10 +24,11 @@ class PackedRate:
             raise InputFileError(
                 f"The schedule has format version {format_version}. Upgrade tpu_compat."
             )
-        self._config = dict(
-            graph=graph, rate=rate, reads=list(reads), format_version=format_version
-        )
-        output = serialization.unpack_graph(graph).get_tensor_by_name(rate)
+        with serialization.reading("schedule"):
+            self._config = dict(
+                graph=graph, rate=rate, reads=list(reads), format_version=format_version
+            )
+            output = serialization.unpack_graph(graph).get_tensor_by_name(rate)
 
         def learning_rate(step: Tensor) -> Tensor:
             return Replay(dict.fromkeys(reads, step))([output])[0]

@@ -22,10 +22,7 @@ from tpu_compat.types import Gradient, Nest, Op, Tensor, Variable, Weight
 def build_tables(bundle: Bundle) -> dict[str, tf.lookup.StaticHashTable]:
     tables = {}
     for name, packed in bundle.tables.items():
-        protos = [
-            tf.make_tensor_proto(0).FromString(serialization.unpack_bytes(each)) for each in packed
-        ]
-        keys, values = (tf.constant(tf.make_ndarray(proto), proto.dtype) for proto in protos)
+        keys, values = map(serialization.unpack_tensor, packed)
         initializer = tf.lookup.KeyValueTensorInitializer(keys, values)
         tables[name] = tf.lookup.StaticHashTable(initializer, tf.zeros([], values.dtype))
     return tables
@@ -66,7 +63,9 @@ class SliceRunner:
     def own_loss(self, features: Nest, labels: Nest, training: bool) -> Tensor:
         name = "train_loss" if training else "eval_loss"
         if name not in self.bundle.slices:
-            why = self.bundle.why_not_trainable or "the model_fn has no EVAL branch"
+            why = self.bundle.why_not_trainable
+            if not training:
+                why = self.bundle.why_no_eval or why or "its EVAL mode failed when it was converted"
             raise ConversionError(
                 f"The model_fn's own loss is not available ({why}). Compile with a loss."
             )

@@ -13,7 +13,7 @@ from tpu_compat import log, scopes
 from tpu_compat.adapter import serialization
 from tpu_compat.adapter.bundle import Bundle, Slice, WeightSpec
 from tpu_compat.capture.model_fn import ModelFnCall
-from tpu_compat.errors import ConversionError, abbreviate
+from tpu_compat.errors import ConversionError, abbreviate, brief
 from tpu_compat.graph import gradients, model_boundary, random_ops, walk
 from tpu_compat.graph.blame import origin
 from tpu_compat.graph.lineage import Lineage
@@ -257,7 +257,9 @@ def _backward(
                     stop_gradients=list(floats.values()),
                 )
             )
-        except LookupError:
+        except LookupError as error:
+            if not sources:
+                log.logger.warning(f"a part of the model passes no gradient ({brief(error)}).")
             continue
         groups = [dict(zip(group, computed)) for group in (sources, trainable)]
         return _Backward(
