@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tpu_compat.cli import script
+from tpu_compat.cli import quiet, script
 from tpu_compat.errors import InputFileError, TpuCompatError
 from tpu_compat.scripts import Request
 
@@ -54,9 +54,7 @@ def _read_project(arguments: argparse.Namespace) -> _Result:
         script.cells_of(path)  # a notebook that was named must be readable
     if arguments.entry is not None and not os.path.isfile(arguments.entry):
         raise InputFileError(f"--entry: there is no script at {arguments.entry!r}. Name its file.")
-    from tpu_compat.frontend.install import ensure_installed
-
-    ensure_installed()
+    quiet.load_tensorflow()
     from tpu_compat.tf1 import audit
 
     files = list(dict.fromkeys(file for path in paths for file in audit.python_files(path)))

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import gc
 import os
 import sys
 import tempfile
 from typing import TYPE_CHECKING
 
-from tpu_compat.capture.tpu_use import on_cpu
 from tpu_compat.cli import script
 from tpu_compat.errors import ConversionError, InputFileError
 from tpu_compat.scripts import Request
@@ -42,6 +42,7 @@ def _convert(request: Request, arguments: argparse.Namespace) -> str:
     if checkpoint is None:
         log.logger.warning("there is no checkpoint, so the model has its initial weights.")
     with scopes.eager(), scopes.tf2_behavior(), tempfile.TemporaryDirectory() as scratch:
+        log.logger.info("converting the model")
         model = to_keras(
             request.estimator,
             request.input_fn,
@@ -51,13 +52,18 @@ def _convert(request: Request, arguments: argparse.Namespace) -> str:
             inference_only=arguments.inference_only,
         )
         draft = os.path.join(scratch, "model.keras")
+        log.logger.info(f"writing its {len(model.weights)} weights")
         model.save(draft)
+        count = len(model.weights)
+        del model
+        gc.collect()  # a large model is about to be loaded twice more
+        log.logger.info("opening it again, and comparing it with the Estimator")
         largest = _verify(load_model(draft), request, checkpoint)
         tf.io.gfile.makedirs(os.path.dirname(arguments.out) or ".")
         tf.io.gfile.copy(draft, arguments.out + ".part", overwrite=True)
         tf.io.gfile.rename(arguments.out + ".part", arguments.out, overwrite=True)
     return (
-        f"Wrote {arguments.out}: {len(model.weights)} weights from {checkpoint or 'their initialisers'}. "
+        f"Wrote {arguments.out}: {count} weights from {checkpoint or 'their initialisers'}. "
         f"Reloaded, it matches the Estimator's predictions (largest difference {largest:.2g})."
     )
 
@@ -65,6 +71,7 @@ def _convert(request: Request, arguments: argparse.Namespace) -> str:
 def _verify(model: KerasModel, request: Request, checkpoint: str | None) -> float:
     """Hold the reloaded model against Google's Estimator, on the script's own input."""
     from tpu_compat import scopes
+    from tpu_compat.capture.tpu_use import on_cpu
     from tpu_compat.checkpoints import keras_weights
     from tpu_compat.options import Options
     from tpu_compat.parity import wiring

@@ -8,9 +8,16 @@ import sys
 from collections.abc import Sequence
 
 from tpu_compat import __version__
-from tpu_compat.errors import TpuCompatError
+from tpu_compat.cli import quiet
+from tpu_compat.errors import TpuCompatError, UnsupportedError
 
 _SCRIPT_HELP = "Options come before the script. All that follows it belongs to the script."
+_BY_PIPE = "the old interpreter reports through a POSIX pipe. A recording made elsewhere opens here"
+_NOT_ON_WINDOWS = {
+    "tf1": _BY_PIPE,
+    "legacy_python": _BY_PIPE,
+    "tpu": "Google's TPU compiler exists for Linux only",
+}
 
 
 def main(words: Sequence[str] | None = None) -> int:
@@ -23,7 +30,9 @@ def main(words: Sequence[str] | None = None) -> int:
             del arguments.script[0]
         if not (arguments.module or arguments.script or getattr(arguments, "entry", None)):
             parser.error(f"{arguments.command} needs a script, or -m and a module")
+    quiet.begin(arguments.verbose)
     try:
+        _refuse_on_windows(arguments)
         return importlib.import_module(f"tpu_compat.cli.{arguments.command}").main(arguments)
     except TpuCompatError as error:
         from tpu_compat.cli.script import report
@@ -114,6 +123,12 @@ def _parser() -> argparse.ArgumentParser:
         action="store_true",
         help="on modern, repeat predict without calling model_fn again",
     )
+    for sub in (run, parity, convert, check, setup):
+        sub.add_argument(
+            "--verbose",
+            action="store_true",
+            help="show TensorFlow's start-up lines and deprecation notices, and our debug lines",
+        )
     for sub in (run, parity):
         sub.add_argument(
             "--replicas", type=_positive, metavar="N", help="run TPU code on N local devices"
@@ -124,6 +139,15 @@ def _parser() -> argparse.ArgumentParser:
             help="what XLA compiles on modern; auto: what gains",
         )
     return parser
+
+
+def _refuse_on_windows(arguments: argparse.Namespace) -> None:
+    for option, why in _NOT_ON_WINDOWS.items():
+        if sys.platform == "win32" and getattr(arguments, option, None):
+            raise UnsupportedError(
+                f"--{option.replace('_', '-')} does not work on Windows: {why}. Use WSL 2, or "
+                "another machine with Linux."
+            )
 
 
 def _take_check_paths(arguments: argparse.Namespace) -> None:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from tpu_compat import options, scripts
+from tpu_compat.cli import quiet
 from tpu_compat.errors import InputFileError, TpuCompatError
 from tpu_compat.notebooks import reading
 from tpu_compat.scripts import Request
@@ -29,7 +30,7 @@ def run(arguments: argparse.Namespace) -> None:
     _take_options(arguments)
     # TensorFlow is loaded before the project's folder joins the path, where a file might shadow
     # one of TensorFlow's own imports.
-    from tpu_compat import devices
+    from tpu_compat import devices, storage
     from tpu_compat.tf1.dialect import import_hook, imports, surroundings
     from tpu_compat.tf1.names import removed_python_names
 
@@ -58,7 +59,8 @@ def run(arguments: argparse.Namespace) -> None:
     import_hook.adopt({"__name__": "__main__", "__file__": file}, arguments.api)
     entry = {"__name__": "__main__", "__file__": file or _module_file(target)}
     import_hook.choose_execution_mode(entry, owns_process=True)
-    scripts.run_as_main(target, by_module)
+    with storage.advising_on_schemes():
+        scripts.run_as_main(target, by_module)
 
 
 def cells_of(path: Path) -> list[reading.Cell] | None:
@@ -112,9 +114,7 @@ def _take_options(arguments: argparse.Namespace) -> None:
         options.Options().resolved()
     except ValueError as error:
         raise InputFileError(str(error)) from None
-    from tpu_compat.frontend.install import ensure_installed
-
-    ensure_installed()
+    quiet.load_tensorflow()
 
 
 def _locate(module: str) -> str | None:
