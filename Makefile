@@ -12,7 +12,7 @@ export TF_CPP_MIN_LOG_LEVEL ?= 3
 PYTEST = scripts/offline $(BIN)/python -m pytest -n 2 --dist worksteal
 PYTHON37 := $(firstword $(wildcard $(HOME)/.pyenv/versions/3.7*/bin/python) $(shell command -v python3.7))
 
-.PHONY: bench demo test test-slow test-2.20 test-generated test-thorough test-tpu-check test-tpu lint
+.PHONY: bench demo test test-slow test-2.20 test-generated test-thorough test-soak test-gpu test-tpu-check test-tpu lint
 
 demo: $(VENV)/.installed
 	$(BIN)/tpu-compat setup --contrib
@@ -41,13 +41,23 @@ test-generated: $(VENV)/.installed $(if $(PYTHON37),.venv-tf1/.installed)
 test-thorough: $(VENV)/.test-tools
 	TPU_COMPAT_THOROUGH=1 $(PYTEST) tests/test_parity_faithful.py tests/test_random_models.py
 
+test-soak: $(VENV)/.installed
+	scripts/offline $(BIN)/python benchmarks/soak.py
+
+# One process, since each would take the whole GPU.
+test-gpu:
+	$(MAKE) .venv-gpu/.test-tools VENV=.venv-gpu PINS="'tensorflow[and-cuda]'"
+	.venv-gpu/bin/tpu-compat setup --contrib
+	TPU_COMPAT_HAS_GPU=1 TF_FORCE_GPU_ALLOW_GROWTH=true scripts/offline .venv-gpu/bin/python -m pytest \
+	    -m gpu tests/test_devices.py
+
 test-tpu-check:
 	$(MAKE) test MARKED= VENV=.venv-tpu-check PINS="-e '.[tpu-check]'" TESTS="-rP tests/test_tpu_strategy.py -k 'compiles or oversized'"
 
 test-tpu:
 	$(PYTHON) -m venv .venv-tpu
 	.venv-tpu/bin/pip install -q tensorflow-tpu==2.20.0 libtpu==0.0.14 tensorflow-estimator==2.15.0 \
-	    tf-slim==1.1.0 tensorboard rich jinja2 pytest
+	    tf-slim==1.1.0 tensorboard rich jinja2 google-api-python-client oauth2client pytest
 	.venv-tpu/bin/pip install -q --no-deps 'tf-keras==2.20.*' -e .
 	TPU_COMPAT_HAS_TPU=1 TPU_NAME=local NEXT_PLUGGABLE_DEVICE_USE_C_API=true \
 	    TF_PLUGGABLE_DEVICE_LIBRARY_PATH=$$(echo .venv-tpu/lib/*/site-packages/libtpu/libtpu.so) \
