@@ -1,5 +1,7 @@
 """The faults that public projects met. docs/projects.md lists the projects."""
 
+import importlib
+
 import pytest
 import tensorflow.compat.v1 as tf
 from support import judged_by_tf1
@@ -45,3 +47,8 @@ def test_a_package_of_the_table_has_googles_other_names(package, working, refuse
     assert lookup.refusal(f"{path}.{working}") is None
     with pytest.raises(UnsupportedError, match="cannot run here"):
         getattr(module, refused)()
+
+
+def test_a_module_that_left_contrib_before_1_15_is_not_blamed_on_us():
+    with pytest.raises(ImportError, match="tf.contrib.tpu.proto is not in TF 1.15 either"):
+        importlib.import_module("tensorflow.contrib.tpu.proto")

@@ -62,12 +62,16 @@ def _left_to_google(path: str) -> Any:
     package, _, name = path.rpartition(".")
     if wheel_files.source_of(path):
         return importlib.import_module(path)
-    if package in NAMESPACES and wheel_files.source_of(f"{package}.__init__"):
-        googles = importlib.import_module(table.FRONTS.get(package, f"{package}.__init__"))
-        # One that does not load would answer for any name, a misspelt one too.
-        if "__load_error__" not in vars(googles):
-            return getattr(googles, name, _NOTHING)
-    return _NOTHING
+    googles = _googles_package(package)
+    return getattr(googles, name, _NOTHING) if googles else _NOTHING
+
+
+def _googles_package(package: str) -> types.ModuleType | None:
+    if package not in NAMESPACES or not wheel_files.source_of(f"{package}.__init__"):
+        return None
+    googles = importlib.import_module(table.FRONTS.get(package, f"{package}.__init__"))
+    # One that does not load would answer for any name, a misspelt one too.
+    return None if "__load_error__" in vars(googles) else googles
 
 
 def advice(path: str) -> str:
@@ -113,7 +117,14 @@ def existed_in_1_15(path: str) -> bool | None:
     if _lies_in(path, [_CONTRIB]) and len(parts) > 2:
         if parts[2] not in table.CONTRIB_PACKAGES:
             return False
-        return None if wheel_files.root() is None or _lies_in(path, table.TABLE_FIRST) else False
+        if wheel_files.root() is None:
+            return None
+        if not _lies_in(path, table.TABLE_FIRST):
+            return False
+        package, _, name = path.rpartition(".")
+        googles = _googles_package(package)
+        is_absent = googles and not hasattr(googles, name) and not wheel_files.source_of(path)
+        return False if is_absent else None
     module = _longest_prefix(path, private.listing())
     if module is None or _lies_in(path, table.NOT_LISTED):
         return None
