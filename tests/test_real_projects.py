@@ -1,13 +1,16 @@
 """The faults that public projects met. docs/projects.md lists the projects."""
 
 import importlib
+import re
+from unittest import mock
 
 import pytest
 import tensorflow.compat.v1 as tf
 from support import judged_by_tf1
 from test_contrib import assert_alike, recorded
 
-from tpu_compat import UnsupportedError, options
+import tpu_compat
+from tpu_compat import UnsupportedError, log, options
 from tpu_compat.tf1.names import lookup
 
 
@@ -52,3 +55,14 @@ def test_a_package_of_the_table_has_googles_other_names(package, working, refuse
 def test_a_module_that_left_contrib_before_1_15_is_not_blamed_on_us():
     with pytest.raises(ImportError, match="tf.contrib.tpu.proto is not in TF 1.15 either"):
         importlib.import_module("tensorflow.contrib.tpu.proto")
+
+
+def test_progress_ends_at_the_step_where_the_input_did(tmp_path):
+    def model_fn(features, mode):
+        update = tf.train.get_global_step().assign_add(1)
+        return tf.estimator.EstimatorSpec(mode, loss=tf.to_float(features), train_op=update)
+
+    estimator = tpu_compat.Estimator(model_fn, str(tmp_path), backend="modern")
+    with mock.patch.object(log.logger, "info") as info:
+        estimator.train(lambda: tf.data.Dataset.range(50))
+    assert re.findall(r"step (\d+)", str(info.call_args_list))[-1] == "50"

@@ -24,6 +24,7 @@ class Progress(Callback):
         self._batch_size = batch_size
         self._bar: rich.progress.Progress | None = None
         self._last: LoopCall | None = None
+        self._last_time = 0.0
         self._mark: tuple[int, float] | None = None
 
     def start(self, step: int) -> None:
@@ -44,15 +45,21 @@ class Progress(Callback):
             self._bar.start()
 
     def after(self, call: LoopCall) -> None:
-        self._last = call
+        self._last, self._last_time = call, time.monotonic()
         if self._bar is not None:
             self._bar.update(self._task, completed=call.step, description=f"loss {call.loss:.5g}")
-        elif self._mark is None or time.monotonic() >= self._mark[1] + _SECONDS_BETWEEN_LINES:
+        elif self._mark is None or self._last_time >= self._mark[1] + _SECONDS_BETWEEN_LINES:
             self._write_line(call)
 
     def end(self, step: int) -> None:
         if self._last is None:
             log.logger.warning("the input ended before the first step, so nothing was trained.")
+        elif step > self._last.step:
+            # The call in which the input ends takes steps too, and reports no loss.
+            if self._bar is not None:
+                self._bar.update(self._task, completed=step)
+            else:
+                log.logger.info(f"training ended at step {step}")
         elif self._bar is None and self._mark and self._mark[0] != self._last.step:
             self._write_line(self._last)
 
@@ -61,7 +68,8 @@ class Progress(Callback):
             self._bar.stop()
 
     def _write_line(self, call: LoopCall) -> None:
-        now = time.monotonic()
+        # By the last line, the final save and its evaluation have run. They are no part of the rate.
+        now = self._last_time
         line = f"step {call.step}" + (f"/{self._stop.last}" if self._stop.last else "")
         line += f", loss {call.loss:.6g}"
         if self._mark:
