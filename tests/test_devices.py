@@ -43,7 +43,7 @@ def towers(*names, table="/cpu:0"):
     def train_op(loss):
         return tf.group(
             descend(loss),
-            tf.get_variable("count", initializer=np.int32(0), trainable=False).assign_add(1),
+            tf.get_variable("counter", initializer=np.int32(0), trainable=False).assign_add(1),
         )
 
     return regression(forward, train_op)
@@ -102,7 +102,7 @@ def test_an_embedding_on_the_cpu_stays_there_beside_another_device(tmp_path):
     ],
 )
 def test_a_device_that_is_not_used_gets_a_warning(tmp_path, capsys, names, options, said):
-    assert trained(towers(*names), tmp_path, **options())["count"] == 4
+    assert trained(towers(*names), tmp_path, **options())["counter"] == 4
     assert said in capsys.readouterr().err
 
 
