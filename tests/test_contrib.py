@@ -123,7 +123,6 @@ def test_the_advice_for_refused_names_works():
         sound = tf.audio.decode_wav(tf.audio.encode_wav([[0.5]], 8000)).audio
         sums = tf.math.segment_sum(tf.gather([1, 2, 4], [0, 1, 1, 2]), [0, 0, 1, 1])
         assert [each.tolist() for each in session.run([sound, sums])] == [[[0.5]], [3, 6]]
-    assert "current" in tf.compat.v2.config.experimental.get_memory_info("CPU:0")
 
 
 def test_contrib_leaves_tensorflows_own_modules_whole():

@@ -48,13 +48,12 @@ print(json.dumps(found))
 
 
 def test_a_pipeline_with_effects_or_state_is_not_read_ahead(backend, tmp_path):
-    """In a process of its own, where tf.data's tuning is on."""
     done = command("run", "--backend", backend, write(tmp_path / "reader.py", READER))
     assert json.loads(done.stdout) == [[0, 1, 2, 3, 4, 5]] * 3
 
 
 def test_no_shortcut_changes_what_tf_1_15_gives(backend, tmp_path):
-    """At the default jit, and in a process of its own, where tf.data's tuning is on."""
+    """At the default jit."""
     program = shutil.copy(ROOT / "tests" / "programs" / "shortcuts.py", tmp_path)
     done = command("run", "--backend", backend, program, tmp_path / "found")
     assert backend == "legacy" or "XLA compiles" in done.stderr

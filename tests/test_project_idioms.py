@@ -83,6 +83,7 @@ def test_soft_placement_trains_without_the_gpus_that_are_named(replicas, tmp_pat
         )
         estimator(regression(forward), tmp_path, "modern", config).train(rows(), steps=3)
 
+    tf.config.set_soft_device_placement(True)  # the default of a process that began eagerly
     with pytest.raises(DeviceError, match="GPU:6.*allow_soft_placement"):
         train(soft=False)
     train(soft=True)

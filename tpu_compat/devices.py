@@ -39,8 +39,8 @@ def reserve_from_command_line(words: Sequence[str]) -> None:
 
 def place_softly() -> None:
     """Let what has no GPU kernel, such as an int32 variable, go to the CPU, as a Session does."""
-    if not tf.config.get_soft_device_placement():  # it is off in a process that began in graph mode
-        tf.config.set_soft_device_placement(True)
+    # It is off in a process that began in graph mode, although TensorFlow's getter then says on.
+    tf.config.set_soft_device_placement(True)
 
 
 def configure(config: tf.compat.v1.ConfigProto) -> None:

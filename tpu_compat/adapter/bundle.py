@@ -86,10 +86,10 @@ class Bundle:
         fields["slices"] = {name: Slice(**each) for name, each in fields["slices"].items()}
         fields["origin"] = None
         bundle = cls(**fields)
-        bundle._check()
+        bundle.check()
         return bundle
 
-    def _check(self) -> None:
+    def check(self) -> None:
         """Raises if its parts do not fit together, before any memory is taken for its weights."""
         declared = {weight["name"]: weight for weight in self.weights}
         if declared.keys() != {name for each in self.slices.values() for name in each.weights}:

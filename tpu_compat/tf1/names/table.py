@@ -200,7 +200,7 @@ ADVICE: dict[str, str] = {
     f"{_C}.cloud": _READ_FILES,
     f"{_C}.bigtable": _READ_FILES,
     f"{_C}.ffmpeg": "Convert the audio to WAV beforehand, and read it with tf.audio.decode_wav.",
-    f"{_C}.memory_stats": "Call tf.compat.v2.config.experimental.get_memory_info between steps.",
+    f"{_C}.memory_stats": "On a GPU, call tf.compat.v2.config.experimental.get_memory_info.",
     f"{_C}.reduce_slice_ops": "Gather each slice's rows, and use tf.math.segment_sum or its kin.",
     f"{_C}.tpu.keras_to_tpu_model": "Build the Keras model under tf.distribute.TPUStrategy.",
 }
