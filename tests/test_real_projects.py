@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import tensorflow.compat.v1 as tf
-from support import judged_by_tf1
+from support import judged_by_tf1, python
 from test_contrib import assert_alike, recorded
 
 import tpu_compat
@@ -24,6 +24,16 @@ def test_a_habit_gives_what_it_gave_on_tf_1_15(name, backend):
 def test_an_example_still_refuses_what_is_no_integer():
     with pytest.raises(TypeError):
         tf.train.Int64List(value=[True, 0.5])
+
+
+@pytest.mark.slow
+def test_an_example_keeps_its_integers_under_pure_python_protobuf():
+    program = (
+        "import tpu_compat; tpu_compat.install(); from tensorflow import train as t;"
+        "print(t.Feature(int64_list=t.Int64List(value=[1, True])).SerializeToString().hex())"
+    )
+    done = python("-c", program, env={"PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION": "python"})
+    assert done.stdout.split() == ["1a040a020101"]
 
 
 def test_auto_shard_sets_todays_policy_and_a_misspelt_option_is_still_refused():

@@ -104,6 +104,8 @@ def _mend_int64_list() -> None:
     fill = tf.train.Int64List.__init__
 
     def __init__(self: Any, *, value: Any = None, **others: Any) -> None:
+        if value is None:  # in pure-Python protobuf, any keyword would hide it from its parent
+            return fill(self, **others)
         if isinstance(value, Iterator):
             value = list(value)
         try:
