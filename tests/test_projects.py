@@ -1,10 +1,12 @@
 """A dialect holds for a whole project, and NumPy takes the calls of its time."""
 
+import copy
 import json
 import sys
 
 import pytest
-from support import ROOT, command, write
+import tensorflow.compat.v1 as tf
+from support import ROOT, command, python, write
 
 from tpu_compat.errors import AmbiguousDialectError
 
@@ -52,6 +54,25 @@ def test_a_package_is_imported_in_graph_mode(tmp_path, monkeypatch, module, file
     write(tmp_path / "pkg" / f"{file}.py", f"{OLD}print(tf.executing_eagerly())")
     monkeypatch.chdir(tmp_path)
     assert command("run", "-m", module).stdout.split() == ["False", "False"]
+
+
+@pytest.mark.parametrize(("package", "eager"), [(OLD, "False"), (NEW, "True")])
+def test_an_installed_command_starts_in_its_packages_mode(tmp_path, monkeypatch, package, eager):
+    write(tmp_path / "site-packages" / "tool" / "__init__.py", "")
+    write(
+        tmp_path / "site-packages" / "tool" / "main.py", f"{package}print(tf.executing_eagerly())"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site-packages"), prepend=":")
+    launcher = write(tmp_path / "bin" / "tool-main", "import tool.main")
+    assert python("-m", "tpu_compat", "run", launcher).stdout.split() == [eager]
+
+
+def test_a_layer_from_before_the_graph_can_be_copied_inside_it(load):
+    module = load(f"{OLD}def dense():\n    return tf.keras.layers.Dense(2)")
+    layer = module.dense()
+    with tf.Graph().as_default():
+        module.dense()  # tf-keras now gives the whole class its TF1 base
+        assert copy.deepcopy(layer).units == 2
 
 
 def test_a_helper_that_reads_a_dimensions_value_needs_no_import(load):
