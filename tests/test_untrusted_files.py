@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 from support import ROOT, Spec, rows
 
 import tpu_compat
-from tpu_compat import files, internals
+from tpu_compat import internals
 from tpu_compat.adapter import keras_2, purity, serialization
-from tpu_compat.checkpoints import state
+from tpu_compat.checkpoints import mappings, state
 from tpu_compat.errors import CheckpointError, InputFileError, UnsupportedError
 from tpu_compat.parity.reference import recording
 
@@ -222,7 +222,7 @@ def test_damaged_mappings(scratch, data):
         b"[" * data.draw(st.sampled_from([1, 10**5])),
     ):
         (scratch / "mapping.json").write_bytes(text)
-        survives(lambda: files.read_mapping(scratch / "mapping.json"), InputFileError)
+        survives(lambda: mappings.read(scratch / "mapping.json"), InputFileError)
 
 
 @pytest.mark.slow

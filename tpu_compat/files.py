@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -40,21 +39,6 @@ def read_json_object(path: StrPath) -> dict[str, Any]:
             f"{path} must hold a JSON object, and holds a {type(content).__name__}."
         )
     return content
-
-
-def read_mapping(mapping: Any) -> dict[str, str]:
-    """{name: name} from a dict, a JSON file's path, or None. A variable stands for its name."""
-    if mapping is None:
-        return {}
-    entries = mapping if isinstance(mapping, Mapping) else read_json_object(mapping)
-    names: dict[str, Any] = {
-        key: getattr(value, "path", None) or getattr(value, "name", value)
-        for key, value in entries.items()
-    }
-    for key, value in names.items():
-        if not (isinstance(key, str) and isinstance(value, str)):
-            raise InputFileError(f"A mapping pairs names with names, got {key!r}: {value!r}.")
-    return names
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

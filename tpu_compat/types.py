@@ -56,7 +56,7 @@ if TYPE_CHECKING:
 
     Jit: TypeAlias = bool | Literal["auto"]
     StrPath: TypeAlias = str | os.PathLike[str]
-    NameMapping: TypeAlias = Mapping[str, str] | StrPath  # or the JSON file that holds one
+    NameMapping: TypeAlias = Mapping[str, Any] | StrPath  # or the JSON file that holds one
 else:
 
     def __getattr__(name: str) -> object:

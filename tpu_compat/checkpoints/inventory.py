@@ -7,7 +7,11 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypedDict
 
 from tpu_compat.checkpoints.counters import is_counter
-from tpu_compat.checkpoints.matching import pair_up, slot_owner
+from tpu_compat.checkpoints.keras_layers import Structure
+from tpu_compat.checkpoints.mappings import WeightMapping
+from tpu_compat.checkpoints.names import slot_owner
+from tpu_compat.checkpoints.pairing import pair_up
+from tpu_compat.checkpoints.views import View
 from tpu_compat.errors import abbreviate
 
 
@@ -63,19 +67,31 @@ class Inventory:
 
 
 class PairedVariables:
-    """`pairs` maps the candidate's names to the reference's, slots and counters included."""
+    """`pairs` maps the candidate's names to the reference's, slots and counters included.
+
+    The reference is seen through `view`, in the candidate's layouts.
+    """
 
     def __init__(
         self,
         reference: Sequence[Described],
         candidate: Sequence[Described],
-        mapping: Mapping[str, str] | None = None,
+        mapping: WeightMapping | None = None,
         equivalent_slots: Mapping[str, str] | None = None,
+        structure: Structure | None = None,
+        forget_biases: Mapping[str, float] | None = None,
     ) -> None:
         """`equivalent_slots`: {candidate's slot: reference's}, where their names differ."""
-        self.reference, self.candidate = Inventory.of(reference), Inventory.of(candidate)
-        self.pairing = pair_up(self.reference.model, self.candidate.model, mapping)
-        self.pairs = dict(self.pairing.pairs)
+        stored, self.candidate = Inventory.of(reference), Inventory.of(candidate)
+        self.pairing = pair_up(
+            stored.model, self.candidate.model, mapping, structure, forget_biases
+        )
+        view = self.view = View.of(self.pairing.layouts, {v["name"]: v["shape"] for v in reference})
+        seen: list[Described] = [
+            {"name": n, "shape": [*s], "trainable": view.layout(n).names[0] in stored.trainable}
+            for n, s in view.shapes.items()
+        ]
+        self.reference, self.pairs = Inventory.of(seen), dict(view.by_weight)
         slots = {parts: name for name, parts in self.reference.slots.items()}
         renamed = self._slot_pairs(equivalent_slots or {})
         for name, (variable, slot) in self.candidate.slots.items():
@@ -111,7 +127,7 @@ class PairedVariables:
         for target, source in pairing.misshapen.items():
             detail = f"shape {reference.model[source]} against {candidate.model[target]}"
             problems.append(Problem(source, detail, "a variable of another shape"))
-        for target, source in pairing.pairs.items() if training else ():
+        for target, source in self.view.by_weight.items() if training else ():
             if (source in reference.trainable) != (target in candidate.trainable):
                 side = "candidate" if source in reference.trainable else "reference"
                 detail = f"trainable on one side only (the candidate calls it {target})"

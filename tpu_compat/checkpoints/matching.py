@@ -1,182 +1,190 @@
-"""Pairs the variables of two models whose names may differ."""
+"""Pairs two lists of named shapes: by names as far as they tell, and only then by order."""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
-import re
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
-from tpu_compat.errors import CheckpointError, abbreviate
+from tpu_compat.checkpoints import names
+from tpu_compat.checkpoints.layouts import Layout, Shapes
 
-Shapes = Mapping[str, Sequence[int | None]]
-
-# What TF1 layers, slim and Sonnet call the things that Keras has its own words for.
-_SYNONYMS = {
-    "b": "bias",
-    "biases": "bias",
-    "depthwise_weights": "depthwise_kernel",
-    "embedding": "embeddings",
-    "output_bias": "bias",
-    "pointwise_weights": "pointwise_kernel",
-    "w": "kernel",
-    "weight": "kernel",
-    "weights": "kernel",
-}
-_KINDS = {"beta", "bias", "gamma", "kernel", "moving_mean", "moving_variance"}
+BY_ORDER = "order among equal shapes"
 
 
 @dataclasses.dataclass
 class Pairing:
-    """`pairs` maps each target name to its source name, and `how` says what decided it."""
+    """`layouts` makes each target from the sources, and `how` says on what evidence."""
 
-    pairs: dict[str, str] = dataclasses.field(default_factory=dict)
+    layouts: dict[str, Layout] = dataclasses.field(default_factory=dict)
     how: dict[str, str] = dataclasses.field(default_factory=dict)
     missing: list[str] = dataclasses.field(default_factory=list)  # targets without a source
     unused: list[str] = dataclasses.field(default_factory=list)  # sources without a target
-    ambiguous: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     misshapen: dict[str, str] = dataclasses.field(default_factory=dict)  # same name, other shape
+    # The targets that were paired by order alone, each with the sources that it could be.
+    ambiguous: dict[str, list[str]] = dataclasses.field(default_factory=dict)
+    # Those of them for which even the order is not known, or the counts differ.
+    arbitrary: set[str] = dataclasses.field(default_factory=set)
+    assumed: list[str] = dataclasses.field(default_factory=list)
 
 
-def pair_up(
-    sources: Shapes,
-    targets: Shapes,
-    mapping: Mapping[str, str] | None = None,
-    in_creation_order: bool = True,
-) -> Pairing:
-    """Match by `mapping`, then by name, then by creation order and shape.
+class Matcher:
+    """Each round takes what it can tell from the names that the earlier ones left.
 
-    Args:
-      sources: names and shapes, such as a checkpoint's.
-      targets: names and shapes, in creation order.
-      mapping: {source name: target name}. The other way round is understood too.
-      in_creation_order: whether `sources` are. If not, variables of one shape can be told apart
-        only by automatic numbering (dense, dense_1, ...), and are otherwise ambiguous.
+    `targets` are in creation order. `aliases` are further names of theirs, made from the model's
+    attributes. If the `sources` are not `in_creation_order`, only their numbering orders them.
     """
-    result = Pairing()
-    free_sources, free_targets = dict(sources), dict(targets)
 
-    def take(source: str, target: str, how: str) -> None:
-        if list(free_sources.pop(source)) == list(free_targets.pop(target)):
-            result.pairs[target], result.how[target] = source, how
+    def __init__(
+        self, sources: Shapes, targets: Shapes, aliases: Mapping[str, str], in_creation_order: bool
+    ) -> None:
+        self._sources, self._targets = dict(sources), dict(targets)
+        self._aliases = {name: aliases.get(name, name) for name in targets}
+        self._ordered = in_creation_order
+        self._result = Pairing()
+
+    def run(self, given: Iterable[tuple[str, str]] = ()) -> Pairing:
+        for source, target in given:
+            self._take(source, target, "mapping")
+        self._by_whole_name()
+        left = -1
+        while left != len(self._targets):
+            left = len(self._targets)
+            self._by_layer()
+            for offered, wanted in self._groups(_shape_and_kind):
+                self._by_parts(offered, wanted)
+        for key in (_shape_and_kind, _shape, _shape_either_way):
+            for offered, wanted in self._groups(key):
+                self._by_order(offered, wanted)
+        self._result.missing, self._result.unused = list(self._targets), list(self._sources)
+        return self._result
+
+    def _take(self, source: str, target: str, how: str) -> None:
+        old, new = list(self._sources.pop(source)), list(self._targets.pop(target))
+        if layout := _fitted(source, old, new):
+            self._result.layouts[target], self._result.how[target] = layout, how
         else:
-            result.misshapen[target] = source
+            self._result.misshapen[target] = source
 
-    for source, target in _oriented(mapping or {}, sources, targets):
-        take(source, target, "mapping")
-    for source, target in _by_name(free_sources, free_targets):
-        take(source, target, "name")
-    for key in (_shape_and_kind, lambda name, shape: tuple(shape)):
-        source_groups, target_groups = _grouped(free_sources, key), _grouped(free_targets, key)
-        for group, wanted in target_groups.items():
-            offered = source_groups.get(group, [])
-            ordered = in_creation_order or len({_unnumbered(name) for name in offered}) == 1
-            if offered and (len(offered) != len(wanted) or not ordered):
-                result.ambiguous.update(dict.fromkeys(wanted, offered))
-            for source, target in zip(offered, wanted):
-                take(source, target, "order and shape")
-    result.pairs = {name: result.pairs[name] for name in targets if name in result.pairs}
-    result.missing, result.unused = list(free_targets), list(free_sources)
-    return result
+    def _by_whole_name(self) -> None:
+        """Names that are equal, or of which one ends with the other, and that no third name fits."""
+        if self._targets.keys() <= self._sources.keys():
+            for offered, wanted in self._groups(_place_and_shape):
+                if len(offered) > 1:
+                    self._result.ambiguous.update(dict.fromkeys(wanted, offered))
+            for name in list(self._targets):
+                self._take(name, name, BY_ORDER if name in self._result.ambiguous else "name")
+            return
+        by_tail = _grouped(self._sources, lambda name: names.parts(name)[-2:])
+        found: dict[str, str] = {}
+        for target in self._targets:
+            for name in (target, self._aliases[target]):
+                own = names.parts(name)
+                fits = [
+                    source
+                    for source in by_tail.get(own[-2:], ())
+                    if names.parts(source)[-len(own) :] == own[-len(names.parts(source)) :]
+                ]
+                fits = [name] if name in fits else fits
+                if len(fits) == 1 and not names.is_automatic(name):
+                    found.setdefault(target, fits[0])
+        counts = collections.Counter(found.values())
+        for target, source in found.items():
+            if counts[source] == 1 or source == target:
+                self._take(source, target, "name")
 
+    def _by_layer(self) -> None:
+        """A bias goes where its kernel went."""
+        layers = collections.defaultdict(set)
+        for target, layout in self._result.layouts.items():
+            layers[names.scope(self._aliases[target])].add(names.scope(layout.names[0]))
+        by_scope = _grouped(self._sources, names.scope)
+        for target, shape in list(self._targets.items()):
+            scopes = layers.get(names.scope(self._aliases[target]), ())
+            fits = [
+                source
+                for scope in scopes
+                for source in by_scope.get(scope, ())
+                if source in self._sources
+                and _shape_and_kind(source, self._sources[source]) == _shape_and_kind(target, shape)
+            ]
+            if len(scopes) == len(fits) == 1 and names.kind(target):
+                self._take(fits[0], target, "the same layer")
 
-def natural_key(name: str) -> list[list[int | str]]:
-    """Sorts dense, dense_1, dense_2, dense_10 in that order."""
-    return [
-        [int(piece) if piece.isdigit() else piece for piece in re.split(r"(\d+)", part)]
-        for part in name.split("/")
-    ]
-
-
-def slot_owner(name: str, names: Collection[str]) -> tuple[str, str] | None:
-    """(variable, slot) if `name` is an optimizer slot such as `scope/w/Adam_1` of one of `names`."""
-    owner, _, slot = name.rpartition("/")
-    while owner:
-        if owner in names:
-            return owner, slot
-        owner = owner.partition("/")[2]
-    return None
-
-
-def _oriented(
-    mapping: Mapping[str, str], sources: Shapes, targets: Shapes
-) -> list[tuple[str, str]]:
-    """A mapping's entries as (source, target), under their full names."""
-    pairs: list[tuple[str, str]] = []
-    for left, right in mapping.items():
-        for source, target in ((left, right), (right, left)):
-            in_sources, in_targets = (
-                matching_names(source, sources),
-                matching_names(target, targets),
+    def _by_parts(self, offered: Sequence[str], wanted: Sequence[str]) -> None:
+        """A family is the names that differ in their numbers only: one variable of each block."""
+        if len(offered) == len(wanted) == 1:
+            return self._take(offered[0], wanted[0], "the only one of its shape")
+        ours = _grouped(wanted, lambda name: names.unnumbered(self._aliases[name]))
+        theirs = _grouped(offered, names.unnumbered)
+        scores = {(a, b): _likeness(a, b) for a in ours for b in theirs}
+        for (a, b), score in scores.items():
+            rivals = [s for (x, y), s in scores.items() if (x == a) != (y == b)]
+            if score <= max(rivals, default=-1):
+                continue
+            sources = sorted(theirs[b], key=names.natural_key)
+            targets = sorted(ours[a], key=lambda name: names.natural_key(self._aliases[name]))
+            aliases = [self._aliases[name] for name in targets]
+            # Where two differ only as dense and dense_1 do, the names tell no more than an order.
+            apart = all(
+                len({*map(names.place, each)}) == len(sources) for each in (sources, aliases)
             )
-            if len(in_sources) == len(in_targets) == 1:
-                pairs += zip(in_sources, in_targets)
-                break
-        else:
-            raise CheckpointError(
-                f"The mapping entry {left!r}: {right!r} does not name one TF1 variable and one "
-                f"weight. TF1 has {abbreviate(sources)}; the model has {abbreviate(targets)}."
-            )
-    for side in zip(*pairs):
-        if twice := [name for name, count in collections.Counter(side).items() if count > 1]:
-            raise CheckpointError(f"The mapping uses {twice[0]!r} twice. Give each name once.")
-    return pairs
+            same_blocks = [*map(names.numbers, sources)] == [*map(names.numbers, aliases)]
+            if apart and len(sources) == len(targets) and (score or (same_blocks and not rivals)):
+                for source, target in zip(sources, targets):
+                    self._take(source, target, "parts of the name")
+
+    def _by_order(self, offered: Sequence[str], wanted: Sequence[str]) -> None:
+        alone = len(offered) == len(wanted) == 1
+        if not alone:
+            self._result.ambiguous.update(dict.fromkeys(wanted[: len(offered)], list(offered)))
+            ordered = self._ordered or len({*map(names.unnumbered, offered)}) == 1
+            if len(offered) != len(wanted) or not ordered:
+                self._result.arbitrary.update(wanted[: len(offered)])
+        for source, target in zip(offered, wanted):
+            self._take(source, target, "the only one of its shape" if alone else BY_ORDER)
+
+    def _groups(
+        self, key: Callable[[str, Sequence[Any]], Hashable]
+    ) -> Iterator[tuple[list[str], list[str]]]:
+        offered = _grouped(self._sources, lambda name: key(name, self._sources[name]))
+        wanted = _grouped(self._targets, lambda name: key(name, self._targets[name]))
+        yield from ((offered[group], wanted[group]) for group in wanted if group in offered)
 
 
-def matching_names(name: str, among: Collection[str]) -> list[str]:
-    """What a mapping may mean by `name`: that very name, or else those that end with it."""
-    name = name.removesuffix(":0")
-    return [name] if name in among else [each for each in among if each.endswith("/" + name)]
+def _likeness(first: str, second: str) -> float:
+    ours, theirs = names.words(first), names.words(second)
+    return len(ours & theirs) - 0.01 * len(ours ^ theirs) if ours & theirs else 0
 
 
-def _by_name(sources: Shapes, targets: Shapes) -> list[tuple[str, str]]:
-    """Names that are equal, or of which one ends with the other, and that no third name fits.
-
-    `dense_1` in one model need not be `dense_1` in the other, as Keras counts across models.
-    """
-    if set(targets) <= set(sources):
-        return [(name, name) for name in targets]
-    by_tail = collections.defaultdict(list)
-    for source in sources:
-        by_tail[_words(source)[-2:]].append(source)
-    sources_by_target = {}
-    for target in targets:
-        words = _words(target)
-        if _is_automatic(words):
-            continue
-        fits = [
-            s for s in by_tail[words[-2:]] if _words(s)[-len(words) :] == words[-len(_words(s)) :]
-        ]
-        fits = [target] if target in fits else fits
-        if len(fits) == 1:
-            sources_by_target[target] = fits[0]
-    counts = collections.Counter(sources_by_target.values())
-    return [(s, t) for t, s in sources_by_target.items() if counts[s] == 1 or s == t]
+def _fitted(source: str, old: list[Any], new: list[Any]) -> Layout | None:
+    """A 1x1 convolution is a Dense, and some matrices are stored the other way round."""
+    if old == new:
+        return Layout(source)
+    if _shape("", old) == _shape("", new):
+        return Layout(source, reshape=tuple(new))
+    return Layout(source, transpose=(1, 0)) if len(old) == 2 and old == new[::-1] else None
 
 
-def _is_automatic(words: tuple[str, ...]) -> bool:
-    layer = r"(dense|conv\dd|batch_normalization|layer_normalization|embedding)(_\d+)?"
-    return len(words) > 1 and re.fullmatch(layer, words[-2]) is not None
+def _shape(name: str, shape: Sequence[Any]) -> Hashable:
+    return tuple(size for size in shape if size != 1)
 
 
-def _words(name: str) -> tuple[str, ...]:
-    *scopes, last = name.lower().split("/")
-    return (*scopes, _SYNONYMS.get(last, last))
+def _shape_and_kind(name: str, shape: Sequence[Any]) -> Hashable:
+    return _shape(name, shape), names.kind(name)
 
 
-def _shape_and_kind(name: str, shape: Sequence[int | None]) -> Hashable:
-    kind = _words(name)[-1]
-    return tuple(shape), kind if kind in _KINDS else None
+def _place_and_shape(name: str, shape: Sequence[Any]) -> Hashable:
+    return (names.place(name), names.parts(name)[-1], *shape) if names.is_automatic(name) else name
 
 
-def _grouped(
-    shapes: Shapes, key: Callable[[str, Sequence[int | None]], Hashable]
-) -> dict[Hashable, list[str]]:
+def _shape_either_way(name: str, shape: Sequence[Any]) -> Hashable:
+    return frozenset(shape) if len(shape) == 2 else tuple(shape)
+
+
+def _grouped(items: Iterable[str], key: Callable[[str], Any]) -> dict[Any, list[str]]:
     groups = collections.defaultdict(list)
-    for name, shape in shapes.items():
-        groups[key(name, shape)].append(name)
-    return groups
-
-
-def _unnumbered(name: str) -> str:
-    return re.sub(r"_?\d+", "", name)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)

@@ -70,6 +70,7 @@ _MODULES = {
     "moving_averages": "tensorflow.python.training.moving_averages",
     "multi_device_iterator": "tensorflow.python.data.ops.multi_device_iterator_ops",
     "op_callbacks": "tensorflow.python.framework.op_callbacks",
+    "saved_model_loader": "tensorflow.python.saved_model.loader_impl",
     "op_def_registry": "tensorflow.python.framework.op_def_registry",
     "ops": "tensorflow.python.framework.ops",
     "optimizer": "tensorflow.python.training.optimizer",

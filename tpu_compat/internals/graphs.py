@@ -305,3 +305,14 @@ def adding_attributes(
 ) -> contextlib.AbstractContextManager[None]:
     """Give them to each op that is built meanwhile."""
     return graph._attr_scope(attributes)
+
+
+def eager_tensors_as(convert: Callable[[Tensor], Tensor]) -> AbstractContextManager[None]:
+    """A TF1 graph refuses an eager tensor. Meanwhile it gets what `convert` makes of it."""
+
+    def as_tensor(original: Callable[..., Tensor], tensor: Tensor, *args: Any, **kw: Any) -> Tensor:
+        if internals.context.executing_eagerly():
+            return original(tensor, *args, **kw)
+        return convert(tensor).__tf_tensor__(*args, **kw)
+
+    return patching.intercepted(internals.ops._EagerTensorBase, "__tf_tensor__", as_tensor)

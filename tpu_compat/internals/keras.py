@@ -112,3 +112,24 @@ def pass_inputs_unchanged(model: KerasModel) -> None:
     """Keras 3 would convert each input to a tensor of the model's float type, or refuse it."""
     model._convert_input_args = False
     model._allow_non_tensor_positional_args = True
+
+
+def sublayers(layer: KerasModel) -> list[KerasModel]:
+    return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
+def own_weights(layer: KerasModel) -> list[Weight]:
+    """Without those of its sublayers. Trainable ones first, each group in creation order."""
+    below = {id(weight) for child in sublayers(layer) for weight in _all_weights(child)}
+    return [weight for weight in _all_weights(layer) if id(weight) not in below]
+
+
+def _all_weights(layer: KerasModel) -> list[Weight]:
+    try:
+        return list(layer.weights)
+    except ValueError:  # a tf-keras Model that was never called
+        return []
+
+
+def set_constraint(weight: Weight, constraint: Callable[..., Any]) -> None:
+    weight._constraint = constraint

@@ -125,3 +125,22 @@ def classes_that_apply_gradients() -> list[type]:
         keras.optimizers.legacy.Optimizer,
         internals.keras_loss_scaling.LossScaleOptimizer,
     ]
+
+
+def place_of(optimizer: KerasOptimizer, variable: Variable) -> int:
+    """Among the weights that it was built for."""
+    if hasattr(optimizer, "_get_variable_index"):
+        return optimizer._get_variable_index(variable)
+    return optimizer._index_dict[optimizer._var_key(variable)]
+
+
+def spares(optimizer: Tf1Optimizer, variable: Variable) -> bool:
+    """Whether contrib's AdamW or LARS leaves a variable out of its decay."""
+    if chosen := getattr(optimizer, "_decay_var_list", None):
+        return not any(variable is each for each in chosen)
+    return any(part in variable.name for part in getattr(optimizer, "_skip_list", None) or ())
+
+
+def average_arguments(average: tf.compat.v1.train.ExponentialMovingAverage) -> tuple[Any, Any]:
+    """Its decay and num_updates."""
+    return average._decay, average._num_updates
