@@ -228,7 +228,7 @@ MISTAKES = {
     "decay lost": (lambda: _mlp(optimizer=lambda: keras_adam(learning_rate=0.05)), 3, "update", "rate parts at global step 3"),
     "late decay lost": (lambda: (cnn(), cnn_port(boundary=10**7)), 42000, "update", "rate parts at global step 42000"),
     "Keras momentum": (lambda: (cnn(_rate_falls_at_2), cnn_port(boundary=1)), 2, "update", "inside its velocity"),
-    "Nesterov": (lambda: (cnn(), cnn_port(nesterov=True)), 0, "update", "1.9 times"),
+    "Nesterov": (lambda: (cnn(), cnn_port(nesterov=True)), 0, "update", "Nesterov momentum: only the candidate"),
     "clipping lost": (lambda: (text(), text_port(clip=None)), 0, "update", "clipping"),
     "clipping added": (lambda: _mlp(optimizer=lambda: keras_adam(clipvalue=0.01)), 0, "update", "clipping"),
     "Adam epsilon": (lambda: _mlp(optimizer=lambda: keras_adam(epsilon=1e-7)), 0, "update", "epsilon is larger"),

@@ -103,6 +103,7 @@ def test_private_attributes_of_tensorflow_and_keras_stay_in_internals():
             "estimator.py",
             "inputs/queues/feeding_functions.py",
             "canned/head.py",
+            "exporter.py",
             "model_fn.py",
             "run_config.py",
             "training.py",

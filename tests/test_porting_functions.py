@@ -1,8 +1,6 @@
 """Weights, optimizers and datasets, carried across by hand."""
 
-import dataclasses
 import json
-import pkgutil
 
 import keras
 import numpy as np
@@ -11,13 +9,12 @@ import tensorflow.compat.v1 as tf1
 import tensorflow.compat.v2 as tf
 import tf_keras
 from models import POINTS, cross_entropy, decay, input_fn, keras_model, original
-from support import WORKLOADS, Spec, first_request, model_fn_of, two_cpus, variables
+from support import Spec, two_cpus, variables
 
 import tpu_compat
 from tpu_compat import Task, Trainer
 from tpu_compat.checkpoints import state
 from tpu_compat.errors import CheckpointError, ConversionError
-from tpu_compat.optimizers import table
 
 train = tf1.train
 
@@ -149,22 +146,6 @@ def test_clipping_that_waits_for_batch_norm_updates_is_recognised():
     assert tpu_compat.to_keras_optimizer(task, built(keras_model())).global_clipnorm == 0.3
 
 
-def test_one_more_row_of_the_table_brings_a_contrib_optimizer_across(tmp_path, monkeypatch):
-    lazy_adam = "tensorflow.contrib.opt.LazyAdamOptimizer"  # on dense gradients, it is Adam
-    task = original(optimizer=lambda: pkgutil.resolve_name(lazy_adam)(0.05), norm=False)
-    model = built(keras_model(norm=False))
-    with pytest.raises(ConversionError, match="no counterpart of this LazyAdam"):
-        tpu_compat.to_keras_optimizer(task, model)
-    [adam] = table.rows_for_tf1(train.AdamOptimizer())
-    monkeypatch.setattr(
-        table, "ROWS", [*table.ROWS, dataclasses.replace(adam, tf1_class=lazy_adam)]
-    )
-    Trainer(task, "legacy", tmp_path, seed=0).train(steps=2).train(steps=5)
-    tpu_compat.load_tf1_weights(model, tmp_path / "model.ckpt-2")
-    continue_run(task, model, tmp_path / "model.ckpt-2")
-    np.testing.assert_allclose(model.weights[0], variables(tmp_path)["hidden/kernel"], 1e-4, 1e-5)
-
-
 def test_a_saved_model_keeps_the_state_of_a_legacy_optimizer(tmp_path):
     task = original(optimizer=lambda: train.MomentumOptimizer(decay(), 0.9))
     Trainer(task, "legacy", tmp_path, seed=0).train(steps=2).train(steps=4)
@@ -197,7 +178,7 @@ def test_sparse_gradients_get_tf1s_row_wise_rule(tmp_path):
         tpu_compat.to_keras_optimizer(task, built(keras.layers.Embedding(20, 3)))
 
 
-def test_optimizers_without_a_counterpart_say_why(tmp_path):
+def test_optimizers_without_a_counterpart_say_why():
     model = built(keras_model())
     cases = [
         (
@@ -209,10 +190,6 @@ def test_optimizers_without_a_counterpart_say_why(tmp_path):
     for choices, why in cases:
         with pytest.raises(ConversionError, match=f"{why}.*task.replace"):
             tpu_compat.to_keras_optimizer(original(**choices), model)
-    request = first_request(WORKLOADS / "bert" / "train.py", "--model_dir", tmp_path)
-    bert = Task.from_model_fn(model_fn_of(request.estimator), request.input_fn, batch_size=8)
-    with pytest.raises(ConversionError, match="a rule of its own"):
-        tpu_compat.to_keras_optimizer(bert, model)
 
 
 def test_to_distributed_dataset():

@@ -23,9 +23,10 @@ _HOMES = {
     "TrainRunner": "frontend.train_runner",
     "to_keras": "adapter.convert",
     "load_model": "adapter.convert",
-    "load_tf1_weights": "checkpoints.keras_weights",
-    "save_tf1_weights": "checkpoints.keras_weights",
-    "to_keras_optimizer": "adapter.optimizer",
+    "load_tf1_weights": "adapter.resuming.loading",
+    "resume": "adapter.resuming.loading",
+    "save_tf1_weights": "checkpoints.transfer",
+    "to_keras_optimizer": "adapter.resuming.optimizer",
     "to_distributed_dataset": "adapter.datasets",
     "to_keras_3_name": "adapter.model",
     "from_keras_3_name": "adapter.model",
@@ -41,9 +42,10 @@ if TYPE_CHECKING:
     from tpu_compat.adapter.datasets import to_distributed_dataset as to_distributed_dataset
     from tpu_compat.adapter.model import from_keras_3_name as from_keras_3_name
     from tpu_compat.adapter.model import to_keras_3_name as to_keras_3_name
-    from tpu_compat.adapter.optimizer import to_keras_optimizer as to_keras_optimizer
-    from tpu_compat.checkpoints.keras_weights import load_tf1_weights as load_tf1_weights
-    from tpu_compat.checkpoints.keras_weights import save_tf1_weights as save_tf1_weights
+    from tpu_compat.adapter.resuming.loading import load_tf1_weights as load_tf1_weights
+    from tpu_compat.adapter.resuming.loading import resume as resume
+    from tpu_compat.adapter.resuming.optimizer import to_keras_optimizer as to_keras_optimizer
+    from tpu_compat.checkpoints.transfer import save_tf1_weights as save_tf1_weights
     from tpu_compat.errors import UnsupportedError as UnsupportedError
     from tpu_compat.frontend.estimators import Estimator as Estimator
     from tpu_compat.frontend.estimators import TPUEstimator as TPUEstimator

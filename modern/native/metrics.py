@@ -19,6 +19,7 @@ class Scored(NamedTuple):
     loss: Tensor
     labels: Nest
     outputs: Nest
+    features: Nest  # if a metric takes them
 
 
 class Metrics:
@@ -32,14 +33,15 @@ class Metrics:
         self._add("loss", replicas[0].loss)
         if not self._metrics:
             return
-        labels, outputs = tf.nest.map_structure(
-            lambda *x: tf.concat(x, 0), *((each.labels, each.outputs) for each in replicas)
+        labels, outputs, features = tf.nest.map_structure(
+            lambda *x: tf.concat(x, 0), *(each[1:] for each in replicas)
         )
         for name, metric in self._metrics.items():
             if hasattr(metric, "update_state"):
                 metric.update_state(labels, outputs)
                 continue
-            for key, values in keras_parts.metric_values(name, metric, labels, outputs).items():
+            found = keras_parts.metric_values(name, metric, labels, outputs, features)
+            for key, values in found.items():
                 self._add(key, values)
 
     def results(self) -> dict[str, Nest]:

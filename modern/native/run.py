@@ -10,7 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from tpu_compat import scopes
-from tpu_compat.checkpoints import keras_weights, state
+from tpu_compat.checkpoints import keras_weights, state, transfer
+from tpu_compat.checkpoints.names import slot_owner
 from tpu_compat.errors import CheckpointError
 from tpu_compat.graph import pipelines
 from tpu_compat.internals.keras import is_keras_3, tf_variable
@@ -65,6 +66,7 @@ class TaskRun:
         self.task, self.dataset, self.mode, self.strategy = task, dataset, mode, strategy
         self.jit, self.checkpoint, self._most_steps = jit, checkpoint, most_steps
         self._seed = seed
+        self._lacks_mapping = ""  # the model_dir, until the first save
         self._build(checkpoint)
 
     def _build(self, checkpoint: str | None) -> None:
@@ -74,7 +76,12 @@ class TaskRun:
                 task, keras_parts.unpack(self.dataset.element_spec)[0], self._seed
             )
             self.step_counter = tf.Variable(0, False, dtype=tf.int64, name="global_step")
-            self.weights = keras_weights.stored_names(self.model, checkpoint, task.mapping)
+            # Under the names that the model_dir uses, or is going to use.
+            self.weights = keras_weights.named_weights(self.model)
+            self._match = None
+            if checkpoint:
+                self._match = transfer.match_for_task(self.model, checkpoint, task.mapping)
+                self.weights = {self._match.view.by_weight[n]: w for n, w in self.weights.items()}
             chosen = {id(weight) for weight in self.model.trainable_weights}
             self.trainable = {name: w for name, w in self.weights.items() if id(w) in chosen}
             self.variables = {name: tf_variable(weight) for name, weight in self.weights.items()}
@@ -85,12 +92,13 @@ class TaskRun:
             self.scores = Metrics(task)
 
     def plan_training(self, config: TrainConfig) -> TrainingPlan:
+        self._lacks_mapping = config.model_dir
         return TrainingPlan(config)
 
     def open(self) -> None:
-        if self.checkpoint:
+        if self._match:
             with scopes.eager():
-                self._restore(self.checkpoint)
+                self._restore(self._match)
 
     def restart(self, checkpoint: str | None) -> None:
         self.close()
@@ -123,7 +131,13 @@ class TaskRun:
         return {name: self.read(name) for name in self.trainable}
 
     def write_checkpoint(self, prefix: str, with_graph: bool) -> None:
-        state.write(prefix, {name: self.read(name) for name in self.variables})
+        values = {name: self.read(name) for name in self.variables}
+        if self._match:
+            values = self._match.view.as_stored(values)
+            if folder := self._lacks_mapping:
+                transfer.keep_mapping(self._match, folder)
+                self._lacks_mapping = ""
+        state.write(prefix, values)
 
     def advance(self, call: LoopCall) -> None:
         outcome = self.loop.run(call.count, call.stop_at)
@@ -193,7 +207,7 @@ class TaskRun:
         features, labels = keras_parts.unpack(batch)
         outputs = keras_parts.call_model(self.task, self.model, features, training)
         labels = keras_parts.labels_of(self.task, features, labels)
-        values = keras_parts.loss_values(self.task, labels, outputs)
+        values = keras_parts.loss_values(self.task, labels, outputs, features)
         penalty = sum(
             (tf.cast(tf.reduce_sum(term), values.dtype) for term in self.model.losses),
             tf.zeros([], values.dtype),
@@ -229,7 +243,8 @@ class TaskRun:
     def evaluation_step(self, batch: Nest) -> StepOutput:
         forward = self.forward(batch, training=False)
         labels = () if forward.labels is None else forward.labels
-        return StepOutput(forward.loss, Scored(forward.loss, labels, forward.outputs))
+        features = keras_parts.features_for_metrics(self.task, keras_parts.unpack(batch)[0])
+        return StepOutput(forward.loss, Scored(forward.loss, labels, forward.outputs, features))
 
     def _share_of_mean(self, values: Tensor, batch: Nest) -> Tensor:
         """This replica's part of the global mean, also where the last batch is cut unevenly."""
@@ -244,29 +259,27 @@ class TaskRun:
 
     @functools.cached_property
     def update(self) -> Update:
-        build = self.task.require("optimizer")
-        graph = tf.compat.v1.get_default_graph()
-        # A TF1 schedule in the factory asks the default graph for the global step.
-        earlier = graph.get_collection("global_step")
-        graph.get_collection_ref("global_step")[:] = [self.step_counter]
-        try:
+        build = functools.partial(keras_parts.build_optimizer, self.task, self.model)
+        with keras_parts.global_step_as(self.step_counter):
             optimizer = build()
-        finally:
-            graph.get_collection_ref("global_step")[:] = earlier
         if isinstance(optimizer, tf.compat.v1.train.Optimizer):
             return Tf1Update(build, self.trainable, self.step_counter, self.strategy)
         if not hasattr(optimizer, "apply_gradients"):
             raise TypeError(f"optimizer() must return a Keras or TF1 optimizer, got {optimizer!r}.")
         as_is = is_keras_3(optimizer) or not is_keras_3(self.model)
-        return KerasUpdate(
-            optimizer, {n: w if as_is else tf_variable(w) for n, w in self.trainable.items()}
-        )
+        trained = {n: w if as_is else tf_variable(w) for n, w in self.trainable.items()}
+        return KerasUpdate(optimizer, trained, self.weights)
 
-    def _restore(self, checkpoint: str) -> None:
-        stored = state.shapes(checkpoint)
+    def _restore(self, match: transfer.Match) -> None:
+        checkpoint, stored = match.prefix, match.view.shapes
         sources = {name: name for name in self.variables}
+        # TF1 puts a scope of its own before some slots' names, such as a moving average's.
+        scoped = {"/".join(o): name for name in stored if (o := slot_owner(name, self.weights))}
         for name in self.variables.keys() - stored.keys():
             owner, _, slot = name.rpartition("/")
+            if name in scoped:
+                sources[name] = scoped[name]
+                continue
             sources[name] = f"{owner}/{table.ACCUMULATOR}"
             if slot != table.VELOCITY or sources[name] not in stored:
                 raise CheckpointError(
@@ -274,9 +287,15 @@ class TaskRun:
                     "start from its weights alone, call load_tf1_weights in model() and train in "
                     "a new model_dir."
                 )
-        values = state.read(checkpoint, sources.values())
+        if self.mode != "train":
+            averages = keras_parts.restored_from(self.task, self.model, match)
+            values = match.read([averages.get(name, name) for name in sources])
+            return self.load({name: values[averages.get(name, name)] for name in sources})
+        values = match.read(sources.values())
         for name, source in sources.items():
-            if name != source:
+            if name in scoped:
+                values[name] = values.pop(source)
+            elif name != source:
                 last_step = tf.constant(max(int(values["global_step"]) - 1, 0), tf.int64)
                 rate = self.update.rate(last_step)
                 values[name] = values.pop(source) * table.velocity_scale(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
@@ -28,6 +29,8 @@ class Tf1Update:
         step: Variable,
         strategy: Strategy,
     ) -> None:
+        # A weight that has a layout is named by it, which no op can be.
+        labels = {re.sub(r"[^\w./-]", "_", name): name for name in weights}
         self._graph = tf.Graph()
         self._runtime = GraphRuntime(self._graph, strategy)
         with scopes.building(self._graph):
@@ -37,9 +40,9 @@ class Tf1Update:
             )  # fmt: skip
             self._stand_ins = [
                 tf.get_variable(
-                    name, list(weight.shape), tf_variable(weight).dtype, use_resource=True
+                    label, list(weight.shape), tf_variable(weight).dtype, use_resource=True
                 )
-                for name, weight in weights.items()
+                for label, weight in zip(labels, weights.values())
             ]
             self._optimizer = unwrapped(build())
             self._update([tf.zeros_like(each) for each in self._stand_ins])  # makes the slots
@@ -49,7 +52,10 @@ class Tf1Update:
         self._runtime.variables.update((each.op, variable) for each, variable in bound)
         self._runtime.run([slot.initializer for slot in slots])
         self._runtime.distribute([slot.op for slot in slots])
-        self.state = {slot.op.name: self._runtime.variables[slot.op] for slot in slots}
+        self.state = {}
+        for slot in slots:
+            owner, slash, kind = slot.op.name.rpartition("/")
+            self.state[labels.get(owner, owner) + slash + kind] = self._runtime.variables[slot.op]
 
     def apply(self, gradients: Sequence[Gradient]) -> None:
         """On a replica: sums the gradients over the replicas, then updates this replica's copy."""

@@ -14,6 +14,7 @@ from tpu_compat.adapter.bundle import Bundle
 from tpu_compat.adapter.model import Converted
 from tpu_compat.adapter.schedule import PackedRate
 from tpu_compat.checkpoints.keras_weights import assign
+from tpu_compat.optimizers import exact
 from tpu_compat.types import Nest, Op, Tensor, Variable
 
 if TYPE_CHECKING:
@@ -29,8 +30,8 @@ class ConvertedModel(Converted, keras.Model):
     def __init__(
         self, bundle: Bundle, values: Mapping[str, np.ndarray] | None = None, **kwargs: Any
     ) -> None:
-        super().__init__(**{"name": "converted_model", "autocast": False, **kwargs})
-        layer = keras.layers.Layer(name="tf1_graph")
+        super().__init__(**self._options(keras, kwargs))
+        layer = keras.layers.Layer(name="tf1_graph", dtype="float32")
         weights = {each["name"]: _add_weight(layer, **each) for each in bundle.weights}
         layer.built = True
         self._attach(bundle, layer, weights)
@@ -171,3 +172,32 @@ class Tf1Momentum(keras.optimizers.legacy.Optimizer):
             "momentum": self.momentum,
             "nesterov": self.nesterov,
         }
+
+
+@register
+class AdamWeightDecay(exact.AdamWeightDecay, keras.optimizers.Optimizer):
+    """BERT's optimizer."""
+
+
+@register
+class Tf1AdamW(exact.AdamW, keras.optimizers.Optimizer):
+    """tf.contrib.opt.AdamWOptimizer."""
+
+    def get_config(self) -> dict[str, Any]:
+        config = super().get_config()
+        return {**config, "decay_rate": keras.saving.serialize_keras_object(config["decay_rate"])}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Tf1AdamW:
+        decay = keras.saving.deserialize_keras_object(config["decay_rate"], custom_objects)
+        return super().from_config({**config, "decay_rate": decay}, custom_objects)
+
+
+@register
+class Tf1Lars(exact.Lars, keras.optimizers.Optimizer):
+    """tf.contrib.opt.LARSOptimizer."""
+
+
+@register
+class LazyAdam(exact.LazyAdam, keras.optimizers.Optimizer):
+    """tf.contrib.opt.LazyAdamOptimizer."""

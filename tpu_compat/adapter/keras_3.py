@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -16,7 +17,9 @@ from tpu_compat.adapter.schedule import PackedRate
 from tpu_compat.checkpoints.keras_weights import assign
 from tpu_compat.errors import UnsupportedError
 from tpu_compat.internals.keras import tf_variable
-from tpu_compat.types import Gradient, Nest, StrPath, Tensor, Variable, Weight
+from tpu_compat.optimizers import exact, table
+from tpu_compat.optimizers.averaging import Averaging
+from tpu_compat.types import Nest, StrPath, Tensor
 
 if keras.backend.backend() != "tensorflow":
     raise UnsupportedError("A converted model runs TensorFlow ops. Set KERAS_BACKEND=tensorflow.")
@@ -31,9 +34,9 @@ class ConvertedModel(Converted, keras.Model):
     def __init__(
         self, bundle: Bundle, values: Mapping[str, np.ndarray] | None = None, **kwargs: Any
     ) -> None:
-        super().__init__(**{"name": "converted_model", "autocast": False, **kwargs})
+        super().__init__(**self._options(keras, kwargs))
         internals.keras.pass_inputs_unchanged(self)
-        layer = keras.layers.Layer(name="tf1_graph")
+        layer = keras.layers.Layer(name="tf1_graph", dtype="float32")
         weights = {
             each["name"]: layer.add_weight(
                 each["shape"], "zeros", each["dtype"], trainable=each["trainable"], autocast=False,
@@ -95,29 +98,60 @@ class Tf1Schedule(PackedRate, keras.optimizers.schedules.LearningRateSchedule):
 
 
 @register
-class Tf1Momentum(keras.optimizers.Optimizer):
-    """tf.train.MomentumOptimizer's rule: unlike Keras's SGD, it applies a new rate to old momentum."""
+class Tf1Momentum(exact.Momentum, keras.optimizers.Optimizer):
+    """tf.train.MomentumOptimizer."""
 
-    def __init__(
-        self, learning_rate: float | Tf1Schedule, momentum: float, nesterov: bool, **kwargs: Any
-    ) -> None:
-        super().__init__(learning_rate=learning_rate, **kwargs)
-        self.momentum, self.nesterov = momentum, nesterov
 
-    def build(self, variables: Sequence[Weight]) -> None:
-        if not self.built:
-            super().build(variables)
-            self._accumulators = [
-                self.add_variable_from_reference(v, "accumulator") for v in variables
-            ]
+@register
+class AdamWeightDecay(exact.AdamWeightDecay, keras.optimizers.Optimizer):
+    """BERT's optimizer."""
 
-    def update_step(self, gradient: Gradient, variable: Variable, learning_rate: Tensor) -> None:
-        accumulator = self._accumulators[self._get_variable_index(variable)]
-        gradient = tf.convert_to_tensor(gradient)
-        total = self.momentum * tf.convert_to_tensor(accumulator) + gradient
-        self.assign(accumulator, total)
-        step = gradient + self.momentum * total if self.nesterov else total
-        self.assign_sub(variable, tf.cast(learning_rate, step.dtype) * step)
+
+@register
+class Tf1AdamW(exact.AdamW, keras.optimizers.Optimizer):
+    """tf.contrib.opt.AdamWOptimizer."""
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "momentum": self.momentum, "nesterov": self.nesterov}
+        config = super().get_config()
+        return {**config, "decay_rate": keras.saving.serialize_keras_object(config["decay_rate"])}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Tf1AdamW:
+        decay = keras.saving.deserialize_keras_object(config["decay_rate"], custom_objects)
+        return super().from_config({**config, "decay_rate": decay}, custom_objects)
+
+
+@register
+class Tf1Lars(exact.Lars, keras.optimizers.Optimizer):
+    """tf.contrib.opt.LARSOptimizer."""
+
+
+@register
+class LazyAdam(exact.LazyAdam, keras.optimizers.Optimizer):
+    """tf.contrib.opt.LazyAdamOptimizer."""
+
+
+@register
+class Tf1Adam(exact.SummingRows, keras.optimizers.Adam):
+    """Adam, for a model with sparse gradients."""
+
+
+@register
+class Tf1Adagrad(exact.SummingRows, keras.optimizers.Adagrad):
+    """Adagrad, for a model with sparse gradients."""
+
+
+FOR_SPARSE = {"Adam": Tf1Adam, "Adagrad": Tf1Adagrad}
+
+
+@functools.cache
+def averaging(cls: Any) -> Any:
+    """The same optimizer, which also keeps TF1's moving averages."""
+    return register(type(f"Averaging{cls.__name__}", (Averaging, cls), {"__module__": __name__}))
+
+
+# So that a stored model finds its optimizer's class.
+for _row in table.ROWS:
+    averaging(globals().get(_row.keras_class) or getattr(keras.optimizers, _row.keras_class))
+for _cls in FOR_SPARSE.values():
+    averaging(_cls)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import collections
 import logging
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import tensorflow.compat.v1 as tf
 
@@ -155,13 +155,14 @@ class _Races:
             )
 
 
-def without_waiting(tensor: Tensor) -> Tensor:
+def without_waiting(tensor: Tensor, inputs: Collection[str] = ()) -> Tensor:
     """A tensor of the same value that can be fetched without running what `tensor` waits for.
 
     A learning rate that is built under control_dependencies(UPDATE_OPS) would use up a batch.
+    `inputs` name the ops that stand for a batch, in a graph without an iterator.
     """
     effects = (
-        op.type.startswith(walk.INPUT_OPS) or walk.written_by([op])
+        op.type.startswith(walk.INPUT_OPS) or op.name in inputs or walk.written_by([op])
         for op in walk.ancestors([tensor])
     )
     if tensor.graph.building_function or not any(effects):

@@ -14,7 +14,7 @@ from tpu_compat.checkpoints import counters, keras_weights
 from tpu_compat.internals import optimizers as private
 from tpu_compat.internals.keras import is_keras_3, tf_variable
 from tpu_compat.notes import Notes
-from tpu_compat.optimizers import table
+from tpu_compat.optimizers import exact, table
 from tpu_compat.optimizers.update import UpdateFacts
 from tpu_compat.types import Gradient, KerasOptimizer, Tensor, Variable, Weight
 
@@ -36,9 +36,17 @@ class _OptimizerNotes(Notes):
 
 
 class KerasUpdate:
-    """Builds `optimizer` for `weights`, which are keyed by their checkpoint names."""
+    """Builds `optimizer` for `weights`, which are keyed by their checkpoint names.
 
-    def __init__(self, optimizer: KerasOptimizer, weights: Mapping[str, Weight]) -> None:
+    `others` are the weights that it does not train, of which it may still keep averages.
+    """
+
+    def __init__(
+        self,
+        optimizer: KerasOptimizer,
+        weights: Mapping[str, Weight],
+        others: Mapping[str, Weight] | None = None,
+    ) -> None:
         self.optimizer = optimizer
         self.weights = list(weights.values())
         self._slots = table.slots_for_keras(optimizer)
@@ -46,7 +54,7 @@ class KerasUpdate:
         is_sgd = table.VELOCITY in stored_as.values()
         stored_as[table.KERAS_AVERAGE] = table.TF1_AVERAGE
         self.keeps_velocity = is_sgd and private.has_momentum(optimizer)
-        names = {id(weight): name for name, weight in weights.items()}
+        names = {id(weight): name for name, weight in {**(others or {}), **weights}.items()}
         built = _build(optimizer, self.weights)
         # Everything that a checkpoint must hold. The step and the rate come from elsewhere.
         self.state: dict[str, Variable] = {
@@ -54,7 +62,7 @@ class KerasUpdate:
                 slot.variable
             )
             for slot in built
-            if self.keeps_velocity or not is_sgd
+            if self.keeps_velocity or not is_sgd or slot.name == table.KERAS_AVERAGE
         }
         iterations = private.iterations(optimizer)
         known = {
@@ -70,16 +78,36 @@ class KerasUpdate:
     def apply(self, gradients: Sequence[Gradient | None]) -> None:
         """On a replica, this sums the gradients over the replicas and then clips them."""
         pairs = [(g, w) for g, w in zip(gradients, self.weights) if g is not None]
+        replica = tf.distribute.get_replica_context()
+        if self._clips and is_keras_3(self.optimizer) and replica.num_replicas_in_sync > 1:
+            # Keras 3 clips and then sums. So replica 0 hands it the whole sum, and the others zeros.
+            sums = replica.all_reduce("SUM", [gradient for gradient, _ in pairs])
+            first = tf.equal(replica.replica_id_in_sync_group, 0)
+            pairs = [(_if(first, total), weight) for total, (_, weight) in zip(sums, pairs)]
         self.optimizer.apply_gradients(pairs)
+
+    @property
+    def _clips(self) -> bool:
+        options = ("clipnorm", "global_clipnorm", "clipvalue")
+        return any(getattr(self.optimizer, name, None) for name in options)
 
     def clipped(self, gradients: Sequence[Gradient]) -> list[Gradient]:
         return private.clipped(self.optimizer, gradients, self.weights)
 
     def facts(self, replicated: bool) -> UpdateFacts:
-        options = ("clipnorm", "global_clipnorm", "clipvalue")
-        clips = any(getattr(self.optimizer, name, None) for name in options)
+        kinds = {slot.stored_as for slot in self._slots}
+        rule: UpdateFacts = {}
+        if hasattr(self.optimizer, "nesterov"):
+            rule["nesterov"] = bool(self.optimizer.nesterov)
+        if kinds & {"Adam", "AdamW", "adam_m"}:
+            rule["corrects_bias"] = "adam_m" not in kinds
         return {
-            "clips_after_sum": clips and replicated,
+            **rule,
+            "clips": self._clips,
+            "squares_uses": is_keras_3(self.optimizer)
+            and bool(kinds - {table.VELOCITY})
+            and not isinstance(self.optimizer, exact.Rule | exact.SummingRows),
+            "clips_after_sum": self._clips and replicated,
             "rate_in_velocity": self.keeps_velocity,
             "needless_slots": [slot.stored_as for slot in self._slots if slot.optional],
         }
@@ -101,6 +129,13 @@ class KerasUpdate:
         for name, variable in self.state.items():
             if (start := starts.get(name.rpartition("/")[2])) is not None:
                 keras_weights.assign(variable, np.full(variable.shape, start))
+
+
+def _if(wanted: Tensor, gradient: Gradient) -> Gradient:
+    if isinstance(gradient, tf.IndexedSlices):
+        values = _if(wanted, gradient.values)
+        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
+    return tf.where(wanted, gradient, tf.zeros_like(gradient))
 
 
 def _build(optimizer: KerasOptimizer, weights: list[Weight]) -> Sequence[_BuiltSlot]:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from tpu_compat.types import KerasOptimizer, Tf1Optimizer
 
-_TRAIN = "tensorflow.compat.v1.train"
+_TRAIN, _CONTRIB = "tensorflow.compat.v1.train", "tensorflow.contrib.opt"
 # A Keras optimizer's moving average of a weight, and TF1's name for the same.
 KERAS_AVERAGE, TF1_AVERAGE = "average", "ExponentialMovingAverage"
 # Keras's SGD keeps a velocity where TF1's Momentum keeps an accumulator; see velocity_scale.
@@ -40,6 +40,7 @@ class Row:
     when: Mapping[str, object] = dataclasses.field(default_factory=dict)
     # On a sparse gradient it touches only the listed rows. In Keras, only legacy classes do that.
     row_wise: bool = False
+    decay: str = ""  # the argument that is its weight decay, which may follow the step
 
 
 def _same(*names: str) -> dict[str, str]:
@@ -73,7 +74,27 @@ _RMSPROP = Row(
     when={"centered": False},
     row_wise=True,
 )
+# Projects copy this one from BERT, so it is known by what it computes and not by its class.
+ADAM_WEIGHT_DECAY = Row(
+    "", "AdamWeightDecay", slots=(Slot("adam_m", ("m",)), Slot("adam_v", ("v",)))
+)
 ROWS = [
+    ADAM_WEIGHT_DECAY,
+    dataclasses.replace(_ADAM, tf1_class=f"{_CONTRIB}.LazyAdamOptimizer", keras_class="LazyAdam"),
+    Row(
+        f"{_CONTRIB}.AdamWOptimizer",
+        "Tf1AdamW",
+        _ADAM.arguments,
+        (Slot("AdamW", ("m",)), Slot("AdamW_1", ("v",))),
+        decay="weight_decay",
+    ),
+    Row(
+        f"{_CONTRIB}.LARSOptimizer",
+        "Tf1Lars",
+        {**_same("momentum", "eeta", "epsilon"), "nesterov": "use_nesterov"},
+        (Slot("LARSOptimizer", ("accumulator",)),),
+        decay="weight_decay",
+    ),
     _SGD,
     _ADAM,
     _ADAGRAD,

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tpu_compat import patching
@@ -21,6 +23,7 @@ class Application(NamedTuple):
 
     optimizer: Tf1Optimizer
     pairs: list[tuple[Gradient, Variable]]
+    is_stock: bool  # it went through tf.train.Optimizer's own method
 
 
 def unwrapped(optimizer: Tf1Optimizer) -> Tf1Optimizer:
@@ -53,15 +56,25 @@ def summing_gradients() -> AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def noting_applications(applications: list[Application]) -> Iterator[None]:
-    """Add each call of a stock apply_gradients to the list."""
+    """Add each call of apply_gradients to the list, but for those that only wrap another."""
 
     def noted(
-        apply: Callable[..., Op], optimizer: Tf1Optimizer, pairs: Pairs, *args: Any, **kwargs: Any
+        cls: type, apply: Callable[..., Op], optimizer: Tf1Optimizer, *args: Any, **kwargs: Any
     ) -> Op:
-        applications.append(Application(optimizer, [(g, v) for g, v in pairs if g is not None]))
-        return apply(optimizer, applications[-1].pairs, *args, **kwargs)
+        pairs = list(args[0] if args else kwargs.pop("grads_and_vars"))
+        count, present = len(applications), [(g, v) for g, v in pairs if g is not None]
+        update = apply(optimizer, pairs, *args[1:], **kwargs)
+        if len(applications) == count:
+            applications.append(Application(optimizer, present, cls is tf.train.Optimizer))
+        return update
 
-    with patching.intercepted(tf.train.Optimizer, "apply_gradients", noted):
+    with contextlib.ExitStack() as stack:
+        classes = [tf.train.Optimizer]
+        for cls in classes:
+            classes += [each for each in cls.__subclasses__() if each not in classes]
+            if "apply_gradients" in vars(cls):
+                handler = functools.partial(noted, cls)
+                stack.enter_context(patching.intercepted(cls, "apply_gradients", handler))
         yield
 
 
@@ -72,4 +85,6 @@ def _is_sum(gradient: Gradient) -> bool:
 def rate_of(optimizer: Tf1Optimizer) -> Tensor | None:
     """The learning rate as a tensor of the current graph, or None if it is kept elsewhere."""
     rate = private.tf1_learning_rate(optimizer)
+    if rate is not None and not (callable(rate) or tf.is_tensor(rate) or np.isscalar(rate)):
+        return None  # such as a rate for each layer
     return None if rate is None else tf.convert_to_tensor(rate() if callable(rate) else rate)

@@ -12,6 +12,10 @@ class UpdateFacts(TypedDict, total=False):
     """What parity needs to know of an optimizer, to explain a difference."""
 
     clips_after_sum: bool
+    clips: bool
+    nesterov: bool
+    corrects_bias: bool  # as Adam does, and BERT's optimizer does not
+    squares_uses: bool  # and not their sum, where a sparse gradient lists a row twice
     rate_in_velocity: bool
     needless_slots: list[str]  # those that TF1 fills and this optimizer may lack
 
