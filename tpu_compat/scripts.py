@@ -5,34 +5,44 @@ This module also runs on Python 3.7, for the parity recorder.
 
 from __future__ import annotations
 
+import collections
+import copy
 import dataclasses
 import os
 import runpy
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from tpu_compat.errors import InputFileError
-from tpu_compat.types import Estimator, InputFn
+from tpu_compat.errors import InputFileError, brief
+from tpu_compat.types import Estimator, InputFn, Params
 
 _Result = TypeVar("_Result")
+CALLS, _MODES = ("train", "evaluate", "predict", "export"), ("train", "eval", "infer")
+_MOST_PASSED_OVER = 1000
 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """A script's call of train, evaluate or predict."""
+    """A script's call of train, evaluate or predict. An export is "infer", with made-up input."""
 
     estimator: Estimator
     mode: str
     input_fn: InputFn
     arguments: dict[str, Any]  # the others, by name
 
+    @property
+    def call(self) -> str:
+        """As `--at` names it."""
+        return "export" if self.arguments.get("exports") else CALLS[_MODES.index(self.mode)]
+
 
 @dataclasses.dataclass
 class ScriptWatch:
     """How the command line learns what a script does with the backends."""
 
-    # Called in place of the script's next request. It ends the script by raising.
+    # Called in place of the script's next request. It ends the script by raising, or has the call
+    # passed over by raising PassedOver.
     interceptor: Callable[[Request], None] | None = None
     used_a_backend: bool = False
 
@@ -40,8 +50,33 @@ class ScriptWatch:
 watch = ScriptWatch()
 
 
+class PassedOver(BaseException):
+    """Raised by a handler that wants a later call. The script gets `result()` from this one."""
+
+    @staticmethod
+    def result(request: Request) -> Any:
+        if request.mode == "eval":
+            return collections.defaultdict(int)
+        return {"train": request.estimator, "predict": iter(()), "export": b""}[request.call]
+
+
 class _Intercepted(BaseException):
     """Ends a script. It is no Exception, so that the script's own handlers let it pass."""
+
+
+def add_params(estimator: Estimator, entries: Mapping[str, Any] | None) -> None:
+    if entries:
+        estimator._params = with_entries(estimator._params, entries)
+
+
+def with_entries(params: Params, entries: Mapping[str, Any]) -> Params:
+    result = copy.deepcopy(params) if params is not None else {}
+    for key, value in entries.items():
+        if isinstance(result, dict):
+            result[key] = value
+        else:
+            setattr(result, key, value)
+    return result
 
 
 def prepare_process(target: str, words: Sequence[str], by_module: bool) -> None:
@@ -61,30 +96,61 @@ def first_request(
     run_script: Callable[[], object],
     arm: Callable[[Callable[[Request], None]], None],
     handle: Callable[[Request], _Result],
+    at: str | None = None,
+    otherwise: Callable[[], _Result] | None = None,
 ) -> _Result:
-    """Return `handle(request)`. `arm` puts an interceptor in the way of the script's first call."""
+    """Return `handle(request)`. `arm` puts an interceptor in the way of the script's next call.
+
+    Calls other than `at` are passed over. `otherwise` serves if `handle` passed over all the rest.
+    """
     outcome: dict[str, Any] = {}
+    passed: list[str] = []
+    offered = []
 
     def interceptor(request: Request) -> None:
         try:
+            if request.call != (at or request.call):
+                raise PassedOver
+            offered.append(request.call)
             outcome["value"] = handle(request)
+        except PassedOver:
+            passed.append(request.call)
+            if len(passed) < _MOST_PASSED_OVER:
+                arm(interceptor)
+                raise
         except Exception as error:
             outcome["error"] = error
         raise _Intercepted
 
     arm(interceptor)
+    ending = "ended"
     try:
         run_script()
     except _Intercepted:
         pass
     except SystemExit as stop:
-        if stop.code and not outcome:
+        if stop.code and not (outcome or passed):
             raise InputFileError(f"The script ended early, with status {stop.code!r}.") from None
+    except Exception as error:
+        if not passed:
+            raise
+        ending = f"failed ({brief(error)})"  # it may have wanted what a call would have left
+    finally:
+        watch.interceptor = None
     if "error" in outcome:
         raise outcome["error"]
-    if "value" not in outcome:
+    if "value" in outcome:
+        return outcome["value"]
+    if offered and otherwise:
+        return otherwise()
+    if passed:
         raise InputFileError(
-            "The script ended without calling an Estimator's train, evaluate or predict. Pass the "
-            "flags that make it do so (such as --do_train), and iterate over what predict returns."
+            f"The script {ending} without calling {at}, after its {', '.join(dict.fromkeys(passed))} "
+            "had been passed over. Pass the flags that take it straight there, or choose another call."
         )
-    return outcome["value"]
+    raise InputFileError(
+        "The script ended without calling an Estimator's train, evaluate or predict. Pass the "
+        "flags that make it do so (such as --do_train), and iterate over what predict returns. If "
+        "it has finished its training, give it an empty model directory, and give the finished one "
+        "to --checkpoint."
+    )

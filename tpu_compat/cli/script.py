@@ -6,19 +6,31 @@ import argparse
 import importlib.machinery
 import importlib.util
 import os
+import re
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tpu_compat import options, scripts
 from tpu_compat.cli import quiet
 from tpu_compat.errors import InputFileError, TpuCompatError
 from tpu_compat.notebooks import reading
 from tpu_compat.scripts import Request
+from tpu_compat.types import StrPath
+
+if TYPE_CHECKING:
+    from tpu_compat.task.definition import Task
 
 _Result = TypeVar("_Result")
+_FLAGS = {
+    r"\boutputs='(\w+)'": r"--outputs \1",
+    r"\boutputs=|^outputs(?= names)": "--outputs",
+    r"\binference_only=True": "--inference-only",
+    r"give it with predict_input_fn=": "use --at predict or --at export, or change it with --params",
+}
+_scripts_flags: set[str] = set()
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -50,15 +62,17 @@ def run(arguments: argparse.Namespace) -> None:
 
         _pin_paths(arguments)
         scripts.prepare_process(target, words, by_module)
-        notebook.run(Path(target), cells, arguments.api)
+        notebook.run(Path(target), cells, arguments.api or "auto")
         return
     scripts.prepare_process(target, words, by_module)
     file = _locate(target) if by_module else target
     if file:
         import_hook.follow(surroundings.Project([Path(file).resolve()], imports.search_path()))
-    import_hook.adopt({"__name__": "__main__", "__file__": file}, arguments.api)
-    entry = {"__name__": "__main__", "__file__": file or _module_file(target)}
-    import_hook.choose_execution_mode(entry, owns_process=True)
+    entry = {"__name__": "__main__", "__file__": file}
+    import_hook.adopt(entry, arguments.api)
+    if arguments.command != "from_script":
+        entry = {"__name__": "__main__", "__file__": file or _module_file(target)}
+        import_hook.choose_execution_mode(entry, owns_process=True)
     with storage.advising_on_schemes():
         scripts.run_as_main(target, by_module)
 
@@ -80,13 +94,76 @@ def _pin_paths(arguments: argparse.Namespace) -> None:
             setattr(arguments, option, os.path.abspath(path))
 
 
-def intercept(arguments: argparse.Namespace, handle: Callable[[Request], _Result]) -> _Result:
-    """Run the script up to its first train, evaluate or predict, and return `handle(request)`."""
+def intercept(
+    arguments: argparse.Namespace,
+    handle: Callable[[Request], _Result],
+    otherwise: Callable[[], _Result] | None = None,
+) -> _Result:
+    """Run the script up to its first call, or the one of `--at`, and return `handle(request)`."""
+    entries = getattr(arguments, "params", None)
 
     def arm(interceptor: Callable[[Request], None]) -> None:
         scripts.watch.interceptor = interceptor
 
-    return scripts.first_request(lambda: run(arguments), arm, handle)
+    def with_params(request: Request) -> _Result:
+        if entries:
+            _require_params(request)
+            scripts.add_params(request.estimator, entries)
+        return handle(request)
+
+    at = getattr(arguments, "at", None)
+    return scripts.first_request(lambda: run(arguments), arm, with_params, at, otherwise)
+
+
+def _require_params(request: Request) -> None:
+    from tpu_compat import internals
+
+    functions = (request.estimator._model_fn, request.input_fn)
+    if not any("params" in internals.function_utils.fn_args(each) for each in functions):
+        raise InputFileError("The script's model_fn takes no params, so there are none to add to.")
+
+
+def task_from(
+    argv: Sequence[StrPath], at: str | None, params: Mapping[str, Any] | None, caller: Path
+) -> Task:
+    """Task.from_script. The caller's process keeps its arguments, and goes on executing eagerly."""
+    import tensorflow.compat.v1 as tf
+    from absl import flags
+
+    from tpu_compat import scopes
+    from tpu_compat.frontend.install import ensure_installed
+    from tpu_compat.task.requests import task_of
+    from tpu_compat.tf1.dialect import import_hook
+
+    if isinstance(argv, str | os.PathLike) or not argv:
+        raise TypeError(f"argv must be a list, such as ['train.py', '--steps=10'], got {argv!r}.")
+    if at not in (None, *scripts.CALLS):
+        raise ValueError(f"at must be one of {', '.join(scripts.CALLS)}, got {at!r}.")
+    words = [os.fspath(word) for word in argv]
+    module, script = (words[1:], []) if words[0] == "-m" else (None, words)
+    arguments = argparse.Namespace(
+        command="from_script", api="auto", module=module, script=script, at=at, params=params
+    )
+    ensure_installed()
+    import_hook.expect_port(caller)
+    for name in _scripts_flags & set(flags.FLAGS):
+        flags.FLAGS[name].unparse()  # or the last script's values would stay
+    known, own_argv, own_path = set(flags.FLAGS), sys.argv, sys.path[0]
+    try:
+        with scopes.building(tf.Graph()):
+            return intercept(arguments, task_of)
+    finally:
+        _scripts_flags.update(set(flags.FLAGS) - known)
+        # Its folder stays on the path, for the imports inside its functions.
+        sys.argv, folder, sys.path[0] = own_argv, sys.path[0], own_path
+        sys.path += [folder] * (folder not in sys.path)
+
+
+def with_flags(message: str) -> str:
+    """Advice that names Python's keywords, for someone on the command line."""
+    for keyword, flag in _FLAGS.items():
+        message = re.sub(keyword, flag, message)
+    return message
 
 
 def report(error: BaseException) -> None:
@@ -99,7 +176,7 @@ def report(error: BaseException) -> None:
 
         frames = users_frames(traceback.extract_tb(error.__traceback__))
         sys.stderr.writelines(traceback.format_list(frames))
-    print(f"tpu_compat: error: {error}", file=sys.stderr)
+    print(f"tpu_compat: error: {with_flags(str(error))}", file=sys.stderr)
 
 
 def _take_options(arguments: argparse.Namespace) -> None:

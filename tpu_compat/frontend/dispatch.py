@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,7 +16,8 @@ from tpu_compat.frontend.on_modern import ModernBackend
 from tpu_compat.internals import estimator_lib
 from tpu_compat.legacy.backend import GoogleMethods, LegacyBackend
 from tpu_compat.options import Options
-from tpu_compat.scripts import Request, watch
+from tpu_compat.scripts import PassedOver, Request, watch
+from tpu_compat.task.requests import serving_input
 from tpu_compat.types import Estimator, Hook, InputFn, Listener, ModelFn, Nest, StrPath
 
 
@@ -39,13 +41,29 @@ def attach() -> None:
     patching.permanent(estimator_lib.run_config.RunConfig, "_checkpoint_save_graph_def", True)
 
 
+def _is_passed_over(request: Request) -> bool:
+    interceptor, watch.interceptor = watch.interceptor, None
+    try:
+        if interceptor:
+            interceptor(request)
+    except PassedOver:
+        return True
+    return False
+
+
+class _Idle:
+    """The backend for a call that comes before the one that a command is waiting for."""
+
+    def __init__(self, request: Request) -> None:
+        self.train = self.evaluate = self.predict = lambda *_, **__: PassedOver.result(request)
+
+
 def _attach_to_methods(base: type[Estimator]) -> None:
     google = GoogleMethods(base.train, base.evaluate, base.predict)
 
-    def backend_for(request: Request) -> LegacyBackend | ModernBackend:
-        if interceptor := watch.interceptor:
-            watch.interceptor = None
-            interceptor(request)
+    def backend_for(request: Request) -> LegacyBackend | ModernBackend | _Idle:
+        if _is_passed_over(request):
+            return _Idle(request)
         options = options_of(request.estimator)
         announce(options)
         if options.backend == "legacy":
@@ -100,6 +118,17 @@ def _attach_to_methods(base: type[Estimator]) -> None:
                 input_fn, **given
             )
 
+    def export(
+        self: Estimator, export_dir_base: StrPath, input_receiver_fn_map: Any, *args: Any, **kw: Any
+    ) -> bytes:
+        if watch.interceptor and (receiver_fn := input_receiver_fn_map.get("infer")):
+            given = {"exports": True, "hooks": None, "checkpoint_path": kw.get("checkpoint_path")}
+            _is_passed_over(Request(self, "infer", serving_input(receiver_fn), given))
+            return os.fsencode(export_dir_base)
+        return export_all(self, export_dir_base, input_receiver_fn_map, *args, **kw)
+
+    export_all = base._export_all_saved_models
+    patching.permanent(base, "_export_all_saved_models", functools.wraps(export_all)(export))
     patching.permanent(base, "train", functools.wraps(google.train)(train))
     patching.permanent(base, "evaluate", functools.wraps(google.evaluate)(evaluate))
     patching.permanent(base, "predict", functools.wraps(google.predict)(predict))
@@ -143,9 +172,22 @@ def _attach_to_cluster_roles(executor: Any) -> None:
         )
 
     def run_role(self: Any) -> Any:
+        if watch.interceptor:  # its evaluation would only come of a checkpoint
+            spec, then = self._train_spec, self._eval_spec
+            self._estimator.train(spec.input_fn, [*spec.hooks], None, spec.max_steps)
+            metrics = self._estimator.evaluate(then.input_fn, then.steps, then.hooks)
+            for exporter in then.exporters:
+                if receiver_fn := _serving_input_of(exporter):
+                    self._estimator.export_saved_model(self._estimator.model_dir, receiver_fn)
+            return metrics, []
         if (options := options_of(self._estimator)).backend == "modern":
             modern.cluster.from_environment(options)
         return run(self)
 
     patching.permanent(executor, "_start_distributed_training", start_training)
     patching.permanent(executor, "run", run_role)
+
+
+def _serving_input_of(exporter: Any) -> Any:
+    inner = getattr(exporter, "_saved_model_exporter", exporter)
+    return getattr(inner, "_serving_input_receiver_fn", None)

@@ -18,6 +18,7 @@ def as_estimator(
     options: Options,
     checkpoint: str | None = None,
     iterations_per_loop: int = 100,
+    compared: bool = False,
     **config: Any,
 ) -> TPUEstimator:
     """`checkpoint` is the one that will be restored; a native model takes its names from it."""
@@ -26,7 +27,7 @@ def as_estimator(
     elif all(map(task.keeps, ("model", "loss", "optimizer"))) and task.metrics is None:
         model_fn = as_model_fn(task.model_fn)
     else:
-        model_fn = SplicedModelFn(task).model_fn
+        model_fn = SplicedModelFn(task, compared).model_fn
     resolved = options.resolved()
     on_tpu = resolved.strategy is not None or (resolved.replicas or 1) > 1
     tpu_config = estimator_lib.tpu_config.TPUConfig(iterations_per_loop)

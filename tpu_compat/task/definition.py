@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import importlib
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import tpu_compat
@@ -17,6 +20,7 @@ from tpu_compat.types import (
     NameMapping,
     Nest,
     Params,
+    StrPath,
     Tensor,
     Tf1Optimizer,
 )
@@ -51,8 +55,10 @@ class Task:
       model: builds a fresh Keras model or layer. Its own `losses` are added to the loss.
       input_fn: takes `params` (and `mode`, if it names it), and returns a batched Dataset of
         (features, labels), or of features alone.
-      loss: `loss(labels, outputs)`, for each example, or a scalar that is that replica's mean.
-      optimizer: builds a fresh Keras or tf.compat.v1.train optimizer.
+      loss: `loss(labels, outputs)`, for each example, or a scalar that is that replica's mean. If it
+        has a parameter `features`, it gets those too, as does a metric function.
+      optimizer: builds a fresh Keras or tf.compat.v1.train optimizer. In a native Task on modern it
+        may take the built `model`.
       batch_size: the global batch, handed to input_fn as params["batch_size"].
       metrics: {name: metric}, where a metric is a Keras metric, its class, or a function of
         (labels, outputs) whose values are averaged. A list of them, or a function that returns
@@ -61,13 +67,15 @@ class Task:
       label_key: the feature that holds the labels.
       input_keys: the features to pass to the model as positional arguments.
       model_fn: set by from_model_fn.
-      mapping: {TF1 name: weight name}, where a swapped-in model's weights do not pair by themselves.
+      mapping: as for load_tf1_weights, where the model's weights do not pair by themselves.
+      averaged: whether a native Task evaluates and predicts with moving averages. Default: if its
+        optimizer keeps them.
     """
 
     model: Callable[[], KerasModel]
     input_fn: InputFn
-    loss: Callable[[Nest, Nest], Tensor] | None = None
-    optimizer: Callable[[], KerasOptimizer | Tf1Optimizer] | None = None
+    loss: Callable[..., Tensor] | None = None
+    optimizer: Callable[..., KerasOptimizer | Tf1Optimizer] | None = None
     batch_size: int
     metrics: Metrics = None
     params: Mapping[str, Any] | None = None
@@ -75,6 +83,7 @@ class Task:
     input_keys: Sequence[str] | None = None
     model_fn: ModelFn | None = None
     mapping: NameMapping | None = None
+    averaged: bool | None = None
 
     def __post_init__(self) -> None:
         for name, giveaway in (("model", "weights"), ("optimizer", "apply_gradients")):
@@ -134,11 +143,28 @@ class Task:
 
         return cls.from_model_fn(model_fn_for(fn, input_fn), input_fn, batch_size=batch_size)
 
+    @classmethod
+    def from_script(
+        cls, argv: Sequence[StrPath], at: str | None = None, params: Mapping[str, Any] | None = None
+    ) -> Task:
+        """The estimator and input of an unedited script, which is run up to that call and no further.
+
+        Args:
+          argv: the script and its arguments, or "-m", a module and its arguments.
+          at: "train", "evaluate", "predict" or "export". Default: whichever the script calls first.
+            Its earlier calls are passed over.
+          params: entries to add to the estimator's own.
+        """
+        caller = Path(sys._getframe(1).f_code.co_filename)
+        return importlib.import_module("tpu_compat.cli.script").task_from(argv, at, params, caller)
+
     def replace(self, **parts: Any) -> Task:
         """A copy with some fields swapped. Once model, loss and optimizer all are, it is native."""
         task = dataclasses.replace(self, **parts)
         if task.model_fn is not None and not any(map(task.keeps, _PARTS)):
             return dataclasses.replace(task, model_fn=None)
+        if task.model_fn is not None and task.averaged is not None:
+            raise ValueError("averaged= is for a native Task. The model_fn chooses what it serves.")
         return task
 
     def keeps(self, part: str) -> bool:

@@ -16,13 +16,25 @@ import tensorflow.compat.v1 as tf
 from tpu_compat import internals, patching, scopes
 from tpu_compat.capture.notes import GraphNotes
 from tpu_compat.checkpoints.keras_weights import assign, named_weights
+from tpu_compat.checkpoints.layouts import Layout
+from tpu_compat.errors import UnsupportedError
 from tpu_compat.graph import walk
 from tpu_compat.internals.keras import is_keras_3, tf_variable
 from tpu_compat.optimizers import tf1_optimizers
 from tpu_compat.optimizers.keras_update import KerasUpdate
 from tpu_compat.task import keras_parts
 from tpu_compat.task.definition import Task
-from tpu_compat.types import Gradient, Nest, Op, RunConfig, Scaffold, Tensor, Variable, Weight
+from tpu_compat.types import (
+    Gradient,
+    KerasModel,
+    Nest,
+    Op,
+    RunConfig,
+    Scaffold,
+    Tensor,
+    Variable,
+    Weight,
+)
 
 _COMPARES_IDENTITY = re.compile(
     r"tensorflow\.|tpu_compat\.|tf_keras\.src\.(engine|backend|utils)|weakref|collections|inspect"
@@ -73,7 +85,7 @@ class EagerModelTwin:
 
     @_tensor_equality()
     def call(self, features: Nest, training: bool, variables: Mapping[str, Variable]) -> ModelCall:
-        """Run the model on the graph's `variables`."""
+        """Run the model on the graph's `variables`, or on tensors that a layout made of them."""
         graph = tf.get_default_graph()
         by_id = {id(tf_variable(w)): variables[name] for name, w in self.weights.items()}
         if is_keras_3(self.model):
@@ -117,13 +129,14 @@ class EagerModelTwin:
                 for v, start in zip(model.non_trainable_variables, starts)
             ]
         before = [tf.identity(variable) for variable in others]
-        outputs, after, losses = model.stateless_call(
-            [tf.identity(variable) for variable in trainable],
-            before,
-            *keras_parts.arguments_of(self._task, features),
-            training=training,
-            return_losses=True,
-        )
+        with internals.graphs.eager_tensors_as(_in_this_graph(model)):
+            outputs, after, losses = model.stateless_call(
+                [tf.identity(variable) for variable in trainable],
+                before,
+                *keras_parts.arguments_of(self._task, features),
+                training=training,
+                return_losses=True,
+            )
         changed = [(v, new) for v, old, new in zip(others, before, after) if new is not old]
         return ModelCall(
             outputs, losses, [v.assign(new, read_value=False) for v, new in changed if training]
@@ -147,7 +160,7 @@ def minimize(
     if on_tpu:
         all_gradients = [g if g is None else tf.tpu.cross_replica_sum(g) for g in all_gradients]
     step, known = tf.train.get_global_step(), len(tf.global_variables())
-    optimizer = task.require("optimizer")()
+    optimizer = keras_parts.build_optimizer(task, None)
     if isinstance(optimizer, tf.train.Optimizer):
         pairs = [(g, w) for g, w in zip(all_gradients, weights.values()) if g is not None]
         with tf.control_dependencies([tf1_optimizers.unwrapped(optimizer).apply_gradients(pairs)]):
@@ -175,8 +188,10 @@ def minimize(
 
 
 @_tensor_equality()
-def mean_loss(task: Task, labels: Nest, outputs: Nest, penalties: Sequence[Tensor]) -> Tensor:
-    loss = tf.reduce_mean(keras_parts.loss_values(task, labels, outputs))
+def mean_loss(
+    task: Task, features: Nest, labels: Nest, outputs: Nest, penalties: Sequence[Tensor]
+) -> Tensor:
+    loss = tf.reduce_mean(keras_parts.loss_values(task, labels, outputs, features))
     return plus(loss, penalties)
 
 
@@ -185,14 +200,15 @@ def plus(loss: Tensor, penalties: Sequence[Tensor]) -> Tensor:
 
 
 def metric_ops(
-    task: Task, labels: Nest, outputs: Nest
+    task: Task, features: Nest, labels: Nest, outputs: Nest
 ) -> tuple[Callable[..., dict[str, Nest]], list[Tensor]]:
     """The task's metrics, as TPUEstimatorSpec's eval_metrics."""
-    structure = (() if labels is None else labels, outputs)
+    wanted = keras_parts.features_for_metrics(task, features)
+    structure = (() if labels is None else labels, outputs, wanted)
 
     @_tensor_equality()
     def metric_fn(*tensors: Any) -> dict[str, Nest]:
-        labels, outputs = tf.nest.pack_sequence_as(structure, tensors)
+        labels, outputs, features = tf.nest.pack_sequence_as(structure, tensors)
         ops = {}
         for name, metric in keras_parts.build_metrics(task).items():
             if hasattr(metric, "update_state"):
@@ -202,7 +218,7 @@ def metric_ops(
                 update = tf.function(lambda *given, m=metric: (m.update_state(*given), 0)[1])
                 ops[name] = (metric.result(), update(labels, outputs))
             else:
-                values = keras_parts.metric_values(name, metric, labels, outputs)
+                values = keras_parts.metric_values(name, metric, labels, outputs, features)
                 ops.update({key: tf.metrics.mean(value) for key, value in values.items()})
         return ops
 
@@ -228,6 +244,18 @@ def saving_scaffold(
     return tf.train.Scaffold(saver=saver, init_fn=init_fn, copy_from_scaffold=scaffold)
 
 
+def laid_out(
+    layouts: Mapping[str, Layout], variables: Mapping[str, Variable]
+) -> dict[str, Variable]:
+    """What stands for each weight: its variable, or a tensor that is made from variables."""
+    return {
+        name: variables[layout.names[0]]
+        if layout.is_plain
+        else layout.apply(lambda each: tf.convert_to_tensor(variables[each]))
+        for name, layout in layouts.items()
+    }
+
+
 def local_variable(value: np.ndarray) -> Variable:
     collections = [tf.GraphKeys.LOCAL_VARIABLES]
     return tf.Variable(value, trainable=False, collections=collections, use_resource=True)
@@ -242,6 +270,35 @@ def forget(variable: Variable) -> None:
     ):
         listed = tf.get_collection_ref(key)
         listed[:] = [each for each in listed if each is not variable]
+
+
+def _in_this_graph(model: KerasModel) -> Callable[[Tensor], Tensor]:
+    """A Keras 3 model is eager, and so are its constants and its lookup layers' tables."""
+    tables, layers = {}, [model]
+    for layer in layers:
+        layers += internals.keras.sublayers(layer)
+        for table in vars(layer).values():
+            if isinstance(table, tf.compat.v2.lookup.StaticHashTable):
+                with scopes.eager():
+                    keys, values = (each.numpy() for each in table.export())
+                with tf.init_scope():
+                    start = tf.lookup.KeyValueTensorInitializer(
+                        keys, values, table.key_dtype, table.value_dtype
+                    )
+                    copy = tf.lookup.StaticHashTable(start, tf.zeros([], table.value_dtype))
+                tables[id(table.resource_handle)] = copy.resource_handle
+
+    def convert(tensor: Tensor) -> Tensor:
+        if tensor.dtype != tf.resource:
+            return tf.constant(tensor.numpy(), tensor.dtype)
+        if id(tensor) not in tables:
+            raise UnsupportedError(
+                "The model holds state that is neither a Keras weight nor a layer's lookup table, so "
+                "it cannot go into the model_fn's graph. Swap the loss and the optimizer too."
+            )
+        return tables[id(tensor)]
+
+    return convert
 
 
 def _slot_names(slots: Sequence[Variable], weights: Mapping[str, Weight]) -> dict[str, Variable]:

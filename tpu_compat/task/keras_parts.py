@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
+import logging
 import random
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -11,11 +13,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from tpu_compat import internals
+from tpu_compat import internals, log, scopes
+from tpu_compat.checkpoints.transfer import Match
+from tpu_compat.errors import CheckpointError, UnsupportedError
 from tpu_compat.internals.keras import is_keras_3
+from tpu_compat.optimizers.averaging import keeps_averages
 from tpu_compat.task.definition import Task
 from tpu_compat.task.signatures import call_with_named
-from tpu_compat.types import Dataset, InputFn, KerasModel, Nest, Tensor
+from tpu_compat.types import Dataset, InputFn, KerasModel, Nest, Tensor, Variable
 
 
 def load_dataset(task: Task, mode: str, input_fn: InputFn | None = None) -> Dataset:
@@ -60,10 +65,66 @@ def call_model(task: Task, model: KerasModel, features: Nest, training: bool) ->
     return call(*arguments_of(task, features), training=training)
 
 
-def loss_values(task: Task, labels: Nest, outputs: Nest) -> Tensor:
+def loss_values(task: Task, labels: Nest, outputs: Nest, features: Nest) -> Tensor:
     """The task's loss, with a Keras Loss object held to one replica's mean."""
     loss = internals.keras.with_mean_on_replicas(task.require("loss"))
-    return tf.convert_to_tensor(loss(labels, outputs))
+    return tf.convert_to_tensor(_with_features(loss, features)(labels, outputs))
+
+
+def takes_features(function: Callable[..., Any]) -> bool:
+    return "features" in inspect.signature(function).parameters
+
+
+def _with_features(function: Callable[..., Any], features: Nest) -> Callable[..., Any]:
+    return functools.partial(function, features=features) if takes_features(function) else function
+
+
+def build_optimizer(task: Task, model: KerasModel | None) -> Any:
+    build = task.require("optimizer")
+    if "model" not in inspect.signature(build).parameters:
+        return build()
+    if model is None:
+        raise UnsupportedError(
+            "An optimizer= that takes the model needs a native Task on the modern backend. Swap "
+            "the model and the loss too, or build the optimizer without the model."
+        )
+    return build(model=model)
+
+
+def serves_averages(task: Task, model: KerasModel | None) -> bool:
+    if task.averaged is not None or task.optimizer is None:
+        return bool(task.averaged)
+    with scopes.detached(), global_step_as(tf.Variable(0, False, dtype=tf.int64)):
+        return keeps_averages(build_optimizer(task, model))
+
+
+@contextlib.contextmanager
+def global_step_as(step: Variable) -> Iterator[None]:
+    """A TF1 schedule in an optimizer's factory asks the default graph for the global step."""
+    listed = tf.compat.v1.get_default_graph().get_collection_ref("global_step")
+    earlier, listed[:] = list(listed), [step]
+    try:
+        yield
+    finally:
+        listed[:] = earlier
+
+
+def restored_from(task: Task, model: KerasModel | None, match: Match) -> dict[str, str]:
+    """For evaluation and prediction: the variables that are restored from their moving averages."""
+    averages = match.averages()
+    if not averages and not task.averaged:
+        return {}
+    if not serves_averages(task, model):
+        if task.averaged is None:
+            log.once(
+                f"{match.prefix} has moving averages, and this Task's optimizer keeps none, so it "
+                "uses the raw weights. Pass averaged= to the Task to choose.",
+                logging.WARNING,
+            )
+        return {}
+    if not averages:
+        raise CheckpointError(f"{match.prefix} has no moving averages. Drop averaged=True.")
+    return averages
 
 
 def named_outputs(outputs: Nest) -> Tensor | dict[str, Tensor]:
@@ -105,11 +166,18 @@ def build_metrics(task: Task) -> dict[str, Any]:
     return {name: _fresh(each) for name, each in given.items()}
 
 
+def features_for_metrics(task: Task, features: Nest) -> Nest:
+    """They are sent to the host only if a metric asks for them."""
+    with scopes.detached():
+        functions = [m for m in build_metrics(task).values() if not hasattr(m, "update_state")]
+    return features if any(map(takes_features, functions)) else ()
+
+
 def metric_values(
-    name: str, function: Callable[[Nest, Nest], Nest], labels: Nest, outputs: Nest
+    name: str, function: Callable[..., Nest], labels: Nest, outputs: Nest, features: Nest
 ) -> dict[str, Tensor]:
     """A metric function may return one tensor, or a dict of them."""
-    values = function(labels, outputs)
+    values = _with_features(function, features)(labels, outputs)
     values = values if isinstance(values, Mapping) else {name: values}
     return {key: tf.cast(value, tf.float32) for key, value in values.items()}
 

@@ -11,10 +11,12 @@ from collections.abc import Callable, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from tpu_compat import files, log
+from tpu_compat import log
 from tpu_compat.capture import modes
 from tpu_compat.capture.model_fn import ModelFnCall, capture_model_fn
+from tpu_compat.checkpoints import forget_bias, mappings, transfer
 from tpu_compat.checkpoints.inventory import Described, PairedVariables
+from tpu_compat.checkpoints.keras_layers import Structure
 from tpu_compat.errors import ConversionError, PairingError
 from tpu_compat.graph import gradients, model_boundary, walk
 from tpu_compat.graph.lineage import Lineage
@@ -29,9 +31,10 @@ from tpu_compat.types import EstimatorSpec, Nest, Op, Params, RunConfig, Scaffol
 class SplicedModelFn:
     """Its `model_fn` is the Task's original one, with the swapped parts in their places."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, compared: bool = False) -> None:
+        """`compared`: a parity run is about to confirm how the weights were paired."""
         assert task.model_fn is not None
-        self._task = task
+        self._task, self._compared = task, compared
         self._original = as_model_fn(task.model_fn)
         self._others: dict[str, ModelFnCall] = {}
 
@@ -45,7 +48,7 @@ class SplicedModelFn:
         if not (task.keeps("model") and task.keeps("loss") and task.metrics is None):
             graph.find_boundary(self._other_mode("train" if mode == "infer" else "infer"))
         if not task.keeps("model"):
-            graph.swap_model(config.tf_random_seed)
+            graph.swap_model(config.tf_random_seed, self._compared)
         if mode == "infer":
             return graph.rebuilt(predictions=call.spec.predictions)
         graph.swap_loss()
@@ -118,9 +121,9 @@ class _SplicedGraph:
             )
         self._outputs = self._boundary[0] if len(self._boundary) == 1 else tuple(self._boundary)
 
-    def swap_model(self, seed: int | None) -> None:
+    def swap_model(self, seed: int | None, compared: bool) -> None:
         twin = in_graph.EagerModelTwin(self._task, self._features, seed)
-        variables = self._pair(twin)
+        variables = self._pair(twin, compared)
         log.once(
             "the swapped-in model takes its variables, and their initial values, from the model_fn"
         )
@@ -145,9 +148,9 @@ class _SplicedGraph:
         added = penalties if self._native_losses is None else self._native_losses
         if not task.keeps("loss"):
             labels = keras_parts.labels_of(task, self._features, self._labels)
-            if labels is None:
+            if labels is None and not keras_parts.takes_features(task.require("loss")):
                 raise ValueError("The new loss needs labels: pass label_key= to replace() as well.")
-            new = in_graph.mean_loss(task, labels, self._outputs, added)
+            new = in_graph.mean_loss(task, self._features, labels, self._outputs, added)
         elif self._native_losses is not None:
             zeros = {term.name: tf.zeros_like(term) for term in penalties}
             [data] = rewired([total], {**self._replaced, **zeros}, self._skipped)
@@ -166,7 +169,7 @@ class _SplicedGraph:
         metrics = getattr(spec, "eval_metrics", None)
         if self._task.metrics is not None:
             labels = keras_parts.labels_of(self._task, self._features, self._labels)
-            metrics = in_graph.metric_ops(self._task, labels, self._outputs)
+            metrics = in_graph.metric_ops(self._task, self._features, labels, self._outputs)
         elif hasattr(spec, "eval_metric_ops"):
             return self.rebuilt(eval_metric_ops=spec.eval_metric_ops)._replace(loss=self._loss)
         elif metrics:
@@ -232,7 +235,7 @@ class _SplicedGraph:
             self._mode, **{"scaffold_fn": self._scaffold_fn(), **fields}
         )
 
-    def _pair(self, twin: in_graph.EagerModelTwin) -> Mapping[str, Variable]:
+    def _pair(self, twin: in_graph.EagerModelTwin, compared: bool) -> Mapping[str, Variable]:
         """The model_fn's variable for each of the native model's weights."""
         used = set().union(*(self._lineage.variables[t.name] for t in self._boundary))
         other = self._other.variables.values()
@@ -247,7 +250,18 @@ class _SplicedGraph:
             {"name": name, "shape": list(weight.shape), "trainable": name in twin.trainable}
             for name, weight in twin.weights.items()
         ]
-        paired = PairedVariables(original, swapped, files.read_mapping(self._task.mapping))
+        paired = PairedVariables(
+            original,
+            swapped,
+            mappings.read(self._task.mapping),
+            structure=Structure.of(twin.model, twin.weights),
+            forget_biases=forget_bias.in_ops(self._lineage.order, walk.inner_nodes),
+        )
         for problem in paired.problems(training=True):
             raise PairingError(*problem)
-        return {name: known[source] for name, source in paired.pairs.items()}
+        transfer.trust_converted(paired.pairing, twin.weights)
+        if not compared:
+            transfer.report_doubts(
+                paired.pairing, "the model_fn", "Confirm it with tpu_compat.compare", allowed=True
+            )
+        return in_graph.laid_out(paired.pairing.layouts, known)

@@ -70,6 +70,7 @@ class _Project:
     script: dict[str, Any] | None = None  # the globals of __main__
     around_script: surroundings.Project | None = None
     cells: _Cells | None = None
+    ports: set[Path] = dataclasses.field(default_factory=set)
     announced: set[tuple[str, str | None]] = dataclasses.field(default_factory=set)
 
     def holds(self, path: Path | None) -> bool:
@@ -139,6 +140,12 @@ def follow(project: surroundings.Project) -> None:
     """From now on, the user's modules that show no dialect have this project's."""
     _project.around_script = project
     _has_dimensions.cache_clear()
+
+
+def expect_port(path: Path) -> None:
+    """A port's `import keras` means Keras 3, and so TF2, although the project around it is TF1."""
+    if "keras" in read(path).imports:
+        _project.ports.add(path.resolve())
 
 
 def treat_as_tf1(scope: dict[str, Any], around_import: Callable[..., Any]) -> None:
@@ -341,6 +348,8 @@ def _verdict(scope: dict[str, Any]) -> detect.DialectVerdict:
         verdict = cells.verdict
     elif path:
         verdict = surroundings.judge_file(path, _project.around_script)
+        if path in _project.ports and not (verdict.dialect or verdict.conflicting):
+            verdict = detect.DialectVerdict("tf2", "it is a port to Keras")
     else:
         verdict = detect.judge(_source_of(scope))
     if _project.api != "auto" and (_project.holds(path) or verdict.dialect is None):
