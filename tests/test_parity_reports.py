@@ -12,9 +12,9 @@ from support import QUICKSTART, ROOT, command, first_request, model_fn_of, tf1_p
 
 import tpu_compat
 from tpu_compat.errors import ComparisonError, InputFileError
-from tpu_compat.parity.judge.tolerance import measure
 from tpu_compat.parity.reference import curves, recording
 from tpu_compat.parity.report import Difference, Report
+from tpu_compat.parity.tolerance import measure
 
 STORED = ROOT / "tests" / "stored" / "quickstart-tf1.15-format1.recording"
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import json
 import sys
 from collections.abc import Sequence
 
-from tpu_compat import __version__
+from tpu_compat import __version__, scripts
 from tpu_compat.cli import quiet
 from tpu_compat.errors import TpuCompatError, UnsupportedError
 
@@ -68,6 +69,11 @@ def _parser() -> argparse.ArgumentParser:
     parity = command("parity", "Compare the backends. Exit 0: same, 1: different, 2: no result.")
     parity.add_argument("--steps", type=_positive, help="how many to compare (default: 20)")
 
+    parity.add_argument(
+        "--port",
+        metavar="FILE.py[:NAME]",
+        help="compare with the Task that NAME(original) returns (default NAME: port)",
+    )
     parity.add_argument("--json", metavar="FILE", help="write the full report as JSON")
     parity.add_argument("--html", metavar="FILE", help="write the report as one page with charts")
     parity.add_argument("--checkpoint", metavar="PATH", help="default: the model_dir's newest")
@@ -81,7 +87,7 @@ def _parser() -> argparse.ArgumentParser:
     recordings.add_argument("--record", metavar="FILE", help="only record the reference")
     recordings.add_argument("--against", metavar="FILE", help="take the reference from a recording")
 
-    convert = command("convert", "Write a script's model as a Keras model, and verify it.")
+    convert = command("convert", "Write a script's model, a SavedModel or a .meta file for Keras.")
     convert.add_argument("--out", required=True, metavar="PATH", help="a name ending in .keras")
     convert.add_argument("--checkpoint", metavar="PATH", help="default: the model_dir's newest")
     convert.add_argument("--keras-version", type=int, choices=[2, 3], default=2)
@@ -129,6 +135,18 @@ def _parser() -> argparse.ArgumentParser:
             action="store_true",
             help="show TensorFlow's start-up lines and deprecation notices, and our debug lines",
         )
+    for sub in (parity, convert):
+        sub.add_argument(
+            "--at",
+            choices=scripts.CALLS,
+            help="the script's call that gives the estimator and input (default: its first)",
+        )
+        sub.add_argument(
+            "--params",
+            type=_params,
+            metavar="JSON",
+            help="entries to add to params, or a file of them",
+        )
     for sub in (run, parity):
         sub.add_argument(
             "--replicas", type=_positive, metavar="N", help="run TPU code on N local devices"
@@ -163,6 +181,15 @@ def _take_check_paths(arguments: argparse.Namespace) -> None:
         at = arguments.script.index("--json")
         arguments.json = (arguments.script[at + 1 :] or ["-"])[0]
         del arguments.script[at : at + 2]
+
+
+def _params(text: str) -> dict[str, object]:
+    try:
+        if text.lstrip().startswith("{"):
+            return json.loads(text)
+        return importlib.import_module("tpu_compat.files").read_json_object(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"expected a JSON object or its file: {error}") from None
 
 
 def _whole(text: str) -> int:

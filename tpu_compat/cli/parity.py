@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
+import json
 import os
+import runpy
+import shlex
 import shutil
 import subprocess
 import sys
@@ -23,6 +27,7 @@ from tpu_compat.scripts import Request
 if TYPE_CHECKING:
     from tpu_compat.parity.reference.messages import Sink
     from tpu_compat.parity.report import Report
+    from tpu_compat.task.definition import Task
 
 SAME, DIFFERENT, NO_RESULT = 0, 1, 2
 _DEFAULT_STEPS = 20
@@ -53,7 +58,7 @@ def _check(arguments: argparse.Namespace) -> None:
     """Refuse at once what would otherwise be ignored, or fail after a long run."""
     clashes = {
         "against": ("steps", "checkpoint", "start_step", "legacy_python", "tf1"),
-        "record": ("json", "html", "jit"),
+        "record": ("json", "html", "jit", "port"),
         "legacy_python": ("replicas",),
         "tf1": ("replicas",),
     }
@@ -77,6 +82,13 @@ def _check(arguments: argparse.Namespace) -> None:
         raise InputFileError(
             f"--legacy-python: {arguments.legacy_python} is not a program that can run."
         )
+    if arguments.legacy_python and arguments.at == "export":
+        raise InputFileError("--at export has no input for another interpreter. Use --at predict.")
+    if arguments.port:
+        path, _, name = arguments.port.partition(".py:")
+        arguments.port = Path(path + ".py" * bool(name)).resolve(), name or "port"
+        if not arguments.port[0].is_file():
+            raise InputFileError(f"--port: there is no file at {arguments.port[0]}.")
     # The script may change the working folder.
     for option in ("json", "html", "record", "against"):
         if getattr(arguments, option):
@@ -89,15 +101,26 @@ def _compare(arguments: argparse.Namespace) -> Report:
     def compare(request: Request) -> Report:
         from tpu_compat.frontend.dispatch import options_of
         from tpu_compat.parity import wiring
+        from tpu_compat.parity.api import comparison_with
         from tpu_compat.parity.judge.comparison import Comparison
 
         options = options_of(request.estimator)
-        hooks = request.arguments["hooks"] or ()
-        candidates = wiring.graph_candidates(
-            request.estimator, request.input_fn, options, hooks, request.mode
-        )
-        comparison = Comparison(candidates, same_graph=wiring.shares_streams(options))
-        with contextlib.closing(comparison):
+        with contextlib.ExitStack() as stack:
+            if arguments.port:
+                config = {
+                    "model_dir": stack.enter_context(tempfile.TemporaryDirectory()),
+                    "tf_random_seed": request.estimator.config.tf_random_seed,
+                }
+                port = _load_port(request, *arguments.port)
+                modern = dataclasses.replace(options, backend="modern")
+                comparison = comparison_with(port, modern, None, port.keeps("model"), True, config)
+            else:
+                hooks = request.arguments["hooks"] or ()
+                candidates = wiring.graph_candidates(
+                    request.estimator, request.input_fn, options, hooks, request.mode
+                )
+                comparison = Comparison(candidates, same_graph=wiring.shares_streams(options))
+            stack.callback(comparison.close)
             if arguments.against:
                 wiring.play(arguments.against, comparison)
             elif arguments.legacy_python:
@@ -105,9 +128,44 @@ def _compare(arguments: argparse.Namespace) -> Report:
                     wiring.play(pipe, comparison)
             else:
                 _run_reference(request, arguments, comparison)
-        return comparison.report()
+        report = comparison.report()
+        report.script = shlex.join([*["-m"] * bool(arguments.module), *words])
+        report.checkpoint = "" if arguments.against else _checkpoint(request, arguments) or ""
+        return report
 
+    words = [*(arguments.module or ()), *arguments.script]
     return script.intercept(arguments, compare)
+
+
+def _load_port(request: Request, path: Path, name: str) -> Task:
+    from tpu_compat import scopes
+    from tpu_compat.task.definition import Task
+    from tpu_compat.task.requests import task_of
+    from tpu_compat.tf1.dialect import import_hook
+
+    original = task_of(request)
+    import_hook.expect_port(path)
+    sys.path.insert(0, str(path.parent))
+    with scopes.eager(), scopes.tf2_behavior():
+        scope = runpy.run_path(str(path), run_name=f"port_{path.stem}")
+        if not callable(scope.get(name)):
+            raise InputFileError(
+                f"{path} has no function {name}. Define `def {name}(original):`, which returns the "
+                "ported Task, or name another as FILE.py:NAME."
+            )
+        port = scope[name](original)
+    if not isinstance(port, Task):
+        raise InputFileError(
+            f"{name}() must return a Task, as original.replace does, got {port!r}."
+        )
+    return port
+
+
+def _checkpoint(request: Request, arguments: argparse.Namespace) -> str | None:
+    from tpu_compat.checkpoints import state
+
+    given = arguments.checkpoint or request.arguments.get("checkpoint_path")
+    return state.locate(given) if given else state.latest(request.estimator.model_dir)
 
 
 def _record(arguments: argparse.Namespace) -> None:
@@ -129,15 +187,15 @@ def _record(arguments: argparse.Namespace) -> None:
 
 
 def _run_reference(request: Request, arguments: argparse.Namespace, sink: Sink) -> None:
-    from tpu_compat.checkpoints import state
     from tpu_compat.frontend.dispatch import options_of
     from tpu_compat.parity import wiring
     from tpu_compat.parity.reference import recorder
 
-    estimator = request.estimator
-    given = arguments.checkpoint or request.arguments.get("checkpoint_path")
-    checkpoint = state.locate(given) if given else state.latest(estimator.model_dir)
-    plan = recorder.Plan.for_request(request, arguments.steps, checkpoint, arguments.start_step)
+    estimator, checkpoint = request.estimator, _checkpoint(request, arguments)
+    for_a_port = bool(arguments.port or arguments.record)
+    plan = recorder.Plan.for_request(
+        request, arguments.steps, checkpoint, arguments.start_step, for_a_port
+    )
     wiring.record_on_legacy(estimator, request.input_fn, plan, options_of(estimator), sink)
 
 
@@ -153,6 +211,8 @@ def _recording_elsewhere(
         words += ["--checkpoint", state.locate(arguments.checkpoint)]
     if arguments.start_step is not None:
         words += ["--start-step", str(arguments.start_step)]
+    words += ["--at", arguments.at] if arguments.at else []
+    words += ["--params", json.dumps(arguments.params)] if arguments.params else []
     reader, writer = os.pipe()
     with tempfile.TemporaryDirectory() as links:
         words += _program(arguments, folder, Path(links))

@@ -7,11 +7,11 @@ import dataclasses
 import functools
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from tpu_compat import devices, files
-from tpu_compat.checkpoints import state
+from tpu_compat import devices
+from tpu_compat.checkpoints import mappings, state
 from tpu_compat.options import Options
 from tpu_compat.parity import wiring
 from tpu_compat.parity.candidate.native import NativeCandidate
@@ -48,7 +48,7 @@ def compare(
       checkpoint: the reference's state to start from. Default: its initial values.
       start_step: the global step to start from, to try a later part of the schedule.
       planned_steps: how far to compare the learning rates. Default: a million steps.
-      mapping: {reference variable: candidate weight}, where they do not pair by themselves.
+      mapping: as for load_tf1_weights, where the variables do not pair by themselves.
       replicas, jit: as for Trainer.
       seed: for the reference's initial values and random draws.
 
@@ -72,49 +72,60 @@ def compare(
         raise ValueError(f"steps must be at least 1, got {steps}.")
     options = Options("modern", replicas, None, jit).resolved()
     devices.reserve(options.replicas or 1)
-    names = files.read_mapping(mapping)
-
-    # Importing it loads Estimator, which only a comparison that is going to run should do.
-    from tpu_compat.frontend.task_estimator import as_estimator
-
+    prefix = state.locate(checkpoint) if checkpoint else None
+    is_port = candidate is not reference
+    same_graph = (
+        isinstance(reference, Task)
+        and candidate.keeps("model")
+        and reference.keeps("model")
+        and candidate.model_fn is reference.model_fn
+    )
     with tempfile.TemporaryDirectory() as unused:
-
-        def estimator_for(task: Task, checkpoint: str | None = None) -> Estimator:
-            return as_estimator(task, options, checkpoint, model_dir=unused, tf_random_seed=seed)
-
-        candidates: Callable[[str], Candidate]
-        if candidate.model_fn is None:
-            candidates = functools.partial(NativeCandidate, candidate, options=options)
-        else:
-            if names and not candidate.keeps("model"):
-                candidate, names = dataclasses.replace(candidate, mapping=names), {}
-            candidates = wiring.graph_candidates(
-                estimator_for(candidate), as_input_fn(candidate.input_fn), options
-            )
-        same_graph = (
-            isinstance(reference, Task)
-            and candidate.keeps("model")
-            and reference.keeps("model")
-            and candidate.model_fn is reference.model_fn
-        )
-        comparison = Comparison(candidates, names, same_graph and wiring.shares_streams(options))
+        config = dict(model_dir=unused, tf_random_seed=seed)
+        comparison = comparison_with(candidate, options, mapping, same_graph, is_port, config)
         with contextlib.closing(comparison):
             if not isinstance(reference, Task):
                 wiring.play(reference, comparison)
             else:
-                prefix = state.locate(checkpoint) if checkpoint else None
+                count = steps or _DEFAULT_STEPS
                 plan = recorder.Plan(
-                    "train", steps or _DEFAULT_STEPS, prefix, start_step, planned_steps
+                    "train", count, prefix, start_step, planned_steps, large_step=is_port
                 )
-                source = estimator_for(reference, prefix), as_input_fn(reference.input_fn)
-                wiring.record_on_legacy(*source, plan, options, comparison)
+                estimator = _as_estimator(reference, options, prefix, **config)
+                input_fn = as_input_fn(reference.input_fn)
+                wiring.record_on_legacy(estimator, input_fn, plan, options, comparison)
     report = comparison.report()
-    if candidate is not reference:
-        report.reference, report.candidate = (
-            f"the original on {report.reference}",
-            f"the port on {report.candidate}",
-        )
+    report.checkpoint = prefix or ""
     return report
+
+
+def comparison_with(
+    candidate: Task,
+    options: Options,
+    mapping: NameMapping | None,
+    same_graph: bool,
+    is_port: bool,
+    config: Mapping[str, Any],
+) -> Comparison:
+    """`config` is for the RunConfig of a candidate that still has a model_fn."""
+    candidates: Callable[[str], Candidate]
+    if candidate.model_fn is None:
+        candidates = functools.partial(NativeCandidate, candidate, options=options)
+        mapping = mapping or candidate.mapping
+    else:
+        if mapping and not candidate.keeps("model"):
+            candidate, mapping = dataclasses.replace(candidate, mapping=mapping), None
+        estimator = _as_estimator(candidate, options, compared=True, **config)
+        candidates = wiring.graph_candidates(estimator, as_input_fn(candidate.input_fn), options)
+    same_streams = same_graph and wiring.shares_streams(options)
+    return Comparison(candidates, mappings.read(mapping), same_streams, is_port)
+
+
+def _as_estimator(*args: Any, **kwargs: Any) -> Estimator:
+    # Importing it loads Estimator, which only a comparison that is going to run should do.
+    from tpu_compat.frontend.task_estimator import as_estimator
+
+    return as_estimator(*args, **kwargs)
 
 
 def assert_parity(

@@ -10,6 +10,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import inspect
+import json
 import sys
 from collections.abc import Callable
 
@@ -25,6 +26,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--checkpoint")
     parser.add_argument("--start-step", type=int)
+    parser.add_argument("--at", choices=scripts.CALLS[:3])
+    parser.add_argument("--params", type=json.loads, default={})
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER)
     parser.add_argument("script", nargs=argparse.REMAINDER)
     arguments = parser.parse_args()
@@ -49,25 +52,33 @@ def main() -> None:
         estimator = request.estimator
         if runs_on_tpu(estimator, request.mode):
             sys.exit("A recording is made on the CPU. Run the script with use_tpu=False.")
+        scripts.add_params(estimator, arguments.params)
         given = arguments.checkpoint or request.arguments.get("checkpoint_path")
         checkpoint = given or estimator.latest_checkpoint()
-        plan = recorder.Plan.for_request(request, arguments.steps, checkpoint, arguments.start_step)
+        plan = recorder.Plan.for_request(
+            request, arguments.steps, checkpoint, arguments.start_step, large_step=True
+        )
         with open(arguments.out, "wb") as file:
             recorder.record(estimator, request.input_fn, plan, recording.Writer(file))
 
     scripts.first_request(
-        run_script, lambda interceptor: _arm(estimator_class, interceptor), record
+        run_script, lambda interceptor: _arm(estimator_class, interceptor), record, arguments.at
     )
 
 
 def _arm(cls: type[Estimator], interceptor: Callable[[Request], None]) -> None:
     armed = contextlib.ExitStack()
 
-    def in_place_of(method: Callable[..., object], mode: str) -> Callable[..., None]:
-        def intercept(*args: object, **kwargs: object) -> None:
+    def in_place_of(method: Callable[..., object], mode: str) -> Callable[..., object]:
+        def intercept(*args: object, **kwargs: object) -> object:
             armed.close()
             given = dict(inspect.signature(method).bind(*args, **kwargs).arguments)
-            interceptor(Request(given.pop("self"), mode, given.pop("input_fn"), given))
+            request = Request(given.pop("self"), mode, given.pop("input_fn"), given)
+            try:
+                interceptor(request)
+            except scripts.PassedOver:
+                pass
+            return scripts.PassedOver.result(request)
 
         return intercept
 

@@ -14,6 +14,7 @@ import tensorflow as tf
 from tpu_compat import internals, modern, patching, scopes
 from tpu_compat.capture.for_modern import capture
 from tpu_compat.capture.notes import GraphNotes
+from tpu_compat.checkpoints.keras_layers import Structure
 from tpu_compat.frontend import placement, predict_cache
 from tpu_compat.frontend.on_modern import capture_training
 from tpu_compat.graph import walk
@@ -32,6 +33,7 @@ class GraphCandidate:
     """The Candidate for a model_fn: a GraphRun, stepped with feeds and further fetches."""
 
     is_graph = True
+    structure: Structure | None = None
 
     def __init__(
         self,

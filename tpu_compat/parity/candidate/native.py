@@ -11,7 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from tpu_compat import internals, modern
-from tpu_compat.graph import gradients, random_ops
+from tpu_compat.checkpoints.keras_layers import Structure
+from tpu_compat.graph import gradients, random_ops, walk
 from tpu_compat.graph.lineage import input_leaves, named_leaves
 from tpu_compat.modern import Callback, TaskRun, strategies
 from tpu_compat.optimizers.keras_update import KerasUpdate
@@ -39,6 +40,7 @@ class NativeCandidate:
         self.draws_repeat = True
         self._replicated = run.strategy.num_replicas_in_sync > 1
         self.xla = XlaProbe(run)
+        self.structure: Structure | None = Structure.of(run.model, run.weights)
         self.facts: Facts = {
             "variables": [
                 {"name": name, "shape": list(variable.shape), "trainable": name in run.trainable}
@@ -50,6 +52,8 @@ class NativeCandidate:
         }
         if mode == "train":
             self.facts = {**self.facts, **run.update.facts(self._replicated)}
+        else:
+            self.facts["serves_averages"] = keras_parts.serves_averages(task, run.model)
 
     def read(self, name: str) -> np.ndarray:
         return _read(self._run, name)
@@ -239,6 +243,7 @@ class NativeCandidate:
         self.facts["draws"] = kinds
         built = graph.get_operations()[first:]
         self.facts["hidden_draws"] = probes.hidden_draws(built)
+        self.facts["gelu"] = probes.gelu_forms([n for op in built for n in walk.nodes_of(op)])
         # Such a stream may have no seed, and starts again with each trace.
         self.draws_repeat = not any(map(random_ops.holds_stream, built))
 

@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from tpu_compat.checkpoints.keras_layers import Structure
 from tpu_compat.parity.candidate.production import Production
 from tpu_compat.parity.candidate.xla_probe import Trace, XlaProbe
 from tpu_compat.parity.reference.messages import Arrays, Facts, ReplicaStep
@@ -27,6 +28,7 @@ class Candidate(Protocol):
     facts: Facts  # complete after the first step
     # Whether it is a TF1 graph, and so reports every output that the reference does.
     is_graph: bool
+    structure: Structure | None  # of a Keras model
     xla: XlaProbe
     # Whether a second run is sure to draw the same numbers. Known after the first step.
     draws_repeat: bool

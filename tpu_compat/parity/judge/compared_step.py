@@ -10,8 +10,8 @@ import numpy as np
 
 from tpu_compat.parity.candidate.protocol import Given, dense
 from tpu_compat.parity.judge.phase import Replicas
-from tpu_compat.parity.judge.tolerance import Gap, measure, peak
 from tpu_compat.parity.reference.messages import Arrays
+from tpu_compat.parity.tolerance import Gap, measure, peak
 
 # The reference's and the candidate's gradient, by the reference's name.
 Pairs = Mapping[str, tuple[np.ndarray, np.ndarray]]

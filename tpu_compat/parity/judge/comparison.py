@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import tensorflow as tf
 
 from tpu_compat import log, scopes
+from tpu_compat.checkpoints.mappings import WeightMapping
 from tpu_compat.errors import ComparisonError, PairingError, brief
 from tpu_compat.parity import arrays
 from tpu_compat.parity.candidate.protocol import Candidate
+from tpu_compat.parity.judge.beyond import Served
 from tpu_compat.parity.judge.ledger import Ledger
 from tpu_compat.parity.judge.phase import Phase, Settings
 from tpu_compat.parity.judge.training_phase import TrainingPhase
@@ -32,13 +34,15 @@ class Comparison:
     def __init__(
         self,
         make_candidate: Callable[[str], Candidate],
-        mapping: Mapping[str, str] | None = None,
+        mapping: WeightMapping | None = None,
         same_graph: bool = False,
+        is_port: bool = False,
     ) -> None:
         """`same_graph`: both sides build one model_fn, on one replica and without jit=True."""
         self._make_candidate = make_candidate
         self._mapping = mapping
-        self._same_streams = same_graph
+        self._same_streams, self._is_port = same_graph, is_port
+        self._served: Served | None = None
         self._ledger = Ledger(Report())
         self._phase: Phase | None = None
         self._modes: list[str] = []
@@ -62,6 +66,9 @@ class Comparison:
         if report.first_difference is None and not any(report.stages[s].compared for s in judged):
             why = "; ".join(report.not_compared) or "the input gave no batch"
             raise ComparisonError(f"Nothing could be compared: {why}.")
+        if self._is_port:
+            report.reference = f"the original on {report.reference}"
+            report.candidate = f"the port on {report.candidate}"
         for name, stage in report.stages.items():
             stage.reason = "" if stage.compared else stage.reason or self._why_empty(name)
         return report
@@ -103,6 +110,8 @@ class Comparison:
             phase.step(message)
             if time.monotonic() >= self._said_at + _SECONDS_BETWEEN_LINES:
                 self._say(f"compared {phase.steps} steps of {_ACTIVITY_OF[self._mode]}")
+        elif kind == "large step" and self._is_port and isinstance(phase, TrainingPhase):
+            phase.large_step(message)
         elif kind == "result" and phase:
             phase.judge_metrics(message["metrics"])
         elif kind in ("phase", "skipped", "end"):
@@ -121,8 +130,13 @@ class Comparison:
         self._modes.append(mode)
         self._say(f"comparing {_ACTIVITY_OF[mode]}")
         kind = TrainingPhase if mode == "train" else Phase
-        settings = Settings(self._mapping, self._same_streams, leading=len(self._modes) == 1)
+        settings = Settings(
+            self._mapping, self._same_streams, not self._is_port, len(self._modes) == 1
+        )
         self._phase = kind(self._ledger, message, lambda: self._make_candidate(mode), settings)
+        if self._served:
+            restored, facts = self._phase.first_values, self._phase.candidate.facts
+            self._served.judge(self._ledger, _STAGE_OF[mode], restored, facts)
 
     def _say(self, progress: str) -> None:
         log.logger.info(progress)
@@ -132,6 +146,7 @@ class Comparison:
         if isinstance(self._phase, TrainingPhase):
             if not self._phase.steps and self._ledger.report.first_difference is None:
                 raise ComparisonError("Nothing could be compared: the input gave no batch.")
+            self._served = self._phase.served()
         if self._phase:
             self._phase.finish()
         self.close()

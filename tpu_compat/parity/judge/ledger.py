@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from tpu_compat.parity.judge.tolerance import Gap
 from tpu_compat.parity.report import NO_PATTERN, STAGES, Difference, Report
+from tpu_compat.parity.tolerance import Gap
 
 # Gives the cause, or (name, cause) where it can name a better place. Asked at most once.
 Explain = Callable[[], "str | tuple[str, str] | None"]
@@ -19,6 +19,7 @@ class Ledger:
         self.report = report
         self.step = 0
         self.global_step = 0
+        self.paired_outputs: set[str] = set()  # the candidate's, once they have agreed
 
     def enter(self, stage: str, name: str, gap: Gap, explain: Explain | None = None) -> bool:
         """Count one comparison. Returns whether the two agreed."""

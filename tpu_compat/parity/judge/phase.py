@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from tpu_compat.checkpoints.inventory import PairedVariables
+from tpu_compat.checkpoints.mappings import WeightMapping
 from tpu_compat.errors import ComparisonError
 from tpu_compat.optimizers import table
 from tpu_compat.parity import arrays
@@ -17,11 +18,13 @@ from tpu_compat.parity.candidate.production import by_batch
 from tpu_compat.parity.candidate.protocol import Candidate, Given
 from tpu_compat.parity.judge import causes
 from tpu_compat.parity.judge.inputs import pair_inputs
-from tpu_compat.parity.judge.ledger import Explain, Ledger
+from tpu_compat.parity.judge.ledger import Ledger
+from tpu_compat.parity.judge.outputs import judge_outputs
 from tpu_compat.parity.judge.production import ProductionCheck
 from tpu_compat.parity.judge.round_off import Nudge
-from tpu_compat.parity.judge.tolerance import Gap, measure
-from tpu_compat.parity.reference.messages import Arrays, Message, ReplicaStep
+from tpu_compat.parity.layouts import relaid
+from tpu_compat.parity.reference.messages import Arrays, Facts, Message, ReplicaStep
+from tpu_compat.parity.tolerance import Gap, measure
 
 Replicas = Sequence[ReplicaStep]
 # How many batches the predictor is tried on. Their predictions are held until then.
@@ -32,8 +35,9 @@ _PREDICTED_BATCHES = 3
 class Settings:
     """How a phase is compared."""
 
-    mapping: Mapping[str, str] | None
+    mapping: WeightMapping | None
     same_streams: bool  # seeded ops draw alike on both sides
+    one_model_fn: bool  # both sides build the same graph
     leading: bool  # the first phase, whose inputs and variables are judged too
 
 
@@ -58,7 +62,11 @@ class Phase:
             self.candidate.facts["variables"],
             settings.mapping,
             {table.VELOCITY: table.ACCUMULATOR},
+            self.candidate.structure,
+            self.facts.get("forget_biases"),
         )
+        message = relaid(message, self.variables.view)
+        self.first_values = message["variables"]
         self._note_starting_slots(message["variables"])
         self.start = self.translate(message["variables"])
         self.candidate.load(self.start)
@@ -70,6 +78,10 @@ class Phase:
         # Each maps the candidate's paths to the reference's.
         self._input_pairs: dict[str, str] = {}
         self._usable: dict[str, str] = {}
+
+    @property
+    def sides(self) -> tuple[Facts, Candidate]:
+        return self.facts, self.candidate
 
     def translate(self, reference: Arrays) -> Arrays:
         """The reference's values, under the candidate's names and in its units."""
@@ -134,7 +146,7 @@ class Phase:
             self._predictions.append(self.candidate.predictions(results))
         if self.mode == "infer" and self.draws_pair:
             for reference, candidate in zip(replicas, results):
-                self.judge_outputs("predictions", reference, candidate)
+                judge_outputs(self.ledger, "predictions", reference, candidate, self.sides)
         self.steps += 1
 
     def judge_metrics(self, reference: Arrays) -> None:
@@ -215,7 +227,7 @@ class Phase:
         )
 
     def close(self) -> None:
-        self.start = {}
+        self.start = self.first_values = {}
         self.candidate.close()
 
     def candidate_inputs(self, replicas: Replicas) -> list[Arrays] | None:
@@ -289,10 +301,12 @@ class Phase:
 
     def _judge_variables(self) -> None:
         pairing = self.variables.pairing
-        for name, source in pairing.pairs.items():
+        for name, source in self.variables.view.by_weight.items():
             self.ledger.enter("variables", source, Gap(0, 0))
             row = {"reference": source, "candidate": name, "matched_by": pairing.how[name]}
             self.ledger.report.pairing.append(row)
+        for guess in pairing.assumed:
+            self.ledger.note(f"The recording does not say, so it is assumed that {guess}")
         for problem in self.variables.problems(training=self.mode == "train"):
             self.ledger.fail("variables", *problem)
 
@@ -316,56 +330,6 @@ class Phase:
         self.draws_pair = False
         stages = {"train": ["forward", "loss", "gradients", "state"], "eval": ["metrics"]}
         self.ledger.skip_stages(stages.get(self.mode, ["predictions"]), why)
-
-    def judge_outputs(
-        self,
-        stage: str,
-        reference: ReplicaStep,
-        candidate: ReplicaStep,
-        explain: Explain | None = None,
-        loss_agrees: bool = False,
-    ) -> None:
-        """A port may end where the loss begins (the logits) or where PREDICT ends."""
-        expected = {**reference.get("outputs", {}), **reference.get("tail", {})}
-        actual = {**candidate.get("outputs", {}), **candidate.get("tail", {})}
-        coarsest = self.facts.get("coarsest", "")
-        if not expected or not actual:
-            facts = self.candidate.facts if expected else self.facts
-            errors = facts.get("guide_errors", [])
-            why = "; ".join(errors) if errors[1:] else "its outputs and its loss share no tensor"
-            self.ledger.skip_stages([stage], f"the model's end cannot be found: {why}")
-            return
-        # Where a side's end was searched for, the two may have been found at different points.
-        unsure = loss_agrees and (self.candidate.is_graph or self.facts.get("end_is_guessed"))
-        judged = 0
-        for name, value in actual.items():
-            alike = {
-                key: measure(other, value, coarsest=coarsest)
-                for key, other in expected.items()
-                if key == name or (name not in expected and np.size(other) == np.size(value))
-            }
-            if unsure and name not in expected and not any(gap.ok for gap in alike.values()):
-                why = (
-                    f"the loss agrees, but the reference has no output like the candidate's {name}"
-                )
-                self.ledger.skip_stages([stage], why)
-            elif alike:
-                best = min(alike, key=lambda key: alike[key].largest)
-                self.ledger.enter(stage, best, alike[best], explain)
-                judged += 1
-            else:
-                self.ledger.skip(
-                    f"the candidate's output {name}: the reference has none of that size"
-                )
-        lacking = (
-            [name for name in reference["tail"] if name not in actual]
-            if stage == "predictions"
-            else []
-        )
-        if not (judged or unsure) or (lacking and self.candidate.is_graph):
-            name = (lacking or list(expected))[0]
-            detail = f"shape {np.shape(expected[name])}, and the candidate has no such output"
-            self.ledger.fail(stage, name, detail)
 
 
 def step_alone(candidate: Candidate) -> list[ReplicaStep]:

@@ -20,8 +20,8 @@ from tpu_compat.parity.candidate.protocol import Candidate
 from tpu_compat.parity.judge import round_off
 from tpu_compat.parity.judge.ledger import Ledger
 from tpu_compat.parity.judge.round_off import Nudge
-from tpu_compat.parity.judge.tolerance import Gap, measure
 from tpu_compat.parity.reference.messages import Arrays
+from tpu_compat.parity.tolerance import Gap, measure
 
 _STAGE = "production"
 # Where round-off reaches further than this share of the value, agreement says too little.

@@ -12,8 +12,8 @@ from tpu_compat.parity.judge import round_off
 from tpu_compat.parity.judge.compared_step import ComparedStep, Pairs, gradient_gaps
 from tpu_compat.parity.judge.phase import Replicas
 from tpu_compat.parity.judge.round_off import Nudge
-from tpu_compat.parity.judge.tolerance import Gap, measure, peak
 from tpu_compat.parity.reference.messages import Arrays
+from tpu_compat.parity.tolerance import Gap, measure, peak
 
 # Only a gradient below this share of the step's largest may be nothing but round-off.
 _FAINT = 1e-4

@@ -8,8 +8,8 @@ from collections.abc import Callable
 import numpy as np
 
 from tpu_compat.parity.candidate.protocol import Candidate
-from tpu_compat.parity.judge.tolerance import PRECISION
 from tpu_compat.parity.reference.messages import Arrays
+from tpu_compat.parity.tolerance import PRECISION
 
 # Seeds, in pairs of opposite sign: a ReLU that lies at its switch falls over in one of the two.
 _SEEDS = (1, -1, 2, -2)

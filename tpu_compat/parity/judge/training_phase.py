@@ -11,19 +11,22 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tpu_compat.errors import abbreviate
 from tpu_compat.modern import XlaMode
 from tpu_compat.parity import arrays
 from tpu_compat.parity.candidate.parking import Parking
 from tpu_compat.parity.candidate.protocol import Candidate
-from tpu_compat.parity.judge import causes, update_causes
+from tpu_compat.parity.judge import beyond, causes, update_causes
 from tpu_compat.parity.judge.compared_step import ComparedStep, Pairs, gradient_gaps, total_gradient
 from tpu_compat.parity.judge.ledger import Ledger
+from tpu_compat.parity.judge.outputs import judge_outputs
 from tpu_compat.parity.judge.phase import Phase, Replicas, Settings, step_alone
 from tpu_compat.parity.judge.reruns import Reruns
 from tpu_compat.parity.judge.round_off import Nudge
-from tpu_compat.parity.judge.tolerance import Gap, measure, peak
+from tpu_compat.parity.layouts import relaid
 from tpu_compat.parity.reference import curves
 from tpu_compat.parity.reference.messages import Arrays, Message, ReplicaStep
+from tpu_compat.parity.tolerance import Gap, measure, peak
 
 
 class TrainingPhase(Phase):
@@ -38,7 +41,8 @@ class TrainingPhase(Phase):
         self._free = make()
         # Estimator would end a training to the present global step after this many steps.
         self._steps_to_get_here = 0
-        self._before = message["variables"]
+        self._before, self.first_values = self.first_values, {}
+        self._clipping_seen = False
         self._forms = {  # a zero of each variable's type, and its shape
             name: (np.zeros([], np.asarray(value).dtype), np.shape(value))
             for name, value in self._before.items()
@@ -53,6 +57,7 @@ class TrainingPhase(Phase):
         report.losses = {"reference": [], "candidate": [], "free_running": []}
 
     def step(self, message: Message) -> None:
+        message = relaid(message, self.variables.view)
         replicas, after = message["replicas"], message["variables"]
         ledger = self.ledger
         ledger.step, ledger.global_step = self.steps, int(self._before["global_step"])
@@ -87,14 +92,48 @@ class TrainingPhase(Phase):
         self._parking.park()
         self._judge_variables_after(step)
         self._note_progress(step, float(np.reshape(free_loss, ())))
+        self._clipping_seen |= all(map(update_causes.has_clipped, step.sides))
         self.steps += 1
         if after["global_step"] != self._before["global_step"]:
             self._steps_to_get_here = self.steps
         self._before = after
 
+    def large_step(self, message: Message) -> None:
+        """One more update, from gradients that are large enough for any clipping to act."""
+        if not self.steps or self.ledger.report.first_difference:
+            return
+        message = relaid(message, self.variables.view)
+        [replica], after = message["replicas"], message["variables"]
+        self.ledger.step, self.ledger.global_step = self.steps, int(self._before["global_step"])
+        self._parking.resume()
+        self.candidate.load(self.translate(self._before))
+        given = self.given(replica)._replace(gradients=self._gradients_for(replica))
+        if not self.candidate.step_again([given])[0]["gradients"]:
+            return
+        own = self.read_back(self.candidate, after)
+        self._parking.park()
+        self._clipping_seen = True
+        raw, kept = replica["norms"]
+        clips = "does not clip" if kept > 0.999 * raw else f"clips to {kept:.4g}"
+        cause = (
+            f"clipping, which the compared steps never reached: the updates part for a gradient "
+            f"norm of {raw:.4g}, which the reference {clips}"
+        )
+        for name, source in self.variables.pairs.items():
+            if self.variables.group_of(source) not in ("state", "counters"):
+                gap = measure(after[source], own[name], self._before[source])
+                if not gap.ok:
+                    self.ledger.enter("update", source, gap, lambda: cause)
+        if not self.ledger.report.first_difference:
+            self.ledger.note(f"The updates also agree for a gradient norm of {raw:.2g}")
+
+    def served(self) -> beyond.Served:
+        return beyond.Served(self.variables, self._before)
+
     def finish(self) -> None:
         if self.steps:
             self._note_path()
+            self._judge_beyond()
         self._judge_schedule()
         if self.steps and not self.ledger.report.first_difference:
             self._judge_production()
@@ -122,6 +161,15 @@ class TrainingPhase(Phase):
         self.production_check("the training loop", steps, train).run(
             lambda: candidate.production(stack).train(self.start, steps, advance, last), stepwise
         )
+
+    def _judge_beyond(self) -> None:
+        if self._settings.one_model_fn or self.ledger.report.first_difference:
+            return
+        self.ledger.step, self.ledger.global_step = 0, self.facts["first_step"]
+        beyond.gelu(self.ledger, self.facts, self.candidate.facts)
+        clips = self.facts.get("clips", True) or self.candidate.facts.get("clips")
+        if clips and not self._clipping_seen:
+            self.ledger.skip("clipping: no gradient of these steps was large enough to show it")
 
     def _note_path(self) -> None:
         self.ledger.report.path = self.candidate.xla.describe_training()
@@ -186,6 +234,8 @@ class TrainingPhase(Phase):
                 layer = causes.first_layer(
                     self.facts["layers"], step.reference[replica]["layers"], prints
                 )
+            if layer and (doubt := self._doubt_about(layer[0])):
+                layer = layer[0], f"{layer[1]}; {doubt}"
             if counts[0] == counts[1]:
                 return layer
             cause = f"dropout or noise: the reference makes {counts[0]} random draws and the candidate {counts[1]}"
@@ -197,7 +247,14 @@ class TrainingPhase(Phase):
         agree = measure(expected, actual, coarsest=self._coarsest).ok
         for index, pair in enumerate(zip(*step.sides)):
             if not index or "tail" in pair[0]:  # a MirroredStrategy shows its first replica's only
-                self.judge_outputs("forward", *pair, functools.partial(explain, index), agree)
+                explained = functools.partial(explain, index)
+                judge_outputs(self.ledger, "forward", *pair, self.sides, explained, agree)
+
+    def _doubt_about(self, layer: str) -> str | None:
+        for weight, options in self.variables.pairing.ambiguous.items():
+            if self.variables.pairing.layouts[weight].names[0].startswith(f"{layer}/"):
+                return f"{weight} was paired by order, among {abbreviate(options, 3)}"
+        return None
 
     def _judge_loss(self, step: ComparedStep) -> None:
         reference, candidate = (
@@ -227,7 +284,7 @@ class TrainingPhase(Phase):
             return
         names = {
             candidate_name + again: reference_name + again
-            for candidate_name, reference_name in self.variables.pairing.pairs.items()
+            for candidate_name, reference_name in self.variables.view.by_weight.items()
             for again in ("", " (again)")
         }
 
@@ -240,7 +297,7 @@ class TrainingPhase(Phase):
             }
 
             def pair(name: str) -> tuple[np.ndarray, np.ndarray]:
-                like = np.broadcast_to(*self._forms[name.split(" ")[0]])
+                like = np.broadcast_to(*self._forms[name.removesuffix(" (again)")])
                 own = total_gradient(candidate, partners[name], like)
                 return total_gradient(step.reference, name, like), own
 
@@ -325,7 +382,7 @@ class TrainingPhase(Phase):
         for key, side in (("reference", step.reference), ("candidate", step.candidate)):
             report.losses[key].append(float(np.reshape(side[0]["loss"], ())))
         report.losses["free_running"].append(free_loss)
-        weights = self.variables.pairing.pairs.items()
+        weights = self.variables.view.by_weight.items()
         gaps = (
             measure(
                 step.reference_after[reference_name], self._free_parking.read(candidate_name)

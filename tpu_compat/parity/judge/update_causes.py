@@ -9,8 +9,9 @@ import numpy as np
 from tpu_compat.optimizers import table
 from tpu_compat.parity.judge import causes
 from tpu_compat.parity.judge.compared_step import ComparedStep, total_gradient
-from tpu_compat.parity.judge.phase import Phase
-from tpu_compat.parity.judge.tolerance import Gap
+from tpu_compat.parity.judge.phase import Phase, Replicas
+from tpu_compat.parity.reference.messages import Facts
+from tpu_compat.parity.tolerance import Gap
 
 
 def explain(
@@ -38,6 +39,13 @@ def explain(
         cause := causes.of_momentum(at, curve, inventory.slot_kinds, phase.candidate.facts)
     ):
         return cause
+    owner = inventory.slots[name].variable if name in inventory.slots else name
+    rows = list(step.reference[0]["gradients"].get(owner, []))[1:]
+    if rows and len(np.unique(rows)) < np.size(rows) and phase.candidate.facts.get("squares_uses"):
+        return (
+            "sparse gradients: Keras 3 squares each use of a row, and TF1 their sum. Use "
+            "to_keras_optimizer"
+        )
     if name not in inventory.trainable:
         return None
     moments = [
@@ -47,6 +55,8 @@ def explain(
     ]
     if not all(gaps[n].ok for n in moments):
         return None
+    if cause := _other_rule(phase.facts, phase.candidate.facts):
+        return cause
     weights = {n: change for n, change in changes.items() if n in inventory.trainable}
     drivers = [changes[n].reference for n in moments if inventory.slots[n].variable == name][:1]
     if drivers and name in step.reference[0]["gradients"]:
@@ -59,3 +69,20 @@ def clipping(phase: Phase, step: ComparedStep) -> str | None:
         facts.get("clips_after_sum", False) for facts in (phase.facts, phase.candidate.facts)
     ]
     return causes.of_clipping(step.reference, step.candidate, after_sum)
+
+
+def has_clipped(side: Replicas) -> bool:
+    return any("norms" in each and each["norms"][1] < 0.999 * each["norms"][0] for each in side)
+
+
+def _other_rule(reference: Facts, candidate: Facts) -> str | None:
+    """For weights that part although the slots agree."""
+    old, new = reference.get("nesterov"), candidate.get("nesterov")
+    if None not in (old, new) and old != new:
+        return f"Nesterov momentum: only the {'reference' if old else 'candidate'} has it"
+    old, new = reference.get("corrects_bias"), candidate.get("corrects_bias")
+    if None not in (old, new) and old != new:
+        advice = "" if old else ". BERT's optimizer does not; to_keras_optimizer gives its rule"
+        side = "reference" if old else "candidate"
+        return f"bias correction: only the {side} divides Adam's moments by 1 - beta^step{advice}"
+    return None

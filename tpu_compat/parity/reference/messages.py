@@ -30,6 +30,9 @@ class Facts(UpdateFacts, total=False):
     layers: list[tuple[str, str, bool]]  # (layer, "in" or "out", whether it has a fingerprint)
     rate: Curve | None
     guide_errors: list[str]  # why PREDICT, and then EVAL, cannot show where the model ends
+    forget_biases: dict[str, float]  # of LSTM cells, by the op that adds it
+    gelu: list[str]  # the forms that occur: "exact", "tanh"
+    serves_averages: bool  # a native candidate's only
     end_is_guessed: bool  # no predictions show it, so it was searched for from the loss
 
 

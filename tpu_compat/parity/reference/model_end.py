@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 
@@ -19,7 +19,7 @@ from tpu_compat.errors import brief
 from tpu_compat.graph import model_boundary, walk
 from tpu_compat.graph.blame import users_frames
 from tpu_compat.graph.lineage import Lineage, named_leaves
-from tpu_compat.graph.model_boundary import SharedTensor
+from tpu_compat.graph.model_boundary import SharedTensor, is_visible
 from tpu_compat.graph.replay import Replay
 from tpu_compat.types import Estimator, InputFn, Nest, Op, Tensor
 
@@ -63,18 +63,15 @@ def named_predictions(predictions: Nest) -> dict[str, Tensor]:
     return {k: tf.convert_to_tensor(leaf) for k, leaf in by_prediction_name(predictions).items()}
 
 
-def is_visible(op: Op) -> bool:
-    """Whether a Session can fetch its outputs: it cannot reach into a TF1 cond or loop."""
-    return op.graph.is_fetchable(op) and not internals.graphs.is_marked_in_tf1_control_flow(op)
-
-
 def boundary(guide: ModelFnCall, forward: Lineage) -> list[SharedTensor]:
     """The last tensors that the guide's outputs and the training loss have in common."""
     outputs = list(named_predictions(guide.spec.predictions).values())
     if not outputs:
-        outputs = _likely_outputs(guide.spec.loss, guide.lineage())
+        outputs = model_boundary.likely_outputs(guide.spec.loss, guide.lineage())
     # One side may have a function where the other has Switch and Merge, and both must choose alike.
-    eligible = [op for op in forward.order if is_visible(op) and not _calls_a_function(op)]
+    eligible = [
+        op for op in forward.order if is_visible(op) and not model_boundary.calls_a_function(op)
+    ]
     return model_boundary.find_boundary(
         outputs, Lineage.trace(outputs, guide.inputs), dataclasses.replace(forward, order=eligible)
     )
@@ -94,50 +91,10 @@ def tail(
     }
 
 
-def _likely_outputs(loss: Tensor, lineage: Lineage) -> list[Tensor]:
-    """For an EVAL without predictions: what the last layers give, and what meets the labels."""
-    penalties = {term.name for term in model_boundary.find_penalties(loss, lineage)}
-
-    def ends_a_layer(tensor: Tensor) -> bool:
-        weights = (t for t in tensor.op.inputs if lineage.is_weight(t))
-        return not all(_adds_up(weight, penalties) for weight in weights)
-
-    def has_no_labels(tensor: Tensor) -> bool:
-        return not any(path.startswith("labels") for path in lineage.inputs[tensor.name])
-
-    tests = [ends_a_layer] if has_no_labels(loss) else [ends_a_layer, has_no_labels]
-    return [tensor for test in tests for tensor in _last_that(test, loss, lineage)]
-
-
-def _last_that(fits: Callable[[Tensor], bool], loss: Tensor, lineage: Lineage) -> list[Tensor]:
-    ends, seen, todo = [], set(), [loss]
-    while todo:
-        tensor = todo.pop()
-        computed = lineage.inputs[tensor.name] and lineage.variables[tensor.name]
-        if tensor.name in seen or not (computed and tensor.dtype.is_floating):
-            continue
-        seen.add(tensor.name)
-        if is_visible(tensor.op) and not _calls_a_function(tensor.op) and fits(tensor):
-            ends.append(tensor)
-        else:
-            todo.extend(reversed(list(tensor.op.inputs)))
-    return ends
-
-
-def _adds_up(tensor: Tensor, penalties: set[str]) -> bool:
-    if tensor.op.type in ("AddN", "Identity") and tensor.name not in penalties:
-        return any(_adds_up(each, penalties) for each in tensor.op.inputs)
-    return tensor.name in penalties
-
-
-def _calls_a_function(op: Op) -> bool:
-    return any(True for _ in walk.inner_nodes(op))
-
-
 def _is_plain(op: Op) -> bool:
     return not (
         internals.graphs.is_stateful(op)
         or op.type == "Placeholder"
         or op.type.endswith(_TF1_CONTROL_FLOW)
-        or _calls_a_function(op)
+        or model_boundary.calls_a_function(op)
     )

@@ -14,12 +14,14 @@ import tensorflow.compat.v1 as tf
 
 from tpu_compat import internals
 from tpu_compat.capture.notes import GraphNotes
+from tpu_compat.checkpoints import counters, forget_bias
 from tpu_compat.graph import gradients, model_boundary, random_ops, walk
 from tpu_compat.graph.lineage import Lineage
+from tpu_compat.graph.model_boundary import is_visible
 from tpu_compat.graph.ordering import without_waiting
 from tpu_compat.parity.reference import model_end
-from tpu_compat.parity.reference.model_end import Guide, is_visible
-from tpu_compat.types import Element, Gradient, Graph, Nest, Op, Tensor, Variable
+from tpu_compat.parity.reference.model_end import Guide
+from tpu_compat.types import Element, Gradient, Graph, Nest, NodeDef, Op, Tensor, Variable
 
 if TYPE_CHECKING:
     from tpu_compat.checkpoints.inventory import Described
@@ -40,6 +42,8 @@ class Probes:
     rate: Tensor | None = None
     # Where the model ends, as names in the guide's graph.
     boundary: list[str] = dataclasses.field(default_factory=list)
+    # The ones that the backward pass starts from. Feeding them scales every gradient.
+    seeds: list[Tensor] = dataclasses.field(default_factory=list)
 
 
 def hidden_draws(ops: Sequence[Op]) -> list[str]:
@@ -75,10 +79,20 @@ def find(
     probes.facts["coarsest"] = next(
         (name for name in ("bfloat16", "float16") if name in dtypes), ""
     )
+    nodes = [node for op in step.order for node in walk.nodes_of(op)]
+    probes.facts["forget_biases"] = forget_bias.in_ops(step.order, walk.inner_nodes)
+    probes.facts["gelu"] = gelu_forms(nodes)
     if loss is not None:
         with tf.name_scope("parity"):
             _add_training_probes(probes, inputs, step, loss, calls, guide)
     return probes
+
+
+def gelu_forms(nodes: Sequence[NodeDef]) -> list[str]:
+    kinds = {node.op for node in nodes}
+    scalars = (node.attr["value"].tensor for node in nodes if node.op == "Const")
+    cubic = any(abs(v - 0.044715) < 1e-6 for t in scalars for v in [*t.float_val, *t.double_val])
+    return ["exact"] * bool(kinds & {"Erf", "Erfc"}) + ["tanh"] * (cubic and "Tanh" in kinds)
 
 
 def variables_of(graph: Graph) -> Mapping[str, Variable]:
@@ -171,6 +185,9 @@ def _add_training_probes(
         raw = list(by_name.values())
         clipped = [_clipped(gradient) for gradient in raw]
         probes.facts["clips_after_sum"] = _clips_after_sum(step.order)
+        probes.facts["clips"] = any(c is not gradients.parts(g)[0] for c, g in zip(clipped, raw))
+        probes.facts = {**probes.facts, **_rule_facts(step)}
+        probes.seeds = [seed for call in calls for seed in call.seeds]
         update = GraphNotes.of(outermost).optimizer
         if update is not None:
             summed = any(op.type == "CrossReplicaSum" for op in step.order)
@@ -180,6 +197,15 @@ def _add_training_probes(
         rate = _rate(step, [gradients.parts(g)[0] for g in raw])
         if rate is not None and not any(map(_is_fed, walk.data_ancestors([rate]))):
             probes.rate = without_waiting(rate)
+
+
+def _rule_facts(step: Lineage) -> Facts:
+    written = [walk.variable_name(op) or "" for op in walk.written_by(step.order)]
+    facts: Facts = {"corrects_bias": any(map(counters.is_beta_power, written))}
+    for op in step.order:
+        if "Apply" in op.type and "Momentum" in op.type:
+            facts["nesterov"] = op.get_attr("use_nesterov")
+    return facts
 
 
 def _add_layers(probes: Probes, forward: Lineage) -> None:

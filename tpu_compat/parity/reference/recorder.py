@@ -5,6 +5,7 @@ The sink is a recording's Writer, or the comparison itself. It is handed these m
     start     the TensorFlow version
     phase     train, eval or infer begins: facts about the graph, and its variables' values
     step      what each replica saw and computed, and in training the variables afterwards
+    large step  after the training, for a port: a step whose gradients are scaled up
     result    an evaluation's metrics
     skipped   a phase that the model does not accept, and why
     end
@@ -23,6 +24,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tpu_compat import patching
@@ -30,7 +32,7 @@ from tpu_compat.capture.model_fn import ModelFnCall, capture_model_fn
 from tpu_compat.capture.notes import GraphNotes
 from tpu_compat.capture.tpu_use import runs_on_tpu
 from tpu_compat.errors import ComparisonError
-from tpu_compat.graph import walk
+from tpu_compat.graph import model_boundary, walk
 from tpu_compat.graph.ordering import order_accesses
 from tpu_compat.internals import estimator_lib
 from tpu_compat.parity import arrays
@@ -40,6 +42,7 @@ from tpu_compat.types import Estimator, EstimatorSpec, Hook, InputFn, Nest, Sess
 
 MODES = ("train", "eval", "infer")
 _CLOSING_BATCHES = 2
+_LARGE_NORM = 1e5
 if TYPE_CHECKING:
     from tpu_compat.legacy.stand_in.taps import Tap
     from tpu_compat.parity.reference.messages import Curve, Facts, Message, Sink
@@ -56,11 +59,17 @@ class Plan:
     planned_steps: int | None = None  # where the whole run would end
     added_steps: int | None = None  # or how many steps it would add
     hooks: Sequence[Hook] = ()
-    tensors: Sequence[tuple[str, str]] = ()  # (key, name) of further PREDICT tensors to report
+    tensors: Sequence[tuple[str, str]] = ()  # (key, name) of further tensors to report
+    large_step: bool = False
 
     @classmethod
     def for_request(
-        cls, request: Request, steps: int, checkpoint: str | None, start_step: int | None
+        cls,
+        request: Request,
+        steps: int,
+        checkpoint: str | None,
+        start_step: int | None,
+        large_step: bool = False,
     ) -> Plan:
         mode, given = request.mode, request.arguments
         if start_step is not None and mode != "train":
@@ -68,7 +77,8 @@ class Plan:
                 "--start-step is for training, and the script's first call is not."
             )
         limits = given.get("max_steps"), given.get("steps")
-        return cls(mode, steps, checkpoint, start_step, *limits, hooks=given.get("hooks") or ())
+        hooks = given.get("hooks") or ()
+        return cls(mode, steps, checkpoint, start_step, *limits, hooks, large_step=large_step)
 
 
 class _SinkFailed(BaseException):
@@ -132,7 +142,7 @@ class _Reference(tf.train.SessionRunHook):
         self._tap: Tap | None = None
         # By replica. A MirroredStrategy calls the model_fn once for each.
         self._replicas: dict[int, probes.Probes | None] = {}
-        self._built = False
+        self._built, self._norms = False, None
         self._shuffles.clear()
         hooks = [
             *determinism.hooks_with_effects(self.plan.hooks if mode == self.plan.mode else ()),
@@ -208,18 +218,23 @@ class _Reference(tf.train.SessionRunHook):
             # Further replicas' ops and variables have names that the guide does not know.
             guide = self._guide if first else None
             found = probes.find(inputs, roots, spec.loss, call.gradient_calls, guide)
+            self._train_op = spec.train_op
             if guide and not guide.errors:
                 self._boundary = found.boundary
         elif self._mode == "eval":
             metrics = getattr(spec, "eval_metric_ops", None) or getattr(spec, "eval_metrics", None)
             found = probes.find(inputs, walk.elements([spec.loss, metrics]))
+            named = self.plan.tensors if self.plan.mode == "eval" else ()
+            if named:
+                tensors = {key: call.graph.get_tensor_by_name(name) for key, name in named}
+                found.fetches.update(outputs=tensors, tail={})
         else:
             predictions = model_end.named_predictions(spec.predictions)
             found = probes.find(inputs, list(predictions.values()))
             order = walk.ancestors(
                 predictions.values(), {tensor.name for tensor in inputs.values()}
             )
-            inner = {t.name: t for op in order if model_end.is_visible(op) for t in op.outputs}
+            inner = {t.name: t for op in order if model_boundary.is_visible(op) for t in op.outputs}
             ends = {name[:-2]: inner[name] for name in self._boundary if name in inner}
             ends.update({key: inner[name] for key, name in self.plan.tensors if name in inner})
             found.fetches.update(tail=predictions, outputs=ends)
@@ -277,6 +292,7 @@ class _Reference(tf.train.SessionRunHook):
         for replicas in steps:
             values = self._values(run_context.session) if self._mode == "train" else {}
             self.send({"kind": "step", "replicas": replicas, "variables": values})
+            self._norms = replicas[0].get("norms")
         self._left -= len(steps)
         if not self._left:
             run_context.request_stop()
@@ -285,6 +301,19 @@ class _Reference(tf.train.SessionRunHook):
         if self._mode == "train":
             path = os.path.join(self.estimator.model_dir, "final")
             self._saver.save(session, path, write_meta_graph=False)
+            if self.plan.large_step and self._norms and not self._tap and len(self._replicas) == 1:
+                self._take_large_step(session, max(1.0, _LARGE_NORM / (self._norms[0] or 1)))
+
+    def _take_large_step(self, session: Session, scale: float) -> None:
+        seeds = [seed for seed in self._probes.seeds if seed.shape.is_fully_defined()]
+        feeds = {seed: np.full(seed.shape.as_list(), scale) for seed in seeds}
+        try:
+            replica, _ = session.run([self._probes.fetches, self._train_op], feeds)
+        except (tf.errors.OpError, ValueError):
+            return  # the input has ended, or the step needs a hook's feeds. The report says so.
+        if _LARGE_NORM / 1e3 < replica["norms"][0] < np.inf:
+            values = self._values(session)
+            self.send({"kind": "large step", "replicas": [replica], "variables": values})
 
     def _values(self, session: Session) -> Mapping[str, Any]:
         """The variables, fetched a group at a time as the sink reads them."""

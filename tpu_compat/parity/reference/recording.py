@@ -32,6 +32,7 @@ _REQUIRED: dict[str, dict[str, type]] = {
     "start": {"tensorflow": str},
     "phase": {"mode": str, "facts": dict, "variables": dict},
     "step": {"replicas": list, "variables": dict},
+    "large step": {"replicas": list, "variables": dict},
     "result": {"metrics": dict},
     "skipped": {"mode": str, "why": str},
 }

@@ -51,6 +51,8 @@ class Findings:
 
     reference: str = "legacy"
     candidate: str = "modern"
+    script: str = ""  # with its arguments
+    checkpoint: str = ""  # where the reference started, if not from initial values
     steps: int = 0
     first_step: int = 0
     replicas: int = 1

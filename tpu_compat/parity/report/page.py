@@ -42,6 +42,7 @@ def render(report: Findings) -> str:
         method=terminal.method_lines(report),
         charts={"Loss": _chart(losses), "Learning rate": _chart(report.rates)},
         errors=[(name, _cells(values, width)) for name, values in rows[:_MAX_ROWS]],
+        step_labels=_step_labels(report, width),
         more_rows=max(len(rows) - _MAX_ROWS, 0),
         box=(_LEFT, _RIGHT, _TOP, _BOTTOM),
     )
@@ -73,6 +74,12 @@ def _chart(series: Mapping[str, Sequence[Sequence[float]]]) -> Chart | None:
         [(across(x), f"{x:,}") for x in xs],
         [(down(y), f"{y:.3g}") for y in (y0 + (y1 - y0) * k / 4 for k in range(5))],
     )
+
+
+def _step_labels(report: Findings, width: int) -> list[tuple[str, int]]:
+    """Over every fifth column of the errors: its global step, and the columns up to the next."""
+    columns = range(report.first_step, report.first_step + report.steps, width)
+    return [(f"{columns[at]:,}", len(columns[at : at + 5])) for at in range(0, len(columns), 5)]
 
 
 def _cells(errors: Sequence[float], width: int) -> list[tuple[str, str]]:

@@ -80,7 +80,7 @@ def renderable(report: Findings) -> Group:
         )
     parts += map(Text, method_lines(report))
     renamed = [
-        f"{p['reference']} = {p['candidate']}"
+        f"{p['reference']} = {p['candidate']}, by {p['matched_by']}"
         for p in report.pairing
         if p["reference"] != p["candidate"]
     ]

@@ -1,0 +1,64 @@
+"""Pairs the two sides' outputs, and judges them."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tpu_compat.parity.candidate.protocol import Candidate
+from tpu_compat.parity.judge.ledger import Explain, Ledger
+from tpu_compat.parity.reference.messages import Facts, ReplicaStep
+from tpu_compat.parity.tolerance import Gap, measure
+
+
+def judge_outputs(
+    ledger: Ledger,
+    stage: str,
+    reference: ReplicaStep,
+    candidate: ReplicaStep,
+    sides: tuple[Facts, Candidate],
+    explain: Explain | None = None,
+    loss_agrees: bool = False,
+) -> None:
+    """A port may end where the loss begins (the logits) or where PREDICT ends, and return more."""
+    facts, side = sides
+    expected = {**reference.get("outputs", {}), **reference.get("tail", {})}
+    actual = {**candidate.get("outputs", {}), **candidate.get("tail", {})}
+    if not expected or not actual:
+        errors = (side.facts if expected else facts).get("guide_errors", [])
+        why = "; ".join(errors) if errors[1:] else "its outputs and its loss share no tensor"
+        ledger.skip_stages([stage], f"the model's end cannot be found: {why}")
+        return
+    closest: dict[str, tuple[str, Gap]] = {}
+    for name, value in actual.items():
+        alike = {
+            key: measure(other, value, coarsest=facts.get("coarsest", ""))
+            for key, other in expected.items()
+            if key == name or (name not in expected and np.size(other) == np.size(value))
+        }
+        if alike:
+            closest[name] = min(alike.items(), key=lambda item: item[1].largest)
+    agreeing = {name for name, (_, gap) in closest.items() if gap.ok}
+    # A mask that both sides only hand through shows nothing of the model.
+    inputs = reference["inputs"].values()
+    shown = any(not any(np.array_equal(actual[n], given) for given in inputs) for n in agreeing)
+    # Where a side's end was searched for, the two may have been found at different points.
+    unsure = loss_agrees and (side.is_graph or facts.get("end_is_guessed"))
+    judged = 0
+    for name in actual:
+        is_extra = (
+            shown and name not in ledger.paired_outputs and (loss_agrees or stage != "forward")
+        )
+        if name not in expected and name not in agreeing and unsure:
+            why = f"the loss agrees, but the reference has no output like the candidate's {name}"
+            ledger.skip_stages([stage], why)
+        elif name not in closest or (name not in expected and name not in agreeing and is_extra):
+            ledger.skip(f"the candidate's output {name}: the reference has none like it")
+        else:
+            ledger.enter(stage, *closest[name], explain)
+            judged += 1
+    ledger.paired_outputs |= agreeing
+    lacking = [n for n in reference["tail"] if n not in actual] if stage == "predictions" else []
+    if not (judged or unsure) or (lacking and side.is_graph):
+        name = (lacking or list(expected))[0]
+        detail = f"shape {np.shape(expected[name])}, and the candidate has no such output"
+        ledger.fail(stage, name, detail)
