@@ -44,7 +44,8 @@ class Bundle:
     """The graphs of the three modes, and the functions cut out of them.
 
     Slices: `predict`; for training=True, `train` (up to the boundary) and `tail`; `penalties`;
-    and the model_fn's own `train_loss` and `eval_loss`. All but the first may be absent.
+    and the model_fn's own `train_loss` and `eval_loss`; `constraint/<weight>`. All but the first may
+    be absent.
     """
 
     graphs: dict[str, str]

@@ -13,17 +13,17 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tpu_compat import log, scopes, storage
+from tpu_compat import scopes, storage
 from tpu_compat.adapter import weights
+from tpu_compat.adapter.graphs import Graphs, capture_graphs
 from tpu_compat.adapter.split import Outputs, split_modes
-from tpu_compat.capture.model_fn import ModelFnCall
-from tpu_compat.capture.modes import ModelSource, capture_for_conversion
+from tpu_compat.capture.modes import ModelSource
 from tpu_compat.checkpoints import state
 from tpu_compat.checkpoints.keras_weights import WeightNotes
 from tpu_compat.errors import InputFileError, brief
 from tpu_compat.frontend.install import ensure_installed
 from tpu_compat.task.definition import Task
-from tpu_compat.task.model_fns import source_of
+from tpu_compat.task.model_fns import as_input_fn, source_of
 from tpu_compat.types import Estimator, InputFn, KerasModel, ModelFn, Params, StrPath
 
 _MAX_CONFIG_BYTES = 1 << 30
@@ -39,6 +39,7 @@ def to_keras(
     keras_version: int = 2,
     *,
     inference_only: bool = False,
+    predict_input_fn: InputFn | None = None,
 ) -> KerasModel:
     """A Keras model whose call gives the model_fn's predictions.
 
@@ -48,59 +49,44 @@ def to_keras(
       params, batch_size: what the model_fn and the input_fn expect in `params`.
       checkpoint: a folder, prefix or file. Default: an Estimator's newest, else initial values.
       outputs: prediction keys or tensor names, in place of all predictions. A string gives a
-        model with one output; a list or a dict gives a dict.
+        model with one output; a list or a dict gives a dict. A model_fn without PREDICT needs them,
+        as names in its EVAL graph.
       keras_version: 2 for tf-keras, 3 for Keras 3.
       inference_only: leave the TRAIN behaviour out.
+      predict_input_fn: for a PREDICT that takes other features than TRAIN does.
     """
-    flavour = keras_module(keras_version)
+    keras_module(keras_version)
     ensure_installed()
     with scopes.detached():
         source = source_of(model_fn, input_fn, params, batch_size)
         own = state.latest(source.estimator.model_dir) if source.owns_model_dir else None
         prefix = own if checkpoint is None else state.locate(checkpoint)
-        graphs = {"infer": _capture(source, "infer")}
-        why_not = "it was converted with inference_only=True" if inference_only else ""
-        why_no_eval = ""
-        for mode in () if inference_only else ("train", "eval"):
-            try:
-                graphs[mode] = _capture(source, mode)
-            except Exception as error:
-                why = f"the model_fn fails in {mode.upper()} mode on this input ({error!r})"
-                if mode == "train":
-                    why_not = why
-                    log.logger.warning(f"the model is for inference only: {why}.")
-                else:
-                    why_no_eval = why
-                    log.logger.warning(f"the model has no evaluation loss of its own: {why}.")
-        split = split_modes(graphs, outputs, why_not)
+        other = predict_input_fn and as_input_fn(predict_input_fn)
+        graphs = capture_graphs(source, other, outputs is not None, inference_only)
+    return from_graphs(source, graphs, prefix, outputs, keras_version)
+
+
+def from_graphs(
+    source: ModelSource, graphs: Graphs, prefix: str | None, outputs: Outputs, keras_version: int
+) -> KerasModel:
+    with scopes.detached():
+        split = split_modes(graphs.calls, outputs, graphs.why_not_trainable)
         bundle = split.bundle
-        bundle.why_no_eval = why_no_eval
+        bundle.why_no_eval = graphs.why_no_eval
         values: dict[str, np.ndarray] = {}
         for mode in bundle.graphs:
-            built = graphs[mode]
+            built = graphs.calls[mode]
             if prefix is None and (settings := source.estimator._warm_start_settings):
                 with scopes.building(built.graph):
                     tf.compat.v1.train.warm_start(*settings)
             unread = built.variables.keys() - values.keys()
             names = [weight["name"] for weight in bundle.weights if weight["name"] in unread]
-            restored, tables = weights.read_state(built, names, split.tables[mode], prefix)
+            restored, tables = weights.read_state(
+                built, names, split.tables[mode], prefix, mode == "infer"
+            )
             values.update(restored)
             bundle.tables.update({f"{mode}/{name}": packed for name, packed in tables.items()})
-    return flavour.ConvertedModel(bundle, values)
-
-
-def _capture(source: ModelSource, mode: str) -> ModelFnCall:
-    """With the batch dimension left open, if the model_fn allows that."""
-    try:
-        return capture_for_conversion(source, mode, open_batch=True)
-    except Exception as error:  # the model_fn may raise anything
-        why = brief(error.__cause__ or error)
-    call = capture_for_conversion(source, mode)
-    log.logger.warning(
-        f"the model_fn's {mode} mode fails with an open batch size ({why}), so there the model "
-        "takes only batches of the input_fn's size. Use tf.shape(x)[0] in it to lift that."
-    )
-    return call
+    return keras_module(keras_version).ConvertedModel(bundle, values)
 
 
 def load_model(path: StrPath, **keras_options: Any) -> KerasModel:

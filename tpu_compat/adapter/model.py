@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from tpu_compat import internals
 from tpu_compat.adapter import serialization
 from tpu_compat.adapter.bundle import Bundle
 from tpu_compat.adapter.slice_runner import SliceRunner, build_tables
@@ -43,7 +46,23 @@ class Converted:
         self.graph_layer = layer
         tables = build_tables(bundle)
         self.lookup_tables = list(tables.values())
-        self._runner = _Untracked(SliceRunner(bundle, weights, tables))
+        runner = SliceRunner(bundle, weights, tables)
+        self._runner = _Untracked(runner)
+        for name, weight in weights.items():
+            if f"constraint/{name}" in bundle.slices:
+                internals.keras.set_constraint(weight, functools.partial(runner.constrain, name))
+
+    @staticmethod
+    def _options(keras: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The graph's types are fixed, so the model must not claim another policy."""
+        policy = keras.mixed_precision.global_policy().name
+        if policy != "float32":
+            warnings.warn(
+                f"A converted model computes in its TF1 graph's types, and not under the {policy} "
+                "policy. Its own policy is float32.",
+                stacklevel=2,
+            )
+        return {"name": "converted_model", "autocast": False, "dtype": "float32", **given}
 
     @property
     def runner(self) -> SliceRunner:
@@ -63,6 +82,7 @@ class Converted:
         if list(specs) == ["features"]:
             return specs["features"]
         by_key = {path.removeprefix("features/"): spec for path, spec in specs.items()}
+        by_key = {key: tf.TensorSpec(spec.shape, spec.dtype, key) for key, spec in by_key.items()}
         return None if any(re.search(r"(^|/)part\d+$|^\d+$", key) for key in by_key) else by_key
 
     def _train_on_own_loss(self, features: Nest, labels: Nest, weights: Sequence[Weight]) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from tpu_compat import internals
 from tpu_compat.adapter import serialization
 from tpu_compat.adapter.bundle import Bundle, Slice
 from tpu_compat.errors import ConversionError
-from tpu_compat.graph import gradients, random_ops
+from tpu_compat.graph import gradients, random_ops, walk
 from tpu_compat.graph.lineage import named_leaves
 from tpu_compat.graph.replay import Replay
 from tpu_compat.internals.keras import tf_variable
@@ -73,6 +74,31 @@ class SliceRunner:
 
     def penalties(self) -> list[Tensor]:
         return list(self("penalties", {}).values()) if "penalties" in self.bundle.slices else []
+
+    def constrain(self, weight: str, value: Tensor) -> Tensor:
+        return self(f"constraint/{weight}", {}, {"boundary/0": tf.convert_to_tensor(value)})[
+            "value"
+        ]
+
+    def random_tensors(self) -> list[str]:
+        """Those that a prediction draws, outside its loops."""
+        piece = self.bundle.slices["predict"]
+        ends = map(self._graphs[piece.graph].get_tensor_by_name, piece.outputs.values())
+        order = walk.ancestors(ends, [*piece.inputs.values()])
+        return [op.outputs[0].name for op in order if random_ops.has_stream(op.node_def)]
+
+    def predict_with(
+        self, given: Mapping[str, Tensor], draws: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """With these values for its random tensors."""
+        piece, specs = self.bundle.slices["predict"], self.input_specs()
+        inputs = [*(_take(given, path, specs) for path in specs), *map(tf.constant, draws.values())]
+        piece = dataclasses.replace(
+            piece, inputs={**piece.inputs, **{n: n for n in draws}}, seeds={}
+        )
+        handles = [_handle(tf_variable(self._weights[weight])) for weight in piece.weights]
+        run = tf.function(functools.partial(self._run, piece), autograph=False)
+        return dict(zip(piece.outputs, run(inputs, handles)))
 
     def input_specs(self, name: str = "predict") -> dict[str, tf.TensorSpec]:
         """By the path of each input that a slice uses."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import tensorflow.compat.v1 as tf
@@ -63,6 +63,8 @@ class _Splitter:
         variables = {
             k: v for graph in [*self._graphs.values()][::-1] for k, v in graph.variables.items()
         }
+        if "train" in self._graphs:
+            self._cut_constraints(used)
         weights = [
             WeightSpec(
                 name=name, shape=v.shape.as_list(), dtype=v.dtype.name, trainable=bool(v.trainable)
@@ -97,6 +99,8 @@ class _Splitter:
         offered = (
             dict(predictions) if isinstance(predictions, dict) else {"predictions": predictions}
         )
+        if predict.mode != "infer" and not walk.elements(predictions):
+            offered = {}
         if wanted is None:
             return offered, not isinstance(predictions, dict)
         names = [wanted] if isinstance(wanted, str) else list(wanted)
@@ -107,8 +111,12 @@ class _Splitter:
             except (KeyError, ValueError):
                 raise ConversionError(
                     f"outputs names {name!r}, which is neither a prediction ({abbreviate(offered)}) nor a "
-                    "tensor of the PREDICT graph. Give the tensor a name with tf.identity."
+                    "tensor of the graph. Give the tensor a name with tf.identity."
                 ) from None
+        lineage = Lineage.trace(chosen.values(), predict.inputs)
+        for key, tensor in chosen.items():
+            if any(path.startswith("labels") for path in lineage.inputs[tensor.name]):
+                raise ConversionError(f"{key} is computed from the labels. Choose other outputs=.")
         self._named = all(
             name not in offered
             for name in (wanted.values() if isinstance(wanted, Mapping) else names)
@@ -157,6 +165,17 @@ class _Splitter:
             )
         if penalties:
             self._cut("penalties", "train", {}, {str(i): term for i, term in enumerate(penalties)})
+
+    def _cut_constraints(self, weights: Collection[str]) -> None:
+        train = self._graphs["train"]
+        for name, variable in train.variables.items():
+            if name in weights and variable.constraint:
+                with scopes.building(train.graph):
+                    value = tf.placeholder(variable.dtype, variable.shape, "unconstrained")
+                    ends = {"value": variable.constraint(value)}
+                self._cut(
+                    f"constraint/{name}", "train", {"boundary/0": value}, ends, backward=False
+                )
 
     def _boundary(
         self, outputs: Sequence[Tensor], predicted: Lineage, forward: Lineage, total: Tensor
@@ -207,6 +226,9 @@ class _Splitter:
             )
         used = {key: tensor for key, tensor in inputs.items() if walk.uses(order, roots, [tensor])}
         weights = {op.name: source.variables[op.name] for op in order if op.type == "VarHandleOp"}
+        if backward and any(op.type == "TensorArrayV3" for op in order):
+            log.logger.warning("the model passes no gradient: it holds a loop that TF1 stored.")
+            backward = False
         with scopes.building(source.graph):
             seeds, *by_source = (
                 _backward(outputs, used, weights) if backward else _Backward({}, {}, {})

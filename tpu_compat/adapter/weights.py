@@ -19,7 +19,11 @@ from tpu_compat.types import Op, Variable
 
 
 def read_state(
-    built: ModelFnCall, names: Sequence[str], tables: Sequence[Op], checkpoint: str | None
+    built: ModelFnCall,
+    names: Sequence[str],
+    tables: Sequence[Op],
+    checkpoint: str | None,
+    serves: bool,
 ) -> tuple[dict[str, np.ndarray], dict[str, list[str]]]:
     """The values of the named variables of one mode's graph, and the packed contents of `tables`."""
     variables, scaffold = {name: built.variables[name] for name in names}, built.spec.scaffold
@@ -36,7 +40,7 @@ def read_state(
                 scaffold.init_fn(session)
         elif checkpoint and stored:
             checkpoint = respelling.fitted(checkpoint, built.graph)
-            own = scaffold.saver if built.spec.mode == "infer" else None
+            own = scaffold.saver if serves else None
             _check_fit(internals.variables.saved_by(own) if own else stored, checkpoint)
             try:
                 (own or tf.train.Saver(stored)).restore(session, checkpoint)

@@ -5,15 +5,16 @@ from __future__ import annotations
 import argparse
 import contextlib
 import gc
+import logging
 import os
 import sys
 import tempfile
 from typing import TYPE_CHECKING
 
-from tpu_compat.cli import script
+from tpu_compat.cli import quiet, script
 from tpu_compat.errors import ConversionError, InputFileError
-from tpu_compat.scripts import Request
-from tpu_compat.types import KerasModel
+from tpu_compat.scripts import PassedOver, Request
+from tpu_compat.types import InputFn, KerasModel
 
 if TYPE_CHECKING:
     from tpu_compat.parity.reference.messages import Message
@@ -24,58 +25,114 @@ _BATCHES = 2
 def main(arguments: argparse.Namespace) -> int:
     if not arguments.out.endswith(".keras"):
         raise InputFileError(f"--out must end in .keras, got {arguments.out!r}.")
+    logging.getLogger("tpu_compat").addFilter(_naming_flags)
+    target = "" if arguments.module else arguments.script[0]
     with contextlib.redirect_stdout(sys.stderr):
-        summary = script.intercept(arguments, lambda request: _convert(request, arguments))
+        if target.endswith((".meta", ".pb", ".pbtxt")) or os.path.isdir(target):
+            summary = _convert_stored(target, arguments)
+        else:
+            summary = _convert_script(arguments)
     print(summary)
     return 0
 
 
-def _convert(request: Request, arguments: argparse.Namespace) -> str:
+def _naming_flags(record: logging.LogRecord) -> bool:
+    record.msg, record.args = script.with_flags(record.getMessage()), None
+    return True
+
+
+def _convert_script(arguments: argparse.Namespace) -> str:
+    waiting: list[Request] = []
+
+    def handle(request: Request) -> str:
+        if waiting and request.mode == "infer":
+            return _convert(waiting[0], arguments, request)
+        if not waiting and (arguments.at or request.mode == "infer" or _predicts(request)):
+            return _convert(request, arguments)
+        waiting.append(request)
+        raise PassedOver  # the script's own predict or export call has the right input
+
+    return script.intercept(arguments, handle, lambda: _convert(waiting[0], arguments))
+
+
+def _predicts(request: Request) -> bool:
+    from tpu_compat import scopes
+    from tpu_compat.capture.modes import ModelSource, capture_for_conversion
+
+    try:
+        with scopes.detached():
+            capture_for_conversion(ModelSource(request.estimator, request.input_fn), "infer")
+    except ConversionError:
+        return False
+    return True
+
+
+def _convert_stored(path: str, arguments: argparse.Namespace) -> str:
+    if arguments.script[1:] or arguments.at or arguments.params:
+        raise InputFileError(
+            f"{path} is no script, so it takes no arguments, --at or --params. Options come first."
+        )
+    quiet.load_tensorflow()
+    from tpu_compat.internals import estimator_lib
+    from tpu_compat.task.requests import made_up_input
+    from tpu_compat.task.stored_graphs import StoredGraph
+
+    wanted = arguments.outputs
+    stored = StoredGraph.read(path, [wanted] if isinstance(wanted, str) else wanted or [])
+    arguments.inference_only = True
+    with tempfile.TemporaryDirectory() as empty:
+        estimator = estimator_lib.estimator.Estimator(stored.model_fn, empty)
+        given = {"checkpoint_path": stored.checkpoint, "exports": True}
+        return _convert(Request(estimator, "infer", made_up_input(stored.specs), given), arguments)
+
+
+def _convert(request: Request, arguments: argparse.Namespace, later: Request | None = None) -> str:
     import tensorflow as tf
 
     from tpu_compat import log, scopes
-    from tpu_compat.adapter.convert import load_model, to_keras
+    from tpu_compat.adapter.convert import from_graphs, load_model
+    from tpu_compat.adapter.graphs import capture_graphs
+    from tpu_compat.capture.modes import ModelSource
     from tpu_compat.checkpoints import state
 
-    given = arguments.checkpoint or request.arguments.get("checkpoint_path")
+    serving = later or request
+    given = arguments.checkpoint or serving.arguments.get("checkpoint_path")
     checkpoint = state.locate(given) if given else state.latest(request.estimator.model_dir)
     if checkpoint is None:
         log.logger.warning("there is no checkpoint, so the model has its initial weights.")
-    with scopes.eager(), scopes.tf2_behavior(), tempfile.TemporaryDirectory() as scratch:
-        log.logger.info("converting the model")
-        model = to_keras(
-            request.estimator,
-            request.input_fn,
-            checkpoint=checkpoint,
-            outputs=arguments.outputs,
-            keras_version=arguments.keras_version,
-            inference_only=arguments.inference_only,
-        )
+    with scopes.detached(), scopes.tf2_behavior(), tempfile.TemporaryDirectory() as scratch:
+        log.logger.info(f"converting the model, with the input of the {serving.call} call")
+        source, outputs = ModelSource(request.estimator, request.input_fn), arguments.outputs
+        own_input = later.input_fn if later else None
+        graphs = capture_graphs(source, own_input, outputs is not None, arguments.inference_only)
+        model = from_graphs(source, graphs, checkpoint, outputs, arguments.keras_version)
         draft = os.path.join(scratch, "model.keras")
         log.logger.info(f"writing its {len(model.weights)} weights")
         model.save(draft)
-        count = len(model.weights)
-        del model
+        count, mode, input_fn = len(model.weights), graphs.calls["infer"].mode, graphs.input_fn
+        del model, graphs
         gc.collect()  # a large model is about to be loaded twice more
         log.logger.info("opening it again, and comparing it with the Estimator")
-        largest = _verify(load_model(draft), request, checkpoint)
+        largest = _verify(load_model(draft), request, mode, input_fn, checkpoint)
         tf.io.gfile.makedirs(os.path.dirname(arguments.out) or ".")
         tf.io.gfile.copy(draft, arguments.out + ".part", overwrite=True)
         tf.io.gfile.rename(arguments.out + ".part", arguments.out, overwrite=True)
+    made_up = " on made-up input" * (serving.call == "export")
     return (
         f"Wrote {arguments.out}: {count} weights from {checkpoint or 'their initialisers'}. "
-        f"Reloaded, it matches the Estimator's predictions (largest difference {largest:.2g})."
+        f"Reloaded, it matches the Estimator's predictions{made_up} (largest difference {largest:.2g})."
     )
 
 
-def _verify(model: KerasModel, request: Request, checkpoint: str | None) -> float:
+def _verify(
+    model: KerasModel, request: Request, mode: str, input_fn: InputFn, checkpoint: str | None
+) -> float:
     """Hold the reloaded model against Google's Estimator, on the script's own input."""
     from tpu_compat import scopes
     from tpu_compat.capture.tpu_use import on_cpu
     from tpu_compat.checkpoints import keras_weights
     from tpu_compat.options import Options
-    from tpu_compat.parity import wiring
-    from tpu_compat.parity.judge import tolerance
+    from tpu_compat.parity import tolerance, wiring
     from tpu_compat.parity.reference import recorder
 
     gaps: dict[tuple[str, int], tolerance.Gap] = {}
@@ -87,14 +144,18 @@ def _verify(model: KerasModel, request: Request, checkpoint: str | None) -> floa
                     if name in message["variables"]:
                         weight.assign(message["variables"][name])
             for replica in message.get("replicas", ()):
-                for name, value in model.runner("predict", replica["inputs"]).items():
+                drawn = {
+                    name: replica["outputs"][name] for name in draws if name in replica["outputs"]
+                }
+                for name, value in model.runner.predict_with(replica["inputs"], drawn).items():
                     expected = {**replica["outputs"], **replica["tail"]}[name]
                     gaps[name, len(gaps)] = tolerance.measure(expected, value.numpy())
 
-    names = tuple(model.runner.bundle.slices["predict"].outputs.items())
-    plan = recorder.Plan("infer", _BATCHES, checkpoint, tensors=names)
+    draws = model.runner.random_tensors()
+    names = (*model.runner.bundle.slices["predict"].outputs.items(), *zip(draws, draws))
+    plan = recorder.Plan(mode, _BATCHES, checkpoint, tensors=names)
     with on_cpu(request.estimator):
-        wiring.record_on_legacy(request.estimator, request.input_fn, plan, Options(), take)
+        wiring.record_on_legacy(request.estimator, input_fn, plan, Options(), take)
     if not gaps:
         raise ConversionError(
             "The input gave no batch to verify the model on, so nothing was written."
@@ -103,6 +164,6 @@ def _verify(model: KerasModel, request: Request, checkpoint: str | None) -> floa
         if not gap.ok:
             raise ConversionError(
                 f"The converted model's {name} differs from the Estimator's ({gap.detail}), so nothing "
-                "was written. If PREDICT draws random numbers, choose other --outputs."
+                "was written. If it draws random numbers in a loop, choose other --outputs."
             )
     return max(gap.largest for gap in gaps.values())

@@ -6,7 +6,7 @@ This module also runs on Python 3.7 with TF 1.15, for the parity recorder.
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import tensorflow.compat.v1 as tf
@@ -112,3 +112,48 @@ def find_state_updates(
             if written & own or (sees_data and written - {"global_step"}):
                 updates.append(op)
     return updates
+
+
+def is_visible(op: Op) -> bool:
+    """Whether a Session can fetch its outputs: it cannot reach into a TF1 cond or loop."""
+    return op.graph.is_fetchable(op) and not internals.graphs.is_marked_in_tf1_control_flow(op)
+
+
+def likely_outputs(loss: Tensor, lineage: Lineage) -> list[Tensor]:
+    """For an EVAL without predictions: what the last layers give, and what meets the labels."""
+    penalties = {term.name for term in find_penalties(loss, lineage)}
+
+    def ends_a_layer(tensor: Tensor) -> bool:
+        weights = (t for t in tensor.op.inputs if lineage.is_weight(t))
+        return not all(_adds_up(weight, penalties) for weight in weights)
+
+    def has_no_labels(tensor: Tensor) -> bool:
+        return not any(path.startswith("labels") for path in lineage.inputs[tensor.name])
+
+    tests = [ends_a_layer] if has_no_labels(loss) else [ends_a_layer, has_no_labels]
+    return [tensor for test in tests for tensor in _last_that(test, loss, lineage)]
+
+
+def _last_that(fits: Callable[[Tensor], bool], loss: Tensor, lineage: Lineage) -> list[Tensor]:
+    ends, seen, todo = [], set(), [loss]
+    while todo:
+        tensor = todo.pop()
+        computed = lineage.inputs[tensor.name] and lineage.variables[tensor.name]
+        if tensor.name in seen or not (computed and tensor.dtype.is_floating):
+            continue
+        seen.add(tensor.name)
+        if is_visible(tensor.op) and not calls_a_function(tensor.op) and fits(tensor):
+            ends.append(tensor)
+        else:
+            todo.extend(reversed(list(tensor.op.inputs)))
+    return ends
+
+
+def _adds_up(tensor: Tensor, penalties: set[str]) -> bool:
+    if tensor.op.type in ("AddN", "Identity") and tensor.name not in penalties:
+        return any(_adds_up(each, penalties) for each in tensor.op.inputs)
+    return tensor.name in penalties
+
+
+def calls_a_function(op: Op) -> bool:
+    return any(True for _ in walk.inner_nodes(op))

@@ -1,0 +1,120 @@
+"""`convert` on models without PREDICT, with a TPU's input layout, or without their source."""
+
+import subprocess
+
+import keras
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+from support import ROOT, Spec, command, python, tf1_python, write
+
+import tpu_compat
+from tpu_compat.errors import ConversionError
+
+SCRIPT = """
+    import sys
+    import numpy as np
+    import tensorflow.compat.v1 as tf
+
+    def model_fn(features, labels, mode):
+        if mode != "infer":
+            features = tf.transpose(tf.reshape(features, [3, -1]))
+        elif "never" in sys.argv:
+            raise ValueError("this model never predicts")
+        rows = features["feature"] if isinstance(features, dict) else features
+        rows += tf.random.uniform([3]) * ("never" in sys.argv)
+        logits = tf.identity(tf.layers.dense(rows, 2, kernel_initializer=tf.ones_initializer()), "logits")
+        loss = tf.reduce_mean(tf.square(logits))
+        step = tf.train.GradientDescentOptimizer(0.1).minimize(loss, tf.train.get_global_step())
+        return tf.estimator.EstimatorSpec(mode, logits if mode == "infer" else None, loss, step)
+
+    estimator = tf.estimator.Estimator(model_fn, sys.argv[1])
+    estimator.train(lambda: tf.data.Dataset.from_tensors(tf.range(12.0)).repeat(), steps=10**9)
+    if "predict" in sys.argv:
+        list(estimator.predict(lambda: tf.data.Dataset.from_tensors(tf.ones([4, 3]))))
+    if "export" in sys.argv:
+        rows = lambda: tf.placeholder(tf.float32, [None, 3])
+        estimator.export_saved_model("x", lambda: tf.estimator.export.ServingInputReceiver(*[rows()] * 2))
+"""
+
+
+def convert(tmp_path, *options, then=(), status=0):
+    script = [write(tmp_path / "train.py", SCRIPT), tmp_path / "run", *then]
+    out = ["--out", tmp_path / "m.keras", "--keras-version", 3]
+    return command("convert", *out, *options, *script, status=status)
+
+
+@pytest.mark.parametrize("later", ["predict", "export", "train"])
+def test_a_transposed_training_input_converts_to_predicts_layout(tmp_path, later):
+    assert f"input of the {later} call" in convert(tmp_path, then=[later]).stderr
+    model, rows = tpu_compat.load_model(tmp_path / "m.keras"), np.eye(4, 3, dtype="f")
+    for training in (False, True):
+        np.testing.assert_array_equal(model(rows, training=training)[:, 0], [1, 1, 1, 0])
+
+
+def test_a_model_without_predict_converts_from_eval(tmp_path):
+    said = convert(tmp_path, then=["never"], status=2).stderr
+    assert "never predicts" in said and "with --outputs, such as" in said
+    assert "logits [None, 2]" in said
+    assert "matches the Estimator's" in convert(tmp_path, "--outputs=logits", then=["never"]).stdout
+
+
+def test_an_output_that_needs_the_labels_is_refused():
+    def model_fn(features, labels, mode):
+        gap = tf.identity(tf.layers.dense(features, 1) - labels, "gap")
+        return Spec(mode, loss=tf.reduce_sum(gap))
+
+    rows = lambda: tf.data.Dataset.from_tensors(([[1.0]], [[1.0]]))  # noqa: E731
+    with pytest.raises(ConversionError, match="gap is computed from the labels"):
+        tpu_compat.to_keras(model_fn, rows, outputs="gap")
+
+
+@pytest.mark.skipif(not tf1_python(), reason="needs a real TF 1.15")
+def test_what_tf_1_15_stored_converts_without_its_source(tmp_path):
+    program = ROOT / "tests" / "programs" / "stored_models.py"
+    subprocess.run([tf1_python(), program, tmp_path], check=True, capture_output=True, env={})
+    words, expected = np.array([["b", "a", "z"]], object), np.load(tmp_path / "expected.npy")
+    assert (
+        "Choose with --outputs"
+        in command(
+            "convert", "--out", tmp_path / "m.keras", tmp_path / "model.ckpt.meta", status=2
+        ).stderr
+    )
+    for source, options in (("export", []), ("model.ckpt.meta", ["--outputs", "dense/BiasAdd"])):
+        command("convert", "--out", tmp_path / "m.keras", *options, tmp_path / source)
+        found = tpu_compat.load_model(tmp_path / "m.keras")({"words": tf.constant(words)})
+        np.testing.assert_allclose(tf.nest.flatten(found)[0], expected, 1e-5)
+
+
+FEATURES = {"ids": np.ones([2, 3], "f"), "mask": np.ones([2, 3], "f")}
+
+
+def converted():
+    return tpu_compat.to_keras(
+        lambda features, mode: Spec(mode, tf.layers.dense(features["ids"] * features["mask"], 1)),
+        lambda: tf.data.Dataset.from_tensors(FEATURES),
+        keras_version=3,
+        inference_only=True,
+    )
+
+
+def test_an_export_keeps_the_features_names(tmp_path):
+    converted().export(tmp_path, verbose=False)
+    signature = tf.saved_model.load_v2(tmp_path).signatures["serving_default"]
+    assert sorted(signature.structured_input_signature[1]) == ["ids", "mask"]
+
+
+def test_a_converted_model_claims_no_policy_that_it_ignores():
+    keras.mixed_precision.set_global_policy("mixed_bfloat16")
+    try:
+        with pytest.warns(UserWarning, match="not under the mixed_bfloat16 policy"):
+            assert converted().compute_dtype == "float32"
+    finally:
+        keras.mixed_precision.set_global_policy("float32")
+
+
+@pytest.mark.slow
+def test_keras_opens_it_after_one_import(tmp_path):
+    converted().save(tmp_path / "m.keras")
+    program = "import sys, keras, tpu_compat.adapter.keras_3; keras.saving.load_model(sys.argv[1]).summary()"
+    assert "Total params: 4" in python("-c", program, tmp_path / "m.keras").stdout
