@@ -11,6 +11,7 @@ from models import input_fn, keras_model, original, port
 from support import ROOT, assert_same, variables
 
 import tpu_compat
+from tpu_compat.checkpoints import mappings
 from tpu_compat.checkpoints.keras_weights import named_weights
 
 STORED = ROOT / "tests" / "stored"
@@ -95,6 +96,17 @@ def test_a_native_tasks_stored_checkpoint_resumes(name, tmp_path):
     model_dir = shutil.copytree(STORED / f"native-{name}-format1", tmp_path / "run")
     tpu_compat.Trainer(samples.NATIVE[name](), "modern", model_dir).train(steps=samples.MORE)
     assert_same(variables(model_dir), CONTINUED[f"native-{name}"], 1e-4, 1e-6)
+
+
+def test_a_stored_mapping_keeps_its_meaning():
+    stored = variables(ROOT / "examples" / "tagger" / "tf1")
+    layouts = mappings.read(STORED / "mapping-format2.json").layouts
+    ours, theirs = "tagger/bidirectional/forward_lstm/lstm_cell/", "bidirectional_rnn/fw/lstm_cell/"
+    i, j, f, o = np.split(stored[theirs + "bias"], 4)
+    assert np.array_equal(layouts[ours + "bias"].apply(stored.get), np.hstack([i, f + 1, j, o]))
+    i, j, f, o = np.split(stored[theirs + "kernel"][5:], 4, 1)
+    found = layouts[ours + "recurrent_kernel"].apply(stored.get)
+    assert np.array_equal(found, np.hstack([i, f, j, o]))
 
 
 def test_the_json_report_keeps_its_keys():
