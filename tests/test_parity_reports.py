@@ -25,7 +25,9 @@ def test_a_stored_tf_1_15_recording_matches_and_catches_a_change(tmp_path):
         model_fn_of(request.estimator), request.input_fn, batch_size=32
     )
     report = tpu_compat.assert_parity(STORED, task)
-    assert "1.15.5" in report.reference and not report.not_compared
+    assert "1.15.5" in report.reference
+    # This recording does not say whether its model clips.
+    assert [item.partition(":")[0] for item in report.not_compared] == ["clipping"]
     changed = write(
         tmp_path / "changed.py", QUICKSTART.read_text().replace("step, 100, 0.5", "step, 100, 0.6")
     )

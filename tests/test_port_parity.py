@@ -102,9 +102,7 @@ def test_clipping_that_never_acts_in_the_compared_steps_is_tried():
 
 
 def test_clipping_that_cannot_be_tried_is_listed():
-    # The optimizer sums these over the two replicas.
-    clipping = descending(clip=lambda gradients: [tf.clip_by_norm(g, 50) / 2 for g in gradients])
-    report = tpu_compat.compare(clipping, sgd_port(), 1, replicas=2)
+    report = tpu_compat.compare(descending(), sgd_port(clipnorm=50.0), 1, replicas=2)
     assert any(item.startswith("clipping") for item in report.not_compared)
 
 

@@ -270,7 +270,7 @@ def test_mistakes_name_the_cause_and_the_next_step(tmp_path):
             train_op=tf.no_op(),
         )
 
-    with pytest.raises(ConversionError, match="PREDICT mode.*Add a branch"):
+    with pytest.raises(ConversionError, match="PREDICT mode.*outputs=, such as dense/BiasAdd"):
         tpu_compat.to_keras(train_only, input_fn, batch_size=8)
     with pytest.raises(ConversionError, match="ambiguous.*outputs="):
         tpu_compat.to_keras(two_heads, input_fn, batch_size=8)
@@ -323,7 +323,8 @@ def test_convert_command(tmp_path):
     assert tpu_compat.load_model(tmp_path / "out" / "m.keras")(3 * np.eye(3, 8))[
         "probabilities"
     ].numpy().argmax(1).tolist() == [0, 1, 2]
-    noisy = QUICKSTART.read_text().replace("    if training:\n", "    if True:\n")
+    draws = "    hidden = tf.map_fn(lambda row: row + tf.random_normal([]), hidden)\n"
+    noisy = QUICKSTART.read_text().replace("    if training:\n", f"{draws}    if training:\n")
     done = command(
         "convert",
         "--out",

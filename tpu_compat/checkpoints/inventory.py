@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypedDict
 
 from tpu_compat.checkpoints.counters import is_counter
-from tpu_compat.checkpoints.keras_layers import Structure
 from tpu_compat.checkpoints.mappings import WeightMapping
 from tpu_compat.checkpoints.names import slot_owner
-from tpu_compat.checkpoints.pairing import pair_up
+from tpu_compat.checkpoints.pairing.keras_layers import Structure
+from tpu_compat.checkpoints.pairing.weights import pair_up
 from tpu_compat.checkpoints.views import View
 from tpu_compat.errors import abbreviate
 

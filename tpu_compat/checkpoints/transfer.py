@@ -11,14 +11,15 @@ import numpy as np
 import tensorflow as tf
 
 from tpu_compat import internals, log, scopes
-from tpu_compat.checkpoints import forget_bias, mappings, names, state
+from tpu_compat.checkpoints import mappings, names, state
 from tpu_compat.checkpoints.counters import is_counter
-from tpu_compat.checkpoints.keras_layers import Structure
 from tpu_compat.checkpoints.keras_weights import WeightNotes, named_weights
 from tpu_compat.checkpoints.layouts import Layout, check_one_to_one
 from tpu_compat.checkpoints.mappings import WeightMapping
-from tpu_compat.checkpoints.matching import Pairing
-from tpu_compat.checkpoints.pairing import one_named, pair_up
+from tpu_compat.checkpoints.pairing import forget_bias
+from tpu_compat.checkpoints.pairing.keras_layers import Structure
+from tpu_compat.checkpoints.pairing.matching import Pairing
+from tpu_compat.checkpoints.pairing.weights import one_named, pair_up
 from tpu_compat.checkpoints.views import AVERAGE, View
 from tpu_compat.errors import CheckpointError, abbreviate
 from tpu_compat.internals.keras import tf_variable

@@ -127,6 +127,11 @@ def classes_that_apply_gradients() -> list[type]:
     ]
 
 
+def give_first_rate(optimizer: KerasOptimizer, rate: object) -> None:
+    """tf-keras's base class leaves this to each optimizer's constructor."""
+    optimizer._learning_rate = optimizer._build_learning_rate(rate)
+
+
 def place_of(optimizer: KerasOptimizer, variable: Variable) -> int:
     """Among the weights that it was built for."""
     if hasattr(optimizer, "_get_variable_index"):

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from tpu_compat.internals import optimizers as private
-from tpu_compat.internals.keras import tf_variable
+from tpu_compat.internals.keras import is_keras_3, tf_variable
 from tpu_compat.types import Gradient, Tensor, Variable, Weight
 
 Rate = float | Callable[[Tensor], Tensor]
@@ -29,11 +29,11 @@ class Rule:
     def __init__(self, learning_rate: Rate, settings: dict[str, Any], **kwargs: Any) -> None:
         base: Any = super()
         kwargs.setdefault("name", type(self).__name__)
-        if hasattr(base, "_build_learning_rate"):  # tf-keras
-            base.__init__(**{"jit_compile": False, **kwargs})
-            self._learning_rate = base._build_learning_rate(learning_rate)
-        else:
+        if is_keras_3(self):
             base.__init__(learning_rate=learning_rate, **kwargs)
+        else:
+            base.__init__(**{"jit_compile": False, **kwargs})
+            private.give_first_rate(self, learning_rate)
         self._setting_names = tuple(settings)
         for name, value in settings.items():
             setattr(self, name, tuple(value) if isinstance(value, list) else value)

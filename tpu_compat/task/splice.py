@@ -14,9 +14,10 @@ import tensorflow.compat.v1 as tf
 from tpu_compat import log
 from tpu_compat.capture import modes
 from tpu_compat.capture.model_fn import ModelFnCall, capture_model_fn
-from tpu_compat.checkpoints import forget_bias, mappings, transfer
+from tpu_compat.checkpoints import mappings, transfer
 from tpu_compat.checkpoints.inventory import Described, PairedVariables
-from tpu_compat.checkpoints.keras_layers import Structure
+from tpu_compat.checkpoints.pairing import forget_bias
+from tpu_compat.checkpoints.pairing.keras_layers import Structure
 from tpu_compat.errors import ConversionError, PairingError
 from tpu_compat.graph import gradients, model_boundary, walk
 from tpu_compat.graph.lineage import Lineage

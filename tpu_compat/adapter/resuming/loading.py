@@ -2,47 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping
 
 import numpy as np
 
 from tpu_compat import log, scopes
 from tpu_compat.checkpoints import state, transfer
-from tpu_compat.checkpoints.keras_weights import assign, named_weights
-from tpu_compat.checkpoints.mappings import LoadedNames, WeightMapping
+from tpu_compat.checkpoints.keras_weights import LoadReport, assign, named_weights
+from tpu_compat.checkpoints.mappings import LoadedNames
 from tpu_compat.checkpoints.transfer import Match
 from tpu_compat.errors import CheckpointError, abbreviate
 from tpu_compat.internals.keras import tf_variable
 from tpu_compat.task.definition import Task
 from tpu_compat.types import KerasModel, KerasOptimizer, NameMapping, StrPath, Weight
-
-
-@dataclasses.dataclass(frozen=True)
-class LoadReport:
-    """What load_tf1_weights did with each weight and each variable of the checkpoint."""
-
-    loaded: dict[str, str]  # weight name: the checkpoint's name for it
-    skipped: list[str]  # in the checkpoint, and not used: optimizer state, for the most part
-    missing: list[str]  # weights that keep their values
-    mapping: WeightMapping = dataclasses.field(default_factory=WeightMapping)
-    evidence: dict[str, str] = dataclasses.field(default_factory=dict)  # by weight
-    ambiguous: list[str] = dataclasses.field(default_factory=list)  # paired by order, unconfirmed
-    averaged: list[str] = dataclasses.field(default_factory=list)  # got their moving average
-
-    def __str__(self) -> str:
-        lines = [f"loaded {len(self.loaded)} weights"]
-        lines += [f"{len(self.averaged)} are moving averages"] if self.averaged else []
-        lines += [f"{len(self.ambiguous)} are ambiguous"] if self.ambiguous else []
-        lines += [f"skipped {abbreviate(self.skipped, 4)}"] if self.skipped else []
-        lines += [f"missing {abbreviate(self.missing)}"] if self.missing else []
-        return "; ".join(lines)
-
-    def table(self) -> str:
-        """Each weight, what it was made from, and on what evidence."""
-        rows = [(n, str(each), self.evidence[n]) for n, each in self.mapping.layouts.items()]
-        first, second = (max((len(row[at]) for row in rows), default=0) for at in (0, 1))
-        return "\n".join(f"{a:{first}}  {b:{second}}  {c}" for a, b, c in rows)
 
 
 def load_tf1_weights(

@@ -18,11 +18,12 @@ from tpu_compat.adapter.resuming import averages, clipping, own_rule
 from tpu_compat.adapter.schedule import PackedRate
 from tpu_compat.capture import modes
 from tpu_compat.capture.model_fn import ModelFnCall
-from tpu_compat.checkpoints import forget_bias, keras_weights, mappings, state, transfer
-from tpu_compat.checkpoints.keras_layers import Structure
+from tpu_compat.checkpoints import keras_weights, mappings, state, transfer
 from tpu_compat.checkpoints.layouts import Layout
 from tpu_compat.checkpoints.names import slot_owner
-from tpu_compat.checkpoints.pairing import pair_up
+from tpu_compat.checkpoints.pairing import forget_bias
+from tpu_compat.checkpoints.pairing.keras_layers import Structure
+from tpu_compat.checkpoints.pairing.weights import pair_up
 from tpu_compat.checkpoints.views import View
 from tpu_compat.errors import CheckpointError, ConversionError, abbreviate
 from tpu_compat.frontend.install import ensure_installed

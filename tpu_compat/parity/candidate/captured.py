@@ -14,7 +14,7 @@ import tensorflow as tf
 from tpu_compat import internals, modern, patching, scopes
 from tpu_compat.capture.for_modern import capture
 from tpu_compat.capture.notes import GraphNotes
-from tpu_compat.checkpoints.keras_layers import Structure
+from tpu_compat.checkpoints.pairing.keras_layers import Structure
 from tpu_compat.frontend import placement, predict_cache
 from tpu_compat.frontend.on_modern import capture_training
 from tpu_compat.graph import walk

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tpu_compat import internals, modern
-from tpu_compat.checkpoints.keras_layers import Structure
+from tpu_compat.checkpoints.pairing.keras_layers import Structure
 from tpu_compat.graph import gradients, random_ops, walk
 from tpu_compat.graph.lineage import input_leaves, named_leaves
 from tpu_compat.modern import Callback, TaskRun, strategies

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from tpu_compat.checkpoints.keras_layers import Structure
+from tpu_compat.checkpoints.pairing.keras_layers import Structure
 from tpu_compat.parity.candidate.production import Production
 from tpu_compat.parity.candidate.xla_probe import Trace, XlaProbe
 from tpu_compat.parity.reference.messages import Arrays, Facts, ReplicaStep

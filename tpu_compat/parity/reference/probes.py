@@ -14,7 +14,8 @@ import tensorflow.compat.v1 as tf
 
 from tpu_compat import internals
 from tpu_compat.capture.notes import GraphNotes
-from tpu_compat.checkpoints import counters, forget_bias
+from tpu_compat.checkpoints import counters
+from tpu_compat.checkpoints.pairing import forget_bias
 from tpu_compat.graph import gradients, model_boundary, random_ops, walk
 from tpu_compat.graph.lineage import Lineage
 from tpu_compat.graph.model_boundary import is_visible

@@ -7,11 +7,12 @@ import dataclasses
 import re
 from collections.abc import Mapping
 
-from tpu_compat.checkpoints import forget_bias, names
-from tpu_compat.checkpoints.keras_layers import Form, Structure, form_of
+from tpu_compat.checkpoints import names
 from tpu_compat.checkpoints.layouts import Layout, Shapes, check_one_to_one
 from tpu_compat.checkpoints.mappings import WeightMapping
-from tpu_compat.checkpoints.matching import Matcher, Pairing
+from tpu_compat.checkpoints.pairing import forget_bias
+from tpu_compat.checkpoints.pairing.keras_layers import Form, Structure, form_of
+from tpu_compat.checkpoints.pairing.matching import Matcher, Pairing
 from tpu_compat.errors import CheckpointError, abbreviate
 
 
