@@ -12,7 +12,8 @@ from support import ROOT, Spec, command, python, write
 
 import tpu_compat
 from tpu_compat import Task, Trainer
-from tpu_compat.errors import InputFileError
+from tpu_compat.errors import AmbiguousDialectError, InputFileError
+from tpu_compat.tf1.dialect import import_hook
 
 WORDS = {"words": [["a", "b", ""], ["b", "", ""]]}
 
@@ -140,7 +141,25 @@ SCRIPT = """
 """
 
 
-def test_a_task_comes_from_any_call_of_an_unedited_script(tmp_path):
+@pytest.fixture
+def own_project(monkeypatch):
+    """A script's dialect holds for the rest of the process."""
+    monkeypatch.setattr(import_hook._project, "around_script", None)
+
+
+def test_a_port_and_its_helpers_do_not_take_the_scripts_dialect(tmp_path, load, own_project):
+    drop = "import tensorflow as tf\ndrop = lambda: tf.nn.dropout(tf.ones([2]), 0.0)\n"
+    write(tmp_path / "noise.py", drop)
+    argv = [str(write(tmp_path / "old" / "train.py", SCRIPT)), str(tmp_path / "run")]
+    ported = load(
+        f"import keras, tpu_compat\ntpu_compat.Task.from_script({argv})\nimport noise\n{drop}"
+    )
+    assert ported.drop().numpy().tolist() == [1, 1]
+    with pytest.raises(AmbiguousDialectError):
+        ported.noise.drop()
+
+
+def test_a_task_comes_from_any_call_of_an_unedited_script(tmp_path, own_project):
     argv = [write(tmp_path / "train.py", SCRIPT), tmp_path / "run"]
     task = Task.from_script(argv, at="evaluate", params={"start": 5.0})
     assert (task.batch_size, Trainer(task).evaluate()["loss"]) == (1, 5 * 3 + 1)

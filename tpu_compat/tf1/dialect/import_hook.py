@@ -71,6 +71,7 @@ class _Project:
     around_script: surroundings.Project | None = None
     cells: _Cells | None = None
     ports: set[Path] = dataclasses.field(default_factory=set)
+    used_by_ports: set[Path] = dataclasses.field(default_factory=set)
     announced: set[tuple[str, str | None]] = dataclasses.field(default_factory=set)
 
     def holds(self, path: Path | None) -> bool:
@@ -144,8 +145,18 @@ def follow(project: surroundings.Project) -> None:
 
 def expect_port(path: Path) -> None:
     """A port's `import keras` means Keras 3, and so TF2, although the project around it is TF1."""
+    path = path.resolve()
     if "keras" in read(path).imports:
-        _project.ports.add(path.resolve())
+        _project.ports.add(path)
+    _project.used_by_ports.update(imports.reachable([path], [path.parent, *imports.search_path()]))
+
+
+def _project_around(path: Path) -> surroundings.Project | None:
+    """A helper that only the port uses does not take the original's dialect."""
+    project = _project.around_script
+    if project and path in _project.used_by_ports and path not in project.modules:
+        return None
+    return project
 
 
 def treat_as_tf1(scope: dict[str, Any], around_import: Callable[..., Any]) -> None:
@@ -347,7 +358,7 @@ def _verdict(scope: dict[str, Any]) -> detect.DialectVerdict:
     if cells := _cells_of(scope):
         verdict = cells.verdict
     elif path:
-        verdict = surroundings.judge_file(path, _project.around_script)
+        verdict = surroundings.judge_file(path, _project_around(path))
         if path in _project.ports and not (verdict.dialect or verdict.conflicting):
             verdict = detect.DialectVerdict("tf2", "it is a port to Keras")
     else:
@@ -392,7 +403,7 @@ def _has_dimensions(file: str | None, name: str | None) -> bool:
         return bool(source.dimension_line)
     if _project.api != "auto" and _project.holds(path):
         return _project.api == "tf1"
-    project = _project.around_script
+    project = _project_around(path)
     # A library that keeps to tf.compat may work under both, so it follows the script.
     if imports.is_installed(path) and not (project and project.verdict.dialect == "tf1"):
         return False

@@ -26,18 +26,21 @@ class Project:
     stated: DialectVerdict | None = None  # a notebook says what it is
 
     @functools.cached_property
+    def modules(self) -> list[Path]:
+        return imports.reachable(self.files, self.search)
+
+    @functools.cached_property
     def verdict(self) -> DialectVerdict:
         if self.stated:
             return self.stated
-        files = imports.reachable(self.files, self.search)
         # One that is being ported has new files among the old, and they need not show it.
-        if any("tpu_compat" in read(file).imports for file in files):
+        if any("tpu_compat" in read(file).imports for file in self.modules):
             return _SILENT
-        return _agreed(files)
+        return _agreed(self.modules)
 
     def launches_tf1(self) -> bool:
         """Whether it only starts an installed TF1 package, as the command that pip writes does."""
-        own = imports.reachable(self.files, self.search)
+        own = self.modules
         if self.stated or any(read(file).imports & {"tensorflow", *detect.RECENT} for file in own):
             return False
         files = [
