@@ -7,12 +7,15 @@ import os
 import signal
 import threading
 import time
+from unittest import mock
 
+import models
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 from models import port
 from support import Spec, X, Y, command, estimator, python, regression, rows, variables, write
+from tensorflow.python.ops import gen_dataset_ops
 
 import tpu_compat
 
@@ -114,6 +117,25 @@ def test_autotune_runs_in_parallel_with_no_tuning_thread(tmp_path, backend):
     estimator(regression(), tmp_path, backend).train(input_fn, [Look()], steps=2)
     chosen = tf.data.Options()._to_proto().FromString(options[0]).autotune_options
     assert chosen.HasField("enabled") and not chosen.enabled
+
+
+@pytest.mark.parametrize("replicas", [None, 2])
+@pytest.mark.parametrize("make", [models.original, models.port])
+def test_no_iterator_of_a_call_has_a_tuning_thread(tmp_path, make, replicas):
+    start, tuned = gen_dataset_ops.make_iterator, []
+
+    def noting(dataset, *args, **kwargs):
+        if tf.executing_eagerly():
+            stored = tf.raw_ops.GetOptions(input_dataset=dataset).numpy()
+            chosen = tf.data.Options()._to_proto().FromString(stored).autotune_options
+            tuned.append(chosen.enabled or not chosen.HasField("enabled"))
+        return start(dataset, *args, **kwargs)
+
+    trainer = tpu_compat.Trainer(make(), "modern", tmp_path, replicas=replicas)
+    with mock.patch.object(gen_dataset_ops, "make_iterator", noting):
+        trainer.train(steps=1).evaluate(steps=1)
+        next(trainer.predict())
+    assert tuned and not any(tuned)
 
 
 def test_a_users_own_autotune_options_stay():

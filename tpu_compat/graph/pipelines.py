@@ -31,6 +31,7 @@ def attach() -> None:
     internals.datasets.before_iterating(
         lambda dataset: dataset if tf.executing_eagerly() else untuned(as_written(dataset))
     )
+    internals.datasets.for_each_device(untuned)
 
 
 def untuned(dataset: Dataset) -> Dataset:

@@ -61,6 +61,13 @@ def with_options(dataset: Dataset, options: tf.data.Options) -> Dataset:
     return internals.dataset_ops._OptionsDataset(dataset, options)
 
 
+def for_each_device(prepare: Callable[[Dataset], Dataset]) -> None:
+    """From now on, `prepare` gets the short pipeline that a strategy adds for each device."""
+    module = internals.multi_device_iterator
+    create = module._create_device_dataset
+    patching.permanent(module, "_create_device_dataset", lambda *args: prepare(create(*args)))
+
+
 def before_iterating(prepare: Callable[[Dataset], Dataset]) -> None:
     """From now on, each iterator is made of what `prepare` returns for its dataset."""
     cls = internals.dataset_ops.DatasetV2
