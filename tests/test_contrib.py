@@ -1,8 +1,6 @@
 """Google's tf.contrib on current TensorFlow, held against what it gave on TF 1.15."""
 
-import importlib
 import json
-import sys
 
 import numpy as np
 import pytest
@@ -10,7 +8,7 @@ import tensorflow.compat.v1 as tf
 from support import ROOT, WORKLOADS, assert_same, command, judged_by_tf1, run_script, write
 
 from tpu_compat import UnsupportedError, cache, options
-from tpu_compat.tf1.names import lookup, private, table, wheel_files
+from tpu_compat.tf1.names import lookup, table
 
 
 def recorded(name):
@@ -72,17 +70,25 @@ def test_without_the_wheel_a_use_gives_1_15s_result_or_asks_for_it(tmp_path, mon
         assert_alike(found[name], stored[name])
 
 
+def imported_apart(folder, script):
+    """The lines that `script` prints. Some modules define flags, which would clash with BERT's."""
+    return command("run", write(folder / "importing.py", script)).stdout.splitlines()
+
+
 @pytest.mark.slow
-def test_every_module_imports_and_few_are_refused_whole():
+def test_every_module_imports_and_few_are_refused_whole(tmp_path):
+    script = """
+    import importlib, sys
+    from tpu_compat.tf1.names import wheel_files
     root = wheel_files.root()
     for file in sorted((root / "contrib").rglob("*.py")):
         parts = file.relative_to(root).with_suffix("").parts
         importlib.import_module(".".join(["tensorflow", *parts]).removesuffix(".__init__"))
-    refused = {
-        name.split(".")[2]
-        for name, module in list(sys.modules.items())
-        if name.startswith("tensorflow.contrib.") and "__load_error__" in vars(module)
-    }
+    for name, module in list(sys.modules.items()):
+        if name.startswith("tensorflow.contrib.") and "__load_error__" in vars(module):
+            print(name.split(".")[2])
+    """
+    refused = set(imported_apart(tmp_path, script))
     assert refused - {name.split(".")[2] for name in table.TABLE_FIRST} == {
         "data",  # its CheckpointInputPipelineHook
         "meta_graph_transform",
@@ -132,13 +138,19 @@ def test_contrib_leaves_tensorflows_own_modules_whole():
 
 
 @pytest.mark.slow
-def test_every_private_name_of_the_listing_resolves():
+def test_every_private_name_of_the_listing_resolves(tmp_path):
+    script = """
+    import importlib
+    from tpu_compat.tf1.names import lookup, private
     for path in private.changed_modules():
-        if sources := private.sources(path):
-            if path.endswith(("tpu_embedding", "estimator_training")) or lookup.serves(path):
-                continue  # other tables answer for these
-            module = importlib.import_module(path)
-            assert not [name for name in sources if not hasattr(module, name)], path
+        # Other tables answer for these.
+        if not (path.endswith(("tpu_embedding", "estimator_training")) or lookup.serves(path)):
+            for name in private.sources(path):
+                print(path, name, hasattr(importlib.import_module(path), name))
+    """
+    lines = imported_apart(tmp_path, script)
+    assert "tensorflow.python.layers.core Dense True" in lines
+    assert not [line for line in lines if line.endswith("False")]
 
 
 def test_a_private_name_means_what_the_public_one_does(load):
