@@ -59,6 +59,37 @@ def test_a_model_without_predict_converts_from_eval(tmp_path):
     assert "matches the Estimator's" in convert(tmp_path, "--outputs=logits", then=["never"]).stdout
 
 
+ROUNDED = """
+    import sys
+    import numpy as np
+    import tensorflow.compat.v1 as tf
+
+    def model_fn(features, mode):
+        kernel = tf.get_variable("w", [3, 64], initializer=tf.random_normal_initializer(1, 0.01, 1))
+        rows = tf.cast(features, tf.bfloat16) / tf.constant([5.9, 5.7, 5.3], tf.bfloat16)
+        scores = tf.cast(tf.matmul(rows, tf.cast(kernel, tf.bfloat16)), tf.float32)
+        if "noisy" in sys.argv:  # less than bfloat16's tolerance
+            scores = tf.map_fn(lambda row: row * tf.random.uniform([], 1, 1.01), scores)
+        return tf.estimator.EstimatorSpec(mode, {"scores": scores, "best": tf.argmax(scores, 1)})
+
+    session = tf.ConfigProto()
+    session.graph_options.rewrite_options.disable_meta_optimizer = True
+    estimator = tf.estimator.Estimator(model_fn, config=tf.estimator.RunConfig(session_config=session))
+    rows = np.random.RandomState(0).uniform(1, 9, (256, 3)).astype("f")
+    list(estimator.predict(lambda: tf.data.Dataset.from_tensors(rows)))
+"""
+
+
+def test_grapplers_rounding_of_bfloat16_is_told_apart_from_a_small_fault(tmp_path):
+    words = ["convert", "--inference-only", "--out", tmp_path / "m.keras"]
+    words.append(write(tmp_path / "rounded.py", ROUNDED))
+    assert "differs from the Estimator's" in command(*words, "noisy", status=2).stderr
+    assert not (tmp_path / "m.keras").exists()
+    done = command(*words)
+    assert "changes how bfloat16 is rounded" in done.stderr
+    assert "largest difference 0)" in done.stdout
+
+
 def test_an_output_that_needs_the_labels_is_refused():
     def model_fn(features, labels, mode):
         gap = tf.identity(tf.layers.dense(features, 1) - labels, "gap")

@@ -92,4 +92,4 @@ def abbreviate(names: Iterable[str], limit: int = 6) -> str:
 def brief(error: BaseException) -> str:
     """An error's type and first line, for a message."""
     lines = str(getattr(error, "message", error)).strip().splitlines() or [""]
-    return f"{type(error).__name__}: {lines[0][:160]}"
+    return f"{type(error).__name__}: {lines[0][:160]}" + "..." * (len(lines[0]) > 160)

@@ -9,17 +9,10 @@ import logging
 import os
 import sys
 import tempfile
-from typing import TYPE_CHECKING
 
 from tpu_compat.cli import quiet, script
 from tpu_compat.errors import ConversionError, InputFileError
 from tpu_compat.scripts import PassedOver, Request
-from tpu_compat.types import InputFn, KerasModel
-
-if TYPE_CHECKING:
-    from tpu_compat.parity.reference.messages import Message
-
-_BATCHES = 2
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -94,6 +87,7 @@ def _convert(request: Request, arguments: argparse.Namespace, later: Request | N
     from tpu_compat.adapter.graphs import capture_graphs
     from tpu_compat.capture.modes import ModelSource
     from tpu_compat.checkpoints import state
+    from tpu_compat.parity.conversion import verify
 
     serving = later or request
     given = arguments.checkpoint or serving.arguments.get("checkpoint_path")
@@ -113,7 +107,7 @@ def _convert(request: Request, arguments: argparse.Namespace, later: Request | N
         del model, graphs
         gc.collect()  # a large model is about to be loaded twice more
         log.logger.info("opening it again, and comparing it with the Estimator")
-        largest = _verify(load_model(draft), request, mode, input_fn, checkpoint)
+        largest = verify(load_model(draft), request.estimator, mode, input_fn, checkpoint)
         tf.io.gfile.makedirs(os.path.dirname(arguments.out) or ".")
         tf.io.gfile.copy(draft, arguments.out + ".part", overwrite=True)
         tf.io.gfile.rename(arguments.out + ".part", arguments.out, overwrite=True)
@@ -122,48 +116,3 @@ def _convert(request: Request, arguments: argparse.Namespace, later: Request | N
         f"Wrote {arguments.out}: {count} weights from {checkpoint or 'their initialisers'}. "
         f"Reloaded, it matches the Estimator's predictions{made_up} (largest difference {largest:.2g})."
     )
-
-
-def _verify(
-    model: KerasModel, request: Request, mode: str, input_fn: InputFn, checkpoint: str | None
-) -> float:
-    """Hold the reloaded model against Google's Estimator, on the script's own input."""
-    from tpu_compat import scopes
-    from tpu_compat.capture.tpu_use import on_cpu
-    from tpu_compat.checkpoints import keras_weights
-    from tpu_compat.options import Options
-    from tpu_compat.parity import tolerance, wiring
-    from tpu_compat.parity.reference import recorder
-
-    gaps: dict[tuple[str, int], tolerance.Gap] = {}
-
-    def take(message: Message) -> None:
-        with scopes.eager():
-            if message["kind"] == "phase" and checkpoint is None:
-                for name, weight in keras_weights.named_weights(model).items():
-                    if name in message["variables"]:
-                        weight.assign(message["variables"][name])
-            for replica in message.get("replicas", ()):
-                drawn = {
-                    name: replica["outputs"][name] for name in draws if name in replica["outputs"]
-                }
-                for name, value in model.runner.predict_with(replica["inputs"], drawn).items():
-                    expected = {**replica["outputs"], **replica["tail"]}[name]
-                    gaps[name, len(gaps)] = tolerance.measure(expected, value.numpy())
-
-    draws = model.runner.random_tensors()
-    names = (*model.runner.bundle.slices["predict"].outputs.items(), *zip(draws, draws))
-    plan = recorder.Plan(mode, _BATCHES, checkpoint, tensors=names)
-    with on_cpu(request.estimator):
-        wiring.record_on_legacy(request.estimator, input_fn, plan, Options(), take)
-    if not gaps:
-        raise ConversionError(
-            "The input gave no batch to verify the model on, so nothing was written."
-        )
-    for (name, _), gap in gaps.items():
-        if not gap.ok:
-            raise ConversionError(
-                f"The converted model's {name} differs from the Estimator's ({gap.detail}), so nothing "
-                "was written. If it draws random numbers in a loop, choose other --outputs."
-            )
-    return max(gap.largest for gap in gaps.values())
