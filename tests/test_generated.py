@@ -95,6 +95,10 @@ def test_planted_faults_are_caught(judge):
 def test_programs_that_tf_1_15_cannot_judge_are_discarded(judge):
     unrepeatable = "tf.py_func(lambda: np.float32(np.random.rand()), [], tf.float32)"
     assert judge.verdict(SMALL.replace("w - features", f"w - {unrepeatable}")).discarded == "racy"
+    # 40 values last through Estimator's run and the reruns with one thread, but no further.
+    once = "tf.py_func(lambda left=[np.float32(0)] * 40: left.pop(), [], tf.float32)"
+    assert judge.verdict(SMALL.replace("w - features", f"w - {once}")).discarded == "racy"
+    assert judge.verdict(SMALL.replace("w - features", f"w - {once.replace('40', '2')}")).faults
     chaotic = SMALL.replace("w - features", "tf.sin(1e5 * w)")
     assert judge.verdict(chaotic).discarded == "ill conditioned"
 

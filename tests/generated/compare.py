@@ -73,7 +73,8 @@ def gaps_after_whole_steps(reference, outcome):
 
 def reason_to_discard(reference):
     """Why TF 1.15 is no judge of this program, or None."""
-    if any(_strays(reference, section) for section in reference if "threads" in section):
+    threaded = [section for section in reference if "threads" in section]
+    if "rerun raised" in reference or any(_strays(reference, section) for section in threaded):
         return "racy"
     return "ill conditioned" if _strays(reference, "rerun nudged") else None
 

@@ -113,9 +113,12 @@ class Judge(contextlib.AbstractContextManager):
             reference = self.reference(source)
         except RunFailed as error:
             return Verdict(faults=[f"tf1: not a valid program:\n{error}"])
-        verdict = Verdict(compare.reason_to_discard(reference) or "", compare.half_step(reference))
+        reason = compare.reason_to_discard(reference)
+        if reason:
+            return Verdict(reason)
+        verdict = Verdict(half_step=compare.half_step(reference))
         gaps_from = compare.gaps_after_whole_steps if verdict.half_step else compare.gaps
-        for backend in () if verdict.discarded else self._backends:
+        for backend in self._backends:
             try:
                 gaps = gaps_from(reference, self.outcome(backend, ours or source))
             except RunFailed as error:

@@ -66,7 +66,13 @@ def rerun(trainings):
         with tf.Session(graph=first.graph, config=config) as session:
             session.run(first.tables)
             for number in range(count):
-                end = _train(session, trainings, first.start)
+                try:
+                    end = _train(session, trainings, first.start)
+                except tf.errors.OpError as error:
+                    if threads == 1:
+                        raise
+                    # A race can trip an assert, as when piecewise_constant reads a moving step.
+                    return {"rerun raised|error": error.message}
                 if not any(all(map(np.array_equal, end, known)) for known in ends.values()):
                     ends[f"{threads} threads, run {number}"] = end
             if threads == 1:
