@@ -16,6 +16,7 @@ from tpu_compat.modern.distribute import cluster, connection, strategies, tpu
 from tpu_compat.modern.distribute.collectives import left_apart
 from tpu_compat.modern.engine import evaluate, predict, predict_from, train
 from tpu_compat.modern.loop import Loop
+from tpu_compat.modern.native.custom_run import run_class
 from tpu_compat.modern.native.run import TaskRun
 from tpu_compat.modern.xla.compiled_step import CompiledStep, XlaMode
 
@@ -30,6 +31,7 @@ __all__ = [
     "LoopCall",
     "StepsPerCall",
     "TaskRun",
+    "run_class",
     "TrainConfig",
     "XlaMode",
     "cluster",

@@ -32,6 +32,9 @@ _HOMES = {
     "from_keras_3_name": "adapter.model",
     "compare": "parity.api",
     "assert_parity": "parity.api",
+    "port": "porting.api",
+    "import_port": "porting.importing",
+    "CustomLoop": "task.definition",
     "UnsupportedError": "errors",
 }
 __all__ = sorted(_HOMES)
@@ -55,6 +58,9 @@ if TYPE_CHECKING:
     from tpu_compat.options import define_flags as define_flags
     from tpu_compat.parity.api import assert_parity as assert_parity
     from tpu_compat.parity.api import compare as compare
+    from tpu_compat.porting.api import port as port
+    from tpu_compat.porting.importing import import_port as import_port
+    from tpu_compat.task.definition import CustomLoop as CustomLoop
     from tpu_compat.task.definition import Task as Task
 else:
 

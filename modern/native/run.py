@@ -34,6 +34,9 @@ from tpu_compat.task import keras_parts
 from tpu_compat.task.definition import Task
 from tpu_compat.types import Dataset, Gradient, Jit, Nest, Strategy, Tensor
 
+# Gives the gradients that the update is to use in place of these.
+Impose = Callable[[Mapping[str, Gradient]], Mapping[str, Gradient]]
+
 
 class Pass(NamedTuple):
     """One replica's way through the model and the loss."""
@@ -43,7 +46,7 @@ class Pass(NamedTuple):
     objective: Tensor  # those of all replicas add up to the loss
     loss: Tensor  # of the whole batch
     penalty: Tensor  # the model's own losses
-    gradients: Sequence[Gradient | None] = ()
+    gradients: Mapping[str, Gradient] = {}  # by the names of their weights
 
 
 class TaskRun:
@@ -220,19 +223,18 @@ class TaskRun:
             loss = strategies.sum_over_replicas(tf.stop_gradient(objective))
         return Pass(outputs, labels, objective, loss, penalty)
 
-    def training_step(
-        self, batch: Nest, impose: Callable[[list[Gradient]], list[Gradient]] | None = None
-    ) -> Pass:
+    def training_step(self, batch: Nest, impose: Impose | None = None) -> Pass:
         """On a replica. `impose` may replace the gradients before the update."""
         with tf.GradientTape() as tape:
             forward = self.forward(batch, training=True)
         gradients = tape.gradient(forward.objective, [self.variables[n] for n in self.trainable])
-        if all(gradient is None for gradient in gradients):
+        own = {name: g for name, g in zip(self.trainable, gradients) if g is not None}
+        if not own:
             raise ValueError("The loss does not depend on any trainable weight of the model.")
-        self.update.apply(impose(gradients) if impose else gradients)
+        self.update.apply([*map((impose(own) if impose else own).get, self.trainable)])
         one = tf.ones([], tf.int64)
         tf.raw_ops.AssignAddVariableOp(resource=self.step_counter.handle, value=one)
-        return forward._replace(gradients=gradients)
+        return forward._replace(gradients=own)
 
     def predict_step(self, batch: Nest) -> Nest:
         features = keras_parts.unpack(batch)[0]

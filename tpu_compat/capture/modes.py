@@ -37,9 +37,13 @@ def capture_mode(
     *,
     make_input: Callable[[Tensor], Tensor] | None = None,
     for_session: bool = False,
+    ordered: bool = False,
     observers: Iterable[AbstractContextManager[object]] = (),
 ) -> ModelFnCall:
-    """`make_input` gives what the model_fn gets in place of each of the input_fn's tensors."""
+    """`make_input` gives what the model_fn gets in place of each of the input_fn's tensors.
+
+    With `ordered`, the step's races are settled, as they are for a run.
+    """
     estimator = source.estimator
     with contextlib.ExitStack() as stack:
         stack.enter_context(on_cpu(estimator))
@@ -53,7 +57,7 @@ def capture_mode(
             features, labels = tf.nest.map_structure(
                 lambda leaf: make_input(leaf) if tf.is_tensor(leaf) else leaf, (features, labels)
             )
-        if not for_session:
+        if not (for_session or ordered):
             # Entered here, it also leaves the order of the step's reads and writes to the caller.
             stack.enter_context(model_scope.model_fn_scope())
         return capture_model_fn(bound_model_fn(estimator, mode), features, labels, mode, observers)
@@ -67,7 +71,7 @@ def capture_for_conversion(
     observers: Iterable[AbstractContextManager[object]] = (),
 ) -> ModelFnCall:
     """On placeholders, and with errors that tell someone who is porting what to do."""
-    placeholder = functools.partial(_placeholder, open_batch=open_batch)
+    placeholder = functools.partial(placeholder_like, open_batch=open_batch)
     try:
         call = capture_mode(source, mode, make_input=placeholder, observers=observers)
         if call.spec.mode != mode:
@@ -87,7 +91,7 @@ def capture_for_conversion(
     return call
 
 
-def _placeholder(leaf: Tensor, open_batch: bool) -> Tensor:
+def placeholder_like(leaf: Tensor, open_batch: bool) -> Tensor:
     spec = tf.type_spec_from_value(leaf)
     if open_batch and spec.shape.rank:
         spec = internals.graphs.with_open_batch(spec)

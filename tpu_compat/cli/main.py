@@ -99,6 +99,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     convert.add_argument("--inference-only", action="store_true", help="leave TRAIN out")
 
+    port = command("port", "Write a script as Keras 3 source. Exit 0: proven, 1: not, 2: no port.")
+    port.add_argument("--out", required=True, metavar="DIR", help="the folder to write")
+    port.add_argument("--overwrite", action="store_true", help="even if it has files in it")
+    port.add_argument("--checkpoint", metavar="PATH", help="default: the model_dir's newest")
+    port.add_argument("--steps", type=_positive, help="how many to compare (default: 20)")
+
     check = command("check", "List what will not run in a file or folder. Exit 1 if anything.")
     check.add_argument(
         "--tpu", metavar="TOPOLOGY", help="compile a script's step for, say, v5e:2x4"
@@ -129,13 +135,13 @@ def _parser() -> argparse.ArgumentParser:
         action="store_true",
         help="on modern, repeat predict without calling model_fn again",
     )
-    for sub in (run, parity, convert, check, setup):
+    for sub in (run, parity, convert, port, check, setup):
         sub.add_argument(
             "--verbose",
             action="store_true",
             help="show TensorFlow's start-up lines and deprecation notices, and our debug lines",
         )
-    for sub in (parity, convert):
+    for sub in (parity, convert, port):
         sub.add_argument(
             "--at",
             choices=scripts.CALLS,
@@ -147,10 +153,11 @@ def _parser() -> argparse.ArgumentParser:
             metavar="JSON",
             help="entries to add to params, or a file of them",
         )
-    for sub in (run, parity):
+    for sub in (run, parity, port):
         sub.add_argument(
             "--replicas", type=_positive, metavar="N", help="run TPU code on N local devices"
         )
+    for sub in (run, parity):
         sub.add_argument(
             "--jit",
             choices=["auto", "on", "off"],

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from tpu_compat.errors import UnsupportedError
 from tpu_compat.frontend.estimators import TPUEstimator
 from tpu_compat.internals import estimator_lib
 from tpu_compat.legacy.task_model_fn import model_fn_for
@@ -22,6 +23,8 @@ def as_estimator(
     **config: Any,
 ) -> TPUEstimator:
     """`checkpoint` is the one that will be restored; a native model takes its names from it."""
+    if task.loop:
+        raise UnsupportedError("A Task with a loop of its own runs on the modern backend only.")
     if task.model_fn is None:
         model_fn = model_fn_for(task, checkpoint)
     elif all(map(task.keeps, ("model", "loss", "optimizer"))) and task.metrics is None:

@@ -172,7 +172,7 @@ class Trainer:
         if mode != "train" and modern.strategies.is_multi_worker(strategy):
             strategy = modern.strategies.local()
         dataset = keras_parts.load_dataset(self.task, mode, input_fn)
-        return modern.TaskRun(
+        return modern.run_class(self.task)(
             self.task, dataset, mode, strategy, jit, checkpoint, self._seed, steps
         )
 

@@ -94,3 +94,17 @@ def sources_of(dataset: Dataset) -> list[Dataset]:
 def function_graphs(dataset: Dataset) -> list[Graph]:
     """Of the functions that its last transformation calls."""
     return [wrapper.function.graph for wrapper in dataset._functions()]
+
+
+def mapped_function(wrapper: object) -> object:
+    """The Python function that a StructuredFunctionWrapper traces."""
+    return wrapper._func  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def intercept_iterators(handler: Callable[..., Any]) -> Iterator[None]:
+    """It is given each Dataset that a TF1 iterator is made of."""
+    with contextlib.ExitStack() as stack:
+        for name in ("_make_one_shot_iterator", "_make_initializable_iterator"):
+            stack.enter_context(patching.intercepted(internals.dataset_ops.DatasetV1, name, handler))
+        yield

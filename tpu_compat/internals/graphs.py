@@ -316,3 +316,26 @@ def eager_tensors_as(convert: Callable[[Tensor], Tensor]) -> AbstractContextMana
         return convert(tensor).__tf_tensor__(*args, **kw)
 
     return patching.intercepted(internals.ops._EagerTensorBase, "__tf_tensor__", as_tensor)
+
+
+def showing_new_ops(watcher: Callable[[Op], None]) -> AbstractContextManager[None]:
+    """For a while, `watcher` is shown each op that this thread builds."""
+
+    def create_and_show(create: Callable[..., Op], *args: Any, **kwargs: Any) -> Op:
+        op = create(*args, **kwargs)
+        watcher(op)
+        return op
+
+    return patching.intercepted(tf.Graph, "_create_op_internal", create_and_show)
+
+
+def intercept_custom_gradients(handler: Callable[..., Any]) -> AbstractContextManager[None]:
+    """It is given the function of a tf.custom_gradient, its arguments and its keywords."""
+    return patching.intercepted(internals.custom_gradient, "_graph_mode_decorator", handler)
+
+
+def graph_of_function(graph: Graph, name: str) -> Graph:
+    """One of a graph's library functions, with `inputs` and `outputs`."""
+    with graph.as_default():
+        definition = functions(graph)[name].definition
+        return internals.function_def_to_graph.function_def_to_graph(definition)

@@ -133,3 +133,8 @@ def _all_weights(layer: KerasModel) -> list[Weight]:
 
 def set_constraint(weight: Weight, constraint: Callable[..., Any]) -> None:
     weight._constraint = constraint
+
+
+def cell_settings(cell: object) -> dict[str, Any]:
+    """The constructor's arguments that a TF1 RNN cell has kept."""
+    return {name.lstrip("_"): value for name, value in vars(cell).items()}

@@ -80,3 +80,16 @@ def bind_as_documented() -> None:
         return create(owner, **dict(zip(names, args)), **kwargs)
 
     patching.permanent(cls, "_variable_call", classmethod(by_name))
+
+
+def buckets_of(table: object) -> int:
+    """How many ids a lookup table has for unknown keys."""
+    return getattr(table, "_num_oov_buckets", 0)
+
+
+def part_of(variable: Variable) -> tuple[str, list[int], list[int]]:
+    """The name and the shape of the whole that a checkpoint holds, and where this part starts."""
+    part = variable._save_slice_info
+    if part is None:
+        return variable.op.name, variable.shape.as_list(), []
+    return part.full_name, [*map(int, part.full_shape)], [*map(int, part.var_offset)]

@@ -19,6 +19,7 @@ from tpu_compat.parity.candidate.protocol import Candidate
 from tpu_compat.parity.judge.comparison import Comparison
 from tpu_compat.parity.reference import recorder
 from tpu_compat.parity.report import Report
+from tpu_compat.task import custom_loop
 from tpu_compat.task.definition import Task
 from tpu_compat.task.model_fns import as_input_fn
 from tpu_compat.types import Estimator, Jit, NameMapping, StrPath
@@ -111,7 +112,7 @@ def comparison_with(
     candidates: Callable[[str], Candidate]
     if candidate.model_fn is None:
         candidates = functools.partial(NativeCandidate, candidate, options=options)
-        mapping = mapping or candidate.mapping
+        mapping = mapping or (custom_loop.unnamed(candidate) if candidate.loop else candidate.mapping)
     else:
         if mapping and not candidate.keeps("model"):
             candidate, mapping = dataclasses.replace(candidate, mapping=mapping), None

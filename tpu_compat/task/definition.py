@@ -48,6 +48,28 @@ class FromModelFn:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class CustomLoop:
+    """Training code of your own, in place of a Task's loss, optimizer and metrics.
+
+    Attributes:
+      trainer: takes the built model. Its `train_step(features, labels)` updates the model on one
+        replica, advances the global step, and returns the loss.
+      state: takes the trainer, and returns its variables by their TF1 names, "global_step" among
+        them. A name with `{}` in it is that of a slot, and has pairs of a weight and its slot.
+      evaluator: takes the model. Its `forward(features, labels)` gives a replica's outputs,
+        `update(features, labels, outputs)` counts a whole batch, and `results()` gives a dict.
+      learning_rate: a function of the global step, for parity to compare over the whole run.
+      predictions: the keys of the model's outputs that `predict` gives. Default: all.
+    """
+
+    trainer: Callable[[KerasModel], Any]
+    state: Callable[[Any], Mapping[str, Any]]
+    evaluator: Callable[[KerasModel], Any] | None = None
+    learning_rate: Callable[[Tensor], Tensor] | None = None
+    predictions: Sequence[str] = ()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Task:
     """What to train, in a form that both backends run.
 
@@ -70,6 +92,7 @@ class Task:
       mapping: as for load_tf1_weights, where the model's weights do not pair by themselves.
       averaged: whether a native Task evaluates and predicts with moving averages. Default: if its
         optimizer keeps them.
+      loop: a CustomLoop, for a Task on modern whose `model` comes built.
     """
 
     model: Callable[[], KerasModel]
@@ -84,8 +107,12 @@ class Task:
     model_fn: ModelFn | None = None
     mapping: NameMapping | None = None
     averaged: bool | None = None
+    loop: CustomLoop | None = None
 
     def __post_init__(self) -> None:
+        replaced = ("loss", "optimizer", "metrics", "label_key", "input_keys", "model_fn")
+        if self.loop and (given := [name for name in replaced if getattr(self, name) is not None]):
+            raise ValueError(f"{given[0]} has no effect in a Task with a loop. Drop one of them.")
         for name, giveaway in (("model", "weights"), ("optimizer", "apply_gradients")):
             part = getattr(self, name)
             if not inspect.isclass(part) and hasattr(type(part), giveaway):

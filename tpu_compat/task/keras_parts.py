@@ -153,6 +153,12 @@ def build_model(task: Task, feature_specs: Nest, seed: int | None = None) -> Ker
     return model
 
 
+def fresh_model(build: Callable[[], KerasModel], seed: int | None) -> KerasModel:
+    """For a function that makes the weights too."""
+    with internals.keras.fresh_names(), _seeded(seed):
+        return build()
+
+
 def build_metrics(task: Task) -> dict[str, Any]:
     """{name: a fresh Keras metric, or a function of (labels, outputs)}."""
     given: Any = task.metrics or {}

@@ -47,7 +47,7 @@ def task_of(request: Request) -> Task:
         return call_with_named(request.input_fn, **given)
 
     params = {k: v for k, v in own.items() if k != "batch_size"} if isinstance(own, Mapping) else {}
-    return Task.from_model_fn(model_fn, input_fn, batch_size=_batch_size(request), params=params)
+    return Task.from_model_fn(model_fn, input_fn, batch_size=batch_size_of(request), params=params)
 
 
 def made_up_input(specs: Nest) -> InputFn:
@@ -77,7 +77,7 @@ def serving_input(receiver_fn: Any) -> InputFn:
         return made_up_input(tf.nest.map_structure(tf.type_spec_from_value, receiver_fn().features))
 
 
-def _batch_size(request: Request) -> int:
+def batch_size_of(request: Request) -> int:
     estimator = request.estimator
     with on_cpu(estimator):
         mode = {"infer": "predict"}.get(request.mode, request.mode)

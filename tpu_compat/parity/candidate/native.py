@@ -40,7 +40,7 @@ class NativeCandidate:
         self.draws_repeat = True
         self._replicated = run.strategy.num_replicas_in_sync > 1
         self.xla = XlaProbe(run)
-        self.structure: Structure | None = Structure.of(run.model, run.weights)
+        self.structure: Structure | None = None if task.loop else Structure.of(run.model, run.weights)
         self.facts: Facts = {
             "variables": [
                 {"name": name, "shape": list(variable.shape), "trainable": name in run.trainable}
@@ -173,14 +173,14 @@ class NativeCandidate:
         batch, draws, imposed = arguments
         run = self._run
 
-        def impose(own: list[Gradient]) -> list[Gradient]:
+        def impose(own: Mapping[str, Gradient]) -> Mapping[str, Gradient]:
             # The update must still wait: a control edge from a cond misses the reads inside it.
-            with tf.control_dependencies([gradients.parts(g)[0] for g in own if g is not None]):
+            with tf.control_dependencies([gradients.parts(g)[0] for g in own.values()]):
                 late = tf.nest.map_structure(tf.identity, imposed)
-            return [
-                g if g is None or n not in late else _like(g, late[n], run.variables[n])
-                for n, g in zip(run.trainable, own)
-            ]
+            return {
+                n: _like(g, late[n], run.variables[n.removesuffix(" (again)")]) if n in late else g
+                for n, g in own.items()
+            }
 
         with self._taking(draws) as taken:
             if run.mode == "eval":
@@ -188,7 +188,7 @@ class NativeCandidate:
             if run.mode == "infer":
                 return {"outputs": _named(run.predict_step(batch)), "draws": taken}
             forward = run.training_step(batch, impose)
-        own = {name: g for name, g in zip(run.trainable, forward.gradients) if g is not None}
+        own = forward.gradients
         raw = list(own.values())
         clipped = raw if self._replicated else run.update.clipped(raw)
         return {
@@ -197,7 +197,7 @@ class NativeCandidate:
             "penalty": forward.penalty,
             "draws": taken,
             "gradients": {name: gradients.parts(gradient)[:2] for name, gradient in own.items()},
-            "norms": [probes.gradient_norm(raw), probes.gradient_norm(clipped)],
+            "norms": [probes.gradient_norm(each or [tf.zeros([])]) for each in (raw, clipped)],
         }
 
     @contextlib.contextmanager
@@ -253,7 +253,8 @@ def _fresh_run(task: Task, mode: str, options: Options, most_steps: int) -> tupl
     with determinism.unshuffled() as shuffles:
         dataset = keras_parts.load_dataset(task, mode)
     strategy, jit = strategies.choose(options), options.jit or False
-    run = TaskRun(task, dataset, mode, strategy, jit, seed=determinism.SEED, most_steps=most_steps)
+    kind = modern.run_class(task)
+    run = kind(task, dataset, mode, strategy, jit, seed=determinism.SEED, most_steps=most_steps)
     return run, len(shuffles)
 
 

@@ -22,6 +22,7 @@ _RELAYS = (
     "tf_keras.src.utils.traceback_utils",
     "tf_slim.layers.utils",
     "tpu_compat.patching",
+    "tpu_compat.porting.tracing.",
     "tpu_compat.tf1.behaviour.",
     "tpu_compat.tf1.dialect.",
 )

@@ -143,10 +143,10 @@ def follow(project: surroundings.Project) -> None:
     _has_dimensions.cache_clear()
 
 
-def expect_port(path: Path) -> None:
+def expect_port(path: Path, is_certain: bool = False) -> None:
     """A port's `import keras` means Keras 3, and so TF2, although the project around it is TF1."""
     path = path.resolve()
-    if "keras" in read(path).imports:
+    if is_certain or "keras" in read(path).imports:
         _project.ports.add(path)
     _project.used_by_ports.update(imports.reachable([path], [path.parent, *imports.search_path()]))
 

@@ -1,0 +1,78 @@
+"""`tpu-compat port`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import os
+import shlex
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tpu_compat.cli import script
+from tpu_compat.errors import InputFileError
+from tpu_compat.scripts import Request
+
+if TYPE_CHECKING:
+    from tpu_compat.porting.api import Port
+
+PROVEN, UNPROVEN, NOT_WRITTEN = 0, 1, 2
+
+
+def main(arguments: argparse.Namespace) -> int:
+    shown = arguments.out
+    try:
+        # The script's own output would get mixed into the report.
+        with contextlib.redirect_stdout(sys.stderr):
+            result = _port(arguments)
+    except Exception as error:
+        script.report(error)
+        print("tpu_compat: nothing was written.", file=sys.stderr)
+        return NOT_WRITTEN
+    from tpu_compat.porting.api import table_of
+
+    if result.report:
+        print(table_of(result.report))
+    for each in result.leftovers:
+        print(f"Left for a person: {each}")
+    print(f"Wrote {shown}. {result.verdict()}")
+    return PROVEN if result.ok else UNPROVEN
+
+
+def _port(arguments: argparse.Namespace) -> Port:
+    from tpu_compat.porting.folders import checked_folder
+
+    folder = checked_folder(arguments.out, arguments.overwrite, "--overwrite")
+    words = [*["-m"] * bool(arguments.module), *(arguments.module or ()), *arguments.script]
+    if not arguments.module and Path(words[0]).resolve().parent == folder:
+        raise InputFileError(f"{arguments.out} holds the script itself. Name another folder.")
+    given = {name: getattr(arguments, name) for name in ("checkpoint", "at", "replicas")}
+    given["params"] = arguments.params and json.dumps(arguments.params)
+    options = [word for name, value in given.items() if value for word in (f"--{name}", str(value))]
+    command = shlex.join(["tpu-compat", "parity", "--port", os.path.join(arguments.out, "parity.py"), *options, *words])
+    if arguments.checkpoint and "://" not in arguments.checkpoint:
+        arguments.checkpoint = os.path.abspath(arguments.checkpoint)
+
+    def write(request: Request) -> Port:
+        from tpu_compat.capture.modes import ModelSource
+        from tpu_compat.checkpoints import state
+        from tpu_compat.frontend.dispatch import options_of
+        from tpu_compat.porting import api
+        from tpu_compat.porting.program import Original
+        from tpu_compat.task.requests import batch_size_of
+
+        estimator, asked = request.estimator, request.arguments
+        named = arguments.checkpoint or asked.get("checkpoint_path")
+        checkpoint = state.locate(named) if named else state.latest(estimator.model_dir)
+        limits = [asked.get(name) if request.mode == "train" else None for name in ("max_steps", "steps")]
+        hooks = asked.get("hooks") or () if request.mode == "train" else ()
+        original = Original(ModelSource(estimator, request.input_fn), checkpoint, *limits, hooks)
+        modern = dataclasses.replace(options_of(estimator), backend="modern", jit=False)
+        origin = os.path.basename(words[bool(arguments.module)])
+        steps = arguments.steps or api.DEFAULT_STEPS
+        return api.run(api.Job(original, batch_size_of(request), steps, modern, origin, command), folder)
+
+    return script.intercept(arguments, write)

@@ -1,0 +1,185 @@
+"""port(): writes a project as Keras 3 source, and compares that with the original."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import io
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+import tensorflow as tf
+from rich.console import Console
+
+from tpu_compat import devices, log, scopes, storage
+from tpu_compat.capture.modes import ModelSource
+from tpu_compat.checkpoints import state
+from tpu_compat.errors import ConversionError, InputFileError, brief
+from tpu_compat.frontend.install import ensure_installed
+from tpu_compat.options import Options
+from tpu_compat.parity import wiring
+from tpu_compat.parity.api import comparison_with
+from tpu_compat.parity.reference import recorder
+from tpu_compat.parity.report import Report, terminal
+from tpu_compat.porting import folders, program, writing
+from tpu_compat.porting.files import modules
+from tpu_compat.porting.program import Original
+from tpu_compat.task.definition import Task
+from tpu_compat.task.model_fns import as_input_fn
+from tpu_compat.types import StrPath
+
+DEFAULT_STEPS = 20
+
+
+@dataclasses.dataclass
+class Port:
+    """What `port` wrote, and what it found.
+
+    Attributes:
+      folder: where the files are.
+      report: the comparison with the original, unless that could not be run.
+      doubts: why it is unproven, where the report does not say.
+      leftovers: what the original does and the port does not, each with its file and line.
+    """
+
+    folder: Path
+    report: Report | None
+    doubts: list[str]
+    leftovers: list[str]
+
+    @property
+    def ok(self) -> bool:
+        """Whether the port is proven to train as the original does."""
+        return self.report is not None and self.report.ok and not self.doubts
+
+    def verdict(self) -> str:
+        if self.ok:
+            return "Parity found it the same as the original."
+        first = self.report and self.report.first_difference
+        parting = [f"it first differs at step {first.step}, in {first.stage}: {first.name}"] if first else []
+        return f"It is UNPROVEN: {'; '.join([*parting, *self.doubts])}."
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """One port, with how it is to be proven and what its README says of the original."""
+
+    original: Original
+    batch_size: int
+    steps: int
+    options: Options
+    origin: str = ""
+    command: str = 'tpu_compat.compare(original, runpy.run_path("parity.py")["port"](original))'
+
+
+def port(
+    task: Task,
+    out: StrPath,
+    *,
+    checkpoint: StrPath | None = None,
+    steps: int = DEFAULT_STEPS,
+    replicas: int | None = None,
+    overwrite: bool = False,
+) -> Port:
+    """Write a TF1 task as Keras 3 source with its own training loop, and compare the two.
+
+    Args:
+      task: from Task.from_model_fn, from_computation or from_script.
+      out: the folder to write.
+      checkpoint: the state that the port starts from. Default: the task's initial values.
+      steps: how many steps to compare.
+      replicas: compare on so many CPU replicas, with the arithmetic of a TPU.
+      overwrite: write into a folder that has files in it.
+
+    Raises:
+      ConversionError: if it cannot be written. A difference is no error; see the result's `ok`.
+    """
+    if not isinstance(task, Task) or not all(map(task.keeps, ("model", "loss", "optimizer"))):
+        raise TypeError(
+            f"port takes a Task whose parts are all TF1's, got {task!r:.60}. See Task.from_model_fn."
+        )
+    if steps < 1:
+        raise ValueError(f"steps must be at least 1, got {steps}.")
+    folder = folders.checked_folder(out, overwrite, "overwrite=True")
+    ensure_installed()
+    from tpu_compat.frontend.task_estimator import as_estimator
+
+    options = Options("modern", replicas, None, False).resolved()
+    devices.reserve(options.replicas or 1)
+    prefix = state.locate(checkpoint) if checkpoint else None
+    with tempfile.TemporaryDirectory() as unused:
+        source = ModelSource(as_estimator(task, options, prefix, model_dir=unused), as_input_fn(task.input_fn))
+        return run(Job(Original(source, prefix), task.batch_size, steps, options), folder)
+
+
+def run(job: Job, folder: Path) -> Port:
+    """Nothing in `folder` changes until a whole port is ready."""
+    with tempfile.TemporaryDirectory() as scratch, scopes.detached(), scopes.tf2_behavior():
+        draft = Path(scratch, "readable")
+        result = _attempt(job, draft, plain=False)
+        folders.replace(folder, result.folder)
+    return dataclasses.replace(result, folder=folder)
+
+
+def _attempt(job: Job, draft: Path, plain: bool) -> Port:
+    draft.mkdir()
+    log.logger.info("reading the model_fn and its input")
+    with scopes.building(tf.Graph()):
+        read = program.read(job.original, modules.reserved(), plain)
+    log.logger.info("writing the port")
+    sums_by_itself = writing.write_sources(read, draft)
+    task = writing.load_task(draft, job.batch_size)
+    writing.write_checkpoint(read, job.original, task, draft)
+    result = Port(draft, None, [*read.gaps], [*read.gaps, *map(str, read.holdings.leftovers)])
+    files = [*read.holdings.files]
+    del read
+    result.report = _compare(job, task)
+    _write_readme(job, result, sums_by_itself, files)
+    return result
+
+
+def _compare(job: Job, task: Task) -> Report:
+    original, source = job.original, job.original.source
+    limits = original.max_steps, original.added_steps
+    plan = recorder.Plan("train", job.steps, original.checkpoint, None, *limits, original.hooks, large_step=True)
+    comparison = comparison_with(task, job.options, None, False, True, {})
+    with contextlib.closing(comparison):
+        wiring.record_on_legacy(source.estimator, source.input_fn, plan, job.options, comparison)
+    report = comparison.report()
+    report.checkpoint = original.checkpoint or ""
+    return report
+
+
+def table_of(report: Report) -> str:
+    console = Console(file=io.StringIO(), width=100, color_system=None)
+    console.print(terminal.renderable(report), soft_wrap=True)
+    return "\n".join(line.rstrip() for line in console.file.getvalue().splitlines())  # type: ignore[attr-defined]
+
+
+def _as_text(text: str) -> str:
+    """Markdown shows it as it is."""
+    return re.sub(r"([\\`*<>\[\]|#&])", r"\\\1", " ".join(text.split()))
+
+
+def _write_readme(job: Job, result: Port, sums_by_itself: bool, files: list[str]) -> None:
+    replicas = (
+        "On several replicas, gradients are added up where the original's graph does that."
+        if sums_by_itself
+        else "On several replicas, gradients are averaged before anything else is done to them."
+    )
+    text = modules.render(
+        "README.md",
+        origin=_as_text(job.origin),
+        start="the original's state" if job.original.checkpoint else "the original's initial values",
+        data=[name for name in folders.DATA if (result.folder / name).exists()],
+        proven=result.ok,
+        verdict=_as_text(result.verdict()),
+        table=table_of(result.report) if result.report else "",
+        command=job.command,
+        leftovers=map(_as_text, result.leftovers),
+        replicas=f"{replicas} Each keeps its own batch statistics, and the first one's are saved.",
+        files=map(_as_text, files),
+    )
+    (result.folder / "README.md").write_text(text, "utf-8")

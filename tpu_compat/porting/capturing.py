@@ -1,0 +1,158 @@
+"""Builds a model_fn's modes and its input_fn under the tracer, and lifts what they built."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+import tensorflow.compat.v2 as tf2
+
+from tpu_compat import internals, patching
+from tpu_compat.capture import model_scope
+from tpu_compat.capture.model_fn import ModelFnCall
+from tpu_compat.capture.modes import ModelSource, capture_mode, placeholder_like
+from tpu_compat.capture.tpu_use import on_cpu, runs_on_tpu
+from tpu_compat.internals import estimator_lib
+from tpu_compat.porting import rules
+from tpu_compat.porting.code.expressions import Block, Expr, Ref, code, invoke, tupled
+from tpu_compat.porting.lifting import table
+from tpu_compat.porting.lifting.holdings import Holdings, refusal
+from tpu_compat.porting.lifting.lifter import Lifter, Reopen
+from tpu_compat.porting.tracing import functions
+from tpu_compat.porting.tracing.records import Body, Call, Place, Trace
+from tpu_compat.porting.tracing.tracer import Tracer
+from tpu_compat.types import Graph, Nest, Tensor, Variable
+
+
+
+@dataclasses.dataclass
+class TracedMode:
+    """One call of the model_fn."""
+
+    call: ModelFnCall
+    trace: Trace
+    starts: list[tuple[Variable, Tensor | None]]  # each variable, with its own initial value
+
+
+def trace_mode(source: ModelSource, mode: str, open_batch: bool) -> TracedMode:
+    tracer, starts = Tracer(table.FOR_CALLS), []
+
+    def create_and_note(create: Callable[..., Variable], **keywords: Any) -> Variable:
+        variable = create(**keywords)
+        if internals.variables.is_in_tf1_graph(variable):
+            starts.append((variable, variable.initial_value))
+        return variable
+
+    observers = [
+        _as_on_its_tpu(runs_on_tpu(source.estimator, mode)),
+        _entering(lambda: tf.variable_creator_scope(create_and_note)),
+        _entering(lambda: functions.recording(tracer)),
+    ]
+    make_input = functools.partial(placeholder_like, open_batch=open_batch)
+    call = capture_mode(source, mode, make_input=make_input, ordered=True, observers=observers)
+    if call.spec.mode != mode:
+        raise ValueError(f"it returns a spec for mode {call.spec.mode!r}")
+    made = {id(variable) for variable, _ in starts}
+    earlier = [(v, v.initial_value) for v in call.variables.values() if id(v) not in made]
+    return TracedMode(call, tracer.trace, earlier + starts)
+
+
+@contextlib.contextmanager
+def _entering(make: Callable[[], Any]) -> Iterator[None]:
+    """For a context that must be made in the model_fn's graph."""
+    with make():
+        yield
+
+
+def _as_on_its_tpu(is_on_tpu: bool) -> contextlib.AbstractContextManager[None]:
+    """The graph is built for the CPU, but must say where the TPU's cores add up their gradients."""
+
+    def add(add_item: Callable[..., None], params: Any, key: str, value: object) -> None:
+        add_item(params, key, is_on_tpu if key == "use_tpu" else value)
+
+    return patching.intercepted(estimator_lib.tpu_estimator, "_add_item_to_params", add)
+
+
+def lifted(build: Callable[[set[Call]], Any]) -> Any:
+    """`build` is told which calls to open. It is asked again until its statements have an order."""
+    opened: set[Call] = set()
+    while True:
+        try:
+            return build(opened)
+        except Reopen as request:
+            opened.update(request.calls)
+
+
+@dataclasses.dataclass
+class Pipeline:
+    """An input_fn, as the statements that make its Dataset."""
+
+    block: Block
+    has_labels: bool
+    origin: str
+
+
+def lift_input(source: ModelSource, mode: str, holdings: Holdings) -> Pipeline:
+    estimator, tracer = source.estimator, Tracer(table.FOR_CALLS)
+    with on_cpu(estimator), model_scope.estimator_graph(estimator) as graph:
+        with _noting_iterators(tracer) as pulls, functions.recording(tracer):
+            result = estimator._call_input_fn(source.input_fn, mode)
+    trace = tracer.trace
+    place = trace.place_of(trace.ops[-1]) if trace.ops else Place(trace.root, "", 0)
+    is_dataset = isinstance(result, tf2.data.Dataset)
+    if not is_dataset and len(pulls) != 1:
+        what = "the input_fn takes its batches from queues, constants or several iterators"
+        raise refusal(place, what, "Have it return one tf.data.Dataset.")
+
+    def build(opened: set[Call]) -> Block:
+        lift = Lifter(trace, holdings, "input", graph, opened, portable=False)
+        dataset = result if is_dataset else pulls[0][0]
+        lift.lift([internals.datasets.variant_of(dataset)])
+        try:
+            written = lift.argument(dataset)
+        except table.Declined:
+            raise refusal(place, f"the input is a {type(dataset).__name__}") from None
+        return lift.finish(written if is_dataset else _mapped(lift, written, graph, pulls[0][1], result))
+
+    element = result.element_spec if is_dataset else result
+    scopes = place.scope.chain()
+    origin = f"{scopes[1].file}: {scopes[1].name}" if scopes[1:] else "the input_fn"
+    has_labels = isinstance(element, list | tuple) and len(element) == 2 and element[1] is not None
+    return Pipeline(lifted(build), has_labels, origin)
+
+
+@contextlib.contextmanager
+def _noting_iterators(tracer: Tracer) -> Iterator[list[tuple[Any, Body]]]:
+    """Each get_next's Dataset, with what it gave and the turn at which it did."""
+    pulls: list[tuple[Any, Body]] = []
+    sources: dict[int, Any] = {}
+
+    def make(build: Callable[..., Any], dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        iterator = build(dataset, *args, **kwargs)
+        sources[id(iterator)] = dataset
+        return iterator
+
+    def pull(get_next: Callable[..., Nest], iterator: Any, *args: Any, **kwargs: Any) -> Nest:
+        batch = get_next(iterator, *args, **kwargs)
+        given = tf.nest.map_structure(lambda leaf: leaf, batch)
+        body = Body(tf.get_default_graph(), given if type(given) is tuple else (given,), None, "prepare", len(tracer.trace.ops))
+        pulls.extend([(sources[id(iterator)], body)] if id(iterator) in sources else [(None, body)] * 2)
+        return batch
+
+    with internals.datasets.intercept_iterators(make), patching.intercepted(tf.data.Iterator, "get_next", pull):
+        yield pulls
+
+
+def _mapped(lift: Lifter, dataset: Expr, graph: Graph, body: Body, result: Nest) -> Expr:
+    """What the input_fn does to a batch after get_next."""
+    if isinstance(result, list | tuple) and len(result) == 2:
+        result = result[0] if result[1] is None else tuple(result)
+    body.result, body.end = result, len(lift.trace.ops)
+    function = rules.flow.function(lift, body, body.arguments, [result], lambda results: results[0])
+    params = [Ref(each) for each in function.block.params]
+    is_same = function.block.result in (params[0] if len(params) == 1 else None, tupled(params))
+    return dataset if is_same else invoke(code("{}.map", dataset), function)

@@ -1,0 +1,1 @@
+"""The small language that lies between a TF1 graph and Python source."""

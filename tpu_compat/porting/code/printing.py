@@ -1,0 +1,387 @@
+"""Prints a block as Python, under the author's names."""
+
+from __future__ import annotations
+
+import ast
+import collections
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+from tpu_compat.porting.code import dataflow, naming
+from tpu_compat.porting.code.expressions import (
+    Block,
+    Cases,
+    Choice,
+    Code,
+    Each,
+    Expr,
+    Func,
+    Invoke,
+    Lit,
+    Node,
+    Part,
+    Path,
+    Ref,
+    Var,
+    children,
+    parts_of,
+    walk,
+)
+from tpu_compat.porting.tracing.records import Scope
+
+# An expression with more leaves than this gets a line of its own.
+_MOST_LEAVES = 8
+_INDEX = re.compile(r"\[(\d+)\]")
+# The statement that opens a `with` block: the statements up to the one tagged CLOSES are inside it.
+OPENS, CLOSES = "opens", "closes"
+# The tag and the name of a loop's weight, which conditions mention.
+WEIGHT = "weight"
+
+
+@dataclasses.dataclass
+class Context:
+    """What a block's text depends on."""
+
+    scope: Scope | None  # whose names are used
+    # The text of a Var, a Part, or a Lit that is not simply written out.
+    leaf: Callable[[Expr], str | None]
+    # A test that holds in the first cases, and fails in the rest of the second.
+    condition: Callable[[Cases, Cases], str]
+    taken: Collection[str] = ()
+
+
+def literal(value: object) -> str:
+    if isinstance(value, tuple):
+        return "(" + "".join(f"{literal(each)}, " for each in value) + ")"
+    if isinstance(value, float) and not math.isfinite(value):
+        return f"float({str(value)!r})"
+    if isinstance(value, bytes) and value.isascii():
+        return repr(value.decode())
+    return repr(value)
+
+
+def tidy(text: str) -> str:
+    """Without the parentheses that it does not need."""
+    return ast.unparse(ast.parse(text))
+
+
+def indented(lines: Iterable[str]) -> list[str]:
+    return [f"    {line}" if line else "" for line in lines]
+
+
+def author_name(ref: Ref, scope: Scope | None, anywhere: bool = False) -> str | None:
+    """What the author called it in `scope`, or with `anywhere`, as near to that as can be."""
+    own = [(s, name) for path, s, name in ref.node.names if path == ref.path and name != "_"]
+    here = [name for s, name in own if s is scope or scope is None]
+    below = [name for s, name in own if scope in s.chain()]
+    found = here or ((below or [name for _, name in own]) if anywhere else [])
+    return naming.snake(found[0]) if found else None
+
+
+def suggested_name(ref: Ref, scope: Scope | None) -> str:
+    key = next((step for step in ref.path[::-1] if str(step).startswith(("['", '["'))), None)
+    return author_name(ref, scope, True) or naming.snake(str(key or ref.node.hint))
+
+
+class Printer:
+    """Prints one function, with those that are nested in it."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._texts: dict[Ref, str] = {}
+        self._inlined: dict[Node, Expr] = {}
+        self._overwritten: dict[Ref, Ref] = {}
+        self._kept: set[Node] = set()
+        self._lines: list[str] = []
+        self._cases: Cases = frozenset()
+        # Who holds each name, until which turn.
+        self._holders: dict[str, float] = dict.fromkeys(context.taken, math.inf)
+        self._turn = 0
+
+    def function(self, block: Block, names: Mapping[Node, str], cases: Cases) -> list[str]:
+        """The body. `names` are the parameters'."""
+        self._cases = cases
+        lives = _last_uses(block)
+        for node, name in names.items():
+            self._texts[Ref(node)] = name
+            self._holders.setdefault(name, lives.get(node, -1))
+        lines, results = self._block(block, [block.result])
+        return [*lines, *(tidy(f"return {each}") for each in results)] or ["pass"]
+
+    def expression(self, expr: Expr) -> str:
+        return tidy(self._text(expr))
+
+    def _block(self, block: Block, results: Sequence[Expr | None]) -> tuple[list[str], list[str]]:
+        outer, self._lines = (self._lines, self._turn, self._cases), []
+        self._choose_overwritten(block)
+        self._choose_inlined(block)
+        lives, used = _last_uses(block, self._inlined), _paths_used(block)
+        whole, depth, guard = self._cases, 0, ""
+        lines: list[str] = []
+        for self._turn, node in enumerate(block.nodes):
+            if node in self._inlined:
+                continue
+            self._cases, self._lines = node.cases & whole or whole, []
+            test = "" if self._cases == whole else self._context.condition(self._cases, whole)
+            if node.tag == OPENS:
+                lines.append(f"with {self._text(node.code)} as tape:")  # type: ignore[arg-type]
+                depth = 1
+                continue
+            if node.tag != CLOSES:
+                self._statement(node, used.get(node, []), lives.get(node, -1))
+            if self._lines and test:
+                self._lines = [f"if {tidy(test)}:"] * (test != guard) + indented(self._lines)
+            guard = test if self._lines else guard
+            lines += indented(self._lines) if depth else self._lines
+            if node.tag == CLOSES:
+                depth, guard = 0, ""
+        self._turn, self._cases, self._lines = len(block.nodes), whole, lines
+        texts = [self._text(each) for each in results if each is not None]
+        self._lines, self._turn, self._cases = outer
+        return lines, texts
+
+    def _choose_inlined(self, block: Block) -> None:
+        """A value that the author did not name goes where it is used, if that is one place."""
+        turns = {node: at for at, node in enumerate(block.nodes)}
+        users = collections.defaultdict(list)
+        for at, expr in enumerate([*(node.code for node in block.nodes), block.result]):
+            nested = {r.node for b in dataflow.blocks(expr) for r in _refs_of(b)}
+            for ref in dataflow.refs(expr):
+                users[ref.node] += [at] * (1 + (ref.node in nested))
+        written = [dataflow.writes(node) for node in block.nodes]
+        fences = [at for at, node in enumerate(block.nodes) if node.tag in (OPENS, CLOSES)]
+        sizes: dict[Node, int] = {}
+        due: dict[Node, int] = {}  # the turn by which it must have been computed
+        for node in block.nodes:
+            at, code = turns[node], node.code
+            if len(users[node]) != 1 or code is None or node.comment or dataflow.is_pinned(node):
+                continue
+            [user], read = users[node], dataflow.reads(code)
+            inner = [ref.node for ref in dataflow.refs(code)]
+            limit = next((t for t in range(at + 1, len(written)) if written[t] & read), len(written))
+            limit = min([limit, *(t for t in fences if t >= at), *(due[n] for n in inner if n in due)])
+            size = sum(sizes.get(e.node, 1) if isinstance(e, Ref) else not children(e) for e in walk(code))
+            named = any(s is self._context.scope or not self._context.scope for _, s, _ in node.names)
+            is_last = user == len(block.nodes) and isinstance(block.result, Ref)
+            fits = is_last or (size <= _MOST_LEAVES and not named)
+            if fits and user <= limit and node not in self._kept and not _needs_lines(code):
+                self._inlined[node], sizes[node], due[node] = code, size, limit
+
+    def _statement(self, node: Node, paths: list[Path], life: int) -> None:
+        assert node.code is not None
+        if node.comment:
+            self._lines.append(f"# {naming.as_prose(node.comment)}")
+        if isinstance(node.code, Each) and not self._is_comprehension(node.code):
+            return self._loop(node, node.code, life)
+        if isinstance(node.code, Func):
+            self._texts[Ref(node)] = self._nested(node.code, True)
+            return None
+        if isinstance(node.code, Choice) and self._overwrites(node, node.code, life):
+            return None
+        text = self._text(node.code)
+        targets = self._targets(node, paths, life)
+        self._lines.append(tidy(f"{targets} = {text}" if targets else text))
+        return None
+
+    def _overwrites(self, node: Node, choice: Choice, life: int) -> bool:
+        """`a if test else b` needs no line where both have one name by now."""
+        if not all(isinstance(value, Ref) for _, value in choice.options):
+            return False
+        names = {self._texts.get(value) for _, value in choice.options}  # type: ignore[call-overload]
+        if len(names) != 1 or not (name := names.pop()) or self._holders[name] > self._turn:
+            return False
+        self._texts[Ref(node)], self._holders[name] = name, life
+        return True
+
+    def _targets(self, node: Node, paths: list[Path], life: int) -> str:
+        if not paths:
+            return ""
+        firsts = [_INDEX.fullmatch(str(path[0])) if path else None for path in paths]
+        if node.width < 2 or not all(firsts):
+            return self._name(Ref(node), life, paths)
+        wanted = {first.group() for first in firsts if first}
+        steps = [f"[{at}]" for at in range(node.width)]
+        return ", ".join(self._name(Ref(node, (s,)), life, paths) if s in wanted else "_" for s in steps)
+
+    def _name(self, ref: Ref, life: float, paths: Collection[Path] = ()) -> str:
+        scope = self._context.scope
+        parts = (Ref(ref.node, p) for p in paths if p and p[:-1] == ref.path and str(p[-1])[0] == ".")
+        names = (author_name(each, scope, True) for each in (ref, *parts))
+        wish = next(filter(None, names), None) or suggested_name(ref, scope)
+        name = self._texts.get(self._overwritten.get(ref, ref)) if ref in self._overwritten else None
+        if name is None:
+            busy = [name for name, until in self._holders.items() if until > self._turn]
+            name = naming.fresh(wish, busy)
+            self._holders[name] = -1
+        self._texts[ref], self._holders[name] = name, max(life, self._holders[name], self._turn + 0.5)
+        return name
+
+    def _choose_overwritten(self, block: Block) -> None:
+        """`a = f(b) if test else b` reads better as `if test: b = f(b)`."""
+        uses = collections.defaultdict(list)
+        turns = {node: at for at, node in enumerate(block.nodes)}
+        for at, expr in enumerate([*(node.code for node in block.nodes), block.result]):
+            for ref in dataflow.refs(expr):
+                uses[ref.node].append(at)
+        for node in block.nodes:
+            options = node.code.options if isinstance(node.code, Choice) else ()
+            for (cases, new), (_, old) in (options, options[::-1]) if len(options) == 2 else ():
+                if not (isinstance(new, Ref) and isinstance(old, Ref) and new.node in turns):
+                    continue
+                at = turns[new.node]
+                later = [turn for turn in uses[old.node] if turn > at]
+                is_free = later == uses[new.node] == [turns[node]] and old.node in turns
+                if is_free and turns[old.node] < at and new.node.cases == cases and not new.path:
+                    self._overwritten[new] = old
+                    self._kept.update([node, new.node, old.node])
+
+    def _is_comprehension(self, loop: Each) -> bool:
+        self._choose_inlined(loop.block)
+        is_one = loop.block.result is not None and not loop.block.is_tuple and not loop.carried
+        return is_one and all(node in self._inlined for node in loop.block.nodes)
+
+    def _header(self, loop: Each) -> tuple[str, str]:
+        """Names the loop's variables, which must hide nothing that is read from here on."""
+        lists = [self._text(each) for each in loop.lists]
+        self._holders = {name: math.inf for name, end in self._holders.items() if end >= self._turn}
+        params = loop.block.params[: len(lists)]
+        items = [WEIGHT if each.tag == WEIGHT else self._name(Ref(each), math.inf) for each in params]
+        self._texts.update(zip(map(Ref, params), items))
+        whole = params[0].cases or self._cases
+        self._cases = loop.only or whole
+        source = f"zip({', '.join(lists)}, strict=True)" if lists[1:] else lists[0]
+        test = self._context.condition(loop.only, whole) if loop.only else ""
+        return f"for {', '.join(items)} in {tidy(source)}", test
+
+    def _comprehension(self, loop: Each) -> str:
+        outer = self._holders, self._cases
+        header, test = self._header(loop)
+        header += f" if {test}" * bool(test)
+        text = f"[({self._text(loop.block.result)}) {header}]"  # type: ignore[arg-type]
+        self._holders, self._cases = outer
+        return text
+
+    def _loop(self, node: Node, loop: Each, life: int) -> None:
+        block, turn = loop.block, self._turn
+        starts = [self._text(each) for each in loop.carried]
+        results = [*children(block.result)] if block.is_tuple else [block.result]  # type: ignore[arg-type]
+        read = _refs_of(block) + [r for each in loop.lists for r in dataflow.refs(each)]
+        read += [r for each in loop.carried[1:] for r in dataflow.refs(each)]
+        for name in {self._base_name(ref) for ref in read} - {None}:
+            self._holders[name] = max(self._holders.get(name, -1), turn + 0.5)
+        wholes = parts_of(node, len(results)) if block.result else []
+        targets = [self._name(ref, life) for ref in wholes]
+        self._texts.update(zip(map(Ref, block.params[len(loop.lists) :]), targets))
+        outer = self._holders, self._cases
+        header, test = self._header(loop)
+        lines, values = self._block(block, results)
+        self._holders, self._cases = outer
+        if loop.carried:
+            self._lines += [tidy(f"{a} = {b}") for a, b in zip(targets, starts) if a != b]
+            lines.append(tidy(f"{', '.join(targets)} = {', '.join(values)}"))
+        else:
+            self._lines += [f"{target} = []" for target in targets]
+            lines += [tidy(f"{a}.append({b})") for a, b in zip(targets, values)]
+        lines = [f"if {tidy(test)}:", *indented(lines)] if test else lines
+        self._lines += [f"{header}:", *indented(lines)]
+
+    def _base_name(self, ref: Ref) -> Any:
+        prefixes = (Ref(ref.node, ref.path[:length]) for length in range(len(ref.path) + 1))
+        return next((self._texts[each] for each in prefixes if each in self._texts), None)
+
+    def _nested(self, function: Func, named: bool = False) -> str:
+        block, outer, turn = function.block, dict(self._holders), self._turn
+        # Its own names must hide none that it, or a later statement, reads.
+        self._holders = {name: math.inf for name, until in outer.items() if until >= turn}
+        self._turn, lives = -1, _last_uses(block)
+        names = [self._name(Ref(param), max(lives.get(param, 0), 0)) for param in block.params]
+        lines, results = self._block(block, [block.result])
+        self._holders, self._turn = outer, turn
+        if not (lines or named or function.decorator):
+            return f"lambda {', '.join(names)}: ({results[0]})"
+        wish = naming.snake(function.name, "function")
+        name = naming.fresh(wish, [*outer])
+        self._holders[name] = math.inf
+        self._lines += ["", *([f"@{function.decorator}"] if function.decorator else [])]
+        body = [*lines, *(tidy(f"return {each}") for each in results)]
+        self._lines += [f"def {name}({', '.join(names)}):", *indented(body), ""]
+        return name
+
+    def _text(self, expr: Expr) -> str:
+        if isinstance(expr, Ref):
+            return self._reference(expr)
+        if isinstance(expr, Lit | Var | Part):
+            text = self._context.leaf(expr)
+            return literal(expr.value) if text is None and isinstance(expr, Lit) else str(text)
+        if isinstance(expr, Code):
+            return expr.template.format(*(f"({self._text(each)})" for each in expr.args))
+        if isinstance(expr, Invoke):
+            words = [f"({self._text(each)})" for each in expr.args]
+            for name, value in expr.keywords:
+                text = self._text(value)
+                if not (isinstance(value, Lit) and text == literal(value.default)):
+                    words.append(f"{name}=({text})")
+            return f"({self._text(expr.callee)})({', '.join(words)})"
+        if isinstance(expr, Func):
+            return self._nested(expr)
+        if isinstance(expr, Each):
+            return self._comprehension(expr)
+        assert isinstance(expr, Choice), expr
+        return self._choice(expr)
+
+    def _choice(self, choice: Choice) -> str:
+        whole = left = self._cases
+        options = [(cases & whole, value) for cases, value in choice.options if cases & whole]
+        pieces = []
+        for cases, value in options:
+            self._cases = cases
+            is_last = cases == options[-1][0]
+            pieces.append((self._text(value), "" if is_last else self._context.condition(cases, left)))
+            left -= cases
+        self._cases = whole
+        if [text for text, _ in pieces] == ["True", "False"]:
+            return pieces[0][1]
+        return " ".join(f"({text}) if ({test}) else" if test else f"({text})" for text, test in pieces) or "None"
+
+    def _reference(self, ref: Ref) -> str:
+        node, whole = ref.node, self._cases
+        if node.cases and whole and node.cases < whole and node.code is not None:
+            return self._choice(Choice(((node.cases, ref), (whole - node.cases, Lit(None)))))
+        if node in self._inlined:
+            return f"({self._text(self._inlined[node])})" + "".join(map(str, ref.path))
+        for length in range(len(ref.path) + 1):
+            if (text := self._texts.get(Ref(node, ref.path[:length]))) is not None:
+                return text + "".join(map(str, ref.path[length:]))
+        raise KeyError(f"{node.hint} of {node.place.file}:{node.place.line} is used out of turn")
+
+
+def _refs_of(block: Block) -> list[Ref]:
+    return [ref for expr in [*(n.code for n in block.nodes), block.result] for ref in dataflow.refs(expr)]
+
+
+def _needs_lines(expr: Expr) -> bool:
+    return any(isinstance(each, Func | Each) for each in walk(expr))
+
+
+def _paths_used(block: Block) -> dict[Node, list[Path]]:
+    used = collections.defaultdict(list)
+    for ref in _refs_of(block):
+        used[ref.node].append(ref.path)
+    return used
+
+
+def _last_uses(block: Block, inlined: Collection[Node] = ()) -> dict[Node, int]:
+    """The turn at which each value is read for the last time."""
+    lives = {ref.node: len(block.nodes) for ref in dataflow.refs(block.result)}
+    for at, node in reversed(list(enumerate(block.nodes))):
+        # A nested function may be called for as long as its name lives.
+        late = node in inlined or isinstance(node.code, Func)
+        turn = lives.get(node, at) if late else at
+        if any(isinstance(each, Func) and each.decorator for each in walk(node.code)):
+            turn = len(block.nodes) + 1  # a custom gradient runs after this function has returned
+        for ref in dataflow.refs(node.code):
+            lives[ref.node] = max(lives.get(ref.node, -1), turn)
+    return lives

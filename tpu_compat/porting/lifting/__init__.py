@@ -1,0 +1,1 @@
+"""Turns the ops of a traced graph into statements."""

@@ -1,0 +1,219 @@
+"""Carries a Python function over into the port, with what it refers to."""
+
+from __future__ import annotations
+
+import ast
+import copy
+import dis
+import functools
+import inspect
+import json
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow.compat.v2 as tf2
+from absl import flags
+
+from tpu_compat.porting.code import naming, printing
+from tpu_compat.porting.lifting.holdings import Holdings, refusal
+from tpu_compat.porting.tracing import statements
+from tpu_compat.porting.tracing.records import Place
+
+# Data that is longer than this when written out goes into a file.
+_LONGEST = 400
+_OWN_IMPORTS = {"numpy": "np", "math": "math"}
+_ADVICE = "Move it to a module's top level, where the port can import it, or have it use plain data."
+
+
+class Carrier:
+    """Adds definitions to `holdings.carried`, each after those that it uses."""
+
+    def __init__(self, holdings: Holdings, place: Place, in_model: bool = False) -> None:
+        self._holdings, self._place = holdings, place
+        holdings.carries_into_model |= in_model
+
+    def callable(self, function: Any, hint: str) -> str:
+        """The name under which the port has it."""
+        name = getattr(function, "__name__", hint)
+        return self._bind(name if name.isidentifier() else hint, function, [])
+
+    def _bind(self, wish: str, value: Any, attributes: list[str | None]) -> str:
+        """`attributes`: which of its attributes each mention reads, or None for itself."""
+        holdings = self._holdings
+        key = id(value), tuple(sorted(map(str, attributes))) * _is_settings(value, attributes)
+        if key in holdings.carried_objects:
+            return holdings.carried_objects[key][0]
+        if inspect.ismodule(value):
+            if own := _OWN_IMPORTS.get(value.__name__):
+                return own
+        taken = [name for name, _ in holdings.carried_objects.values()]
+        name = naming.fresh(wish, [*taken, *holdings.reserved])
+        holdings.carried_objects[key] = name, value  # the value, so that its id stays its own
+        text = self._definition(name, value, attributes)
+        for other, known in holdings.carried.items():
+            if known.replace(other, name, 1) == text and other.rstrip("_0123456789") == wish:
+                holdings.carried_objects[key] = other, value  # as another mode had it
+                return other
+        holdings.carried[name] = text
+        return name
+
+    def _definition(self, name: str, value: Any, attributes: list[str | None]) -> str:
+        if inspect.ismodule(value):
+            self._note_import(value.__name__, value.__name__)
+            return f"import {value.__name__} as {name}".removesuffix(f" as {value.__name__}")
+        if isinstance(value, types.FunctionType) and not _is_installed(value.__module__):
+            return self._function(name, value)
+        if isinstance(value, functools.partial):
+            inner = self.callable(value.func, f"{name}_with")
+            words = [*map(self._data, value.args), f"**{self._data(value.keywords)}"]
+            return f"{name} = functools.partial({inner}, {', '.join(words)})"
+        if isinstance(value, np.random.RandomState):
+            state = self._data(value.get_state())
+            return f"{name} = np.random.RandomState()\n{name}.set_state({state})"
+        if _is_settings(value, attributes):
+            read = {str(each): getattr(value, str(each)) for each in sorted(set(map(str, attributes)))}
+            fields = ", ".join(f"{key}={self._data(each)}" for key, each in read.items())
+            return f"{name} = types.SimpleNamespace({fields})"
+        if callable(value):
+            return self._imported(name, value)
+        text = self._data(value)
+        if len(text) > _LONGEST and _is_json(value):
+            self._holdings.carried_data[name] = value
+            text = f"load_data({name!r})"
+        return f"{name} = {text}"
+
+    def _imported(self, name: str, value: Any) -> str:
+        module, own = getattr(value, "__module__", None), getattr(value, "__name__", "")
+        if not module or module == "__main__" or getattr(sys.modules.get(module), own, None) is not value:
+            raise refusal(self._place, f"Python in the input uses {value!r:.80}", _ADVICE)
+        self._note_import(module, f"{own} from {module}")
+        return f"from {module} import {own} as {name}".removesuffix(f" as {own}")
+
+    def _note_import(self, module: str, what: str) -> None:
+        if module.partition(".")[0] in ("tensorflow", "tf_keras", "tpu_compat", "__main__"):
+            raise refusal(self._place, f"Python in the input uses {module}", "Use NumPy there.")
+        if module.partition(".")[0] not in (*sys.stdlib_module_names, "numpy"):
+            self._holdings.leave(self._place, f"the port imports {what}, so keep that on its path")
+
+    def _data(self, value: Any) -> str:
+        if isinstance(value, np.ndarray | np.generic) and np.asarray(value).dtype.kind != "O":
+            array = np.asarray(value)
+            if array.size <= 16 and array.dtype.kind in "biu":
+                whole = f"np.array({array.tolist()!r}, {array.dtype.name!r}).reshape({array.shape})"
+            else:
+                whole = self._holdings.array(array, "array").args[0].template.join(("load_array(", ")"))  # type: ignore[attr-defined]
+            return whole + "[()]" * isinstance(value, np.generic)
+        if type(value) in (list, tuple):
+            inner = "".join(f"{self._data(each)}, " for each in value)
+            return printing.tidy(f"[{inner}]" if type(value) is list else f"({inner})")
+        if type(value) in (set, frozenset):
+            return f"{type(value).__name__}([{', '.join(sorted(map(self._data, value)))}])"
+        if type(value) is dict:
+            return "{" + ", ".join(f"{self._data(k)}: {self._data(v)}" for k, v in value.items()) + "}"
+        if value is None or type(value) in (bool, int, float, str, range):
+            return printing.literal(value)
+        if type(value) is bytes:
+            return repr(value)
+        raise refusal(self._place, f"Python in the input uses a {type(value).__name__} object", _ADVICE)
+
+    def _function(self, name: str, function: types.FunctionType) -> str:
+        node = copy.deepcopy(self._source(function))
+        cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
+        outer = {n: function.__globals__[n] for n in _globals(function.__code__) if n in function.__globals__}
+        outer |= {each: cell.cell_contents for each, cell in cells.items()}
+        if isinstance(node, ast.Lambda):
+            node = ast.FunctionDef(name, node.args, [ast.Return(node.body)], [], lineno=0)  # type: ignore[call-overload]
+        node.name, node.decorator_list, node.returns = name, [], None
+        node.args.defaults = [self._parsed(each) for each in function.__defaults__ or ()]
+        given = function.__kwdefaults__ or {}
+        node.args.kw_defaults = [self._parsed(given[a.arg]) if a.arg in given else None for a in node.args.kwonlyargs]
+        renamed = {each: self._outer_name(each, value, node) for each, value in outer.items()}
+        return ast.unparse(_Renaming(renamed, set(cells)).visit(node))
+
+    def _parsed(self, value: Any) -> ast.expr:
+        return ast.parse(self._data(value), mode="eval").body
+
+    def _outer_name(self, name: str, value: Any, node: ast.AST) -> str:
+        inner = [n.value for n in ast.walk(node) if isinstance(n, ast.Attribute)]
+        chains = [ast.unparse(n) for n in ast.walk(node) if isinstance(n, ast.Attribute) and n not in inner]
+        if inspect.ismodule(value) and value.__name__.startswith("tensorflow"):
+            for chain in (each.split(".") for each in chains if each.startswith(f"{name}.")):
+                if not _is_in_tf2(chain[1:]):
+                    raise refusal(self._place, f"Python in the input calls TF1's {'.'.join(chain)}", "Use TF2's name there.")
+            return "tf"
+        read = [n.attr for n in ast.walk(node) if isinstance(n, ast.Attribute) and getattr(n.value, "id", "") == name]
+        mentions = sum(isinstance(n, ast.Name) and n.id == name for n in ast.walk(node))
+        return self._bind(name, value, [*read, *[None] * (mentions - len(read))])
+
+    def _source(self, function: types.FunctionType) -> Any:
+        code = function.__code__
+        found = [
+            node
+            for node in ast.walk(statements.tree_of(code.co_filename))
+            if isinstance(node, ast.FunctionDef | ast.Lambda)
+            and getattr(node, "name", "<lambda>") == code.co_name
+            and min(n.lineno for n in [node, *getattr(node, "decorator_list", ())]) == code.co_firstlineno
+            and {*_globals(code), *code.co_freevars} <= {n.id for n in ast.walk(node) if isinstance(n, ast.Name)}
+        ]
+        if len({ast.dump(node) for node in found}) != 1:
+            advice = "Define it with def, on lines of its own, in a file."
+            raise refusal(self._place, f"the source of {code.co_name} cannot be found", advice)
+        return found[0]
+
+
+class _Renaming(ast.NodeTransformer):
+    """The variables of enclosing functions become the module's."""
+
+    def __init__(self, names: dict[str, str], enclosed: set[str]) -> None:
+        self._names, self._enclosed = names, enclosed
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        return ast.Name(self._names.get(node.id, node.id), node.ctx)
+
+    def visit_arg(self, node: ast.arg) -> ast.AST:
+        return ast.arg(self._names.get(node.arg, node.arg))
+
+    def visit_Global(self, node: ast.Global) -> ast.AST:
+        return ast.Global([self._names.get(each, each) for each in node.names])
+
+    def visit_Nonlocal(self, node: ast.Nonlocal) -> ast.AST:
+        is_outer = self._enclosed.issuperset(node.names)
+        return ast.Global([self._names[each] for each in node.names]) if is_outer else node
+
+
+def _globals(code: types.CodeType) -> Iterator[str]:
+    yield from (each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL"))
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _globals(inner)
+
+
+def _is_installed(module: str | None) -> bool:
+    file = getattr(sys.modules.get(module or ""), "__file__", None) or ""
+    return file.startswith((sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")))
+
+
+def _is_settings(value: Any, attributes: list[str | None]) -> bool:
+    """An object of which only data is read, such as parsed flags."""
+    is_holder = isinstance(value, flags.FlagValues) or (hasattr(value, "__dict__") and not inspect.ismodule(value))
+    is_holder |= type(value).__name__ == "_FlagValuesWrapper"
+    if not is_holder or not attributes or None in attributes:
+        return False
+    return not any(callable(getattr(value, str(each), len)) for each in attributes)
+
+
+def _is_json(value: object) -> bool:
+    try:
+        return json.loads(json.dumps(value, allow_nan=False)) == value
+    except (TypeError, ValueError):
+        return False
+
+
+def _is_in_tf2(path: list[str]) -> bool:
+    if not all(each.isidentifier() for each in path) or path[0] in ("compat", "contrib", "estimator", "keras"):
+        return False
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), path, tf2) is not None

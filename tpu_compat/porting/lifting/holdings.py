@@ -1,0 +1,107 @@
+"""What all modes of a port share: its variables, layers and data, and what is left for a person."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from tpu_compat.errors import ConversionError
+from tpu_compat.porting.code import naming
+from tpu_compat.porting.code.expressions import Expr, Lit, Member, code, key_literal
+from tpu_compat.porting.tracing.records import Place, TensorKey
+
+
+class Leftover(NamedTuple):
+    """Something of the original's that the port does not do."""
+
+    where: str  # `file:line`, or "" where no line says it
+    what: str
+
+    def __str__(self) -> str:
+        return f"{self.where}: {self.what}" if self.where else self.what
+
+
+def located(place: Place) -> str:
+    return f"{place.file}:{place.line}" if place.line else place.file
+
+
+def refusal(place: Place, what: str, advice: str = "") -> ConversionError:
+    where = f"{located(place)}: " if place.file else ""
+    advice = advice or "Port that part by hand, or stay on the modern backend."
+    return ConversionError(f"{where}{what}, which `port` cannot write. {advice}")
+
+
+@dataclasses.dataclass
+class VariableFacts:
+    """A TF1 variable."""
+
+    name: str
+    shape: list[int]
+    dtype: str
+    trainable: bool
+    place: Place
+    sizes: list[Expr] = dataclasses.field(default_factory=list)  # the shape, as the author had it
+    initializer: Expr | None = None  # Keras's. None if there is none like it
+    fill: object = None  # the one number that it starts at, if it does
+    values: np.ndarray | None = None  # or the numbers
+    copies: str = ""  # or the variable whose first value it takes
+    regularizer: Expr | None = None
+
+
+@dataclasses.dataclass
+class Holdings:
+    """Rules add to it."""
+
+    # The starting checkpoint's scalars, by name.
+    counters: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    # Whether to write stock layers and optimizers, and keras.ops.
+    uses_keras: bool = True
+    variables: dict[str, VariableFacts] = dataclasses.field(default_factory=dict)
+    members: dict[Hashable, Member] = dataclasses.field(default_factory=dict)
+    # The layer or optimizer that holds a variable.
+    holders: dict[str, Member] = dataclasses.field(default_factory=dict)
+    arrays: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    # Python that was carried over into inputs.py, by the name that it defines, and its data.
+    carried: dict[str, str] = dataclasses.field(default_factory=dict)
+    carried_data: dict[str, object] = dataclasses.field(default_factory=dict)
+    carried_objects: dict[Hashable, tuple[str, object]] = dataclasses.field(default_factory=dict)
+    carries_into_model: bool = False
+    # Names that the generated modules define or import.
+    reserved: frozenset[str] = frozenset()
+    files: dict[str, None] = dataclasses.field(default_factory=dict)
+    leftovers: list[Leftover] = dataclasses.field(default_factory=list)
+    # The tensors that give a Keras metric's result.
+    metric_results: dict[TensorKey, Expr] = dataclasses.field(default_factory=dict)
+    has_other_floats: bool = False
+
+    def leave(self, place: Place | None, what: str) -> None:
+        leftover = Leftover(located(place) if place else "", what)
+        if leftover not in self.leftovers:
+            self.leftovers.append(leftover)
+
+    def hold(self, key: Hashable, member: Member) -> Member:
+        member = self.members.setdefault(key, member)
+        self.holders.update(dict.fromkeys(member.weights, member))
+        return member
+
+    def file(self, path: str | bytes) -> Lit:
+        """A file or a pattern that the port reads. It runs from another folder than the original."""
+        text = os.fsdecode(path)
+        if "://" not in text:
+            text = os.path.abspath(text)
+        self.files.setdefault(text)
+        return Lit(text, "path")
+
+    def array(self, value: np.ndarray, hint: str) -> Expr:
+        """Too large to write out, so it goes into arrays.npz."""
+        for name, other in self.arrays.items():
+            if other.dtype == value.dtype and np.array_equal(other, value):
+                break
+        else:
+            name = naming.fresh(naming.snake(hint, "array"), [*self.arrays, "file", "allow_pickle"])
+            self.arrays[name] = value
+        return code("load_array({})", key_literal(name))

@@ -1,0 +1,248 @@
+"""Lifts the ops of one graph, each by the outermost call that has a rule."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Sequence
+
+import tensorflow.compat.v2 as tf
+
+from tpu_compat.graph import walk
+from tpu_compat.porting.code import dataflow
+from tpu_compat.porting.code.expressions import Block, Expr, Lit, Node, Ref, Var, invoke, key_literal
+from tpu_compat.porting.lifting import ordering, table
+from tpu_compat.porting.lifting.holdings import refusal
+from tpu_compat.porting.lifting.table import Declined, Statement
+from tpu_compat.porting.lifting.values import Values
+from tpu_compat.porting.tracing.functions import GRADIENTS
+from tpu_compat.porting.tracing.records import Body, Call, TensorKey, key_of
+from tpu_compat.types import Element, Nest, Op, Tensor
+
+# They need no statement, so any number of statements may have them.
+_FREE = ("Const", "VarHandleOp", "HashTableV2")
+_EFFECTS = re.compile(r"PyFunc$|^Print|LookupTable(Insert|Remove|Import)|Enqueue|^Write(?!.*Summary)")
+
+
+class Reopen(Exception):
+    """Lift again, without rules for these calls."""
+
+    def __init__(self, calls: Collection[Call]) -> None:
+        super().__init__()
+        self.calls = calls
+
+
+class Lifter(Values):
+    """What a rule is handed. `Values` has the methods that give it expressions."""
+
+    def lift(self, results: Iterable[Element]) -> None:
+        """Make statements of all that `results` need, or wait for."""
+        self.roots = [each for each in results if self._is_own(each)]
+        self.live = [op for op in walk.ancestors(self.roots, self._given()) if self._is_own(op)]
+        self._live = set(self.live)
+        effects = [op for op in self.live if self._has_effect(op)]
+        tensors = [each for each in self.roots if isinstance(each, tf.Tensor)]
+        self._wanted = {key_of(each) for each in tensors}
+        self.needed = set(self._needed([t.op for t in tensors if self._is_computed(t)], effects))
+        self._owners: dict[Op, Node] = {}
+        self._seen: set[Op | Call] = set()
+        self._made_by: dict[Node, Call] = {}
+        for op in sorted(self.needed, key=self.time_of):
+            self._lift_op(op)
+
+    def finish(self, result: Expr | None, params: Sequence[Node] = ()) -> Block:
+        try:
+            nodes = ordering.in_order(self.nodes, self.live, self._owners)
+        except ordering.Cycle as cycle:
+            calls = [self._made_by[node] for node in cycle.nodes if node in self._made_by]
+            if calls := [call for call in calls if call.name != GRADIENTS]:
+                raise Reopen(calls) from None
+            raise refusal(cycle.nodes[0].place, "a variable is written amid a layer's work") from None
+        for key, value in self.known.items():
+            if isinstance(value, Ref) and value.node in self.made:
+                value.node.names += [(value.path, *each) for each in self.trace.names.get(key, ())]
+        block = Block(nodes, result, list(params))
+        ordering.read_in_place(block)
+        dataflow.prune(block)
+        return block
+
+    def inside(self, body: Body, params: Nest = ()) -> tuple[Lifter, list[Node]]:
+        """A Lifter for a nested function, and a node for each of its parameters."""
+        inner = Lifter(self.trace, self.holdings, self.mode, body.graph, self.opened, self.portable)
+        inner.outer = self
+        inner.span = range(body.first, body.end) if body.graph is self.graph else None
+        place = self.trace.place_of(self.trace.ops[max(body.end, 1) - 1])
+        return inner, [inner.parameter(each, "x", place) for each in params]
+
+    def users(self, tensor: Tensor) -> list[Op]:
+        """In any mode, so that all modes find the same layers. The backward pass does not count."""
+        return [op for op in tensor.consumers() if not self.trace.call_around(op, GRADIENTS)]
+
+    def is_needed(self, tensor: Tensor) -> bool:
+        return key_of(tensor) in self._wanted or any(op in self.needed for op in tensor.consumers())
+
+    def is_result(self, tensor: Tensor) -> bool:
+        return key_of(tensor) in self._wanted
+
+    def is_backward(self, op: Op) -> bool:
+        """Whether it was built after the first gradients, and so belongs to the update."""
+        return self.trace.first_gradient is not None and self.time_of(op) >= self.trace.first_gradient
+
+    def has_rule(self, op: Op) -> bool:
+        return op.type in table.FOR_OPS
+
+    def is_live(self, op: Op) -> bool:
+        return op in self._live
+
+    def ops_of(self, call: Call) -> list[Op]:
+        """Those that this mode runs."""
+        return [op for op in self.trace.ops[call.first : call.end] if op in self._live]
+
+    def stand_for(self, node: Node, call: Call) -> None:
+        """For a rule that makes and binds its statement by itself, and returns the tag "done"."""
+        forward = set(walk.ancestors(call.arguments["objectives"]))
+        ops = [op for op in self.ops_of(call) if op not in forward]
+        self._seen.update(ops)
+        self._owners.update(dict.fromkeys(ops, node))
+
+    def _produce(self, op: Op) -> None:
+        self._lift_op(op)
+
+    def _given(self) -> set[str]:
+        return {op.outputs[index].name for op, index in self.known}
+
+    def _is_computed(self, tensor: Tensor) -> bool:
+        is_new = self._is_own(tensor) and key_of(tensor) not in self.known
+        return is_new and self.captured(tensor) is None and self.static(tensor) is None
+
+    def _has_effect(self, op: Op) -> bool:
+        if self.trace.call_around(op, GRADIENTS):
+            return False
+        inner = any(_EFFECTS.search(node.op) for node in walk.inner_nodes(op))
+        is_dataset = "Dataset" in op.type or "Iterator" in op.type
+        return not is_dataset and bool(inner or _EFFECTS.search(op.type) or self._writes(op))
+
+    def _writes(self, op: Op) -> list[str]:
+        """A cond counts as reading what its branches only read."""
+        handles = [handle for handle, writes in walk.accesses(op) if writes]
+        return [name for each in handles if (name := self.variable_name(each.outputs[0]))]
+
+    def _needed(self, *starts: list[Op]) -> list[Op]:
+        def inputs(op: Op) -> list[Op]:
+            taped = self.trace.call_around(op, GRADIENTS)
+            tensors = taped.arguments["objectives"] if taped else op.inputs
+            self._wanted.update(map(key_of, tensors) if taped else ())
+            # Differentiating a loop gives it further inputs.
+            own = (t for t in tensors if not self._is_for_gradient(t.op, op))
+            return [tensor.op for tensor in own if self._is_computed(tensor)]
+
+        return walk.in_order([op for ops in starts for op in ops], inputs)
+
+    def _is_for_gradient(self, op: Op, user: Op) -> bool:
+        return self.time_of(op) > self.time_of(user) and bool(self.trace.call_around(op, GRADIENTS))
+
+    def _lift_op(self, op: Op) -> None:
+        if op in self._seen or op.type in _FREE:
+            return
+        for call in self.trace.calls_around(op):
+            is_inside = call.graph is self.graph and (self.span is None or call.first in self.span)
+            is_around = self.span is not None and call.end > self.span.stop
+            if is_inside and not is_around and call not in self._seen and call not in self.opened:
+                self._seen.add(call)
+                self._try(table.FOR_CALLS, call.name, call)
+                if op in self._seen:
+                    return
+        self._seen.add(op)
+        if not self._try(table.FOR_OPS, op.type, op):
+            raise refusal(self.trace.place_of(op), f"{op.name} is a {op.type} op")
+
+    def _try(self, rules: dict[str, list[table.Rule]], key: str, subject: Op | Call) -> bool:
+        for rule in (*rules.get(key, ()), *rules.get(table.ANY, ())):
+            outer = self.touched, self.place
+            self.touched = set()
+            self.place = subject.place if isinstance(subject, Call) else self.trace.place_of(subject)
+            try:
+                made = rule(self, subject)
+                if made is not None:
+                    self._accept(made if isinstance(made, Statement) else Statement(made), subject)
+                    return True
+            except Declined:
+                pass
+            finally:
+                self.touched, self.place = outer
+        return False
+
+    def _accept(self, made: Statement, subject: Op | Call) -> None:
+        if made.tag == "done":
+            return
+        if isinstance(subject, Call):
+            covers = self.ops_of(subject) if made.covers is None else made.covers
+            outputs = subject.result if made.outputs is ... else made.outputs
+            hint = subject.name.rpartition(".")[2]
+        else:
+            covers = [subject] if made.covers is None else made.covers
+            whole = subject.outputs[0] if len(subject.outputs) == 1 else list(subject.outputs)
+            outputs, hint = whole if made.outputs is ... else made.outputs, subject.type
+        covered = {op for op in covers if op.type not in _FREE}
+        if not made.checks_inputs:
+            covered -= self._seen - {subject}
+        self._check(made, covered, {key_of(t) for t in self.tensors_in(outputs)}, subject)
+        if made.on_accept:
+            made.on_accept()
+        self._seen.update(covered)
+        is_alias = isinstance(made.code, Ref | Lit | Var) or made.tag == "alias"
+        if is_alias and isinstance(outputs, tf.Tensor):
+            self.known[key_of(outputs)] = made.code
+            return self._keep_shapes(outputs, subject)
+        counted = [op for op in covered if op in self.needed] or [*covered]
+        node = self.add(made.code, made.hint or hint, max(map(self.time_of, counted), default=0))
+        node.writes, node.is_pinned = frozenset(made.writes), made.is_pinned
+        node.tag, node.comment = made.tag, made.comment
+        self.bind(outputs, Ref(node), covered)
+        self._owners.update(dict.fromkeys(covered, node))
+        if isinstance(subject, Call):
+            self._made_by[node] = subject
+        node.is_rate = isinstance(outputs, tf.Tensor) and outputs.dtype.is_floating and outputs.shape.rank == 0
+        self._keep_shapes(outputs, subject)
+        return None
+
+    def _keep_shapes(self, outputs: Nest, subject: Op | Call) -> None:
+        """set_shape builds no op, and yet a later layer may depend on it."""
+        for tensor in self.tensors_in(outputs):
+            key, told = key_of(tensor), self.trace.shaped.get(key_of(tensor))
+            if not told or tensor.shape.rank is None or not isinstance(self.known.get(key), Ref):
+                continue
+            if subject in told.chain():
+                continue
+            sizes = key_literal([None, *tensor.shape.as_list()[1:]] if self.portable and tensor.shape.rank else tensor.shape.as_list())
+            shaped = self.add(invoke("tf.ensure_shape", self.known[key], sizes), "shaped", self.time_of(tensor.op) + 0.5)
+            self.known[key] = Ref(shaped)
+
+    def _check(
+        self, made: Statement, covered: set[Op], outputs: set[TensorKey], subject: Op | Call
+    ) -> None:
+        """The covered ops must be one unit, which takes and gives just what the statement does."""
+        taken = (op for op in covered if op in self._seen and op is not subject)
+        if made.checks_inputs and any(op.type not in ("ReadVariableOp", "Identity") for op in taken):
+            raise Declined
+        counted = covered & self.needed
+        for op in counted:
+            for tensor in op.outputs:
+                outside = any(c in self.needed and c not in covered for c in tensor.consumers())
+                escapes = outside or key_of(tensor) in self._wanted
+                if escapes and key_of(tensor) not in outputs:
+                    if self.static(tensor) is None and covered != {subject}:
+                        raise Declined
+        if not (made.checks_inputs and covered != {subject}):
+            return
+        mentioned = dataflow.reads(made.code) | set(made.writes)
+        for op in counted:
+            if not set(self._writes(op)) <= set(made.writes):
+                raise Declined
+            for tensor in op.inputs:
+                if tensor.op in covered or self._is_for_gradient(tensor.op, op):
+                    continue
+                source = tensor.op.inputs[0] if tensor.op.type == "ReadVariableOp" else tensor
+                is_known = key_of(tensor) in self.touched or self.static(tensor) is not None
+                is_table = tensor.dtype == tf.resource and not self.variable_name(tensor)
+                if not (is_known or is_table or self.variable_name(source) in mentioned):
+                    raise Declined

@@ -1,0 +1,359 @@
+"""The expression that stands for each tensor of a graph, or for a call's argument."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow.compat.v2 as tf
+
+from tpu_compat import internals
+from tpu_compat.graph import walk
+from tpu_compat.porting.code.expressions import (
+    Code,
+    Expr,
+    Lit,
+    Node,
+    Ref,
+    Var,
+    code,
+    invoke,
+    key_literal,
+    keyed,
+    listed,
+    tupled,
+)
+from tpu_compat.porting.lifting import constants
+from tpu_compat.porting.lifting.holdings import Holdings
+from tpu_compat.porting.lifting.table import Declined
+from tpu_compat.porting.tracing.numbers import as_number
+from tpu_compat.porting.tracing.records import (
+    Bound,
+    Call,
+    Extent,
+    Formula,
+    Place,
+    Source,
+    TensorKey,
+    Trace,
+    key_of,
+    leaves,
+)
+from tpu_compat.types import Element, Graph, Nest, Op, Tensor
+
+_FOLDED = ("Cast", "ConcatV2", "Const", "Fill", "Identity", "Pack", "Range", "Rank", "Size", "Shape")
+_SPECS = (tf.io.FixedLenFeature, tf.io.FixedLenSequenceFeature, tf.io.VarLenFeature)
+# A Dataset has no such attribute. The step only tells its tensor from the object.
+_VARIANT = ".variant"
+
+
+def steps_into(value: object) -> dict[str, Tensor] | None:
+    """The tensors of an object that is made of them, by the steps that lead to each."""
+    if isinstance(value, tf.SparseTensor | tf.IndexedSlices):
+        parts = {f".{name}": getattr(value, name) for name in ("values", "indices", "dense_shape")}
+        return {step: part for step, part in parts.items() if tf.is_symbolic_tensor(part)}
+    if isinstance(value, tf.RaggedTensor):
+        splits = {f".nested_row_splits[{at}]": t for at, t in enumerate(value.nested_row_splits)}
+        return {".flat_values": value.flat_values, **splits}
+    if isinstance(value, tf.TensorArray):
+        return {".flow": value.flow}
+    if isinstance(value, tf.data.Dataset):
+        return {_VARIANT: internals.datasets.variant_of(value)}
+    return None
+
+
+class Values:
+    """Its subclass makes the statement for a tensor that has none yet."""
+
+    def __init__(
+        self,
+        trace: Trace,
+        holdings: Holdings,
+        mode: str,
+        graph: Graph,
+        opened: Collection[Call] = (),
+        portable: bool = True,
+    ) -> None:
+        """`portable`: write keras.ops where it means the same. A tf.data function cannot."""
+        self.trace, self.holdings, self.mode, self.graph = trace, holdings, mode, graph
+        self.opened, self.portable = opened, portable and holdings.uses_keras
+        self.outer: Values | None = None
+        self.span: range | None = None  # of the trace's ops, if it has only part of the graph
+        self.nodes: list[Node] = []
+        self.made: set[Node] = set()
+        self.known: dict[TensorKey, Expr] = {}
+        self.touched: set[TensorKey] = set()
+        self.place = Place(trace.root, "", 0)
+        self._wholes: dict[tuple[TensorKey, ...], Expr] = {}
+        self._extents: dict[Extent, Expr] = {}
+        self._captures = {key_of(inner): t for t, inner in getattr(graph, "captures", ())}
+
+    def _produce(self, op: Op) -> None:
+        raise NotImplementedError
+
+    def _is_own(self, element: Element) -> bool:
+        op = walk.op_of(element)
+        return op.graph is self.graph and (self.span is None or self.trace.times.get(op) in self.span)
+
+    def time_of(self, op: Op) -> float:
+        """A read that was added after the trace takes the turn of what uses it."""
+        if op in self.trace.times:
+            return self.trace.times[op]
+        later = (self.time_of(user) - 0.1 for tensor in op.outputs for user in tensor.consumers())
+        return min(later, default=0)
+
+    def add(self, expr: Expr, hint: str, time: float, place: Place | None = None) -> Node:
+        node = Node(expr, place or self.place, hint, time, frozenset([self.mode]))
+        self.nodes.append(node)
+        self.made.add(node)
+        return node
+
+    def parameter(self, value: Nest, hint: str, place: Place) -> Node:
+        node = Node(None, place, hint)
+        self.made.add(node)
+        self.bind(value, Ref(node))
+        return node
+
+    def bind(self, value: Nest, ref: Ref, among: Collection[Op] | None = None) -> None:
+        """From now on, `ref` stands for `value`."""
+        if (steps := steps_into(value)) is not None:
+            self._wholes[tuple(map(key_of, steps.values()))] = ref
+            for step, tensor in steps.items():
+                self.bind(tensor, ref[step], among)
+                names = self.trace.names.get(key_of(tensor), ()) if step[1] in "fv" else ()
+                ref.node.names += [(ref.path, *each) for each in names]
+        elif tf.is_symbolic_tensor(value):
+            if among is None or value.op in among:
+                self.known[key_of(value)] = ref
+        elif isinstance(value, Mapping):
+            for key, each in value.items():
+                self.bind(each, ref[f"[{key!r}]"], among)
+        elif isinstance(value, list | tuple):
+            ref.node.width = ref.node.width if ref.path else len(value)
+            for at, each in enumerate(value):
+                self.bind(each, ref[f"[{at}]"], among)
+
+    def tensors_in(self, value: Nest) -> Iterator[Tensor]:
+        for leaf in tf.nest.flatten(value):
+            parts = steps_into(leaf) or {"": leaf}
+            yield from filter(tf.is_symbolic_tensor, parts.values())
+
+    def captured(self, tensor: Tensor) -> Tensor | None:
+        """The outer tensor that a function's own stands for."""
+        return self._captures.get(key_of(tensor))
+
+    def _outermost(self, tensor: Tensor) -> tuple[Values, Tensor]:
+        if not tf.is_symbolic_tensor(tensor) or self.outer is None:
+            return self, tensor
+        outer = self.captured(tensor) if self._is_own(tensor) else tensor
+        return (self, tensor) if outer is None else self.outer._outermost(outer)
+
+    def outside(self, tensor: Tensor) -> Tensor:
+        """The tensor itself, where this one only brings it into a function."""
+        return self._outermost(tensor)[1]
+
+    def variable_name(self, handle: Tensor) -> str | None:
+        if handle.dtype != tf.resource or (op := walk.variable_behind(handle)) is None:
+            return None
+        return walk.variable_name(op) if op.type != "VarHandleOp" else op.name
+
+    def variable_read(self, tensor: Tensor) -> str | None:
+        """The variable whose value this is, untouched."""
+        while tensor.op.type == "Identity":
+            tensor = tensor.op.inputs[0]
+        is_read = tensor.op.type == "ReadVariableOp"
+        return self.variable_name(tensor.op.inputs[0]) if is_read else None
+
+    def variable(self, name: str, raw: bool = False) -> Var:
+        """Keras would compute with one of another type in float32."""
+        return Var(name, raw or self.holdings.variables[name].dtype != "float32")
+
+    def static(self, tensor: Tensor) -> np.ndarray | None:
+        """Its value, if that is a constant."""
+        _, tensor = self._outermost(tensor)
+        if not tf.is_symbolic_tensor(tensor):
+            return None if tensor.dtype == tf.resource else np.asarray(tensor.numpy())
+        op = tensor.op
+        if op.type not in _FOLDED or tensor.dtype in (tf.resource, tf.variant):
+            return None
+        if op.type == "Identity":
+            return self.static(op.inputs[0])
+        size = tensor.shape.num_elements()
+        if op.type != "Const" and (size is None or size > constants.MOST_WRITTEN):
+            return None
+        if op.type in ("Cast", "ConcatV2", "Pack") and any(self.static(t) is None for t in op.inputs):
+            return None
+        value = tf.get_static_value(tensor)
+        return None if value is None else np.asarray(value, tensor.dtype.as_numpy_dtype)
+
+    def origin(self, tensor: Tensor) -> Place:
+        """Of a constant."""
+        _, tensor = self._outermost(tensor)
+        if not tf.is_symbolic_tensor(tensor):
+            return self.place
+        while tensor.op.type in ("Identity", "Cast"):
+            tensor = tensor.op.inputs[0]
+        return self.trace.place_of(tensor.op)
+
+    def is_portable(self, *tensors: Tensor) -> bool:
+        return self.portable and all(each.dtype.name in constants.PORTABLE for each in tensors)
+
+    def value(self, tensor: Tensor, hint: str = "") -> Expr:
+        """An expression that is a tensor, or a variable."""
+        if (constant := self.static(tensor)) is not None:
+            hint = hint or self.name_of(tensor)
+            return constants.as_tensor(constant, self.origin(tensor), hint, self.holdings, self.portable)
+        self.touched.add(key_of(tensor))
+        if name := self.variable_name(tensor):
+            return code("{}.handle", Var(name, True))
+        owner, source = self._outermost(tensor)
+        if not tf.is_symbolic_tensor(source) or not owner._is_own(source):
+            raise Declined
+        if key_of(source) not in owner.known:
+            owner._produce(source.op)
+        found = owner.known.get(key_of(source))
+        if found is None or (isinstance(found, Ref) and found.path[-1:] == (_VARIANT,)):
+            raise Declined
+        return found
+
+    def name_of(self, tensor: Tensor) -> str:
+        names = self.trace.names.get(key_of(tensor)) if tf.is_symbolic_tensor(tensor) else None
+        return names[0][1] if names else "constant"
+
+    def plain(self, tensor: Tensor, hint: str = "") -> Expr:
+        """For a place that gives a Python value its type: a small constant is written bare."""
+        constant = self.static(tensor)
+        if constant is None or not 0 < constant.size <= constants.MOST_WRITTEN:
+            return self.value(tensor)
+        return constants.written_out(constant, self.origin(tensor), hint)
+
+    def natural(self, tensor: Tensor, hint: str = "") -> Expr:
+        """For a place that converts it: bare only if it comes back in the same type."""
+        return self.plain(tensor, hint) if tensor.dtype.name in constants.NATURAL else self.value(tensor)
+
+    def scalar(self, tensor: Tensor, hint: str = "") -> Expr:
+        """For an operand beside a tensor."""
+        return self.plain(tensor, hint) if tensor.shape.rank == 0 else self.value(tensor)
+
+    def shape(self, tensor: Tensor) -> Expr:
+        """A list of sizes, where a size that the author took from a tensor still follows it."""
+        constant, op = self.static(tensor), tensor.op
+        if constant is None and op.type == "Shape" and self.is_portable(op.inputs[0], tensor):
+            return invoke("ops.shape", self.value(op.inputs[0]))
+        if constant is None and op.type != "Pack":
+            return self.value(tensor)
+        entries = [self.static(t) for t in op.inputs] if constant is None else [*constant.flat]
+        sizes = [None if each is None else int(each) for each in entries]
+        sources = self.origin(tensor).sources_of([*sizes])
+        self.touched.add(key_of(tensor))
+        return listed(
+            self.value(op.inputs[at]) if size is None else self._size(size, source)
+            for at, (size, source) in enumerate(zip(sizes, sources))
+        )
+
+    def is_size(self, expr: Expr) -> bool:
+        """Whether it was read off a tensor's shape, and so is not negative."""
+        if isinstance(expr, Code):
+            return expr.template.startswith(("ops.shape(", "tf.shape("))
+        return isinstance(expr, Ref) and expr.node.tag == "size"
+
+    def _size(self, size: Any, source: Source | None) -> Expr:
+        if source is None or not any(isinstance(leaf, Extent) for leaf in leaves(source)):
+            return Lit(size, "size", source)
+        if isinstance(source, Bound):
+            return self._size(size, source.given)
+        if isinstance(source, Formula):
+            return Code(source.template, tuple(self._size(p.value, p) for p in source.parts))
+        assert isinstance(source, Extent)
+        if source not in self._extents:
+            self._extents[source] = self._extent(source)
+        return self._extents[source]
+
+    def _extent(self, extent: Extent) -> Expr:
+        op, index = extent.tensor
+        tensor = self.known.get(extent.tensor)
+        if not isinstance(tensor, Ref) or tensor.node.tag == "read":
+            return Lit(extent.value, "size")
+        portable = self.portable and op.outputs[index].dtype.is_numeric
+        size = code("ops.shape({})[{}]" if portable else "tf.shape({})[{}]", tensor, key_literal(extent.axis))
+        if not extent.scope:
+            return size
+        node = self.add(size, extent.name, extent.time - 0.5, Place(extent.scope, self.place.file, 0))
+        node.names, node.tag = [((), extent.scope, extent.name)], "size"
+        return Ref(node)
+
+    def argument(self, value: Any, hint: str = "") -> Expr:
+        """Any Python value that a call was given."""
+        if isinstance(value, tf.Variable):
+            if not internals.variables.is_in_tf1_graph(value):
+                raise Declined
+            return self.variable(value.op.name, raw=True)
+        if isinstance(value, tf.Tensor):
+            return self.natural(value, hint)
+        if (steps := steps_into(value)) is not None:
+            return self._composite(value, steps)
+        if (number := as_number(value)) is not None and not isinstance(value, np.generic):
+            return constants.number(number, self.place, hint)
+        if value is None or isinstance(value, str | bytes | bool):
+            return Lit(value, hint)
+        if isinstance(value, tf.DType) or (isinstance(value, type) and issubclass(value, np.generic)):
+            return constants.tf_dtype(tf.as_dtype(value).name)
+        if isinstance(value, tf.TensorShape):
+            return invoke("tf.TensorShape", self.argument(None if value.rank is None else value.as_list()))
+        if isinstance(value, tf.compat.v1.Dimension):
+            return Lit(None)
+        if isinstance(value, np.ndarray | np.generic):
+            return self._array(np.asarray(value), hint)
+        return self._container(value, hint)
+
+    def _array(self, array: np.ndarray, hint: str) -> Expr:
+        if not 0 < array.size <= constants.MOST_WRITTEN or array.dtype.kind not in "biuf":
+            return constants.stored(array, self.place, hint, self.holdings)
+        written = constants.written_out(array, self.place, hint)
+        if array.dtype.name in constants.NATURAL and not array.ndim:
+            return written
+        return invoke("np.array", written, key_literal(array.dtype.name))
+
+    def _container(self, value: Any, hint: str) -> Expr:
+        if isinstance(value, _SPECS):
+            fields = dict(zip(value._fields, value))
+            given = {k: self.argument(v, k) for k, v in fields.items() if v is not None}
+            return invoke(f"tf.io.{type(value).__name__}", **given)
+        if isinstance(value, tf.TensorSpec):
+            return invoke("tf.TensorSpec", self.argument(value.shape), self.argument(value.dtype))
+        if isinstance(value, Mapping) and all(type(key) in (str, int) for key in value):
+            return keyed((key, self.argument(each, str(key))) for key, each in value.items())
+        if not isinstance(value, list | tuple | range):
+            raise Declined
+        if len(value) > 4 * constants.MOST_WRITTEN and not [*self.tensors_in(list(value))]:
+            if isinstance(value, list | range) and (array := _as_array(value)) is not None:
+                return constants.stored(array, self.place, hint, self.holdings)
+        items: list[Expr] = [self.argument(each, hint) for each in value]
+        numbers = [as_number(each) for each in value]
+        for at, source in enumerate(self.place.sources_of(numbers) if "axis" not in hint else ()):
+            if isinstance(items[at], Lit):
+                items[at] = Lit(items[at].value, hint, source)  # type: ignore[attr-defined]
+        return tupled(items) if isinstance(value, tuple) else listed(items)
+
+    def _composite(self, value: Any, steps: dict[str, Tensor]) -> Expr:
+        resolved = [self._outermost(tensor) for tensor in steps.values()]
+        owner, keys = resolved[0][0], tuple(key_of(tensor) for _, tensor in resolved)
+        if keys not in owner._wholes and keys[0] not in owner.known:
+            owner._produce(keys[0][0])
+        if keys in owner._wholes:
+            self.touched.update(map(key_of, steps.values()))
+            return owner._wholes[keys]
+        if isinstance(value, tf.SparseTensor):
+            return invoke("tf.SparseTensor", *map(self.value, (value.indices, value.values, value.dense_shape)))
+        if isinstance(value, tf.IndexedSlices):
+            return invoke("tf.IndexedSlices", *map(self.value, steps.values()))
+        raise Declined
+
+
+def _as_array(value: Any) -> np.ndarray | None:
+    """In the type that TensorFlow would give the list."""
+    try:
+        return tf.make_ndarray(tf.make_tensor_proto(list(value)))
+    except (TypeError, ValueError):
+        return None

@@ -1,0 +1,139 @@
+"""Describes a TF1 variable, and finds the Keras initialiser that draws as its own does."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from tpu_compat.graph import walk
+from tpu_compat.porting.code.expressions import Expr, Lit, invoke
+from tpu_compat.porting.lifting import constants
+from tpu_compat.porting.lifting.holdings import Holdings, VariableFacts, refusal
+from tpu_compat.porting.tracing.records import Place, Trace
+from tpu_compat.types import Op, Tensor, Variable
+
+# The standard deviation of a standard normal that is cut off at two.
+_TRUNCATED = 0.87962566103423978
+_NAMED = {
+    (1, "fan_avg", "uniform"): "glorot_uniform",
+    (1, "fan_avg", "truncated_normal"): "glorot_normal",
+    (2, "fan_in", "uniform"): "he_uniform",
+    (2, "fan_in", "truncated_normal"): "he_normal",
+    (1, "fan_in", "uniform"): "lecun_uniform",
+    (1, "fan_in", "truncated_normal"): "lecun_normal",
+}
+
+
+def describe(variable: Variable, start: Tensor | None, trace: Trace, holdings: Holdings) -> VariableFacts:
+    """`start` is its initial value as it was made, before any warm start replaced that."""
+    place, name = trace.place_of(variable.op), variable.op.name
+    if not variable.shape.is_fully_defined():
+        raise refusal(place, f"the variable {name} has no fixed shape")
+    shape = variable.shape.as_list()
+    trained = {id(each) for each in variable.graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)}
+    facts = VariableFacts(name, shape, variable.dtype.base_dtype.name, id(variable) in trained, place)
+    facts.sizes = [Lit(size, "size", source) for size, source in zip(shape, place.sources_of([*shape]))]
+    if start is not None:
+        _describe_start(facts, start, holdings)
+    return facts
+
+
+def _describe_start(facts: VariableFacts, start: Tensor, holdings: Holdings) -> None:
+    above = walk.data_ancestors([start])
+    others = {op.name for op in above if op.type == "VarHandleOp"}
+    fixed = tf.get_static_value(start.op.inputs[1] if start.op.type == "Fill" else start)
+    if fixed is None and not others and not any(op.type.endswith("If") for op in above):
+        fixed = _linear_in(start, None)[1] if start.dtype.is_floating else None
+    if len(others) == 1 and all(op.type in _COPYING or op.type.endswith("If") for op in _near(start)):
+        facts.copies = others.pop()
+    elif fixed is not None:
+        _describe_constant(facts, np.asarray(fixed, start.dtype.as_numpy_dtype), holdings)
+    elif any(op.type == "Qr" for op in above):
+        facts.initializer = Lit("orthogonal", "initializer")
+    elif len(draws := [op for op in above if op.type in _DRAWS]) == 1:
+        scale, shift = _linear_in(start, draws[0])
+        if scale is not None and shift is not None and np.size(scale) == np.size(shift) == 1:
+            facts.initializer = _random(_DRAWS[draws[0].type], float(scale), float(shift), facts)
+
+
+_COPYING = ("Identity", "ReadVariableOp")
+_DRAWS = {"RandomUniform": "uniform", "TruncatedNormal": "truncated_normal", "RandomStandardNormal": "untruncated_normal"}
+_DRAWS |= {"StatelessRandomUniformV2": "uniform", "StatelessTruncatedNormalV2": "truncated_normal"}
+_DRAWS |= {"StatelessRandomNormalV2": "untruncated_normal"}
+
+
+def _near(start: Tensor) -> list[Op]:
+    """Its op, behind any Identity."""
+    return _near(start.op.inputs[0]) if start.op.type == "Identity" else [start.op]
+
+
+def _describe_constant(facts: VariableFacts, value: np.ndarray, holdings: Holdings) -> None:
+    if value.size and np.all(value == value.flat[0]):
+        facts.fill = constants.python_value(value.flat[0])
+        named = {0: "zeros", 1: "ones"}.get(facts.fill)  # type: ignore[call-overload]
+        number = constants.number(facts.fill, facts.place, "value")
+        facts.initializer = Lit(named, "initializer") if named else invoke("keras.initializers.Constant", number)
+    else:
+        facts.values = value
+        small = value.size <= constants.MOST_WRITTEN and value.ndim == 1
+        written = constants.written_out(value, facts.place, "index") if small else constants.stored(value, facts.place, facts.name, holdings)
+        facts.initializer = invoke("keras.initializers.Constant", written)
+
+
+def _linear_in(tensor: Tensor, draw: Op | None) -> tuple[Any, Any]:
+    """(a, b), where the tensor is a * draw + b. They are None if it is not."""
+    op, unknown = tensor.op, (None, None)
+    if op is draw:
+        return 1.0, 0.0
+    if (fixed := tf.get_static_value(tensor)) is not None:
+        return 0.0, fixed
+    if op.type in ("Identity", "Cast"):
+        return _linear_in(op.inputs[0], draw)
+    if op.type not in ("Add", "AddV2", "Sub", "Mul", "RealDiv"):
+        return unknown
+    (a, b), (c, d) = (_linear_in(each, draw) for each in op.inputs)
+    if b is None or d is None or (np.any(c) and (op.type == "RealDiv" or op.type == "Mul" and np.any(a))):
+        return unknown
+    if op.type == "Mul":
+        return a * d + c * b, b * d
+    if op.type == "RealDiv":
+        return a / d, b / d
+    return (a - c, b - d) if op.type == "Sub" else (a + c, b + d)
+
+
+def _random(kind: str, scale: float, shift: float, facts: VariableFacts) -> Expr:
+    def number(value: float, hint: str) -> Lit:
+        return constants.number(np.float32(value), facts.place, hint)
+
+    is_centred = math.isclose(shift, -scale / 2 if kind == "uniform" else 0, rel_tol=1e-6)
+    spread = {"uniform": scale / math.sqrt(12), "truncated_normal": scale * _TRUNCATED}.get(kind, scale)
+    is_round = float(f"{scale:.2g}") == constants.python_value(np.float32(scale))
+    if is_centred and not (is_round and _is_written(facts.place, scale, shift)):
+        for mode, fan in _fans(facts.shape).items():
+            # contrib's truncated normal widens by 1.3, where Keras's and TF1's own divide by _TRUNCATED.
+            for factor in (1, 2, 1 / 3, 2.6 * _TRUNCATED**2, 1.3 * _TRUNCATED**2):
+                if math.isclose(spread**2 * fan, factor, rel_tol=1e-5):
+                    if named := _NAMED.get((factor, mode, kind)):  # type: ignore[arg-type]
+                        return Lit(named, "initializer")
+                    given = Lit(round(factor, 6), "scale"), Lit(mode, "mode"), Lit(kind, "distribution")
+                    return invoke("keras.initializers.VarianceScaling", *given)
+    if kind == "uniform":
+        return invoke("keras.initializers.RandomUniform", number(shift, "minval"), number(shift + scale, "maxval"))
+    name = "TruncatedNormal" if kind == "truncated_normal" else "RandomNormal"
+    mean = number(shift, "mean") if shift else None
+    return invoke(f"keras.initializers.{name}", mean=mean, stddev=number(scale, "stddev"))
+
+
+def _is_written(place: Place, *values: float) -> bool:
+    """A number that the statement mentions only equals a scaled one by chance."""
+    mentioned = {np.float32(each.source.value) for each in place.mentions if type(each.source.value) is float}
+    return any(np.float32(value) in mentioned for value in values if value)
+
+
+def _fans(shape: list[int]) -> dict[str, float]:
+    into, out = (shape or [1])[-2:] if len(shape) > 1 else (shape or [1]) * 2
+    field = math.prod(shape[:-2])
+    return {"fan_avg": (into + out) * field / 2, "fan_in": into * field, "fan_out": out * field}

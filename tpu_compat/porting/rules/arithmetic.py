@@ -1,0 +1,218 @@
+"""Elementwise ops, reductions and products."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from tpu_compat.porting.code.expressions import Expr, Lit, code, invoke, key_literal, listed
+from tpu_compat.porting.lifting import constants
+from tpu_compat.porting.lifting.lifter import Lifter
+from tpu_compat.porting.lifting.table import Statement, call_rule, op_rule
+from tpu_compat.porting.tracing.functions import GRADIENTS
+from tpu_compat.porting.tracing.records import Call
+from tpu_compat.types import Op, Tensor
+
+_OPERATORS = {
+    "Add": "+",
+    "AddV2": "+",
+    "BiasAdd": "+",
+    "Sub": "-",
+    "Mul": "*",
+    "RealDiv": "/",
+    "FloorDiv": "//",
+    "FloorMod": "%",
+    "Pow": "**",
+    "Less": "<",
+    "LessEqual": "<=",
+    "Greater": ">",
+    "GreaterEqual": ">=",
+}
+_HINTS = {"+": "total", "-": "difference", "*": "product", "/": "ratio"}
+# For each op, its function in keras.ops and in tf.
+_FUNCTIONS = {
+    "Abs": ("abs", "abs"),
+    "Ceil": ("ceil", "math.ceil"),
+    "Cos": ("cos", "cos"),
+    "DivNoNan": ("divide_no_nan", "math.divide_no_nan"),
+    "Elu": ("elu", "nn.elu"),
+    "Equal": ("equal", "equal"),
+    "Erf": ("erf", "math.erf"),
+    "Exp": ("exp", "exp"),
+    "Expm1": ("expm1", "math.expm1"),
+    "Floor": ("floor", "floor"),
+    "IsFinite": ("isfinite", "math.is_finite"),
+    "IsNan": ("isnan", "math.is_nan"),
+    "Log": ("log", "math.log"),
+    "Log1p": ("log1p", "math.log1p"),
+    "LogSoftmax": ("log_softmax", "nn.log_softmax"),
+    "LogicalAnd": ("logical_and", "logical_and"),
+    "LogicalNot": ("logical_not", "logical_not"),
+    "LogicalOr": ("logical_or", "logical_or"),
+    "Maximum": ("maximum", "maximum"),
+    "Minimum": ("minimum", "minimum"),
+    "NotEqual": ("not_equal", "not_equal"),
+    "OnesLike": ("ones_like", "ones_like"),
+    "Reciprocal": ("reciprocal", "math.reciprocal"),
+    "Relu": ("relu", "nn.relu"),
+    "Relu6": ("relu6", "nn.relu6"),
+    "Round": ("round", "round"),
+    "Rsqrt": ("rsqrt", "math.rsqrt"),
+    "Selu": ("selu", "nn.selu"),
+    "Sigmoid": ("sigmoid", "sigmoid"),
+    "Sign": ("sign", "sign"),
+    "Sin": ("sin", "sin"),
+    "Softmax": ("softmax", "nn.softmax"),
+    "Softplus": ("softplus", "nn.softplus"),
+    "Softsign": ("softsign", "nn.softsign"),
+    "Sqrt": ("sqrt", "sqrt"),
+    "Square": ("square", "square"),
+    "StopGradient": ("stop_gradient", "stop_gradient"),
+    "Tanh": ("tanh", "tanh"),
+    "ZerosLike": ("zeros_like", "zeros_like"),
+    "L2Loss": ("", "nn.l2_loss"),
+    "SquaredDifference": ("", "math.squared_difference"),
+    "Div": ("", "truncatediv"),
+}
+_REDUCTIONS = {"Sum": "sum", "Mean": "mean", "Max": "max", "Min": "min", "Prod": "prod"}
+_REDUCTIONS |= {"All": "all", "Any": "any"}
+
+
+def operands(lift: Lifter, first: Tensor, second: Tensor) -> tuple[Expr, Expr]:
+    """One of them stays a tensor, which gives the other its type."""
+    if lift.static(first) is None:
+        return lift.value(first), lift.scalar(second)
+    return lift.scalar(first), lift.value(second)
+
+
+@op_rule(*_OPERATORS)
+def _operator(lift: Lifter, op: Op) -> Statement | None:
+    if op.type == "BiasAdd" and op.get_attr("data_format") != b"NHWC":
+        return None
+    sign = _OPERATORS[op.type]
+    return Statement(code(f"{{}} {sign} {{}}", *operands(lift, *op.inputs)), hint=_HINTS.get(sign, ""))
+
+
+@op_rule("Neg")
+def _negative(lift: Lifter, op: Op) -> Expr:
+    return code("-{}", lift.value(op.inputs[0]))
+
+
+@op_rule(*_FUNCTIONS)
+def _function(lift: Lifter, op: Op) -> Expr:
+    in_keras, in_tf = _FUNCTIONS[op.type]
+    first = op.inputs[0]
+    portable = in_keras and lift.is_portable(*op.inputs)
+    if op.type == "Div" and first.dtype.is_floating:
+        return code("{} / {}", *operands(lift, *op.inputs))
+    if op.type == "SquaredDifference" and lift.is_portable(first):
+        return code("ops.square({} - {})", *operands(lift, *op.inputs))
+    if len(op.inputs) == 1:
+        given: tuple[Expr, ...] = (lift.natural(first) if first.shape.rank == 0 else lift.value(first),)
+    elif first.dtype.name in constants.NATURAL:
+        given = operands(lift, *op.inputs)
+    else:
+        given = lift.value(first), lift.scalar(op.inputs[1])
+    return invoke(f"ops.{in_keras}" if portable else f"tf.{in_tf}", *given)
+
+
+@op_rule("Cast")
+def _cast(lift: Lifter, op: Op) -> Expr | None:
+    source, dtype = op.inputs[0], op.outputs[0].dtype.name
+    if op.get_attr("Truncate"):
+        return None
+    if lift.is_portable(op.outputs[0]) and source.dtype.name in (*constants.PORTABLE, "int64"):
+        return invoke("ops.cast", lift.value(source), key_literal(dtype))
+    return invoke("tf.cast", lift.value(source), constants.tf_dtype(dtype))
+
+
+@op_rule("AddN")
+def _sum_of_many(lift: Lifter, op: Op) -> Statement:
+    terms = [lift.value(each) for each in op.inputs]
+    if len(terms) <= 3:
+        return Statement(code(" + ".join(["{}"] * len(terms)), *terms), hint="total")
+    total = invoke("sum" if lift.is_portable(*op.inputs) else "tf.add_n", listed(terms))
+    return Statement(total, hint="total", tag="unordered")
+
+
+@op_rule(*_REDUCTIONS)
+def _reduction(lift: Lifter, op: Op) -> Statement:
+    source, name = op.inputs[0], _REDUCTIONS[op.type]
+    axes, rank = lift.static(op.inputs[1]), source.shape.rank
+    keeps = Lit(op.get_attr("keep_dims"), "keepdims", default=False)
+    portable = lift.is_portable(source) and (source.dtype.is_floating or op.type != "Mean")
+    if axes is None:
+        is_all = op.inputs[1].op.type == "Range" and op.inputs[1].op.inputs[1].op.type == "Rank"
+        axis, portable = None if is_all else lift.value(op.inputs[1]), portable and is_all
+    elif rank is not None and len({*(int(a) % max(rank, 1) for a in axes.flat)}) == rank:
+        axis = None
+    else:
+        axis = key_literal(axes.item() if axes.size == 1 else tuple(axes.tolist()))
+    if source.op.type == "Pack" and axis is None and not keeps.value and len(source.op.inputs) > 3:
+        items = listed(lift.value(each) for each in source.op.inputs)
+        return Statement(invoke(f"tf.reduce_{name}", items), hint=name, tag="unordered")
+    function = f"ops.{name}" if portable else f"tf.reduce_{name}"
+    return Statement(invoke(function, lift.value(source), axis=axis, keepdims=keeps), hint=name)
+
+
+@op_rule("ArgMax", "ArgMin")
+def _place_of_extreme(lift: Lifter, op: Op) -> Expr:
+    source, name, dtype = op.inputs[0], op.type.lower(), op.outputs[0].dtype.name
+    axis = lift.plain(op.inputs[1], "axis")
+    if not (lift.is_portable(source) and isinstance(axis, Lit)):
+        return invoke(f"tf.{name}", lift.value(source), axis, output_type=constants.tf_dtype(dtype))
+    place = invoke(f"ops.{name}", lift.value(source), axis=axis)
+    return place if dtype == "int32" else invoke("ops.cast", place, key_literal(dtype))
+
+
+@op_rule("MatMul", "BatchMatMul", "BatchMatMulV2")
+def _product(lift: Lifter, op: Op) -> Statement:
+    names = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
+    flipped = [op.get_attr(name) for name in names]
+    factors = [lift.value(each) for each in op.inputs]
+    if not (lift.is_portable(*op.inputs) and op.inputs[0].dtype.is_floating):
+        words = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adjoint_a", "adjoint_b")
+        flags = {word: Lit(value, default=False) for word, value in zip(words, flipped)}
+        return Statement(invoke("tf.matmul", *factors, **flags), hint="product")
+    flip = "ops.transpose({})" if op.type == "MatMul" else "ops.swapaxes({}, -1, -2)"
+    factors = [code(flip, each) if turn else each for each, turn in zip(factors, flipped)]
+    return Statement(invoke("ops.matmul", *factors), hint="product")
+
+
+@call_rule("special_math_ops.einsum")
+def _einsum(lift: Lifter, call: Call) -> Expr:
+    inputs = call.arguments["inputs"]
+    factors = [lift.argument(each) for each in inputs]
+    function = "ops.einsum" if lift.is_portable(call.result) else "tf.einsum"
+    return invoke(function, key_literal(call.arguments["equation"]), *factors)
+
+
+@call_rule("math_ops.tensordot")
+def _tensordot(lift: Lifter, call: Call) -> Expr | None:
+    given = call.arguments
+    if not lift.is_portable(call.result) or [*lift.tensors_in(given["axes"])]:
+        return None
+    axes = lift.argument(given["axes"], "axes")
+    return invoke("ops.tensordot", lift.argument(given["a"]), lift.argument(given["b"]), axes)
+
+
+@call_rule("clip_ops.clip_by_value")
+def _clip(lift: Lifter, call: Call) -> Expr | None:
+    value, *limits = (call.arguments[name] for name in ("t", "clip_value_min", "clip_value_max"))
+    if not all(type(each) in (int, float) for each in limits) or not tf.is_symbolic_tensor(value):
+        return None
+    if lift.is_portable(call.result) and not lift.trace.call_around(value.op, GRADIENTS):
+        return invoke("ops.clip", lift.argument(value), *map(lift.argument, limits))
+    return None
+
+
+@op_rule("Select", "SelectV2")
+def _where(lift: Lifter, op: Op) -> Expr | None:
+    test, yes, no = op.inputs
+    if op.type == "Select" and (test.shape.rank is None or yes.shape.rank is None):
+        return None
+    condition = lift.value(test)
+    if op.type == "Select" and 0 < test.shape.rank < yes.shape.rank:  # TF1 chooses whole rows
+        condition = code("{}[:" + ", None" * (yes.shape.rank - 1) + "]", condition)
+    if lift.is_portable(yes):
+        return invoke("ops.where", condition, *operands(lift, yes, no))
+    return invoke("tf.where", condition, lift.value(yes), lift.value(no))

@@ -1,0 +1,106 @@
+"""tf.data pipelines, and the Python that feeds them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import tensorflow.compat.v2 as tf
+
+from tpu_compat.porting.code.expressions import Code, Expr, Func, Lit, code, invoke, listed
+from tpu_compat.porting.lifting import table
+from tpu_compat.porting.lifting.calls import arguments_of
+from tpu_compat.porting.lifting.carrying import Carrier
+from tpu_compat.porting.lifting.lifter import Lifter
+from tpu_compat.porting.lifting.table import Declined, Statement, call_rule
+from tpu_compat.porting.rules.flow import function
+from tpu_compat.porting.tracing.records import Call
+
+_METHOD = "tf.data.Dataset."
+_FILES = ("filenames", "file_pattern")
+
+
+def _functions(lift: Lifter, call: Call, arguments: dict[str, Any]) -> dict[str, Expr]:
+    """Each argument that is a function, as the call traced it."""
+    written: dict[str, Expr] = {}
+    for name, value in arguments.items():
+        if callable(value) and not isinstance(value, tf.DType | type):
+            bodies = [body for traced, body in call.mapped if traced is value]
+            if not bodies:
+                raise Declined
+            body = bodies[-1]
+            made = function(lift, body, body.arguments, [body.result], lambda results: results[0])
+            written[name] = Func(made.block, made.name or name.replace("_func", "_fn"))
+    return written
+
+
+def _files(lift: Lifter, arguments: dict[str, Any]) -> dict[str, Expr]:
+    written: dict[str, Expr] = {}
+    for name in arguments.keys() & _FILES:
+        value = arguments[name]
+        value = lift.static(value) if isinstance(value, tf.Tensor) else value
+        paths = np.asarray(value).tolist() if isinstance(value, np.ndarray | list | tuple) else value
+        if isinstance(paths, str | bytes):
+            written[name] = lift.holdings.file(paths)
+        elif isinstance(paths, list) and all(isinstance(each, str | bytes) for each in paths):
+            written[name] = listed(map(lift.holdings.file, paths))
+    return written
+
+
+def _applied(lift: Lifter, call: Call) -> Expr | None:
+    made = lift.trace.factories.get(call.arguments["transformation_func"])
+    if not (made and made.public):
+        return None
+    source, given = lift.argument(call.arguments["self"]), made.arguments
+    written = _functions(lift, call, given)
+    if made.public.name.endswith(".map_and_batch"):
+        mapped = invoke(code("{}.map", source), written["map_func"], num_parallel_calls=Code("tf.data.AUTOTUNE"))
+        drops = lift.argument(given["drop_remainder"])
+        return invoke(code("{}.batch", mapped), lift.argument(given["batch_size"], "batch_size"), drop_remainder=drops)
+    args, keywords = arguments_of(lift, made, written)
+    return invoke(code("{}.apply", source), invoke(made.public.name, *args, **keywords))
+
+
+def _generated(lift: Lifter, call: Call) -> Expr:
+    given = call.arguments
+    generator = Carrier(lift.holdings, call.place).callable(given["generator"], "generate")
+    extra = None if given["args"] is None else lift.argument(tuple(given["args"]))
+    signature = lift.argument(call.result.element_spec)
+    return invoke(f"{_METHOD}from_generator", Code(generator), args=extra, output_signature=signature)
+
+
+@call_rule(table.ANY)
+def _dataset(lift: Lifter, call: Call) -> Statement | None:
+    name, given = call.public.name if call.public else "", call.arguments
+    method = name.removeprefix(_METHOD)
+    made = given["self"] if call.name.endswith(".__init__") else call.result
+    if not name.startswith("tf.data.") or not isinstance(made, tf.data.Dataset):
+        return None
+    expr: Expr | None
+    if method == "apply":
+        expr = _applied(lift, call)
+    elif method == "from_generator":
+        expr = _generated(lift, call)
+    elif method == "with_options":
+        if given["options"].deterministic is False:
+            lift.holdings.leave(call.place, "the input is always in order; tf.data's options are left out")
+        expr = code("{}", lift.argument(given["self"]))
+    else:
+        written = {**_functions(lift, call, given), **_files(lift, given)}
+        written |= {k: Code("tf.data.AUTOTUNE") for k, v in given.items() if type(v) is int and v == -1 and ("parallel" in k or k == "buffer_size")}
+        args, keywords = arguments_of(lift, call, written)
+        is_method = name.startswith(_METHOD) and "self" in given
+        expr = invoke(code(f"{{}}.{method}", lift.argument(given["self"])) if is_method else name, *args, **keywords)
+    return expr and Statement(expr, made, hint="dataset", checks_inputs=False)
+
+
+@call_rule("script_ops._internal_py_func")
+def _python(lift: Lifter, call: Call) -> Statement:
+    given = call.arguments
+    carried = Carrier(lift.holdings, call.place, in_model=lift.mode in ("train", "eval", "infer"))
+    name = "tf.py_function" if given["use_eager_py_func"] else "tf.numpy_function"
+    inputs = listed(lift.value(each) if isinstance(each, tf.Tensor) else lift.argument(each) for each in given["inp"])
+    types = lift.argument(given["Tout"] if given["Tout"] is not None else [])
+    stateful = None if given["use_eager_py_func"] else Lit(given["stateful"] is not False, default=True)
+    called = invoke(name, Code(carried.callable(given["func"], "compute")), inputs, types, stateful=stateful)
+    return Statement(called, hint="computed", is_pinned=True, tag="effect", checks_inputs=False)

@@ -1,0 +1,115 @@
+"""What has no rule of its own: a public function as it was called, and at the bottom a raw op."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import tensorflow.compat.v2 as tf
+
+from tpu_compat import internals
+from tpu_compat.graph import random_ops, walk
+from tpu_compat.porting.code.expressions import Expr, Lit, invoke, listed
+from tpu_compat.porting.lifting import table
+from tpu_compat.porting.lifting.calls import arguments_of
+from tpu_compat.porting.lifting.holdings import refusal
+from tpu_compat.porting.lifting.lifter import Lifter
+from tpu_compat.porting.lifting.table import Declined, Statement, call_rule, op_rule
+from tpu_compat.porting.tracing.records import Call
+from tpu_compat.types import Op
+
+# Their ops say it better, or they only order other ops.
+_OPENED = {
+    f"tf.{name}"
+    for name in "cond case constant convert_to_tensor gradients group identity identity_n no_op "
+    "switch_case tuple while_loop zeros ones cast add_n nn.embedding_lookup".split()
+}
+_PLUMBING = ("Const", "Identity", "ReadVariableOp", "VarHandleOp", "NoOp", "Pack")
+_CUSTOM = "_gradient_op_type"
+
+
+@call_rule(table.ANY)
+def _public(lift: Lifter, call: Call) -> Statement | None:
+    if call.public is None or call.public.name in _OPENED or call.public.name.startswith("tf.data"):
+        return None
+    ops = [op for op in lift.ops_of(call) if op in lift.needed]
+    work = [op for op in ops if op.type not in _PLUMBING]
+    if not work or walk.written_by(ops) or any(_CUSTOM in op.node_def.attr for op in ops if op.type != "IdentityN"):
+        return None
+    if len(work) <= 2 and all(lift.has_rule(op) for op in work):
+        return None
+    if lift.portable and len(work) <= 6 and all(lift.has_rule(op) for op in work) and "norm" not in call.public.name:
+        return None
+    args, keywords = arguments_of(lift, call)
+    draws = any(random_ops.holds_stream(op) for op in work)
+    effect = "effect" if any(op.type.startswith("Print") for op in work) else ""
+    return Statement(invoke(call.public.name, *args, **keywords), is_pinned=draws or bool(effect), tag=effect)
+
+
+@op_rule("CheckNumerics")
+def _checked(lift: Lifter, op: Op) -> Expr:
+    return invoke("tf.debugging.check_numerics", lift.value(op.inputs[0]), Lit(op.get_attr("message")))
+
+
+@op_rule(table.ANY)
+def _raw(lift: Lifter, op: Op) -> Statement | None:
+    if op.type == "Placeholder":
+        advice = "Compute it in the graph, or from the global step."
+        raise refusal(lift.place, f"the placeholder {op.name} is fed from outside the model_fn", advice)
+    if _CUSTOM in op.node_def.attr:
+        advice = "Write it with tf.custom_gradient."
+        raise refusal(lift.place, f"{op.name} has its gradient from gradient_override_map", advice)
+    handles = [tensor for tensor in op.inputs if tensor.dtype == tf.resource]
+    is_foreign = any(lift.variable_name(each) is None for each in handles)
+    function = getattr(tf.raw_ops, op.type, None)
+    if not function or is_foreign or walk.called_functions(op.node_def) or _is_unwritable(op):
+        return None
+    names = [name for name in inspect.signature(function).parameters if name != "name"]
+    given: dict[str, Expr] = {}
+    inputs = list(op.inputs)
+    for name, argument in zip(names, op.op_def.input_arg):
+        count = _count(op, argument)
+        taken = [lift.value(inputs.pop(0)) for _ in range(1 if count is None else count)]
+        given[name] = taken[0] if count is None else listed(taken)
+    defaults = {each.name: each.default_value for each in op.op_def.attr if each.HasField("default_value")}
+    for name in names[len(op.op_def.input_arg) :]:
+        attribute = name if name in op.node_def.attr else name.rstrip("_")
+        if attribute not in ("seed", "seed2") and op.node_def.attr[attribute] != defaults.get(attribute):
+            given[name] = _attribute(lift, op.get_attr(attribute), name)
+    outputs, left = [], list(op.outputs)
+    for argument in op.op_def.output_arg:
+        count = _count(op, argument)
+        outputs.append(left.pop(0) if count is None else [left.pop(0) for _ in range(count)])
+    writes = [name for each in walk.written_by([op]) if (name := walk.variable_name(each))]
+    return Statement(
+        invoke(f"tf.raw_ops.{op.type}", **given),
+        outputs[0] if len(outputs) == 1 else outputs,
+        writes=writes,
+        is_pinned=internals.graphs.is_stateful(op),
+        tag="effect" if op.type.startswith("Print") else "",
+        comment=f"TensorFlow 2 has no function for this op, from {lift.place.file or 'the original'}.",
+    )
+
+
+def _is_unwritable(op: Op) -> bool:
+    """TF1's own control flow, state other than variables, and Python that only this process has."""
+    flow = op.type in ("Switch", "Merge", "Enter", "Exit", "NextIteration", "LoopCond")
+    own_state = any(each.dtype == tf.resource for each in op.outputs)
+    on_tpu = op.type.startswith(("AllToAll", "Infeed", "Outfeed", "TPU", "CrossReplica", "Collective"))
+    return flow or own_state or on_tpu or "PyFunc" in op.type or "Dataset" in op.type
+
+
+def _count(op: Op, argument: Any) -> int | None:
+    if argument.number_attr:
+        return op.get_attr(argument.number_attr)
+    return len(op.get_attr(argument.type_list_attr)) if argument.type_list_attr else None
+
+
+def _attribute(lift: Lifter, value: Any, name: str) -> Expr:
+    if isinstance(value, list):
+        return listed(_attribute(lift, each, name) for each in value)
+    if type(value).__name__ == "TensorShapeProto":
+        return lift.argument(tf.TensorShape(value))
+    if type(value).__name__ == "TensorProto":
+        raise Declined
+    return lift.argument(value, "axis")

@@ -1,0 +1,218 @@
+"""Stock Keras layers, found by their ops, so that it does not matter which library built them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tpu_compat.porting.code.expressions import Expr, Lit, Member, Part, invoke
+from tpu_compat.porting.lifting import constants
+from tpu_compat.porting.lifting.lifter import Lifter
+from tpu_compat.porting.lifting.table import Declined, Statement, call_rule, op_rule
+from tpu_compat.porting.rules import neural
+from tpu_compat.porting.tracing.records import Call, Formula, Source
+from tpu_compat.types import Op, Tensor
+
+DROPOUT = "dropout"
+_ACTIVATIONS = ("Relu", "Relu6", "Tanh", "Sigmoid", "Elu", "Selu", "Softplus", "Softsign")
+_CONVOLUTIONS = {"Conv2D": "Conv2D", "Conv3D": "Conv3D", "DepthwiseConv2dNative": "DepthwiseConv2D"}
+
+
+def layer(
+    lift: Lifter,
+    member: Member,
+    inputs: Sequence[Expr],
+    output: object,
+    covers: Sequence[Op] | None = None,
+    **keywords: Expr | None,
+) -> Statement:
+    """A call of a layer, or of the one that holds these weights already."""
+    holdings, key = lift.holdings, tuple(member.weights)
+    facts = [holdings.variables[name] for name in member.weights]
+    trained = {each.trainable for each in facts if "moving" not in member.weights[each.name]}
+    if not lift.portable or len(trained) > 1 or any(each.dtype != "float32" for each in facts):
+        raise Declined
+    if trained == {False}:
+        member.options["trainable"] = Lit(False)
+    earlier = holdings.members.get(key)
+    if earlier is None and any(name in holdings.holders for name in key):
+        raise Declined
+    if earlier and _computes(earlier) != _computes(member):
+        raise Declined
+    called = invoke(Part(earlier or member), *inputs, **keywords)
+    return Statement(called, output, covers, "x", on_accept=lambda: holdings.hold(key, member) and None)
+
+
+def _computes(member: Member) -> tuple[object, ...]:
+    """Only training knows whether statistics are kept."""
+    options = {name: value for name, value in member.options.items() if name != "momentum"}
+    return member.callee, member.args, options
+
+
+def direct_read(lift: Lifter, tensor: Tensor) -> tuple[str, list[Op]] | None:
+    """The variable that `tensor` reads for this one use, and the ops that read it."""
+    name, ops = lift.variable_read(tensor), [tensor.op]
+    while name and ops[-1].type == "Identity":
+        ops.append(ops[-1].inputs[0].op)
+    if name is None or any(len(lift.users(op.outputs[0])) > 1 for op in ops):
+        return None
+    return name, ops
+
+
+@dataclasses.dataclass
+class _Linear:
+    """A kernel's product, with the bias and the activation that follow it."""
+
+    member: Member
+    output: Tensor
+    covers: list[Op]
+
+    def extend(self, lift: Lifter, width: int) -> None:
+        self.member.options["use_bias"] = Lit(False, default=True)
+        if (op := self._next(lift)) and op.type in ("BiasAdd", "Add", "AddV2"):
+            is_last_axis = op.type != "BiasAdd" or op.get_attr("data_format") == b"NHWC"
+            bias = direct_read(lift, op.inputs[1]) if op.inputs[0] is self.output else None
+            if bias and is_last_axis and op.inputs[1].shape.as_list() == [width]:
+                self.member.weights[bias[0]] = "bias"
+                self.member.options["use_bias"] = Lit(True, default=True)
+                self._take(op, *bias[1])
+        name, place = None, lift.trace.place_of(self.output.op)
+        if (op := self._next(lift)) and op.type in _ACTIVATIONS and lift.trace.place_of(op) is place:
+            name = op.type.lower()
+            self._take(op)
+        self.member.options = {"activation": Lit(name, "activation", default=None), **self.member.options}
+
+    def _next(self, lift: Lifter) -> Op | None:
+        users = lift.users(self.output)
+        is_hidden = len(users) == 1 and not lift.is_result(self.output)
+        return users[0] if is_hidden and "_gradient_op_type" not in users[0].node_def.attr else None
+
+    def _take(self, op: Op, *more: Op) -> None:
+        self.output = op.outputs[0]
+        self.covers += [op, *more]
+
+
+def _linear(
+    lift: Lifter, member: Member, source: Tensor, output: Tensor, covers: list[Op]
+) -> Statement:
+    found = _Linear(member, output, covers)
+    found.extend(lift, output.shape.as_list()[-1] if output.shape.rank else -1)
+    return layer(lift, member, [lift.value(source)], found.output, found.covers)
+
+
+def _size(lift: Lifter, name: str, axis: int, hint: str) -> Lit:
+    facts = lift.holdings.variables[name]
+    size = facts.sizes[axis]
+    source = getattr(size, "source", None) or facts.place.source_of(facts.shape[axis], hint)
+    return Lit(facts.shape[axis], hint, source)
+
+
+def _dense(lift: Lifter, kernel: str) -> Member:
+    units = _size(lift, kernel, 1, "units")
+    return Member("layer", "keras.layers.Dense", [units], {}, {kernel: "kernel"}, "dense")
+
+
+def _has_channels(source: Tensor) -> bool:
+    return bool(source.shape.rank and source.shape.as_list()[-1])
+
+
+@op_rule("MatMul")
+def _dense_on_rows(lift: Lifter, op: Op) -> Statement | None:
+    kernel, source = direct_read(lift, op.inputs[1]), op.inputs[0]
+    if not kernel or op.get_attr("transpose_a") or op.get_attr("transpose_b"):
+        return None
+    if not _has_channels(source) or lift.variable_read(source):
+        return None
+    return _linear(lift, _dense(lift, kernel[0]), source, op.outputs[0], [op, *kernel[1]])
+
+
+@call_rule("math_ops.tensordot")
+def _dense_on_last_axis(lift: Lifter, call: Call) -> Statement | None:
+    source, kernel, axes = (call.arguments[name] for name in ("a", "b", "axes"))
+    if not (isinstance(kernel, tf.Variable) and kernel.shape.rank == 2 and _has_channels(source)):
+        return None
+    if axes not in (1, [[source.shape.rank - 1], [0]], [[-1], [0]]):
+        return None
+    return _linear(lift, _dense(lift, kernel.op.name), source, call.result, lift.ops_of(call))
+
+
+@op_rule(*_CONVOLUTIONS)
+def _convolution(lift: Lifter, op: Op) -> Statement | None:
+    kernel, source = direct_read(lift, op.inputs[1]), op.inputs[0]
+    strides, rate = neural.window(op, "strides", 1), neural.window(op, "dilations", 1)
+    pads = neural.padding(op)
+    if not (kernel and strides and rate and pads and _has_channels(source)):
+        return None
+    name, kind = kernel[0], _CONVOLUTIONS[op.type]
+    *sizes, channels, filters = lift.holdings.variables[name].shape
+    if channels != source.shape.as_list()[-1]:
+        return None
+    size = constants.number(sizes[0] if len({*sizes}) == 1 else tuple(sizes), lift.place, "kernel_size")
+    options = {"strides": neural.sourced(lift, strides, "strides"), "padding": pads, "dilation_rate": rate}
+    member = Member("layer", f"keras.layers.{kind}", [size], {**options}, {name: "kernel"}, "conv")
+    if kind == "DepthwiseConv2D":
+        member.options["depth_multiplier"] = Lit(filters, "depth_multiplier", default=1)
+    else:
+        member.args.insert(0, _size(lift, name, -1, "filters"))
+    return _linear(lift, member, source, op.outputs[0], [op, *kernel[1]])
+
+
+@call_rule("nn_ops.conv1d")
+def _convolution_1d(lift: Lifter, call: Call) -> Statement | None:
+    kernel = call.arguments["filters"]
+    source = call.arguments["value"] if call.arguments["input"] is None else call.arguments["input"]
+    covers = lift.ops_of(call)
+    if isinstance(kernel, tf.Variable):
+        name = kernel.op.name
+    elif tf.is_symbolic_tensor(kernel) and (read := direct_read(lift, kernel)):
+        name = read[0]
+    else:
+        return None
+    inner = [op for op in covers if op.type == "Conv2D"]
+    if len(inner) != 1 or source.shape.rank != 3 or not _has_channels(source):
+        return None
+    [op] = inner
+    size, channels, _ = lift.holdings.variables[name].shape
+    pads = neural.padding(op)
+    if op.get_attr("data_format") != b"NHWC" or not pads or channels != source.shape.as_list()[-1]:
+        return None
+    options = {
+        "strides": constants.number(op.get_attr("strides")[2], lift.place, "strides", default=1),
+        "padding": pads,
+        "dilation_rate": Lit(op.get_attr("dilations")[2], "dilation_rate", default=1),
+    }
+    sizes = [_size(lift, name, -1, "filters"), constants.number(size, lift.place, "kernel_size")]
+    member = Member("layer", "keras.layers.Conv1D", [*sizes], {**options}, {name: "kernel"}, "conv")
+    return _linear(lift, member, source, call.result, covers)
+
+
+@op_rule("ResourceGather")
+def _embedding(lift: Lifter, op: Op) -> Statement | None:
+    name = lift.variable_name(op.inputs[0])
+    facts = lift.holdings.variables[name] if name else None
+    if not facts or len(facts.shape) != 2 or op.get_attr("batch_dims") or not facts.trainable:
+        return None
+    if lift.is_backward(op) or lift.static(op.inputs[1]) is not None:
+        return None
+    sizes = [_size(lift, facts.name, 0, "input_dim"), _size(lift, facts.name, 1, "output_dim")]
+    member = Member("layer", "keras.layers.Embedding", [*sizes], {}, {facts.name: "embeddings"}, "embedding")
+    return layer(lift, member, [lift.value(op.inputs[1])], op.outputs[0])
+
+
+@call_rule("nn_ops.dropout_v2")
+def _dropout(lift: Lifter, call: Call) -> Statement | None:
+    source, rate, noise = (call.arguments[name] for name in ("x", "rate", "noise_shape"))
+    fixed = lift.static(rate) if tf.is_tensor(rate) else rate
+    if fixed is None or noise is not None or not lift.is_portable(call.result):
+        return None
+    share = constants.python_value(tf.float32.as_numpy_dtype(fixed))
+    origin = lift.place.source_of(share, "rate")
+    if origin is None and (kept := lift.place.source_of(1 - share, "keep_prob")):
+        origin = Formula(share, "{} - {}", (Source(1.0), kept))
+    key = DROPOUT, next(op.name for op in lift.ops_of(call) if op.type == "RandomUniform"), share
+    member = Member("layer", "keras.layers.Dropout", [Lit(share, "dropout_rate", origin)], hint=DROPOUT)
+    member = lift.holdings.members.setdefault(key, member)
+    dropped = invoke(Part(member), lift.argument(source), training=Lit(True))
+    return Statement(dropped, hint="x", is_pinned=True, tag=DROPOUT)

@@ -1,0 +1,119 @@
+"""tf.losses, regularisers and metrics."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from tpu_compat.porting.code.expressions import Code, Expr, Lit, Member, Part, code, invoke
+from tpu_compat.porting.lifting import constants
+from tpu_compat.porting.lifting.lifter import Lifter
+from tpu_compat.porting.lifting.table import Statement, call_rule, op_rule
+from tpu_compat.porting.tracing.records import Call, key_of
+from tpu_compat.types import Op, Tensor
+
+PENALTIES = Code("model.losses")
+# For each kind of penalty: the ops between the weight and its factor, and what they multiply by.
+_NORMS = {("Sum", "Square"): ("l2", 1.0), ("L2Loss",): ("l2", 0.5), ("Sum", "Abs"): ("l1", 1.0)}
+
+
+def _is_one(lift: Lifter, weights: object) -> bool:
+    fixed = lift.static(weights) if tf.is_tensor(weights) else weights
+    return fixed is not None and getattr(fixed, "shape", ()) == () and bool(fixed == 1)
+
+
+@call_rule("losses_impl.compute_weighted_loss")
+def _weighted_loss(lift: Lifter, call: Call) -> Statement | None:
+    losses, weights, reduction = (call.arguments[n] for n in ("losses", "weights", "reduction"))
+    if not lift.is_portable(call.result) or not tf.is_symbolic_tensor(losses):
+        return None
+    kinds = tf.compat.v1.losses.Reduction
+    if _is_one(lift, weights) and reduction != kinds.NONE:
+        total = invoke("ops.sum" if reduction == kinds.SUM else "ops.mean", lift.value(losses))
+    elif reduction == kinds.SUM_BY_NONZERO_WEIGHTS:
+        total = invoke("weighted_loss", lift.value(losses), lift.argument(weights))
+    else:
+        return None
+    return Statement(total, hint="loss")
+
+
+@call_rule("losses_utils.compute_weighted_loss")
+def _keras_loss(lift: Lifter, call: Call) -> Statement | None:
+    given = call.arguments
+    is_mean = given["reduction"] in ("auto", "sum_over_batch_size") and given["sample_weight"] is None
+    if is_mean and tf.is_symbolic_tensor(given["losses"]) and lift.is_portable(call.result):
+        return Statement(invoke("ops.mean", lift.value(given["losses"])), hint="loss")
+    return None
+
+
+def _penalty(lift: Lifter, term: Tensor) -> tuple[str, dict[str, float]] | None:
+    """The weight that a term is an L1 or L2 penalty on, and its factors."""
+    op = term.op
+    if op.type == "Identity":
+        return _penalty(lift, op.inputs[0])
+    if op.type in ("Add", "AddV2"):
+        fixed = [lift.static(each) for each in op.inputs]
+        parts = [_penalty(lift, t) for t, value in zip(op.inputs, fixed) if value is None or value]
+        names = {part and part[0] for part in parts}
+        factors = {k: v for part in parts if part for k, v in part[1].items()}
+        return (names.pop(), factors) if None not in parts and len(names) == 1 and len(factors) == len(parts) else None  # type: ignore[return-value]
+    if op.type != "Mul" or term.shape.rank != 0:
+        return None
+    for factor, norm in (op.inputs, op.inputs[::-1]):
+        for types, (kind, scale) in _NORMS.items():
+            tensor = norm
+            for expected in types:
+                tensor = tensor.op.inputs[0] if tensor is not None and tensor.op.type == expected else None
+            name = None if tensor is None else lift.variable_read(tensor)
+            if name and (fixed := lift.static(factor)) is not None and fixed > 0:
+                return name, {kind: constants.python_value(fixed * fixed.dtype.type(scale))}
+    return None
+
+
+def _regularizer(factors: dict[str, float]) -> Expr:
+    name = "".join(sorted(factors)).upper()
+    return invoke(f"keras.regularizers.{name}", *(Lit(v, k) for k, v in sorted(factors.items())))
+
+
+@op_rule("AddN")
+def _regularized(lift: Lifter, op: Op) -> Statement | None:
+    """Penalties that are all added up in one place become the layers' own regularisers."""
+    found = [(term, _penalty(lift, term)) for term in op.inputs]
+    wanted = {each[0]: _regularizer(each[1]) for _, each in found if each}
+    variables = lift.holdings.variables
+    if not lift.portable or lift.outer or not wanted or lift.mode == "infer":
+        return None
+    if len(wanted) != sum(bool(each) for _, each in found):
+        return None
+    if not all(variables[name].trainable and variables[name].dtype == "float32" for name in wanted):
+        return None
+    present = {name: facts.regularizer for name, facts in variables.items() if facts.regularizer}
+    if (present or lift.mode != "train") and present != wanted:
+        return None
+    if any(getattr(lift.holdings.holders.get(name), "callee", "") == "DynamicRNN" for name in wanted):
+        return None
+    for name, regularizer in wanted.items():
+        variables[name].regularizer = regularizer
+    terms = [*(lift.value(term) for term, each in found if not each), invoke("sum", PENALTIES)]
+    return Statement(code(" + ".join(["{}"] * len(terms)), *terms), hint="total")
+
+
+@call_rule("metrics_impl.mean")
+def _mean(lift: Lifter, call: Call) -> Statement | None:
+    """tf.metrics.accuracy and the mean errors end here too."""
+    values, weights = call.arguments["values"], call.arguments["weights"]
+    if not lift.portable or lift.outer or lift.mode != "eval" or not tf.is_symbolic_tensor(values):
+        return None
+    if weights is not None and not (tf.is_tensor(weights) and weights.shape.rank in (0, values.shape.rank)):
+        return None
+    result, _ = call.result
+    held = {call.final[name].op.name: name for name in ("total", "count")}
+    member = Member("metric", "keras.metrics.Mean", weights=held, hint="mean")
+    given = [lift.value(values), *([] if weights is None else [lift.argument(weights)])]
+    counted = invoke(code("{}.update_state", Part(member)), *given)
+
+    def accept() -> None:
+        lift.holdings.hold(tuple(held), member)
+        lift.holdings.metric_results[key_of(result)] = code("{}.result()", Part(member))
+
+    # Estimator runs the update for its effect, so what that returns needs no value.
+    return Statement(counted, None, writes=[*held], on_accept=accept)

@@ -1,0 +1,119 @@
+"""Functions of tf.nn that hold no variables."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+
+from tpu_compat.porting.code.expressions import Expr, Lit, invoke, key_literal
+from tpu_compat.porting.lifting import constants
+from tpu_compat.porting.lifting.lifter import Lifter
+from tpu_compat.porting.lifting.table import Statement, call_rule, op_rule
+from tpu_compat.porting.tracing.records import Call
+from tpu_compat.types import Op
+
+# TF1's functions that TensorFlow 2 has under the same name, with these arguments.
+_RENAMED = {
+    "nn_ops.sparse_softmax_cross_entropy_with_logits": ("labels", "logits"),
+    "nn_impl.sigmoid_cross_entropy_with_logits": ("labels", "logits"),
+    "nn_ops.softmax_cross_entropy_with_logits_v2_helper": ("labels", "logits", "axis"),
+}
+
+
+def window(op: Op, attribute: str, default: int | None = None) -> Lit | None:
+    """An NHWC op's strides, dilations or window, as Keras takes them."""
+    batch, *sizes, channels = op.get_attr(attribute)
+    if op.get_attr("data_format") not in (b"NHWC", b"NDHWC") or (batch, channels) != (1, 1):
+        return None
+    more: dict[str, Any] = {} if default is None else {"default": default}
+    return Lit(sizes[0] if len({*sizes}) == 1 else tuple(sizes), attribute, **more)
+
+
+def sourced(lift: Lifter, size: Lit, hint: str) -> Lit:
+    return constants.number(size.value, lift.place, hint, default=size.default)
+
+
+def padding(op: Op) -> Lit | None:
+    kind = op.get_attr("padding").decode().lower()
+    return None if kind == "explicit" else Lit(kind, "padding", default="valid")
+
+
+@op_rule("MaxPool", "AvgPool", "MaxPool3D", "AvgPool3D")
+def _pool(lift: Lifter, op: Op) -> Statement | None:
+    size, strides, pads = window(op, "ksize"), window(op, "strides"), padding(op)
+    if not (size and strides and pads and lift.is_portable(op.inputs[0])):
+        return None
+    function = "ops.max_pool" if op.type.startswith("Max") else "ops.average_pool"
+    size, strides = sourced(lift, size, "pool_size"), sourced(lift, strides, "strides")
+    pooled = invoke(function, lift.value(op.inputs[0]), size, strides=strides, padding=pads)
+    return Statement(pooled, hint="pooled")
+
+
+@op_rule("Conv2D", "DepthwiseConv2dNative")
+def _convolution(lift: Lifter, op: Op) -> Statement | None:
+    strides, rate, pads = window(op, "strides", 1), window(op, "dilations", 1), padding(op)
+    if not (strides and rate and pads and lift.is_portable(*op.inputs)):
+        return None
+    function = "ops.conv" if op.type == "Conv2D" else "ops.depthwise_conv"
+    given = {"strides": sourced(lift, strides, "strides"), "padding": pads, "dilation_rate": rate}
+    return Statement(invoke(function, *map(lift.value, op.inputs), **given), hint="convolved")
+
+
+@op_rule("LeakyRelu")
+def _leaky_relu(lift: Lifter, op: Op) -> Expr:
+    slope = constants.number(tf.float32.as_numpy_dtype(op.get_attr("alpha")), lift.place, "alpha")
+    function = "ops.leaky_relu" if lift.is_portable(op.inputs[0]) else "tf.nn.leaky_relu"
+    return invoke(function, lift.value(op.inputs[0]), slope)
+
+
+@call_rule("nn_impl.swish")
+def _swish(lift: Lifter, call: Call) -> Expr | None:
+    is_plain = type(call.arguments["beta"]) is float and call.arguments["beta"] == 1
+    if is_plain and lift.is_portable(call.result):
+        return invoke("ops.silu", lift.argument(call.arguments["features"]))
+    return None
+
+
+@call_rule("nn_ops._wrap_2d_function")
+def _softmax(lift: Lifter, call: Call) -> Statement | None:
+    name, axis = call.arguments["compute_op"].__name__, call.arguments["dim"]
+    if name not in ("softmax", "log_softmax") or type(axis) is not int:
+        return None
+    function = f"ops.{name}" if lift.is_portable(call.result) else f"tf.nn.{name}"
+    source = lift.argument(call.arguments["inputs"])
+    return Statement(invoke(function, source, axis=Lit(axis, "axis", default=-1)), hint=name)
+
+
+@call_rule("nn_impl.moments")
+def _moments(lift: Lifter, call: Call) -> Statement | None:
+    given = call.arguments
+    axes = tf.nest.flatten(list(given["axes"]) if isinstance(given["axes"], range) else given["axes"])
+    if not all(type(axis) is int for axis in axes):
+        return None
+    keeps = Lit(bool(given.get("keep_dims") or given.get("keepdims")), "keepdims", default=False)
+    function = "ops.moments" if lift.is_portable(call.result[0]) else "tf.nn.moments"
+    return Statement(invoke(function, lift.argument(given["x"]), key_literal(axes), keepdims=keeps))
+
+
+@call_rule(*_RENAMED)
+def _renamed(lift: Lifter, call: Call) -> Statement:
+    name = call.name.partition(".")[2].removesuffix("_v2_helper")
+    given = {key: call.arguments[key] for key in _RENAMED[call.name] if call.arguments[key] is not None}
+    written = {key: lift.argument(value, key) for key, value in given.items()}
+    return Statement(invoke(f"tf.nn.{name}", **written), hint="losses")
+
+
+@call_rule("embedding_ops.safe_embedding_lookup_sparse", "embedding_ops.embedding_lookup_sparse")
+def _sparse_embedding(lift: Lifter, call: Call) -> Statement | None:
+    given = dict(call.arguments)
+    tables = tf.nest.flatten(next(iter(given.values())))
+    if len(tables) != 1 or not isinstance(tables[0], tf.Variable):
+        return None
+    ids, weights = list(given.values())[1:3]
+    options = {k: lift.argument(given[k], k) for k in ("combiner", "default_id", "max_norm") if given.get(k) is not None}
+    if given["combiner"] is None:
+        options["combiner"] = Lit("mean")
+    function = f"tf.nn.{call.name.partition('.')[2]}"
+    looked_up = invoke(function, *map(lift.argument, (tables[0], ids, weights)), **options)
+    return Statement(looked_up, hint="embedded")

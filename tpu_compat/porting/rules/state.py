@@ -1,0 +1,120 @@
+"""Variables and lookup tables."""
+
+from __future__ import annotations
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from tpu_compat import internals
+from tpu_compat.porting.code.expressions import Expr, Lit, Member, Part, Var, code, invoke
+from tpu_compat.porting.lifting import constants
+from tpu_compat.porting.lifting.holdings import refusal
+from tpu_compat.porting.lifting.lifter import Lifter
+from tpu_compat.porting.lifting.ordering import READ
+from tpu_compat.porting.lifting.table import Declined, Statement, call_rule, op_rule
+from tpu_compat.porting.tracing.records import Call
+from tpu_compat.types import Op, Tensor
+
+_ASSIGNMENTS = {
+    "AssignVariableOp": "assign",
+    "AssignAddVariableOp": "assign_add",
+    "AssignSubVariableOp": "assign_sub",
+}
+_SCATTERS = {f"ResourceScatter{name}": f"scatter_{name.lower()}" for name in ("Add", "Sub", "Update")}
+_FROM_TENSORS, _FROM_FILE = ("LookupTableImportV2", "InitializeTableV2"), "InitializeTableFromTextFileV2"
+
+
+def _variable(lift: Lifter, op: Op, raw: bool = False) -> Var:
+    name = lift.variable_name(op.inputs[0])
+    if name not in lift.holdings.variables:
+        raise Declined
+    return lift.variable(name, raw)
+
+
+@op_rule("ReadVariableOp")
+def _read(lift: Lifter, op: Op) -> Statement:
+    variable = _variable(lift, op)
+    function = "ops.copy" if lift.is_portable(op.outputs[0]) else "tf.identity"
+    return Statement(invoke(function, variable), hint=variable.name.rpartition("/")[2], tag=READ)
+
+
+@op_rule(*_ASSIGNMENTS)
+def _assignment(lift: Lifter, op: Op) -> Statement:
+    variable, value = _variable(lift, op), lift.scalar(op.inputs[1])
+    return Statement(code(f"{{}}.{_ASSIGNMENTS[op.type]}({{}})", variable, value), writes=[variable.name])
+
+
+@op_rule(*_SCATTERS)
+def _scatter(lift: Lifter, op: Op) -> Statement:
+    variable = _variable(lift, op, raw=True)
+    rows = invoke("tf.IndexedSlices", lift.value(op.inputs[2]), lift.value(op.inputs[1]))
+    return Statement(code(f"{{}}.{_SCATTERS[op.type]}({{}})", variable, rows), writes=[variable.name])
+
+
+@op_rule("ResourceGather")
+def _rows(lift: Lifter, op: Op) -> Statement:
+    depth = Lit(op.get_attr("batch_dims"), default=0)
+    rows = invoke("tf.gather", _variable(lift, op, raw=True), lift.natural(op.inputs[1]), batch_dims=depth)
+    return Statement(rows, hint="rows")
+
+
+def _initializer(lift: Lifter, handle: Tensor) -> Expr:
+    table = lift.outside(handle).op
+    kinds = (*_FROM_TENSORS, _FROM_FILE)
+    fills = [op for op in table.outputs[0].consumers() if op.type in kinds]
+    if table.type != "HashTableV2" or len(fills) != 1:
+        raise refusal(lift.place, f"the lookup table {table.name} changes while the model runs")
+    [fill], place = fills, lift.trace.place_of(table)
+    types = [constants.tf_dtype(table.get_attr(name).name) for name in ("key_dtype", "value_dtype")]
+    given = [tf.get_static_value(each) for each in fill.inputs[1:]]
+    if any(each is None for each in given):
+        raise refusal(place, f"the lookup table {table.name} is filled with computed tensors")
+    if fill.type == _FROM_FILE:
+        columns = [Lit(fill.get_attr(name)) for name in ("key_index", "value_index")]
+        size = Lit(None if fill.get_attr("vocab_size") < 0 else fill.get_attr("vocab_size"), default=None)
+        file, mark = lift.holdings.file(np.asarray(given[0]).item()), Lit(fill.get_attr("delimiter"), default="\t")
+        order = types[0], columns[0], types[1], columns[1]
+        return invoke("tf.lookup.TextFileInitializer", file, *order, vocab_size=size, delimiter=mark)
+    columns = [
+        constants.stored(array, place, hint, lift.holdings)
+        if array.size > constants.MOST_WRITTEN
+        else constants.written_out(array, place, "index")
+        for array, hint in zip(map(np.asarray, given), ("keys", "values"))
+    ]
+    return invoke("tf.lookup.KeyValueTensorInitializer", *columns, *types)
+
+
+def _table(lift: Lifter, kind: str, *args: Expr) -> Part:
+    member = Member("table", f"tf.lookup.{kind}", [*args], hint="table")
+    return Part(lift.holdings.members.setdefault((kind, args), member))
+
+
+@op_rule("LookupTableFindV2")
+def _find(lift: Lifter, op: Op) -> Statement | None:
+    handle, keys, default = op.inputs
+    if lift.static(default) is None:
+        return None
+    table = _table(lift, "StaticHashTable", _initializer(lift, handle), lift.plain(default, "index"))
+    return Statement(code("{}.lookup({})", table, lift.value(keys)), hint="ids")
+
+
+@op_rule("LookupTableSizeV2")
+def _size(lift: Lifter, op: Op) -> Expr:
+    default = Lit("" if lift.outside(op.inputs[0]).op.get_attr("value_dtype") == tf.string else -1)
+    return code("{}.size()", _table(lift, "StaticHashTable", _initializer(lift, op.inputs[0]), default))
+
+
+@call_rule("lookup_ops.lookup")
+def _find_or_hash(lift: Lifter, call: Call) -> Statement | None:
+    """A table with buckets for the words that it lacks."""
+    buckets = internals.variables.buckets_of(call.arguments["self"])
+    finds = [op for op in lift.ops_of(call) if op.type == "LookupTableFindV2"]
+    hashes = [op for op in lift.ops_of(call) if op.type == "StringToHashBucketFast"]
+    keys = call.arguments["keys"]
+    if not buckets or len(finds) != 1 or len(hashes) != 1 or keys.dtype != tf.string:
+        return None
+    if lift.static(finds[0].inputs[2]) != -1:
+        return None
+    count = constants.number(buckets, lift.place, "num_oov_buckets")
+    table = _table(lift, "StaticVocabularyTable", _initializer(lift, finds[0].inputs[0]), count)
+    return Statement(code("{}.lookup({})", table, lift.argument(keys)), hint="ids")

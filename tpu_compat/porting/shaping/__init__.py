@@ -1,0 +1,1 @@
+"""Gives statements the shape of a program: modes, classes and loops."""

@@ -1,0 +1,185 @@
+"""Lays blocks over each other: those of the three modes, or those of a loop's weights."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Hashable
+
+from tpu_compat.porting.code import dataflow
+from tpu_compat.porting.code.expressions import (
+    Block,
+    Cases,
+    Choice,
+    Code,
+    Each,
+    Expr,
+    Func,
+    Invoke,
+    Lit,
+    Node,
+    Ref,
+    children,
+    rewrite,
+    rewrite_block,
+    with_children,
+)
+from tpu_compat.porting.rules.layers import DROPOUT
+from tpu_compat.porting.rules.training import DENSE
+from tpu_compat.porting.tracing.records import Place, Scope
+
+
+def _skeleton(expr: Expr | None) -> Hashable:
+    """What two expressions share if they differ in their values only."""
+    if isinstance(expr, Lit | Ref | Choice) or expr is None:
+        return None
+    if isinstance(expr, Func | Each):
+        return len(expr.block.params), getattr(expr, "decorator", None)
+    if isinstance(expr, Invoke):
+        return len(expr.args), *(name for name, _ in expr.keywords), *map(_skeleton, children(expr))
+    return (expr.template, *map(_skeleton, expr.args)) if isinstance(expr, Code) else expr
+
+
+def _key(node: Node) -> Hashable:
+    return node.place.file, node.place.line, node.tag, node.width, _skeleton(node.code)
+
+
+class Merger:
+    """Adds one block after another to the first. What they share is then there once."""
+
+    def __init__(self) -> None:
+        self._same: dict[Node, Node] = {}
+        self._scopes: dict[Scope, Scope] = {}
+
+    def mapped(self, expr: Expr) -> Expr:
+        """An expression of an added block, in terms of the merged one."""
+        return rewrite(expr, self._moved)
+
+    def _moved(self, expr: Expr) -> Expr:
+        return Ref(self._same.get(expr.node, expr.node), expr.path) if isinstance(expr, Ref) else expr
+
+    def add(self, base: Block, other: Block, cases: Cases, new: Cases) -> None:
+        """`cases` are those of `base` so far, and `new` those of `other`."""
+        pairs = list(zip(base.params, other.params))
+        keys = [[_key(node) for node in block.nodes] for block in (base, other)]
+        order: list[Node] = []
+        for kind, a, b, c, d in difflib.SequenceMatcher(None, *keys, autojunk=False).get_opcodes():
+            order += base.nodes[a:b]
+            if kind == "equal":
+                pairs += zip(base.nodes[a:b], other.nodes[c:d])
+            else:
+                order += other.nodes[c:d]
+        for kept, added in pairs:
+            self._same[added] = kept
+            self._pair_scopes(kept.scope, added.scope)
+        for kept, added in pairs:
+            if kept.code and added.code:
+                kept.code = self.either(kept.code, added.code, kept.cases, new)
+                kept.cases, kept.writes = kept.cases | new, kept.writes | added.writes
+            kept.names += [(path, self._scopes.get(s, s), name) for path, s, name in added.names]
+        for node in other.nodes:
+            if node not in self._same:
+                node.code, node.scope = self.mapped(node.code), self._adopted(node.scope)  # type: ignore[arg-type]
+                node.names = [(path, self._adopted(s), name) for path, s, name in node.names]
+        base.nodes = order
+        if base.result and other.result:
+            base.result = self.either(base.result, other.result, cases, new)
+
+    def either(self, kept: Expr, added: Expr, cases: Cases, new: Cases) -> Expr:
+        """An expression that is `kept` in `cases`, and `added` in `new`."""
+        if isinstance(kept, Func) and isinstance(added, Func):
+            self.add(kept.block, added.block, cases, new)
+            return kept
+        is_alike = type(kept) is type(added) and _top(kept) == _top(added)
+        if is_alike and isinstance(kept, Code | Invoke):
+            pairs = zip(children(kept), children(added))
+            return with_children(kept, [self.either(a, b, cases, new) for a, b in pairs])
+        added = self.mapped(added)
+        options = kept.options if isinstance(kept, Choice) else ((cases, kept),)
+        return _choice([*options, (new, added)])
+
+    def _pair_scopes(self, kept: Scope | None, added: Scope | None) -> None:
+        while kept and added and kept.key == added.key and added not in self._scopes:
+            self._scopes[added] = kept
+            kept, added = kept.parent, added.parent
+
+    def _adopted(self, scope: Scope) -> Scope:
+        if scope not in self._scopes and scope.parent:
+            scope.parent = self._adopted(scope.parent)
+        return self._scopes.get(scope, scope)
+
+    def share_root(self, kept: Scope, added: Scope) -> None:
+        self._scopes[added] = kept
+
+
+def _top(expr: Expr) -> Hashable:
+    if isinstance(expr, Invoke):
+        return len(expr.args), tuple(name for name, _ in expr.keywords), _skeleton(expr.callee)
+    return expr.template if isinstance(expr, Code) else None
+
+
+def _choice(options: list[tuple[Cases, Expr]]) -> Expr:
+    joined: dict[Expr, Cases] = {}
+    for cases, value in options:
+        joined[value] = joined.get(value, frozenset()) | cases
+    return Choice(tuple((cases, value) for value, cases in joined.items())) if len(joined) > 1 else [*joined][0]
+
+
+def pass_through(block: Block) -> None:
+    """`dropout(x) if training else x` is `dropout(x, training)`. Densifying a dense gradient is like it."""
+    active: dict[Node, Cases] = {}
+
+    def leads_to(value: Expr, other: Expr, cases: Cases) -> list[Node] | None:
+        """The statements that would hand `other` on as `value`, if they ran in `cases` too."""
+        if value == other:
+            return []
+        node = value.node if isinstance(value, Ref) and not value.path else None
+        if not node or node.tag not in (DROPOUT, DENSE) or active.get(node, node.cases) & cases:
+            return None
+        rest = leads_to(node.code.args[0], other, cases)  # type: ignore[union-attr]
+        return None if rest is None else [*rest, node]
+
+    def simplified(expr: Expr) -> Expr:
+        options = list(expr.options) if isinstance(expr, Choice) else []
+        for at, (cases, other) in enumerate(options):
+            for _, value in options:
+                if nodes := leads_to(value, other, cases):
+                    for node in nodes:
+                        active.setdefault(node, node.cases)
+                        node.cases |= cases
+                    options[at] = cases, value
+                    return simplified(_choice(options))
+        return expr
+
+    rewrite_block(block, simplified)
+    for node, cases in active.items():
+        if node.tag == DROPOUT and isinstance(node.code, Invoke):
+            flag = Choice(((cases, Lit(True)), (node.cases - cases, Lit(False))))
+            node.code = Invoke(node.code.callee, node.code.args, (("training", flag),))
+
+
+def name_choices(block: Block) -> None:
+    """Choose between two statements' values where the later is made, and not where it is used."""
+    turns = {node: at for at, node in enumerate(block.nodes)}
+    made: dict[frozenset[Expr], Node] = {}
+
+    def named(expr: Expr) -> Expr:
+        values = [value for _, value in expr.options] if isinstance(expr, Choice) else []
+        refs = [value for value in values if isinstance(value, Ref)]
+        inner = [ref.node for ref in refs if ref.node in turns]
+        if not inner or len(refs) < len(values) or any(r.node.code and r.node not in turns for r in refs):
+            return expr
+        assert isinstance(expr, Choice)
+        if (key := frozenset([expr])) not in made:
+            last = max(inner, key=turns.__getitem__)
+            cases = frozenset().union(*(cases for cases, _ in expr.options))
+            node = made[key] = Node(expr, Place(last.scope, last.place.file, last.place.line), last.hint, last.time, cases)
+            node.names = [((), s, name) for r in refs for path, s, name in r.node.names if path == r.path]
+            after.setdefault(last, []).append(node)
+        return Ref(made[key])
+
+    after: dict[Node, list[Node]] = {}
+    for node in block.nodes:
+        if not dataflow.blocks(node.code):
+            node.code = rewrite(node.code, named)  # type: ignore[arg-type]
+    block.result = block.result and rewrite(block.result, named)
+    block.nodes = [each for node in block.nodes for each in (node, *after.get(node, ()))]

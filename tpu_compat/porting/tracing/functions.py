@@ -1,0 +1,115 @@
+"""Records the calls that are handed Python functions: conds, loops and gradients."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+import tensorflow.compat.v2 as tf2
+
+from tpu_compat import internals, patching
+from tpu_compat.porting.tracing.records import Body
+from tpu_compat.porting.tracing.tracer import Tracer
+from tpu_compat.types import Nest, Tensor
+
+COND, CASE, LOOP, GRADIENTS, CUSTOM_GRADIENT = "cond", "case", "loop", "gradients", "custom"
+
+
+@contextlib.contextmanager
+def recording(tracer: Tracer) -> Iterator[None]:
+    """Enter it inside the capture's own interceptions, so that it sees what the project sees."""
+    handlers = _Handlers(tracer)
+    with (
+        patching.intercepted(internals.cond_v2, "cond_v2", handlers.cond),
+        patching.intercepted(internals.cond_v2, "indexed_case", handlers.case),
+        patching.intercepted(internals.while_v2, "while_loop", handlers.loop),
+        internals.graphs.intercept_gradients(handlers.gradients),
+        internals.graphs.intercept_custom_gradients(handlers.custom_gradient),
+        tracer.watching(),
+    ):
+        yield
+
+
+class _Handlers:
+    """Each takes TensorFlow's function, and then its arguments under their own names."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer, self._graph = tracer, tf.get_default_graph()
+
+    def _noting(self, function: Callable[..., Nest], into: dict[Any, Any], key: object) -> Any:
+        def noted(*arguments: Nest) -> Nest:
+            first, given = len(self._tracer.trace.ops), _copy(arguments)
+            result = function(*arguments)
+            name, end = getattr(function, "__name__", ""), len(self._tracer.trace.ops)
+            into[key] = Body(tf.get_default_graph(), given, _copy(result), name, first, end)
+            return result
+
+        return noted
+
+    def cond(
+        self, build: Callable[..., Nest], pred: Tensor, true_fn: Any, false_fn: Any, *more: Any
+    ) -> Nest:
+        with self._tracer.call(COND, {"pred": pred}) as call:
+            yes, no = (self._noting(f, call.arguments, at) for at, f in enumerate([true_fn, false_fn]))
+            call.result = build(pred, yes, no, *more)
+        return _copy(call.result)
+
+    def case(
+        self, build: Callable[..., Nest], index: Tensor, branches: Sequence[Any], **more: Any
+    ) -> Nest:
+        with self._tracer.call(CASE, {"index": index, "count": len(branches)}) as call:
+            noted = [self._noting(each, call.arguments, at) for at, each in enumerate(branches)]
+            call.result = build(index, noted, **more)
+        return _copy(call.result)
+
+    def loop(
+        self, build: Callable[..., Nest], cond: Any, body: Any, loop_vars: Nest, **more: Any
+    ) -> Nest:
+        with self._tracer.call(LOOP, {"loop_vars": _copy(loop_vars), **more}) as call:
+            test = self._noting(cond, call.arguments, "cond")
+            call.result = build(test, self._noting(body, call.arguments, "body"), loop_vars, **more)
+        return _copy(call.result)
+
+    def gradients(
+        self,
+        differentiate: Callable[..., Nest],
+        ys: Nest,
+        xs: Nest,
+        grad_ys: Nest = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Nest:
+        """A tape takes those with respect to variables. Others stay the ops that TF1 built."""
+        objectives, sources = tf.nest.flatten(ys), tf.nest.flatten(xs)
+        stops = kwargs.get("stop_gradients") or args[4:5] and args[4]
+        plain = grad_ys is None and not stops and tf.get_default_graph() is self._graph
+        if not (plain and all(isinstance(each, tf2.Variable) for each in sources)):
+            return differentiate(ys, xs, grad_ys, *args, **kwargs)
+        given = {"objectives": objectives, "variables": sources}
+        with self._tracer.call(GRADIENTS, given, opaque=True) as call:
+            if self._tracer.trace.first_gradient is None:
+                self._tracer.trace.first_gradient = call.first
+            call.result = differentiate(ys, xs, grad_ys, *args, **kwargs)
+        return list(call.result)
+
+    def custom_gradient(
+        self, build: Callable[..., Nest], function: Any, args: Nest, kwargs: Nest
+    ) -> Nest:
+        def with_backward(*arguments: Nest) -> Nest:
+            result, backward = self._noting(function, call.arguments, "forward")(*arguments)
+            forward = call.arguments["forward"]
+            forward.result = forward.result[0]
+            upstream = [tf.placeholder(t.dtype, t.shape, "upstream") for t in tf.nest.flatten(result)]
+            with contextlib.suppress(TypeError):  # it wants `variables`, which the rule refuses
+                self._noting(backward, call.arguments, "backward")(*upstream)
+            return result, backward
+
+        with self._tracer.call(CUSTOM_GRADIENT, {}) as call:
+            call.result = build(with_backward, args, kwargs)
+        return _copy(call.result)
+
+
+def _copy(structure: Nest) -> Nest:
+    return tf.nest.map_structure(lambda leaf: leaf, structure)

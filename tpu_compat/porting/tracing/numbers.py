@@ -1,0 +1,206 @@
+"""Follows sizes and rates through the project's own arithmetic, without running any of its code."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import inspect
+import math
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from absl import flags
+
+from tpu_compat.porting.tracing.records import (
+    Bound,
+    Extent,
+    Formula,
+    Mention,
+    Number,
+    Place,
+    Scope,
+    Setting,
+    Source,
+    key_of,
+)
+
+_OPERATORS: dict[type, tuple[str, Callable[..., Any]]] = {
+    ast.Add: ("{} + {}", operator.add),
+    ast.Sub: ("{} - {}", operator.sub),
+    ast.Mult: ("{} * {}", operator.mul),
+    ast.Div: ("{} / {}", operator.truediv),
+    ast.FloorDiv: ("{} // {}", operator.floordiv),
+    ast.Pow: ("{} ** {}", math.pow),
+    ast.USub: ("-{}", operator.neg),
+}
+_FUNCTIONS: dict[str, tuple[str, Callable[..., Any]]] = {
+    "int": ("int({})", int),
+    "float": ("float({})", float),
+    "math.sqrt": ("math.sqrt({})", math.sqrt),
+    "np.sqrt": ("math.sqrt({})", math.sqrt),
+}
+_UNKNOWN = object()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Shape:
+    """A tensor's shape, in whatever form the project holds it."""
+
+    tensor: tf.Tensor
+
+
+def as_number(value: object) -> Number | None:
+    if isinstance(value, tf.compat.v1.Dimension):
+        return value.value
+    if isinstance(value, np.integer | np.floating):
+        return value.item()
+    return value if type(value) in (int, float) else None  # type: ignore[return-value]
+
+
+class Numbers:
+    """What is known of the variables of one running function."""
+
+    def __init__(self, frame: Any, scope: Scope) -> None:
+        self._frame, self._scope = frame, scope
+        self._known: dict[str, Source | _Shape] = {}
+
+    def take_arguments(self, arguments: Mapping[str, object], caller: Place | None) -> None:
+        for name, value in arguments.items():
+            if (number := as_number(value)) is not None:
+                given = caller and caller.source_of(number, name)
+                self._known[name] = Bound(number, name, self._scope, given or Source(number))
+
+    def describe(self, place: Place, expressions: list[ast.expr]) -> None:
+        """Note in `place` the numbers and the lists that these expressions compute."""
+        self._locals = self._frame.f_locals
+
+        def visit(node: ast.AST, keyword: str, is_part: bool) -> None:
+            found = self._evaluate(node)
+            if isinstance(found, Source):
+                place.mentions.append(Mention(found, keyword, is_part))
+                if not isinstance(node, ast.BinOp | ast.Call):
+                    return
+            elif isinstance(node, ast.List | ast.Tuple):
+                entries = map(self._evaluate, node.elts)
+                place.lists.append([e if isinstance(e, Source) else None for e in entries])
+            inherits = isinstance(node, ast.keyword)
+            for child in ast.iter_child_nodes(node):
+                name = (node.arg or "") if inherits else ""  # type: ignore[attr-defined]
+                visit(child, name, is_part or isinstance(found, Source))
+
+        for expression in expressions:
+            visit(expression, "", False)
+
+    def foresee(self, statement: ast.stmt) -> object:
+        """Before an assignment: what its right side comes to."""
+        self._locals = self._frame.f_locals
+        if not isinstance(statement, ast.Assign):
+            return _UNKNOWN
+        found = self._evaluate(statement.value)
+        if found is _UNKNOWN and isinstance(statement.value, ast.Call) and statement.value.args:
+            first = self._evaluate(statement.value.args[0])  # it may be a get_shape_list(tensor)
+            return _Shape(first) if isinstance(first, tf.Tensor) else found
+        return found
+
+    def assigned(self, name: str, value: object, foreseen: object, scope: Scope, time: int) -> None:
+        self._known.pop(name, None)
+        if isinstance(foreseen, _Shape) and _is_shape_of(value, foreseen.tensor):
+            self._known[name] = foreseen
+        elif (number := as_number(value)) is not None:
+            fits = isinstance(foreseen, Source) and foreseen.value == number
+            source = foreseen if fits else Source(number)
+            assert isinstance(source, Source)
+            if isinstance(source, Extent) and not source.name:
+                source = dataclasses.replace(source, name=name, scope=scope, time=time)
+            elif type(source) is Source:
+                source = Bound(number, name, scope, source)
+            self._known[name] = source
+
+    def _evaluate(self, node: ast.AST) -> Any:
+        """A Source, a _Shape, some other object, or _UNKNOWN."""
+        if isinstance(node, ast.Constant):
+            return node.value if as_number(node.value) is None else Source(node.value)  # type: ignore[arg-type]
+        if isinstance(node, ast.Name):
+            return self._named(node.id)
+        if isinstance(node, ast.Attribute):
+            return _attribute(self._evaluate(node.value), node.attr)
+        if isinstance(node, ast.Subscript):
+            return _entry(self._evaluate(node.value), self._evaluate(node.slice))
+        if isinstance(node, ast.BinOp | ast.UnaryOp) and type(node.op) in _OPERATORS:
+            operands = [node.left, node.right] if isinstance(node, ast.BinOp) else [node.operand]
+            return _formula(*_OPERATORS[type(node.op)], [*map(self._evaluate, operands)])
+        if isinstance(node, ast.Call) and not node.keywords:
+            if len(node.args) == 1 and (rule := _FUNCTIONS.get(ast.unparse(node.func))):
+                return _formula(*rule, [self._evaluate(node.args[0])])
+            if not node.args and isinstance(shape := self._evaluate(node.func), _Shape):
+                return shape
+        return _UNKNOWN
+
+    def _named(self, name: str) -> Any:
+        value = self._locals.get(name, self._frame.f_globals.get(name, _UNKNOWN))
+        known, number = self._known.get(name), as_number(value)
+        if number is None:
+            return known if isinstance(known, _Shape) else value
+        if isinstance(known, Source) and known.value == number:
+            return known
+        is_own = name in self._frame.f_code.co_varnames + self._frame.f_code.co_cellvars
+        return Source(number) if is_own else Setting(number, name.lower().strip("_"))
+
+
+def _attribute(owner: Any, name: str) -> Any:
+    if isinstance(owner, tf.Tensor):
+        return _Shape(owner) if name in ("shape", "get_shape") else _UNKNOWN
+    if isinstance(owner, _Shape | Source):
+        return owner if name in ("as_list", "dims", "value") else _UNKNOWN
+    if isinstance(owner, flags.FlagValues):
+        value = owner[name].value if name in owner else _UNKNOWN
+    elif isinstance(owner, tuple) and name in getattr(owner, "_fields", ()):
+        value = getattr(owner, name)
+    else:
+        value = _UNKNOWN if owner is _UNKNOWN else inspect.getattr_static(owner, name, _UNKNOWN)
+    if (number := as_number(value)) is None:
+        return value
+    if inspect.ismodule(owner) and name == "pi":
+        return Formula(number, "math.pi", ())
+    return Setting(number, name.lower().strip("_"))
+
+
+def _entry(owner: Any, index: Any) -> Any:
+    at = index.value if isinstance(index, Source) else index
+    if isinstance(owner, _Shape) and type(at) is int:
+        sizes = owner.tensor.shape.as_list() if owner.tensor.shape.rank else []
+        if -len(sizes) <= at < len(sizes) and sizes[at] is not None:
+            if tf.is_symbolic_tensor(owner.tensor):
+                return Extent(sizes[at], key_of(owner.tensor), at)
+    elif isinstance(owner, dict) and isinstance(at, str):
+        value = dict.get(owner, at, _UNKNOWN)
+        return value if (number := as_number(value)) is None else Setting(number, at)
+    return _UNKNOWN
+
+
+def _formula(template: str, compute: Callable[..., Any], parts: list[Any]) -> Any:
+    if not all(isinstance(part, Source) for part in parts):
+        return _UNKNOWN
+    try:
+        value = compute(*(part.value for part in parts))
+    except (ArithmeticError, ValueError):
+        return _UNKNOWN
+    if compute is math.pow and all(type(p.value) is int and p.value >= 0 for p in parts):
+        value = int(value)
+    is_plain = all(type(part) is Source for part in parts)
+    if is_plain and compute is operator.neg:
+        return Source(value)
+    if compute is int and isinstance(parts[0], Extent):
+        return parts[0]
+    return Formula(value, template, tuple(parts))
+
+
+def _is_shape_of(value: object, tensor: tf.Tensor) -> bool:
+    if isinstance(value, tf.TensorShape):
+        return value == tensor.shape and value.rank is not None
+    if not isinstance(value, list | tuple) or len(value) != tensor.shape.rank:
+        return False
+    return all(as_number(given) == size for given, size in zip(value, tensor.shape.as_list()))

@@ -1,0 +1,78 @@
+"""The functions that TensorFlow 2 exports, by the code that runs when they are called."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow.compat.v2 as tf2
+
+# Where a function has several names, the first of these modules gives it.
+_MODULES = (
+    "",
+    "nn",
+    "math",
+    "linalg",
+    "random",
+    "image",
+    "io",
+    "strings",
+    "sparse",
+    "ragged",
+    "sets",
+    "signal",
+    "bitwise",
+    "debugging",
+    "quantization",
+    "data.experimental",
+)
+
+
+class Public(NamedTuple):
+    """A function, as a port would call it."""
+
+    name: str
+    signature: inspect.Signature
+
+
+@functools.cache
+def by_code() -> dict[types.CodeType, Public]:
+    found: dict[types.CodeType, Public] = {}
+    for path in _MODULES:
+        module = functools.reduce(getattr, filter(None, path.split(".")), tf2)
+        for name, function in sorted(vars(module).items(), key=lambda item: (len(item[0]), item[0])):
+            if not name.startswith("_") and (inner := _innermost(function)):
+                dotted = ".".join(filter(None, ["tf", path, name]))
+                found.setdefault(inner.__code__, Public(dotted, inspect.signature(inner)))
+    for name, method in sorted(vars(tf2.data.Dataset).items()):
+        if not name.startswith("_") and (inner := _innermost(method)):
+            found[inner.__code__] = Public(f"tf.data.Dataset.{name}", inspect.signature(inner))
+    # TF1's methods have the same arguments, and do not all go through those.
+    for name, method in sorted(vars(tf2.compat.v1.data.Dataset).items()):
+        inner = getattr(method, "__func__", method)
+        while _is_plain(inner) and not inner.__globals__["__name__"].endswith("dataset_ops"):
+            inner = getattr(inner, "__wrapped__", None)
+        if _is_plain(inner) and not name.startswith("_") and name in vars(tf2.data.Dataset):
+            signature = inspect.signature(inner, follow_wrapped=False)
+            found[inner.__code__] = Public(f"tf.data.Dataset.{name}", signature)
+    for name in ("TFRecordDataset", "TextLineDataset", "FixedLengthRecordDataset"):
+        if inner := _innermost(getattr(tf2.data, name).__init__):
+            found[inner.__code__] = Public(f"tf.data.{name}", inspect.signature(inner))
+    if inner := _innermost(tf2.data.experimental.CsvDataset.__init__):
+        found[inner.__code__] = Public("tf.data.experimental.CsvDataset", inspect.signature(inner))
+    return found
+
+
+def _innermost(function: Callable[..., Any]) -> types.FunctionType | None:
+    if not isinstance(function, types.FunctionType | staticmethod):
+        return None
+    inner = inspect.unwrap(function)
+    is_theirs = inner.__globals__["__name__"].startswith("tensorflow.") if _is_plain(inner) else 0
+    return inner if is_theirs else None  # type: ignore[return-value]
+
+
+def _is_plain(function: object) -> bool:
+    return isinstance(function, types.FunctionType)

@@ -1,0 +1,214 @@
+"""What a trace holds."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from tpu_compat.porting.tracing.public_names import Public
+from tpu_compat.types import Graph, Nest, Op, Tensor
+
+Number = int | float
+# A tensor as a dict's key.
+TensorKey = tuple[Op, int]
+# These mean too many things for their value alone to say where they came from.
+_COMMON = (-1, 0, 1)
+
+
+def key_of(tensor: Tensor) -> TensorKey:
+    return tensor.op, tensor.value_index
+
+
+@dataclasses.dataclass(eq=False)
+class Scope:
+    """One run of one of the project's functions, or one pass of a `for` loop in it."""
+
+    name: str
+    file: str
+    line: int
+    parent: Scope | None
+    is_pass: bool = False
+    passes: Source | None = None  # what the loop's range() was given
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.file, self.line
+
+    def chain(self) -> list[Scope]:
+        """From the outermost down to this one."""
+        return [*(self.parent.chain() if self.parent else ()), self]
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """Where a number came from. This base class is one that was written out."""
+
+    value: Number
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting(Source):
+    """A flag, a global, or an entry of a configuration."""
+
+    name: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Bound(Source):
+    """A parameter or a local variable of a function."""
+
+    name: str
+    scope: Scope
+    given: Source
+
+
+@dataclasses.dataclass(frozen=True)
+class Formula(Source):
+    """Arithmetic on other numbers."""
+
+    template: str
+    parts: tuple[Source, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Extent(Source):
+    """The size of a tensor along an axis."""
+
+    tensor: TensorKey
+    axis: int
+    name: str = ""
+    scope: Scope | None = None
+    time: int = 0
+
+
+def leaves(source: Source) -> list[Source]:
+    if isinstance(source, Bound):
+        return leaves(source.given)
+    if isinstance(source, Formula):
+        return [leaf for part in source.parts for leaf in leaves(part)]
+    return [source]
+
+
+def same_number(one: object, other: object) -> bool:
+    """As a graph would hold them."""
+    if not all(type(each) in (int, float) for each in (one, other)):
+        return False
+    with np.errstate(over="ignore"):
+        return one == other or (float in (type(one), type(other)) and _alike(one, other))
+
+
+def _alike(one: Any, other: Any) -> bool:
+    return bool(np.float32(one) == np.float32(other))
+
+
+@dataclasses.dataclass(frozen=True)
+class Mention:
+    """A number that a statement computes."""
+
+    source: Source
+    keyword: str = ""  # of the argument that it is
+    is_part: bool = False  # of a larger formula
+
+
+@dataclasses.dataclass(eq=False)
+class Place:
+    """One run of one of the project's statements."""
+
+    scope: Scope
+    file: str
+    line: int
+    mentions: list[Mention] = dataclasses.field(default_factory=list)
+    # Its lists, with None for an entry that is no number.
+    lists: list[list[Source | None]] = dataclasses.field(default_factory=list)
+
+    def source_of(self, value: Number, hint: str = "") -> Source | None:
+        """The author's expression for a number, if only one of them fits."""
+        equal = [each for each in self.mentions if same_number(each.source.value, value)]
+        named = [each for each in equal if _is_called(each, hint)]
+        if not named and value in _COMMON:
+            return None
+        fitting = named or [each for each in equal if not each.is_part] or equal
+        sources = {each.source for each in fitting}
+        source = sources.pop() if len(sources) == 1 else None
+        return None if type(source) is Source else source
+
+    def sources_of(self, values: list[Number | None]) -> list[Source | None]:
+        """The same for a shape, where each entry's position helps."""
+        for listed in self.lists:
+            if len(listed) == len(values) and all(
+                value is None or (each is not None and same_number(each.value, value))
+                for each, value in zip(listed, values)
+            ):
+                return [None if type(each) is Source else each for each in listed]
+        return [None if value is None else self.source_of(value) for value in values]
+
+
+def _is_called(mention: Mention, hint: str) -> bool:
+    names = (mention.keyword, getattr(mention.source, "name", "") * (not mention.keyword))
+    return bool(hint) and hint.rstrip("s") in (name.rstrip("s") for name in names)
+
+
+@dataclasses.dataclass(eq=False)
+class Call:
+    """One call of a library's function, such as `rnn.dynamic_rnn`."""
+
+    name: str
+    arguments: dict[str, Any]
+    parent: Call | None
+    place: Place
+    graph: Graph
+    first: int  # its ops are trace.ops[first:end]
+    end: int = 0
+    result: Nest = None
+    # Its local variables as it returned.
+    final: dict[str, Any] = dataclasses.field(default_factory=dict)
+    public: Public | None = None
+    # The Python functions that it had a Dataset trace.
+    mapped: list[tuple[object, Body]] = dataclasses.field(default_factory=list)
+
+    def chain(self) -> list[Call]:
+        return [*(self.parent.chain() if self.parent else ()), self]
+
+
+@dataclasses.dataclass(eq=False)
+class Body:
+    """A function that TensorFlow traced: a branch, a loop's body, or what a Dataset maps."""
+
+    graph: Graph
+    arguments: tuple[Nest, ...]
+    result: Nest
+    name: str = ""
+    # In a graph that it shares with its caller, its ops are trace.ops[first:end].
+    first: int = 0
+    end: int = 0
+
+
+@dataclasses.dataclass
+class Trace:
+    """Every op in the order of its making, with the call and the statement that made it."""
+
+    root: Scope
+    ops: list[Op] = dataclasses.field(default_factory=list)
+    times: dict[Op, int] = dataclasses.field(default_factory=dict)
+    calls: dict[Op, Call | None] = dataclasses.field(default_factory=dict)
+    places: dict[Op, Place] = dataclasses.field(default_factory=dict)
+    names: dict[TensorKey, list[tuple[Scope, str]]] = dataclasses.field(default_factory=dict)
+    # The set_shape calls that told TensorFlow something new.
+    shaped: dict[TensorKey, Call] = dataclasses.field(default_factory=dict)
+    # The calls that returned a function, as those for Dataset.apply do.
+    factories: dict[object, Call] = dataclasses.field(default_factory=dict)
+    # The turn of the first op that a tape replaces.
+    first_gradient: int | None = None
+
+    def place_of(self, op: Op) -> Place:
+        return self.places.get(op) or Place(self.root, "", 0)
+
+    def calls_around(self, op: Op) -> list[Call]:
+        call = self.calls.get(op)
+        return call.chain() if call else []
+
+    def call_around(self, op: Op, *names: str) -> Call | None:
+        """The innermost of that name."""
+        return next((c for c in reversed(self.calls_around(op)) if c.name in names), None)

@@ -1,0 +1,74 @@
+"""A Task that brings its own training step, with its variables under their TF1 names."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from tpu_compat.checkpoints import keras_weights, mappings
+from tpu_compat.checkpoints.mappings import WeightMapping
+from tpu_compat.internals.keras import is_keras_3, tf_variable
+from tpu_compat.task import keras_parts
+from tpu_compat.task.definition import Task
+from tpu_compat.types import KerasModel, Variable, Weight
+
+STEP = "global_step"
+
+
+@dataclasses.dataclass
+class Built:
+    """The model and its trainer."""
+
+    model: KerasModel
+    trainer: Any
+    weights: dict[str, Weight]
+    variables: dict[str, Variable]  # the weights too
+
+    def load(self, values: Mapping[str, ArrayLike]) -> None:
+        for name, value in values.items():
+            keras_weights.assign(self.variables[name], value)
+        # A Keras optimizer counts its own steps, and Adam's bias correction follows that count.
+        for part in vars(self.trainer).values() if self.trainer and STEP in values else ():
+            if is_keras_3(part) and hasattr(part, "iterations"):
+                keras_weights.assign(tf_variable(part.iterations), values[STEP])
+
+
+def _tf1_names(mapping: WeightMapping) -> dict[str, str]:
+    """For each weight that is a TF1 variable as it stands, or one part of a partitioned one."""
+    names = {**mapping.names, **{w: each.names[0] for w, each in mapping.layouts.items() if each.is_plain}}
+    parts = {w: each for w, each in mapping.layouts.items() if each == dataclasses.replace(type(each)(each.source), slice=each.slice) and each.slice}
+    for weight, layout in parts.items():
+        starts = sorted(other.slice for other in parts.values() if other.source == layout.source)  # type: ignore[type-var]
+        names[weight] = f"{layout.source}/part_{starts.index(layout.slice)}"
+    return names
+
+
+def unnamed(task: Task) -> WeightMapping:
+    """The entries of its mapping that renaming a weight cannot do."""
+    mapping = mappings.read(task.mapping)
+    named = _tf1_names(mapping)
+    return WeightMapping({w: each for w, each in mapping.layouts.items() if w not in named}, mapping.shapes)
+
+
+def build(task: Task, seed: int | None, training: bool = True) -> Built:
+    assert task.loop is not None
+    model, names = keras_parts.fresh_model(task.model, seed), _tf1_names(mappings.read(task.mapping))
+    weights = {names.get(path, path): each for path, each in keras_weights.named_weights(model).items()}
+    built = Built(model, None, weights, {name: tf_variable(each) for name, each in weights.items()})
+    if not training:
+        return built
+    built.trainer = task.loop.trainer(model)
+    owners = {id(weight): name for name, weight in weights.items()}
+    for pattern, kept in task.loop.state(built.trainer).items():
+        if "{}" not in pattern:
+            built.variables[pattern] = tf_variable(kept)
+            continue
+        for weight, slot in kept:
+            if slot is not None:
+                built.variables[pattern.replace("{}", owners[id(weight)])] = tf_variable(slot)
+    if STEP not in built.variables:
+        raise ValueError(f"A CustomLoop's state must have the {STEP!r}, got {sorted(built.variables)}.")
+    return built
