@@ -34,7 +34,7 @@ def main(arguments: argparse.Namespace) -> int:
         return NOT_WRITTEN
     from tpu_compat.porting.api import table_of
 
-    if result.report:
+    if result.report is not None:
         print(table_of(result.report))
     for each in result.leftovers:
         print(f"Left for a person: {each}")

@@ -6,17 +6,16 @@ import contextlib
 import dataclasses
 import io
 import re
-import shutil
 import tempfile
 from pathlib import Path
 
 import tensorflow as tf
 from rich.console import Console
 
-from tpu_compat import devices, log, scopes, storage
+from tpu_compat import devices, log, scopes
 from tpu_compat.capture.modes import ModelSource
 from tpu_compat.checkpoints import state
-from tpu_compat.errors import ConversionError, InputFileError, brief
+from tpu_compat.errors import brief
 from tpu_compat.frontend.install import ensure_installed
 from tpu_compat.options import Options
 from tpu_compat.parity import wiring
@@ -57,7 +56,7 @@ class Port:
     def verdict(self) -> str:
         if self.ok:
             return "Parity found it the same as the original."
-        first = self.report and self.report.first_difference
+        first = None if self.report is None else self.report.first_difference
         parting = [f"it first differs at step {first.step}, in {first.stage}: {first.name}"] if first else []
         return f"It is UNPROVEN: {'; '.join([*parting, *self.doubts])}."
 
@@ -117,10 +116,30 @@ def port(
 def run(job: Job, folder: Path) -> Port:
     """Nothing in `folder` changes until a whole port is ready."""
     with tempfile.TemporaryDirectory() as scratch, scopes.detached(), scopes.tf2_behavior():
-        draft = Path(scratch, "readable")
-        result = _attempt(job, draft, plain=False)
+        result = _best_attempt(job, Path(scratch))
         folders.replace(folder, result.folder)
     return dataclasses.replace(result, folder=folder)
+
+
+def _best_attempt(job: Job, scratch: Path) -> Port:
+    """Stock layers and an open batch size rest on more assumptions than the bare ops do."""
+    first: Port | Exception
+    try:
+        first = _attempt(job, scratch / "readable", plain=False)
+        if first.report is not None and first.report.ok:
+            return first
+    except Exception as error:
+        first = error
+    why = first.verdict() if isinstance(first, Port) else brief(first)
+    log.logger.info(f"trying again without stock layers, and with a fixed batch size. {why}")
+    try:
+        if (second := _attempt(job, scratch / "plain", plain=True)).ok or not isinstance(first, Port):
+            return second
+    except Exception as error:
+        log.logger.debug(f"that failed too: {brief(error)}")
+    if isinstance(first, Port):
+        return first
+    raise first
 
 
 def _attempt(job: Job, draft: Path, plain: bool) -> Port:
@@ -135,7 +154,10 @@ def _attempt(job: Job, draft: Path, plain: bool) -> Port:
     result = Port(draft, None, [*read.gaps], [*read.gaps, *map(str, read.holdings.leftovers)])
     files = [*read.holdings.files]
     del read
-    result.report = _compare(job, task)
+    try:
+        result.report = _compare(job, task)
+    except Exception as error:
+        result.doubts.append(f"it could not be compared: {brief(error)}")
     _write_readme(job, result, sums_by_itself, files)
     return result
 
@@ -176,7 +198,7 @@ def _write_readme(job: Job, result: Port, sums_by_itself: bool, files: list[str]
         data=[name for name in folders.DATA if (result.folder / name).exists()],
         proven=result.ok,
         verdict=_as_text(result.verdict()),
-        table=table_of(result.report) if result.report else "",
+        table=table_of(result.report) if result.report is not None else "",
         command=job.command,
         leftovers=map(_as_text, result.leftovers),
         replicas=f"{replicas} Each keeps its own batch statistics, and the first one's are saved.",

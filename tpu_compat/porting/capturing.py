@@ -28,7 +28,6 @@ from tpu_compat.porting.tracing.tracer import Tracer
 from tpu_compat.types import Graph, Nest, Tensor, Variable
 
 
-
 @dataclasses.dataclass
 class TracedMode:
     """One call of the model_fn."""

@@ -16,7 +16,20 @@ from tpu_compat.parity.reference import model_end
 from tpu_compat.porting import capturing, leftovers
 from tpu_compat.porting.capturing import Pipeline, TracedMode
 from tpu_compat.porting.code import dataflow
-from tpu_compat.porting.code.expressions import Block, Cases, Expr, Lit, Member, Part, Ref, Var, children, keyed, tupled, walk_block
+from tpu_compat.porting.code.expressions import (
+    Block,
+    Cases,
+    Expr,
+    Lit,
+    Member,
+    Part,
+    Ref,
+    Var,
+    children,
+    keyed,
+    tupled,
+    walk_block,
+)
 from tpu_compat.porting.lifting import table, variables
 from tpu_compat.porting.lifting.holdings import Holdings, refusal
 from tpu_compat.porting.lifting.lifter import Lifter

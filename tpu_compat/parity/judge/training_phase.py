@@ -304,6 +304,9 @@ class TrainingPhase(Phase):
             return arrays.Computed(partners, pair)
 
         pairs = paired(step.candidate)
+        if _is_passed_over(step, pairs):
+            self.ledger.note("Gradients overflowed on both sides in a step that loss scaling skips")
+            return
         gaps, by_xla = gradient_gaps(pairs, self._coarsest), False
         noise = self._reruns.only_noise(step, pairs, gaps, paired)
         if noise:
@@ -390,6 +393,16 @@ class TrainingPhase(Phase):
             for candidate_name, reference_name in weights
         )
         report.drift.append(max(gaps, default=0.0))
+
+
+def _is_passed_over(step: ComparedStep, pairs: Pairs) -> bool:
+    """Dynamic loss scaling lets gradients overflow on purpose, and then leaves the weights alone."""
+    if not any("loss_scale" in name for name in step.reference_after):
+        return False
+    overflows = [[not np.isfinite(side).all() for side in pair] for pair in pairs.values()]
+    values = map(np.asarray, step.reference_after.values())
+    is_whole = all(np.isfinite(each).all() for each in values if each.dtype.kind == "f")
+    return is_whole and all(map(any, zip(*overflows))) and bool(overflows)
 
 
 def _measure_change(change: causes.Change, stage_peak: float = 0.0, coarsest: str = "") -> Gap:

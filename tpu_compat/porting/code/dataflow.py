@@ -16,7 +16,6 @@ from tpu_compat.porting.code.expressions import (
     follow,
     walk,
     walk_block,
-    with_children,
 )
 
 # Tags of statements that stay although nothing uses their values.
@@ -40,6 +39,11 @@ def reads(expr: Expr | None) -> set[str]:
         elif isinstance(each, Part):
             names.update(each.member.weights)
     return names
+
+
+def touches(node: Node) -> frozenset[str]:
+    inner = (each.reads for block in blocks(node.code) for each in block.nodes)
+    return node.reads.union(reads(node.code), *inner)
 
 
 def writes(node: Node) -> frozenset[str]:
@@ -92,7 +96,7 @@ def predecessors(nodes: list[Node]) -> dict[Node, set[Node]]:
     for node in nodes:
         before[node] = {ref.node for ref in refs(node.code)} & own
         written = writes(node) | ({"<effects>"} if node.tag == "effect" else set())
-        for name in reads(node.code) | written:
+        for name in touches(node) | written:
             before[node].update([writer[name]] if name in writer else ())
             if name in written:
                 before[node].update(readers.pop(name, ()))

@@ -151,6 +151,7 @@ class Node:
     time: float = 0
     cases: Cases = frozenset()
     writes: frozenset[str] = frozenset()
+    reads: frozenset[str] = frozenset()  # variables that its code no longer names
     # It has an effect or draws random numbers, so it keeps its turn and is never copied.
     is_pinned: bool = False
     # What the author called it, or a part of it.

@@ -65,7 +65,11 @@ def literal(value: object) -> str:
 
 def tidy(text: str) -> str:
     """Without the parentheses that it does not need."""
-    return ast.unparse(ast.parse(text))
+    [statement] = ast.parse(text).body
+    value, tidied = getattr(statement, "value", None), ast.unparse(statement)
+    if isinstance(value, ast.Tuple) and value.elts[1:] and not isinstance(statement, ast.Expr):
+        return tidied.removesuffix(ast.unparse(value)) + ast.unparse(value)[1:-1]
+    return tidied
 
 
 def indented(lines: Iterable[str]) -> list[str]:
@@ -119,7 +123,9 @@ class Printer:
         self._choose_overwritten(block)
         self._choose_inlined(block)
         lives, used = _last_uses(block, self._inlined), _paths_used(block)
-        whole, depth, guard = self._cases, 0, ""
+        whole, depth = self._cases, 0
+        guard: Cases = whole  # the cases of the `if` that is open
+        in_else: object = False
         lines: list[str] = []
         for self._turn, node in enumerate(block.nodes):
             if node in self._inlined:
@@ -128,16 +134,18 @@ class Printer:
             test = "" if self._cases == whole else self._context.condition(self._cases, whole)
             if node.tag == OPENS:
                 lines.append(f"with {self._text(node.code)} as tape:")  # type: ignore[arg-type]
-                depth = 1
+                depth, guard = 1, whole
                 continue
             if node.tag != CLOSES:
                 self._statement(node, used.get(node, []), lives.get(node, -1))
             if self._lines and test:
-                self._lines = [f"if {tidy(test)}:"] * (test != guard) + indented(self._lines)
-            guard = test if self._lines else guard
+                is_else = self._cases == whole - guard and lines[-1:] and not in_else
+                head = [] if self._cases == guard else ["else:" if is_else else f"if {tidy(test)}:"]
+                self._lines, in_else = head + indented(self._lines), is_else if head else in_else
+            guard = self._cases if self._lines else guard
             lines += indented(self._lines) if depth else self._lines
             if node.tag == CLOSES:
-                depth, guard = 0, ""
+                depth, guard = 0, whole
         self._turn, self._cases, self._lines = len(block.nodes), whole, lines
         texts = [self._text(each) for each in results if each is not None]
         self._lines, self._turn, self._cases = outer
@@ -154,21 +162,28 @@ class Printer:
         written = [dataflow.writes(node) for node in block.nodes]
         fences = [at for at, node in enumerate(block.nodes) if node.tag in (OPENS, CLOSES)]
         sizes: dict[Node, int] = {}
+        pinned: set[Node] = set()
         due: dict[Node, int] = {}  # the turn by which it must have been computed
         for node in block.nodes:
             at, code = turns[node], node.code
-            if len(users[node]) != 1 or code is None or node.comment or dataflow.is_pinned(node):
+            if len(users[node]) != 1 or code is None or node.comment:
                 continue
-            [user], read = users[node], dataflow.reads(code)
+            is_next = users[node] == [at + 1] and node.tag != "effect" and _is_alike(node, block, at + 1)
+            is_pinned = dataflow.is_pinned(node) or any(r.node in pinned for r in dataflow.refs(code))
+            if is_pinned and not is_next:
+                continue
+            [user], read = users[node], dataflow.touches(node)
             inner = [ref.node for ref in dataflow.refs(code)]
             limit = next((t for t in range(at + 1, len(written)) if written[t] & read), len(written))
             limit = min([limit, *(t for t in fences if t >= at), *(due[n] for n in inner if n in due)])
+            limit = at + 1 if is_pinned else limit
             size = sum(sizes.get(e.node, 1) if isinstance(e, Ref) else not children(e) for e in walk(code))
             named = any(s is self._context.scope or not self._context.scope for _, s, _ in node.names)
             is_last = user == len(block.nodes) and isinstance(block.result, Ref)
             fits = is_last or (size <= _MOST_LEAVES and not named)
-            if fits and user <= limit and node not in self._kept and not _needs_lines(code):
+            if fits and user <= limit and node not in self._kept and not _needs_lines(code, is_last):
                 self._inlined[node], sizes[node], due[node] = code, size, limit
+                pinned.update([node] * is_pinned)
 
     def _statement(self, node: Node, paths: list[Path], life: int) -> None:
         assert node.code is not None
@@ -362,8 +377,17 @@ def _refs_of(block: Block) -> list[Ref]:
     return [ref for expr in [*(n.code for n in block.nodes), block.result] for ref in dataflow.refs(expr)]
 
 
-def _needs_lines(expr: Expr) -> bool:
-    return any(isinstance(each, Func | Each) for each in walk(expr))
+def _is_alike(node: Node, block: Block, turn: int) -> bool:
+    """Whether the statement at that turn runs whenever `node` does, and surely evaluates it."""
+    user = block.nodes[turn] if turn < len(block.nodes) else None
+    parts = walk(user.code if user else block.result)
+    is_sure = not any(isinstance(each, Choice | Each | Func) for each in parts)
+    return is_sure and (not user or user.cases == node.cases or not (user.cases and node.cases))
+
+
+def _needs_lines(expr: Expr, is_last: bool) -> bool:
+    is_called = isinstance(expr, Invoke) and is_last
+    return any(isinstance(each, Each) or isinstance(each, Func) and not is_called for each in walk(expr))
 
 
 def _paths_used(block: Block) -> dict[Node, list[Path]]:

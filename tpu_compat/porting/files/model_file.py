@@ -7,7 +7,17 @@ from collections.abc import Mapping
 import tensorflow as tf
 
 from tpu_compat.porting.code import dataflow, naming, printing
-from tpu_compat.porting.code.expressions import Block, Code, Expr, Member, Part, Var, children, is_list, rewrite
+from tpu_compat.porting.code.expressions import (
+    Code,
+    Expr,
+    Member,
+    Part,
+    Var,
+    children,
+    is_list,
+    rewrite,
+    walk,
+)
 from tpu_compat.porting.code.printing import Context, Printer, indented
 from tpu_compat.porting.files import modules
 from tpu_compat.porting.lifting.holdings import Holdings, refusal
@@ -55,7 +65,7 @@ class ModelFile:
             "def build_model():",
             '    """The model, with its weights made."""',
             '    model = Model(name="model")',
-            f"    model(FEATURES{given}, training=True)",
+            *indented(self._first_call(given)),
             "    return model",
         ]
         constants = [
@@ -64,6 +74,19 @@ class ModelFile:
             f"PREDICTIONS = {tuple(self._regions.predictions)!r}",
         ]
         return modules.module("The model.", constants, "\n".join([*definitions, *builder]), self._holdings.carried)
+
+    def _first_call(self, labels: str) -> list[str]:
+        """Keras's symbolic call hides its variables, which ops and branches that write them need."""
+        blocks = [each.unit.block for each in self._classes.definitions]
+        nested = [n for b in blocks for node in b.nodes for inner in dataflow.blocks(node.code) for n in inner.nodes]
+        raw = [n for b in blocks for n in b.nodes if n.writes and any(isinstance(e, Var) and e.raw for e in walk(n.code))]
+        if not (raw or any(node.writes for node in nested)):
+            return [f"model(FEATURES{labels}, training=True)"]
+        given = f"{{'features': FEATURES{labels.replace('labels=', repr('labels') + ': ')}}}"
+        return [
+            f"specs = keras.tree.map_structure(spec_of, {given})",
+            "tf.function(lambda given: model(**given, training=True)).get_concrete_function(specs)",
+        ]
 
     def _printer(self, definition: Definition) -> Printer:
         unit = definition.unit

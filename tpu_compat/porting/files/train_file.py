@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterable, Mapping
 
 from tpu_compat.porting.code import dataflow, naming
 from tpu_compat.porting.code.expressions import (
-    Block,
     Code,
     Expr,
     Member,
@@ -107,7 +106,8 @@ class TrainFile:
     def _learning_rate(self) -> list[str]:
         if not self._schedule:
             return []
-        body = self._printer().function(self._schedule, {self._schedule.params[0]: "step"}, frozenset([TRAIN]))
+        printer = Printer(Context(None, self._constants.text, modes.condition, {*self._taken} - {"learning_rate"}))
+        body = printer.function(self._schedule, {self._schedule.params[0]: "step"}, frozenset([TRAIN]))
         return ["def learning_rate(step):", *indented(body)]
 
     def _loss(self) -> list[str]:
@@ -200,7 +200,7 @@ class TrainFile:
                 if found := pattern_of(slot, names):
                     text = f"slots(trainer.{self._state.attributes[member]}, weights, {own!r})"
                     if text not in entries.setdefault(found[1], text):
-                        entries[found[1]] += f" + {text}"
+                        entries[found[1]] = f"[*{entries[found[1]]}, *{text}]"
         lines = ["return {" + "".join(f"{name!r}: {text}, " for name, text in entries.items()) + "}"]
         lines = [f"weights = trainer.model.{self._attribute}"] * _mentions(lines, "weights") + lines
         given = dict(has_slots="slots(" in lines[-1], state="\n".join(lines), has_schedule=bool(self._schedule))

@@ -9,7 +9,16 @@ import tensorflow.compat.v2 as tf
 
 from tpu_compat.graph import walk
 from tpu_compat.porting.code import dataflow
-from tpu_compat.porting.code.expressions import Block, Expr, Lit, Node, Ref, Var, invoke, key_literal
+from tpu_compat.porting.code.expressions import (
+    Block,
+    Expr,
+    Lit,
+    Node,
+    Ref,
+    Var,
+    invoke,
+    key_literal,
+)
 from tpu_compat.porting.lifting import ordering, table
 from tpu_compat.porting.lifting.holdings import refusal
 from tpu_compat.porting.lifting.table import Declined, Statement
@@ -46,6 +55,7 @@ class Lifter(Values):
         self._owners: dict[Op, Node] = {}
         self._seen: set[Op | Call] = set()
         self._made_by: dict[Node, Call] = {}
+        self._accepted: set[Call] = set()
         for op in sorted(self.needed, key=self.time_of):
             self._lift_op(op)
 
@@ -90,8 +100,9 @@ class Lifter(Values):
     def has_rule(self, op: Op) -> bool:
         return op.type in table.FOR_OPS
 
-    def is_live(self, op: Op) -> bool:
-        return op in self._live
+    def runs(self, op: Op) -> bool:
+        """In this function, or in one around it."""
+        return op in self.needed or (isinstance(self.outer, Lifter) and self.outer.runs(op))
 
     def ops_of(self, call: Call) -> list[Op]:
         """Those that this mode runs."""
@@ -144,6 +155,8 @@ class Lifter(Values):
         if op in self._seen or op.type in _FREE:
             return
         for call in self.trace.calls_around(op):
+            if call in self._accepted:
+                break  # its statement left this op out
             is_inside = call.graph is self.graph and (self.span is None or call.first in self.span)
             is_around = self.span is not None and call.end > self.span.stop
             if is_inside and not is_around and call not in self._seen and call not in self.opened:
@@ -183,6 +196,8 @@ class Lifter(Values):
             whole = subject.outputs[0] if len(subject.outputs) == 1 else list(subject.outputs)
             outputs, hint = whole if made.outputs is ... else made.outputs, subject.type
         covered = {op for op in covers if op.type not in _FREE}
+        shared = [op for op in covered if op is not subject and self._is_shared_read(op, covered)]
+        covered -= walk.data_ancestors(op.outputs[0] for op in shared)
         if not made.checks_inputs:
             covered -= self._seen - {subject}
         self._check(made, covered, {key_of(t) for t in self.tensors_in(outputs)}, subject)
@@ -193,17 +208,24 @@ class Lifter(Values):
         if is_alias and isinstance(outputs, tf.Tensor):
             self.known[key_of(outputs)] = made.code
             return self._keep_shapes(outputs, subject)
-        counted = [op for op in covered if op in self.needed] or [*covered]
+        counted = [op for op in covered & self.needed if op.type != "ReadVariableOp"] or [*covered]
         node = self.add(made.code, made.hint or hint, max(map(self.time_of, counted), default=0))
         node.writes, node.is_pinned = frozenset(made.writes), made.is_pinned
-        node.tag, node.comment = made.tag, made.comment
+        node.tag, node.comment, node.reads = made.tag, made.comment, frozenset(made.reads)
         self.bind(outputs, Ref(node), covered)
         self._owners.update(dict.fromkeys(covered, node))
         if isinstance(subject, Call):
             self._made_by[node] = subject
+            self._accepted.update([subject] * (made.covers is None))
         node.is_rate = isinstance(outputs, tf.Tensor) and outputs.dtype.is_floating and outputs.shape.rank == 0
         self._keep_shapes(outputs, subject)
         return None
+
+    def _is_shared_read(self, op: Op, covered: set[Op]) -> bool:
+        """A variable may keep one read, made as it was, for all its later uses."""
+        if op.type not in ("ReadVariableOp", "Identity") or not self.variable_read(op.outputs[0]):
+            return False
+        return any(user in self.needed and user not in covered for user in op.outputs[0].consumers())
 
     def _keep_shapes(self, outputs: Nest, subject: Op | Call) -> None:
         """set_shape builds no op, and yet a later layer may depend on it."""
@@ -241,8 +263,8 @@ class Lifter(Values):
             for tensor in op.inputs:
                 if tensor.op in covered or self._is_for_gradient(tensor.op, op):
                     continue
-                source = tensor.op.inputs[0] if tensor.op.type == "ReadVariableOp" else tensor
+                name = self.variable_name(tensor) or self.variable_read(tensor)
                 is_known = key_of(tensor) in self.touched or self.static(tensor) is not None
                 is_table = tensor.dtype == tf.resource and not self.variable_name(tensor)
-                if not (is_known or is_table or self.variable_name(source) in mentioned):
+                if not (is_known or is_table or name in mentioned):
                     raise Declined

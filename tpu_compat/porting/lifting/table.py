@@ -22,6 +22,7 @@ class Statement:
     covers: Collection[Op] | None = None
     hint: str = ""
     writes: Collection[str] = ()
+    reads: Collection[str] = ()  # variables that the code does not name
     is_pinned: bool = False
     tag: str = ""
     comment: str = ""

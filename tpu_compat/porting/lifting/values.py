@@ -144,7 +144,7 @@ class Values:
         return self._captures.get(key_of(tensor))
 
     def _outermost(self, tensor: Tensor) -> tuple[Values, Tensor]:
-        if not tf.is_symbolic_tensor(tensor) or self.outer is None:
+        if not tf.is_symbolic_tensor(tensor) or self.outer is None or key_of(tensor) in self.known:
             return self, tensor
         outer = self.captured(tensor) if self._is_own(tensor) else tensor
         return (self, tensor) if outer is None else self.outer._outermost(outer)
@@ -175,6 +175,8 @@ class Values:
         if not tf.is_symbolic_tensor(tensor):
             return None if tensor.dtype == tf.resource else np.asarray(tensor.numpy())
         op = tensor.op
+        if _adds_nothing(op):
+            return self.static(op.inputs[0])
         if op.type not in _FOLDED or tensor.dtype in (tf.resource, tf.variant):
             return None
         if op.type == "Identity":
@@ -192,7 +194,7 @@ class Values:
         _, tensor = self._outermost(tensor)
         if not tf.is_symbolic_tensor(tensor):
             return self.place
-        while tensor.op.type in ("Identity", "Cast"):
+        while tensor.op.type in ("Identity", "Cast") or _adds_nothing(tensor.op):
             tensor = tensor.op.inputs[0]
         return self.trace.place_of(tensor.op)
 
@@ -208,9 +210,9 @@ class Values:
         if name := self.variable_name(tensor):
             return code("{}.handle", Var(name, True))
         owner, source = self._outermost(tensor)
-        if not tf.is_symbolic_tensor(source) or not owner._is_own(source):
+        if not tf.is_symbolic_tensor(source):
             raise Declined
-        if key_of(source) not in owner.known:
+        if key_of(source) not in owner.known and owner._is_own(source):
             owner._produce(source.op)
         found = owner.known.get(key_of(source))
         if found is None or (isinstance(found, Ref) and found.path[-1:] == (_VARIANT,)):
@@ -226,7 +228,9 @@ class Values:
         constant = self.static(tensor)
         if constant is None or not 0 < constant.size <= constants.MOST_WRITTEN:
             return self.value(tensor)
-        return constants.written_out(constant, self.origin(tensor), hint)
+        written = constants.written_out(constant, self.origin(tensor), hint)
+        is_size = isinstance(written, Lit) and tensor.dtype == tf.int32 and hint in ("", "size")
+        return self._size(written.value, written.source) if is_size else written  # type: ignore[attr-defined]
 
     def natural(self, tensor: Tensor, hint: str = "") -> Expr:
         """For a place that converts it: bare only if it comes back in the same type."""
@@ -321,7 +325,8 @@ class Values:
             given = {k: self.argument(v, k) for k, v in fields.items() if v is not None}
             return invoke(f"tf.io.{type(value).__name__}", **given)
         if isinstance(value, tf.TensorSpec):
-            return invoke("tf.TensorSpec", self.argument(value.shape), self.argument(value.dtype))
+            sizes = None if value.shape.rank is None else value.shape.as_list()
+            return invoke("tf.TensorSpec", key_literal(sizes), self.argument(value.dtype))
         if isinstance(value, Mapping) and all(type(key) in (str, int) for key in value):
             return keyed((key, self.argument(each, str(key))) for key, each in value.items())
         if not isinstance(value, list | tuple | range):
@@ -349,6 +354,13 @@ class Values:
         if isinstance(value, tf.IndexedSlices):
             return invoke("tf.IndexedSlices", *map(self.value, steps.values()))
         raise Declined
+
+
+def _adds_nothing(op: Op) -> bool:
+    """A constant less 0, as a schedule that ends at 0 has it."""
+    if op.type != "Sub" or op.inputs[1].shape.rank != 0 or op.inputs[1].op.type != "Const":
+        return False
+    return bool(tf.get_static_value(op.inputs[1]) == 0)
 
 
 def _as_array(value: Any) -> np.ndarray | None:

@@ -12,7 +12,7 @@ from tpu_compat.graph import walk
 from tpu_compat.porting.code.expressions import Expr, Lit, invoke
 from tpu_compat.porting.lifting import constants
 from tpu_compat.porting.lifting.holdings import Holdings, VariableFacts, refusal
-from tpu_compat.porting.tracing.records import Place, Trace
+from tpu_compat.porting.tracing.records import Bound, Extent, Place, Source, Trace, leaves
 from tpu_compat.types import Op, Tensor, Variable
 
 # The standard deviation of a standard normal that is cut off at two.
@@ -35,10 +35,30 @@ def describe(variable: Variable, start: Tensor | None, trace: Trace, holdings: H
     shape = variable.shape.as_list()
     trained = {id(each) for each in variable.graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)}
     facts = VariableFacts(name, shape, variable.dtype.base_dtype.name, id(variable) in trained, place)
-    facts.sizes = [Lit(size, "size", source) for size, source in zip(shape, place.sources_of([*shape]))]
+    sources = [_setting_behind(each, holdings) for each in place.sources_of([*shape])]
+    facts.sizes = [Lit(size, "size", source) for size, source in zip(shape, sources)]
     if start is not None:
         _describe_start(facts, start, holdings)
     return facts
+
+
+def _setting_behind(source: Source | None, holdings: Holdings) -> Source | None:
+    """A size that was read off a tensor's last axis is the width of the layer that made it."""
+    while isinstance(source, Bound) and isinstance(leaves(source)[0], Extent):
+        source = source.given
+    if not isinstance(source, Extent):
+        return source
+    op, index = source.tensor
+    todo, seen = [op.outputs[index]], set()
+    for tensor in todo if source.axis in (-1, todo[0].shape.rank - 1) else ():
+        for each in tensor.op.inputs:
+            facts = holdings.variables.get(each.op.name)
+            if facts and facts.shape[-1:] == [source.value] and getattr(facts.sizes[-1], "source", None):
+                return facts.sizes[-1].source  # type: ignore[attr-defined]
+            if each.op not in seen and each.shape.rank and each.shape.as_list()[-1] == source.value:
+                seen.add(each.op)
+                todo.append(each)
+    return None
 
 
 def _describe_start(facts: VariableFacts, start: Tensor, holdings: Holdings) -> None:
@@ -112,9 +132,10 @@ def _random(kind: str, scale: float, shift: float, facts: VariableFacts) -> Expr
     spread = {"uniform": scale / math.sqrt(12), "truncated_normal": scale * _TRUNCATED}.get(kind, scale)
     is_round = float(f"{scale:.2g}") == constants.python_value(np.float32(scale))
     if is_centred and not (is_round and _is_written(facts.place, scale, shift)):
-        for mode, fan in _fans(facts.shape).items():
-            # contrib's truncated normal widens by 1.3, where Keras's and TF1's own divide by _TRUNCATED.
-            for factor in (1, 2, 1 / 3, 2.6 * _TRUNCATED**2, 1.3 * _TRUNCATED**2):
+        fans = _fans(facts.shape)
+        # contrib's truncated normal widens by 1.3, where Keras's and TF1's own divide by _TRUNCATED.
+        for factor in (1, 2, 1 / 3, 2.6 * _TRUNCATED**2, 1.3 * _TRUNCATED**2):
+            for mode, fan in sorted(fans.items(), key=lambda each: each[0] == "fan_avg" and factor != 1):
                 if math.isclose(spread**2 * fan, factor, rel_tol=1e-5):
                     if named := _NAMED.get((factor, mode, kind)):  # type: ignore[arg-type]
                         return Lit(named, "initializer")

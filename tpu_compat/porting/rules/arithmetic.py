@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import operator
+
+import numpy as np
 import tensorflow as tf
 
 from tpu_compat.porting.code.expressions import Expr, Lit, code, invoke, key_literal, listed
@@ -27,6 +30,8 @@ _OPERATORS = {
     "Greater": ">",
     "GreaterEqual": ">=",
 }
+_NEUTRAL = {"+": 0, "-": 0, "*": 1, "/": 1, "**": 1}
+_COMPUTED = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 _HINTS = {"+": "total", "-": "difference", "*": "product", "/": "ratio"}
 # For each op, its function in keras.ops and in tf.
 _FUNCTIONS = {
@@ -84,11 +89,25 @@ def operands(lift: Lifter, first: Tensor, second: Tensor) -> tuple[Expr, Expr]:
     return lift.scalar(first), lift.value(second)
 
 
+def _is_the_same_in_python(lift: Lifter, op: Op, sign: str) -> bool:
+    """For two constants: Python computes with more digits, which 1 - 0.999 shows."""
+    values = [lift.static(each) for each in op.inputs]
+    if sign not in _COMPUTED or any(v is None or v.shape or v.dtype != np.float32 for v in values):
+        return False
+    exact = _COMPUTED[sign](*map(constants.python_value, values))
+    return bool(np.float32(exact) == _COMPUTED[sign](*values))
+
+
 @op_rule(*_OPERATORS)
 def _operator(lift: Lifter, op: Op) -> Statement | None:
     if op.type == "BiasAdd" and op.get_attr("data_format") != b"NHWC":
         return None
-    sign = _OPERATORS[op.type]
+    sign, (first, second) = _OPERATORS[op.type], op.inputs
+    right = lift.scalar(second)
+    if isinstance(right, Lit) and not right.source and right.value == _NEUTRAL.get(sign):
+        return Statement(lift.value(first), tag="alias")
+    if _is_the_same_in_python(lift, op, sign):
+        return Statement(code(f"{{}} {sign} {{}}", lift.scalar(first), right), hint="factor")
     return Statement(code(f"{{}} {sign} {{}}", *operands(lift, *op.inputs)), hint=_HINTS.get(sign, ""))
 
 
@@ -120,6 +139,8 @@ def _cast(lift: Lifter, op: Op) -> Expr | None:
     source, dtype = op.inputs[0], op.outputs[0].dtype.name
     if op.get_attr("Truncate"):
         return None
+    if source.op.type == "ArgMax" and dtype == "int32" and lift.is_portable(source.op.inputs[0]):
+        return invoke("ops.argmax", lift.value(source.op.inputs[0]), axis=lift.plain(source.op.inputs[1], "axis"))
     if lift.is_portable(op.outputs[0]) and source.dtype.name in (*constants.PORTABLE, "int64"):
         return invoke("ops.cast", lift.value(source), key_literal(dtype))
     return invoke("tf.cast", lift.value(source), constants.tf_dtype(dtype))

@@ -15,6 +15,7 @@ from tpu_compat.porting.lifting.calls import arguments_of
 from tpu_compat.porting.lifting.holdings import refusal
 from tpu_compat.porting.lifting.lifter import Lifter
 from tpu_compat.porting.lifting.table import Declined, Statement, call_rule, op_rule
+from tpu_compat.porting.rules.training import DENSIFYING
 from tpu_compat.porting.tracing.records import Call
 from tpu_compat.types import Op
 
@@ -33,7 +34,7 @@ def _public(lift: Lifter, call: Call) -> Statement | None:
     if call.public is None or call.public.name in _OPENED or call.public.name.startswith("tf.data"):
         return None
     ops = [op for op in lift.ops_of(call) if op in lift.needed]
-    work = [op for op in ops if op.type not in _PLUMBING]
+    work = [op for op in ops if op.type not in _PLUMBING and not lift.trace.call_around(op, DENSIFYING)]
     if not work or walk.written_by(ops) or any(_CUSTOM in op.node_def.attr for op in ops if op.type != "IdentityN"):
         return None
     if len(work) <= 2 and all(lift.has_rule(op) for op in work):

@@ -9,11 +9,9 @@ import tensorflow.compat.v2 as tf
 from tpu_compat import internals
 from tpu_compat.graph import walk
 from tpu_compat.porting.code.expressions import (
-    Block,
     Expr,
     Func,
     Lit,
-    Node,
     Ref,
     code,
     invoke,
@@ -42,7 +40,7 @@ def function(
     inner.lift([*inner.tensors_in(list(results)), *everything, *waited])
     written = [_as_result(inner, each) for each in results]
     result = (pack or one_or_tuple)(written)  # type: ignore[operator]
-    return Func(inner.finish(result or tupled(()), nodes), body.name.strip("<>_").replace("lambda", ""))
+    return Func(inner.finish(result or tupled(()), nodes), body.name)
 
 
 def _as_result(lift: Lifter, value: Nest) -> Expr:
@@ -158,7 +156,7 @@ def _custom_gradient(lift: Lifter, call: Call) -> Statement:
     defined = outer.add(Func(back, "gradient"), "gradient", backward.end)
     value = one_or_tuple([outer.value(each) for each in results])
     block = outer.finish(tupled([value, Ref(defined)]), params)  # type: ignore[list-item]
-    wrapped = Func(block, forward.name.strip("<>_").replace("lambda", "") or "with_gradient", "tf.custom_gradient")
+    wrapped = Func(block, forward.name or "with_gradient", "tf.custom_gradient")
     outputs = tf.nest.flatten(call.result)
     called = invoke(wrapped, *map(lift.value, given))
     return Statement(called, outputs[0] if len(outputs) == 1 else outputs, hint="x", checks_inputs=False)

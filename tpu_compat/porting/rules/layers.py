@@ -11,12 +11,13 @@ from tpu_compat.porting.code.expressions import Expr, Lit, Member, Part, invoke
 from tpu_compat.porting.lifting import constants
 from tpu_compat.porting.lifting.lifter import Lifter
 from tpu_compat.porting.lifting.table import Declined, Statement, call_rule, op_rule
-from tpu_compat.porting.rules import neural
+from tpu_compat.porting.rules import windows
 from tpu_compat.porting.tracing.records import Call, Formula, Source
 from tpu_compat.types import Op, Tensor
 
 DROPOUT = "dropout"
 _ACTIVATIONS = ("Relu", "Relu6", "Tanh", "Sigmoid", "Elu", "Selu", "Softplus", "Softsign")
+_PENALTIES = ("Square", "Abs", "L2Loss")
 _CONVOLUTIONS = {"Conv2D": "Conv2D", "Conv3D": "Conv3D", "DepthwiseConv2dNative": "DepthwiseConv2D"}
 
 
@@ -39,10 +40,23 @@ def layer(
     earlier = holdings.members.get(key)
     if earlier is None and any(name in holdings.holders for name in key):
         raise Declined
+    if earlier is None and covers and any(_is_used_before(lift, name, covers) for name in key):
+        raise Declined
     if earlier and _computes(earlier) != _computes(member):
         raise Declined
     called = invoke(Part(earlier or member), *inputs, **keywords)
     return Statement(called, output, covers, "x", on_accept=lambda: holdings.hold(key, member) and None)
+
+
+def _is_used_before(lift: Lifter, name: str, covers: Sequence[Op]) -> bool:
+    """A Keras layer has no weights until it is called. A penalty on them is only computed later."""
+    handle = next((t for op in covers for t in op.inputs if lift.variable_name(t) == name), None)
+    first = min(map(lift.time_of, covers))
+    for read in lift.outside(handle).consumers() if handle is not None else ():
+        users = [read] if read.type != "ReadVariableOp" else read.outputs[0].consumers()
+        if any(lift.runs(op) and lift.time_of(op) < first and op.type not in _PENALTIES for op in users):
+            return True
+    return False
 
 
 def _computes(member: Member) -> tuple[object, ...]:
@@ -123,7 +137,7 @@ def _dense_on_rows(lift: Lifter, op: Op) -> Statement | None:
     kernel, source = direct_read(lift, op.inputs[1]), op.inputs[0]
     if not kernel or op.get_attr("transpose_a") or op.get_attr("transpose_b"):
         return None
-    if not _has_channels(source) or lift.variable_read(source):
+    if not _has_channels(source) or lift.variable_read(source) or lift.is_backward(op):
         return None
     return _linear(lift, _dense(lift, kernel[0]), source, op.outputs[0], [op, *kernel[1]])
 
@@ -141,8 +155,8 @@ def _dense_on_last_axis(lift: Lifter, call: Call) -> Statement | None:
 @op_rule(*_CONVOLUTIONS)
 def _convolution(lift: Lifter, op: Op) -> Statement | None:
     kernel, source = direct_read(lift, op.inputs[1]), op.inputs[0]
-    strides, rate = neural.window(op, "strides", 1), neural.window(op, "dilations", 1)
-    pads = neural.padding(op)
+    strides, rate = windows.window(op, "strides", 1), windows.window(op, "dilations", 1)
+    pads = windows.padding(op)
     if not (kernel and strides and rate and pads and _has_channels(source)):
         return None
     name, kind = kernel[0], _CONVOLUTIONS[op.type]
@@ -150,7 +164,7 @@ def _convolution(lift: Lifter, op: Op) -> Statement | None:
     if channels != source.shape.as_list()[-1]:
         return None
     size = constants.number(sizes[0] if len({*sizes}) == 1 else tuple(sizes), lift.place, "kernel_size")
-    options = {"strides": neural.sourced(lift, strides, "strides"), "padding": pads, "dilation_rate": rate}
+    options = {"strides": windows.sourced(lift, strides, "strides"), "padding": pads, "dilation_rate": rate}
     member = Member("layer", f"keras.layers.{kind}", [size], {**options}, {name: "kernel"}, "conv")
     if kind == "DepthwiseConv2D":
         member.options["depth_multiplier"] = Lit(filters, "depth_multiplier", default=1)
@@ -175,7 +189,7 @@ def _convolution_1d(lift: Lifter, call: Call) -> Statement | None:
         return None
     [op] = inner
     size, channels, _ = lift.holdings.variables[name].shape
-    pads = neural.padding(op)
+    pads = windows.padding(op)
     if op.get_attr("data_format") != b"NHWC" or not pads or channels != source.shape.as_list()[-1]:
         return None
     options = {
@@ -194,11 +208,11 @@ def _embedding(lift: Lifter, op: Op) -> Statement | None:
     facts = lift.holdings.variables[name] if name else None
     if not facts or len(facts.shape) != 2 or op.get_attr("batch_dims") or not facts.trainable:
         return None
-    if lift.is_backward(op) or lift.static(op.inputs[1]) is not None:
+    if lift.outer or lift.is_backward(op) or lift.static(op.inputs[1]) is not None:
         return None
     sizes = [_size(lift, facts.name, 0, "input_dim"), _size(lift, facts.name, 1, "output_dim")]
     member = Member("layer", "keras.layers.Embedding", [*sizes], {}, {facts.name: "embeddings"}, "embedding")
-    return layer(lift, member, [lift.value(op.inputs[1])], op.outputs[0])
+    return layer(lift, member, [lift.value(op.inputs[1])], op.outputs[0], [op])
 
 
 @call_rule("nn_ops.dropout_v2")

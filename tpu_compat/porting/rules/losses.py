@@ -89,12 +89,12 @@ def _regularized(lift: Lifter, op: Op) -> Statement | None:
     present = {name: facts.regularizer for name, facts in variables.items() if facts.regularizer}
     if (present or lift.mode != "train") and present != wanted:
         return None
-    if any(getattr(lift.holdings.holders.get(name), "callee", "") == "DynamicRNN" for name in wanted):
+    if any(getattr(lift.holdings.holders.get(name), "hint", "") in ("rnn", "cell") for name in wanted):
         return None
     for name, regularizer in wanted.items():
         variables[name].regularizer = regularizer
     terms = [*(lift.value(term) for term, each in found if not each), invoke("sum", PENALTIES)]
-    return Statement(code(" + ".join(["{}"] * len(terms)), *terms), hint="total")
+    return Statement(code(" + ".join(["{}"] * len(terms)), *terms), hint="total", reads=wanted)
 
 
 @call_rule("metrics_impl.mean")
@@ -109,6 +109,9 @@ def _mean(lift: Lifter, call: Call) -> Statement | None:
     held = {call.final[name].op.name: name for name in ("total", "count")}
     member = Member("metric", "keras.metrics.Mean", weights=held, hint="mean")
     given = [lift.value(values), *([] if weights is None else [lift.argument(weights)])]
+    if values.shape.rank not in (0, 1):  # Keras would average each example's values first
+        given[1:] = [invoke("ops.broadcast_to", each, invoke("ops.shape", given[0])) for each in given[1:]]
+        given = [invoke("ops.ravel", each) for each in given]
     counted = invoke(code("{}.update_state", Part(member)), *given)
 
     def accept() -> None:

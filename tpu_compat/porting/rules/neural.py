@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import tensorflow as tf
 
 from tpu_compat.porting.code.expressions import Expr, Lit, invoke, key_literal
 from tpu_compat.porting.lifting import constants
 from tpu_compat.porting.lifting.lifter import Lifter
 from tpu_compat.porting.lifting.table import Statement, call_rule, op_rule
+from tpu_compat.porting.rules.windows import padding, sourced, window
 from tpu_compat.porting.tracing.records import Call
 from tpu_compat.types import Op
 
@@ -19,24 +18,6 @@ _RENAMED = {
     "nn_impl.sigmoid_cross_entropy_with_logits": ("labels", "logits"),
     "nn_ops.softmax_cross_entropy_with_logits_v2_helper": ("labels", "logits", "axis"),
 }
-
-
-def window(op: Op, attribute: str, default: int | None = None) -> Lit | None:
-    """An NHWC op's strides, dilations or window, as Keras takes them."""
-    batch, *sizes, channels = op.get_attr(attribute)
-    if op.get_attr("data_format") not in (b"NHWC", b"NDHWC") or (batch, channels) != (1, 1):
-        return None
-    more: dict[str, Any] = {} if default is None else {"default": default}
-    return Lit(sizes[0] if len({*sizes}) == 1 else tuple(sizes), attribute, **more)
-
-
-def sourced(lift: Lifter, size: Lit, hint: str) -> Lit:
-    return constants.number(size.value, lift.place, hint, default=size.default)
-
-
-def padding(op: Op) -> Lit | None:
-    kind = op.get_attr("padding").decode().lower()
-    return None if kind == "explicit" else Lit(kind, "padding", default="valid")
 
 
 @op_rule("MaxPool", "AvgPool", "MaxPool3D", "AvgPool3D")

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tpu_compat import internals
-from tpu_compat.porting.code.expressions import Expr, Lit, Member, invoke, listed
+from tpu_compat.porting.code.expressions import Invoke, Lit, Member, invoke, listed
 from tpu_compat.porting.lifting import constants
 from tpu_compat.porting.lifting.lifter import Lifter
 from tpu_compat.porting.lifting.table import Declined, Statement, call_rule
@@ -25,7 +25,7 @@ _CELLS = {
 _THEIRS = ("tf_keras.", "tensorflow.", "tpu_compat.tf1.")
 
 
-def _cell(lift: Lifter, cell: Any, path: str, held: dict[str, str]) -> Expr:
+def _cell(lift: Lifter, cell: Any, path: str, held: dict[str, str]) -> Invoke:
     name, attributes = _CELLS.get(type(cell).__name__, ("", ()))
     settings = internals.keras.cell_settings(cell)
     activation = getattr(settings.get("activation"), "__name__", "tanh")
@@ -36,7 +36,7 @@ def _cell(lift: Lifter, cell: Any, path: str, held: dict[str, str]) -> Expr:
     names = [weight.op.name for weight in cell.weights]
     if activation != "tanh" or len(names) != len(attributes) or held.keys() & names:
         raise Declined
-    held.update({each: f"{path}.{attribute}" for each, attribute in zip(names, attributes)})
+    held.update({each: f"{path}.{attribute}".lstrip(".") for each, attribute in zip(names, attributes)})
     facts = [lift.holdings.variables[each] for each in names]
     usual = [Lit("glorot_uniform"), Lit("ones" if name == "GRUCell" else "zeros")] * 2
     usual[3] = Lit("zeros")
@@ -77,3 +77,19 @@ def _dynamic_rnn(lift: Lifter, call: Call) -> Statement | None:
     )
     made.hint = "states"
     return made
+
+
+@call_rule("legacy_cells.call", "lstm_ops.call")
+def _one_step(lift: Lifter, call: Call) -> Statement | None:
+    """Under static_rnn, a wrapper or a decoder."""
+    cell, source, state = (call.arguments.get(name) for name in ("self", "inputs", "state"))
+    if type(cell).__name__ not in _CELLS or source.dtype != tf.float32:
+        return None
+    held: dict[str, str] = {}
+    made = _cell(lift, cell, "", held)
+    member = Member("layer", made.callee.template, [*made.args], dict(made.keywords), held, "cell")  # type: ignore[attr-defined]
+    output, new = call.result
+    given = [lift.value(source), listed(map(lift.value, tf.nest.flatten(state)))]
+    stepped = layer(lift, member, given, (output, tf.nest.flatten(new)))
+    stepped.hint = "output"
+    return stepped

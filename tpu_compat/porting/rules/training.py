@@ -11,7 +11,6 @@ from tpu_compat import internals
 from tpu_compat.checkpoints.counters import is_beta_power
 from tpu_compat.graph import gradients, walk
 from tpu_compat.porting.code.expressions import (
-    Code,
     Expr,
     Lit,
     Member,
@@ -22,18 +21,18 @@ from tpu_compat.porting.code.expressions import (
     code,
     invoke,
     listed,
-    tupled,
 )
 from tpu_compat.porting.lifting import constants
 from tpu_compat.porting.lifting.lifter import Lifter
 from tpu_compat.porting.lifting.table import Declined, Statement, call_rule, op_rule, watch
-from tpu_compat.porting.tracing.functions import GRADIENTS
+from tpu_compat.porting.tracing.functions import COND, GRADIENTS
 from tpu_compat.porting.tracing.records import Call
 from tpu_compat.types import Gradient, Op
 
 # Tags of statements.
 TAPE, TAPE_OF_SHARE, APPLY, DENSE, SUMMED = "tape", "tape of a share", "apply", "dense", "summed"
 _SHARDED, _SHARDED_APPLY = "tpu_optimizer.compute_gradients", "tpu_optimizer.apply_gradients"
+DENSIFYING = "indexed_slices._indexed_slices_to_tensor"
 watch(_SHARDED, _SHARDED_APPLY)
 
 
@@ -82,20 +81,30 @@ def _tape(lift: Lifter, call: Call) -> Statement:
     node.tag, node.is_pinned = TAPE_OF_SHARE if reduction == tf.losses.Reduction.MEAN else TAPE, True
     for name, gradient in used.items():
         ref = Ref(node, (Of(name),))
-        if isinstance(gradient, tf.IndexedSlices) and _is_gathered_in_flow(lift, name):
-            ref = Ref(lift.add(invoke("used_rows", ref), "gradient", call.end))
+        if isinstance(gradient, tf.IndexedSlices) and (helper := _rows_of(lift, name)):
+            ref = Ref(lift.add(invoke(helper, ref), "gradient", call.end))
         lift.bind(gradient, ref)
     lift.stand_for(node, call)
     return Statement(Ref(node), None, (), tag="done")
 
 
-def _is_gathered_in_flow(lift: Lifter, name: str) -> bool:
-    """There a tape may give the whole table's gradient, where TF1 gave the rows'."""
-    flows = (op for op in lift.needed if op.type.endswith(("If", "While", "Case")))
-    return any(lift.variable_name(tensor) == name for op in flows for tensor in op.inputs)
+def _rows_of(lift: Lifter, name: str) -> str | None:
+    """Which rows a sparse gradient lists decides which an optimizer moves, and TF2 lists others."""
+    for op in sorted(lift.needed, key=lift.time_of):
+        if not any(lift.variable_name(tensor) == name for tensor in op.inputs):
+            continue
+        if op.type.endswith("While"):
+            what = f"a loop gathers from {name}, and a row whose gradient is exactly 0 counts as unused"
+            lift.holdings.leave(lift.trace.place_of(op), what)
+            return "rows_of_loop"
+        call = lift.trace.call_around(op, COND)
+        branches = [call.arguments[at].graph.get_operations() for at in (0, 1)] if call else [[]]
+        if all(any(o.type == "ResourceGather" and lift.variable_name(o.inputs[0]) == name for o in ops) for ops in branches):
+            return "all_rows"
+    return None
 
 
-@call_rule("indexed_slices._indexed_slices_to_tensor")
+@call_rule(DENSIFYING)
 def _densified(lift: Lifter, call: Call) -> Statement:
     dense = invoke("tf.convert_to_tensor", lift.argument(call.arguments["value"]))
     return Statement(dense, hint="gradient", tag=DENSE)

@@ -25,7 +25,7 @@ _KINDS = {
     "layer_norm": "layer_norm",
     "layer_normalization": "layer_norm",
 }
-_MOST_SCOPES = 2
+_MOST_SCOPES = 3
 
 
 @functools.cache
@@ -48,8 +48,11 @@ def names_for(holds: list[Held], own: Collection[str], taken: Collection[str]) -
     weighted = [_scopes(each, own) for each in holds if isinstance(each, str) or each.weights]
     depth = len(os.path.commonprefix(weighted))
     names: list[str] = []
-    for held in holds:
-        wish = _wish(held, _scopes(held, own)[depth:], own, depth)
+    wishes = [_wish(held, _scopes(held, own)[depth:], own, depth) for held in holds]
+    for held, wish in zip(holds, wishes):
+        if isinstance(held, Member) and held.kind == CLASS and wishes.count(wish) > 1:
+            wish = naming.snake(held.callee)
+        wish = "kernel" if wish == "weights" else wish
         is_free = wish not in reserved() and wish not in naming.RESERVED
         wish = wish if is_free else "blocks" if wish == "layers" else f"{wish}_{'weight' if isinstance(held, str) else 'layer'}"
         names.append(naming.fresh(wish, [*taken, *names]))
@@ -71,4 +74,4 @@ def _wish(held: Held, scopes: list[str], own: Collection[str], depth: int) -> st
         return last if last not in ("embeddings", "weights", "w") or not words else words[-1]
     if held.kind == CLASS:
         return re.sub(r"_\d+$", "", words[-1]) if len(words) == 1 else naming.snake(held.callee)
-    return "_".join(words) if words and held.callee != "DynamicRNN" else held.hint
+    return "_".join(words) if words and held.hint not in ("rnn", "cell") else held.hint

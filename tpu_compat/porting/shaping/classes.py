@@ -9,8 +9,6 @@ from collections.abc import Callable, Hashable, Iterator
 from tpu_compat.porting.code import dataflow, naming, printing
 from tpu_compat.porting.code.expressions import (
     Block,
-    Cases,
-    Choice,
     Code,
     Each,
     Expr,
@@ -32,7 +30,6 @@ from tpu_compat.porting.code.expressions import (
     walk_block,
     with_children,
 )
-from tpu_compat.porting.lifting import constants
 from tpu_compat.porting.lifting.holdings import Holdings
 from tpu_compat.porting.shaping import attributes, modes, repetition
 from tpu_compat.porting.shaping.units import CLASS, FUNCTION, LIST, Held, Unit
@@ -144,7 +141,7 @@ class Classes:
         for name, attribute in held.weights.items() if held.kind == "layer" else ():
             facts, word = self._holdings.variables[name], attribute
             word = "depthwise" if "Depthwise" in held.callee and word == "kernel" else word
-            if attribute in _INITIALIZERS:
+            if attribute in _INITIALIZERS and held.hint != "cell":
                 first = self._initializer(name)
                 is_named = isinstance(first, Lit)
                 options[f"{word}_initializer"] = dataclasses.replace(first, default=_INITIALIZERS[attribute]) if is_named else first  # type: ignore[call-arg]

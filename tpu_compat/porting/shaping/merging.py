@@ -75,6 +75,7 @@ class Merger:
             if kept.code and added.code:
                 kept.code = self.either(kept.code, added.code, kept.cases, new)
                 kept.cases, kept.writes = kept.cases | new, kept.writes | added.writes
+                kept.reads |= added.reads
             kept.names += [(path, self._scopes.get(s, s), name) for path, s, name in added.names]
         for node in other.nodes:
             if node not in self._same:

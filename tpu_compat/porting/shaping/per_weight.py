@@ -95,7 +95,7 @@ def share_repeats(block: Block) -> None:
         for inner in (e.block for e in children_below(node.code) if isinstance(e, Func)):
             share_repeats(inner)
         if written := dataflow.writes(node):
-            seen = {known: by for known, by in seen.items() if not dataflow.reads(known) & written}
+            seen = {known: by for known, by in seen.items() if not dataflow.touches(by) & written}
         elif not dataflow.is_pinned(node) and seen.setdefault(node.code, node) is not node:
             if seen[node.code].cases == node.cases:
                 moved[Ref(node)] = Ref(seen[node.code])
@@ -180,6 +180,7 @@ class _Roller:
                         self._owners[entry], items[at] = owner, Ref(entry)
                         entries.append(entry)
                 node.code = Invoke(call.callee, (Code(call.args[0].template, tuple(items)), *call.args[1:]), call.keywords)  # type: ignore[attr-defined]
+                node.reads = node.reads.union(*map(dataflow.touches, entries))
                 self._listing[node] = owners
                 return [*entries, node]
         if owner := self._owner(node, self._owners):
@@ -207,7 +208,7 @@ class _Roller:
         whole: Expr = Ref(entries[0].node, entries[0].path[:-1])
         if node.tag == UNORDERED:
             if len(entries) < len(self._weights.names) and not getattr(entries[0].node.code, "only", None):
-                whole = invoke("present", whole)
+                whole = invoke("without_none", whole)
             others = [item for item, owner in zip(items, owners) if not owner]
             whole = code("[" + "{}, " * len(others) + "*{}]", *others, whole) if others else whole
         node.code = Invoke(call.callee, (code(node.wraps, whole), *call.args[1:]), call.keywords)
@@ -265,6 +266,7 @@ class _Loop:
     def build(self, exits: list[Node], is_unordered: bool) -> tuple[Node, dict[Expr, Expr]]:
         bodies: dict[str, Block] = {}
         for node, owner in self._run.items():
+            node.reads = dataflow.touches(node)
             node.code, node.cases = rewrite(node.code, self._general), frozenset([case_of(owner)])  # type: ignore[arg-type]
             bodies.setdefault(owner, Block([])).nodes.append(node)
         merger, cases = merging.Merger(), frozenset[str]()
@@ -284,6 +286,7 @@ class _Loop:
         has_tests = filters or any(n.cases != whole or any(isinstance(e, Choice) for e in walk(n.code)) for n in body.nodes)
         mentioned = {ref.node for node in body.nodes for ref in dataflow.refs(node.code)}
         params = {s: p for s, p in self._params.items() if p in mentioned or (has_tests and s == self._weights.code)}
+        params = dict(sorted(params.items(), key=lambda item: (item[0] != self._weights.code, isinstance(item[0], Code))))
         body.params = [*params.values()]
         each: Expr = Each(body, tuple(params), only=cases if filters else frozenset())  # type: ignore[no-redef]
         if not has_tests and [node.code for node in body.nodes] == [*map(Ref, body.params)] and len(params) == 1:

@@ -61,6 +61,7 @@ def cut(whole: Block, loss: Expr, predictions: Mapping[str, Expr], modes: Cases)
     outputs, losses = (Node(Code("None"), place, hint, is_pinned=True, tag="effect") for hint in ("outputs", "loss"))
     blocks = [Block([node for node in nodes if node in group]) for group in (model, in_loss)]
     outputs.writes, losses.writes = (frozenset().union(*map(dataflow.writes, b.nodes)) for b in blocks)
+    outputs.reads, losses.reads = (frozenset().union(*map(dataflow.touches, b.nodes)) for b in blocks)
 
     taken = [ref for ref in dataflow.free_refs([*blocks[1].nodes, *rest], loss) if ref.node in model]
     keys = {value: key for key, value in reversed(predictions.items())}
@@ -111,7 +112,7 @@ def _model(whole: Block, of_loss: set[Node], predictions: Mapping[str, Expr]) ->
     """The predictions, every layer, and what else applies or updates a variable before the loss."""
     nodes = whole.nodes
     on_features, on_labels = (_below(param, nodes) for param in whole.params)
-    end = max((node.time for node in of_loss if TRAIN in node.cases), default=0)
+    end = max((node.time for node in of_loss if TRAIN in node.cases and node.tag != ordering.READ), default=0)
     roots = _above(predictions.values(), nodes)
     for node in nodes:
         has_layer = any(isinstance(e, Part) and e.member.kind == "layer" for e in walk(node.code))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Hashable
 
-from tpu_compat.porting.code import dataflow
+from tpu_compat.porting.code import dataflow, printing
 from tpu_compat.porting.code.expressions import (
     Block,
     Code,
@@ -109,5 +109,8 @@ def _loop(row: list[Node], unit: Unit, passes: dict[Member, Source | None]) -> N
     body = Block([call], one_or_tuple(parts_of(call, len(places))), params, len(places) > 1)
     loop = Node(Each(body, (source,), starts), Place(unit.scope, first.place.file, first.place.line), "x")
     loop.cases, loop.width, loop.names, loop.is_pinned = last.cases, last.width, last.names, True
+    for start, part in zip(starts, parts_of(loop, len(starts))):
+        if isinstance(start, Ref) and start.node.code and (name := printing.author_name(start, unit.scope)):
+            loop.names = [(part.path, unit.scope, name), *loop.names]
     loop.writes = frozenset().union(*(node.writes for node in row))
     return loop

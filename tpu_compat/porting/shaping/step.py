@@ -9,7 +9,6 @@ from tpu_compat.porting.code import dataflow, printing
 from tpu_compat.porting.code.expressions import (
     Block,
     Code,
-    Each,
     Expr,
     Func,
     Invoke,
@@ -20,7 +19,6 @@ from tpu_compat.porting.code.expressions import (
     children,
     code,
     invoke,
-    rewrite,
     rewrite_block,
     walk,
 )
@@ -153,7 +151,7 @@ def _applied(node: Node, weights: per_weight.Weights, is_share: bool) -> list[No
 
     summed = is_share or node.hint == SUMMED
     names = [each.name for each in children(variables) if isinstance(each, Var)]
-    listed = "{}" if len(names) == len(weights.names) else "present({})"
+    listed = "{}" if len(names) == len(weights.names) else "without_none({})"
     listed = listed if summed else f"shares({listed})"
     node.code = Invoke(call.callee, (gradients, weights.some(names, node.place)))
     node.wraps = listed

@@ -174,7 +174,7 @@ class Outliner:
         if is_stuck or size < _FEWEST or not exits or (scope.is_pass and not holds):
             return nodes
         inputs: list[Expr] = [*dataflow.free_refs(nodes), *dict.fromkeys(foreign)]
-        inputs.sort(key=lambda each: _is_optional(each, group))
+        inputs.sort(key=lambda each: (_is_optional(each, group), _turn(each, scope)))
         if not inputs or (holds and _is_optional(inputs[0], group)):
             return nodes
         member = Member(CLASS if holds else FUNCTION, "", hint=scope.name)
@@ -221,6 +221,12 @@ def _is_optional(given: Expr, group: list[Node]) -> bool:
         return True
     cases = frozenset().union(*(node.cases for node in group))
     return given.node.tag == "size" or bool(given.node.cases and given.node.cases < cases)
+
+
+def _turn(given: Expr, scope: Scope) -> int:
+    """Its place among the author's own parameters."""
+    names = [name for path, s, name in given.node.names if s is scope and path == given.path] if isinstance(given, Ref) else []
+    return min((scope.parameters.index(n) for n in names if n in scope.parameters), default=len(scope.parameters))
 
 
 def _parameter(given: Expr, scope: Scope) -> Node:

@@ -11,7 +11,7 @@ import tensorflow.compat.v2 as tf2
 
 from tpu_compat import internals, patching
 from tpu_compat.porting.tracing.records import Body
-from tpu_compat.porting.tracing.tracer import Tracer
+from tpu_compat.porting.tracing.tracer import Tracer, name_of
 from tpu_compat.types import Nest, Tensor
 
 COND, CASE, LOOP, GRADIENTS, CUSTOM_GRADIENT = "cond", "case", "loop", "gradients", "custom"
@@ -37,12 +37,13 @@ class _Handlers:
 
     def __init__(self, tracer: Tracer) -> None:
         self._tracer, self._graph = tracer, tf.get_default_graph()
+        self._in_backward = False
 
     def _noting(self, function: Callable[..., Nest], into: dict[Any, Any], key: object) -> Any:
         def noted(*arguments: Nest) -> Nest:
             first, given = len(self._tracer.trace.ops), _copy(arguments)
             result = function(*arguments)
-            name, end = getattr(function, "__name__", ""), len(self._tracer.trace.ops)
+            name, end = name_of(function), len(self._tracer.trace.ops)
             into[key] = Body(tf.get_default_graph(), given, _copy(result), name, first, end)
             return result
 
@@ -97,13 +98,22 @@ class _Handlers:
     def custom_gradient(
         self, build: Callable[..., Nest], function: Any, args: Nest, kwargs: Nest
     ) -> Nest:
+        if self._in_backward:
+            return build(function, args, kwargs)
+        if getattr(function, "__module__", "").startswith("tensorflow.python.distribute"):
+            return function(*args)[0]  # a sum over the one replica that there is
+
         def with_backward(*arguments: Nest) -> Nest:
             result, backward = self._noting(function, call.arguments, "forward")(*arguments)
             forward = call.arguments["forward"]
             forward.result = forward.result[0]
             upstream = [tf.placeholder(t.dtype, t.shape, "upstream") for t in tf.nest.flatten(result)]
-            with contextlib.suppress(TypeError):  # it wants `variables`, which the rule refuses
-                self._noting(backward, call.arguments, "backward")(*upstream)
+            self._in_backward = True
+            try:
+                with contextlib.suppress(TypeError):  # it wants `variables`, which the rule refuses
+                    self._noting(backward, call.arguments, "backward")(*upstream)
+            finally:
+                self._in_backward = False
             return result, backward
 
         with self._tracer.call(CUSTOM_GRADIENT, {}) as call:

@@ -25,6 +25,7 @@ from tpu_compat.porting.tracing.records import (
     Setting,
     Source,
     key_of,
+    leaves,
 )
 
 _OPERATORS: dict[type, tuple[str, Callable[..., Any]]] = {
@@ -43,6 +44,8 @@ _FUNCTIONS: dict[str, tuple[str, Callable[..., Any]]] = {
     "np.sqrt": ("math.sqrt({})", math.sqrt),
 }
 _UNKNOWN = object()
+# A longer formula reads better under the name that the author gave it.
+_MOST_TERMS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +53,23 @@ class _Shape:
     """A tensor's shape, in whatever form the project holds it."""
 
     tensor: tf.Tensor
+
+
+class _Sizes(list[Source | None]):
+    """A list, with None for an entry that is no number."""
+
+
+def _as_sizes(found: object) -> _Sizes | None:
+    if isinstance(found, _Shape) and found.tensor.shape.rank is not None:
+        entries = (_entry(found, at) for at in range(found.tensor.shape.rank))
+        return _Sizes(each if isinstance(each, Source) else None for each in entries)
+    return found if isinstance(found, _Sizes) else None
+
+
+def _is_like(sizes: list[Source | None], value: object) -> bool:
+    if not isinstance(value, list | tuple) or len(value) != len(sizes) or not any(sizes):
+        return False
+    return all(size is None or size.value == as_number(each) for size, each in zip(sizes, value))
 
 
 def as_number(value: object) -> Number | None:
@@ -65,13 +85,16 @@ class Numbers:
 
     def __init__(self, frame: Any, scope: Scope) -> None:
         self._frame, self._scope = frame, scope
-        self._known: dict[str, Source | _Shape] = {}
+        self._known: dict[str, Source | _Shape | _Sizes] = {}
 
     def take_arguments(self, arguments: Mapping[str, object], caller: Place | None) -> None:
         for name, value in arguments.items():
             if (number := as_number(value)) is not None:
                 given = caller and caller.source_of(number, name)
                 self._known[name] = Bound(number, name, self._scope, given or Source(number))
+            elif caller and isinstance(value, list | tuple):
+                if fitting := [each for each in caller.lists if _is_like(each, value)]:
+                    self._known[name] = _Sizes(fitting[0])
 
     def describe(self, place: Place, expressions: list[ast.expr]) -> None:
         """Note in `place` the numbers and the lists that these expressions compute."""
@@ -83,9 +106,8 @@ class Numbers:
                 place.mentions.append(Mention(found, keyword, is_part))
                 if not isinstance(node, ast.BinOp | ast.Call):
                     return
-            elif isinstance(node, ast.List | ast.Tuple):
-                entries = map(self._evaluate, node.elts)
-                place.lists.append([e if isinstance(e, Source) else None for e in entries])
+            elif (sizes := _as_sizes(found)) is not None:
+                place.lists.append(sizes)
             inherits = isinstance(node, ast.keyword)
             for child in ast.iter_child_nodes(node):
                 name = (node.arg or "") if inherits else ""  # type: ignore[attr-defined]
@@ -93,6 +115,7 @@ class Numbers:
 
         for expression in expressions:
             visit(expression, "", False)
+        place.extents = [each for each in self._known.values() if isinstance(each, Extent)]
 
     def foresee(self, statement: ast.stmt) -> object:
         """Before an assignment: what its right side comes to."""
@@ -109,14 +132,16 @@ class Numbers:
         self._known.pop(name, None)
         if isinstance(foreseen, _Shape) and _is_shape_of(value, foreseen.tensor):
             self._known[name] = foreseen
+        elif isinstance(foreseen, _Sizes) and _is_like(foreseen, value):
+            self._known[name] = foreseen
         elif (number := as_number(value)) is not None:
             fits = isinstance(foreseen, Source) and foreseen.value == number
             source = foreseen if fits else Source(number)
             assert isinstance(source, Source)
             if isinstance(source, Extent) and not source.name:
                 source = dataclasses.replace(source, name=name, scope=scope, time=time)
-            elif type(source) is Source:
-                source = Bound(number, name, scope, source)
+            elif type(source) is Source or len(leaves(source)) > _MOST_TERMS:
+                source = Bound(number, name, scope, Source(number))
             self._known[name] = source
 
     def _evaluate(self, node: ast.AST) -> Any:
@@ -127,11 +152,24 @@ class Numbers:
             return self._named(node.id)
         if isinstance(node, ast.Attribute):
             return _attribute(self._evaluate(node.value), node.attr)
+        if isinstance(node, ast.List | ast.Tuple):
+            entries = map(self._evaluate, node.elts)
+            return _Sizes(each if isinstance(each, Source) else None for each in entries)
+        if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Slice):
+            ends = [each and self._evaluate(each) for each in (node.slice.lower, node.slice.upper)]
+            sizes = _as_sizes(self._evaluate(node.value))
+            if sizes is None or node.slice.step or not all(e is None or type(getattr(e, "value", "")) is int for e in ends):
+                return _UNKNOWN
+            return _Sizes(sizes[slice(*(each and each.value for each in ends))])
         if isinstance(node, ast.Subscript):
             return _entry(self._evaluate(node.value), self._evaluate(node.slice))
         if isinstance(node, ast.BinOp | ast.UnaryOp) and type(node.op) in _OPERATORS:
             operands = [node.left, node.right] if isinstance(node, ast.BinOp) else [node.operand]
-            return _formula(*_OPERATORS[type(node.op)], [*map(self._evaluate, operands)])
+            parts = [*map(self._evaluate, operands)]
+            lists = [*map(_as_sizes, parts)]
+            if isinstance(node.op, ast.Add) and None not in lists:
+                return _Sizes(each for sizes in lists for each in sizes or ())
+            return _formula(*_OPERATORS[type(node.op)], parts)
         if isinstance(node, ast.Call) and not node.keywords:
             if len(node.args) == 1 and (rule := _FUNCTIONS.get(ast.unparse(node.func))):
                 return _formula(*rule, [self._evaluate(node.args[0])])
@@ -143,7 +181,8 @@ class Numbers:
         value = self._locals.get(name, self._frame.f_globals.get(name, _UNKNOWN))
         known, number = self._known.get(name), as_number(value)
         if number is None:
-            return known if isinstance(known, _Shape) else value
+            is_valid = isinstance(known, _Shape) or (isinstance(known, _Sizes) and _is_like(known, value))
+            return known if is_valid else value
         if isinstance(known, Source) and known.value == number:
             return known
         is_own = name in self._frame.f_code.co_varnames + self._frame.f_code.co_cellvars
@@ -175,6 +214,8 @@ def _entry(owner: Any, index: Any) -> Any:
         if -len(sizes) <= at < len(sizes) and sizes[at] is not None:
             if tf.is_symbolic_tensor(owner.tensor):
                 return Extent(sizes[at], key_of(owner.tensor), at)
+    elif isinstance(owner, _Sizes) and type(at) is int and -len(owner) <= at < len(owner):
+        return owner[at] or _UNKNOWN
     elif isinstance(owner, dict) and isinstance(at, str):
         value = dict.get(owner, at, _UNKNOWN)
         return value if (number := as_number(value)) is None else Setting(number, at)

@@ -31,6 +31,7 @@ class Scope:
     parent: Scope | None
     is_pass: bool = False
     passes: Source | None = None  # what the loop's range() was given
+    parameters: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def key(self) -> tuple[str, int]:
@@ -122,6 +123,8 @@ class Place:
     mentions: list[Mention] = dataclasses.field(default_factory=list)
     # Its lists, with None for an entry that is no number.
     lists: list[list[Source | None]] = dataclasses.field(default_factory=list)
+    # The sizes of tensors that its function has given names.
+    extents: list[Extent] = dataclasses.field(default_factory=list)
 
     def source_of(self, value: Number, hint: str = "") -> Source | None:
         """The author's expression for a number, if only one of them fits."""
@@ -142,7 +145,11 @@ class Place:
                 for each, value in zip(listed, values)
             ):
                 return [None if type(each) is Source else each for each in listed]
-        return [None if value is None else self.source_of(value) for value in values]
+        return [None if value is None else self.source_of(value) or self._extent(value) for value in values]
+
+    def _extent(self, size: Number) -> Extent | None:
+        equal = [each for each in self.extents if each.value == size and size not in _COMMON]
+        return equal[0] if len(equal) == 1 else None
 
 
 def _is_called(mention: Mention, hint: str) -> bool:

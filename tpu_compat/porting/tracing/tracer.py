@@ -8,6 +8,7 @@ import inspect
 import os
 import re
 import sys
+import sysconfig
 import types
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -134,8 +135,7 @@ class Tracer:
 
     def _note_mapped(self, call: Call) -> None:
         function = internals.datasets.mapped_function(call.final["self"])
-        name = getattr(function, "__name__", "")
-        body = Body(call.graph, tuple(call.final["nested_args"]), call.result, name)
+        body = Body(call.graph, tuple(call.final["nested_args"]), call.result, name_of(function))
         for outer in call.chain():
             outer.mapped.append((function, body))
 
@@ -143,8 +143,7 @@ class Tracer:
         code, module = frame.f_code, str(frame.f_globals.get("__name__", ""))
         if code.co_flags & inspect.CO_GENERATOR or code.co_name == "<module>":
             return ""
-        is_library = module.partition(".")[0] in _LIBRARIES and not _MODELS.search(module)
-        if not is_library and frame.f_globals.get("__file__", module == "__main__"):
+        if _is_projects(frame.f_globals):
             return _PROJECT
         name = f"{module.rpartition('.')[2]}.{code.co_name}"
         return name if name in (*self._watched, _MAPPED, _SET_SHAPE) or code in self._public else ""
@@ -168,6 +167,7 @@ class Tracer:
         running = _Running(frame, scope, self._lines[code.co_filename])
         own = {k: v for k, v in arguments.items() if k not in code.co_freevars}
         running.numbers.take_arguments(own, caller)
+        scope.parameters = scope.parameters or [*own]
         for argument, value in own.items():
             self._name(value, scope, argument)
         self._running.append(running)
@@ -232,8 +232,24 @@ class Tracer:
             value = value.flow
         elif isinstance(value, tf.SparseTensor | tf.IndexedSlices):
             value = value.values
-        if tf2.is_symbolic_tensor(value):
+        if tf2.is_symbolic_tensor(value) and name != "retval_":  # which is AutoGraph's
             self.trace.names.setdefault(key_of(value), []).append((scope, name))
+
+
+def _is_projects(module: dict[str, Any]) -> bool:
+    """An installed package counts if it builds models, as BERT's does."""
+    name, file = str(module.get("__name__", "")), module.get("__file__")
+    if name.partition(".")[0] in _LIBRARIES:
+        return bool(_MODELS.search(name))
+    if file and file.startswith(sysconfig.get_path("purelib")):
+        return not module.keys().isdisjoint(("tf", "tensorflow", "slim", "snt", "ops"))
+    return bool(file) or name == "__main__"
+
+
+def name_of(function: object) -> str:
+    """What the author called it, if it is the author's and has a name."""
+    name = getattr(function, "__name__", "")
+    return name.strip("_") if name.isidentifier() and _is_projects(getattr(function, "__globals__", {})) else ""
 
 
 @contextlib.contextmanager
