@@ -42,7 +42,9 @@ class CustomRun(TaskRun):
         if self.checkpoint:
             stored, average = state.shapes(self.checkpoint), "/ExponentialMovingAverage"
             serves = self.mode != "train" and self.task.averaged
-            sources = {n: n + average if serves and n + average in stored else n for n in self.variables}
+            sources = {
+                n: n + average if serves and n + average in stored else n for n in self.variables
+            }
             values = state.read(self.checkpoint, sources.values())
             with scopes.eager():
                 self.load({name: values[source] for name, source in sources.items()})
@@ -51,11 +53,20 @@ class CustomRun(TaskRun):
         self._built.load(values)
 
     def training_step(self, batch: Nest, impose: Impose | None = None) -> Pass:
-        names = {id(each): name for name, w in self.trainable.items() for each in (w, tf_variable(w))}
+        names = {
+            id(each): name for name, w in self.trainable.items() for each in (w, tf_variable(w))
+        }
         taken: dict[str, Gradient] = {}
         outputs: list[Nest] = []
 
-        def gradient(take: Callable[..., Nest], tape: Any, target: Nest, sources: Nest, *args: Any, **kwargs: Any) -> Nest:
+        def gradient(
+            take: Callable[..., Nest],
+            tape: Any,
+            target: Nest,
+            sources: Nest,
+            *args: Any,
+            **kwargs: Any,
+        ) -> Nest:
             result = take(tape, target, sources, *args, **kwargs)
             flat, keys = tf.nest.flatten(result), []
             for source, each in zip(tf.nest.flatten(sources), flat):
@@ -64,7 +75,9 @@ class CustomRun(TaskRun):
             own = {key: each for key, each in zip(keys, flat) if key}
             taken.update(own)
             given = impose(own) if impose and own else own
-            return tf.nest.pack_sequence_as(result, [given.get(key, each) for key, each in zip(keys, flat)])
+            return tf.nest.pack_sequence_as(
+                result, [given.get(key, each) for key, each in zip(keys, flat)]
+            )
 
         def call(run: Callable[..., Nest], model: Any, *args: Any, **kwargs: Any) -> Nest:
             result = run(model, *args, **kwargs)
@@ -77,26 +90,24 @@ class CustomRun(TaskRun):
         ):
             loss = self._built.trainer.train_step(*keras_parts.unpack(batch))
         penalty = sum(map(tf.reduce_sum, self.model.losses), tf.zeros([]))
-        return Pass(_present(outputs[0]) if outputs else {}, None, loss, loss, penalty, taken)
+        return Pass(outputs[0] if outputs else {}, None, loss, loss, penalty, taken)
 
     def predict_step(self, batch: Nest) -> Nest:
-        outputs = _present(self.model(keras_parts.unpack(batch)[0], training=False))
+        outputs = self.model(keras_parts.unpack(batch)[0], training=False)
         keys = self._loop.predictions
         return keras_parts.named_outputs({key: outputs[key] for key in keys} if keys else outputs)
 
     def evaluation_step(self, batch: Nest) -> StepOutput:
         features, labels = keras_parts.unpack(batch)
-        outputs = _present(self.scores.evaluator.forward(features, labels))  # type: ignore[attr-defined]
+        outputs = self.scores.evaluator.forward(features, labels)  # type: ignore[attr-defined]
         unused = tf.zeros([])
-        return StepOutput(unused, Scored(unused, () if labels is None else labels, outputs, features))
+        return StepOutput(
+            unused, Scored(unused, () if labels is None else labels, outputs, features)
+        )
 
 
 def run_class(task: Task) -> type[TaskRun]:
     return CustomRun if task.loop else TaskRun
-
-
-def _present(outputs: Nest) -> Nest:
-    return {k: v for k, v in outputs.items() if v is not None} if isinstance(outputs, Mapping) else outputs
 
 
 class _OwnUpdate:
@@ -129,14 +140,7 @@ class _OwnMetrics:
             return parts[0] if len(parts) == 1 or parts[0].shape.rank == 0 else tf.concat(parts, 0)
 
         labels, outputs, features = tf.nest.map_structure(joined, *(each[1:] for each in replicas))
-        self.evaluator.update(features, labels if tf.nest.flatten(labels) else None, _WithNone(outputs) if isinstance(outputs, Mapping) else outputs)
+        self.evaluator.update(features, labels if tf.nest.flatten(labels) else None, outputs)
 
     def results(self) -> dict[str, Nest]:
         return {name: value.numpy() for name, value in self.evaluator.results().items()}
-
-
-class _WithNone(dict[str, Tensor]):
-    """Outputs that a mode lacks are None, which cannot be sent to the host."""
-
-    def __missing__(self, key: str) -> None:
-        return None

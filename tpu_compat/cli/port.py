@@ -52,7 +52,16 @@ def _port(arguments: argparse.Namespace) -> Port:
     given = {name: getattr(arguments, name) for name in ("checkpoint", "at", "replicas")}
     given["params"] = arguments.params and json.dumps(arguments.params)
     options = [word for name, value in given.items() if value for word in (f"--{name}", str(value))]
-    command = shlex.join(["tpu-compat", "parity", "--port", os.path.join(arguments.out, "parity.py"), *options, *words])
+    command = shlex.join(
+        [
+            "tpu-compat",
+            "parity",
+            "--port",
+            os.path.join(arguments.out, "parity.py"),
+            *options,
+            *words,
+        ]
+    )
     if arguments.checkpoint and "://" not in arguments.checkpoint:
         arguments.checkpoint = os.path.abspath(arguments.checkpoint)
 
@@ -67,12 +76,16 @@ def _port(arguments: argparse.Namespace) -> Port:
         estimator, asked = request.estimator, request.arguments
         named = arguments.checkpoint or asked.get("checkpoint_path")
         checkpoint = state.locate(named) if named else state.latest(estimator.model_dir)
-        limits = [asked.get(name) if request.mode == "train" else None for name in ("max_steps", "steps")]
+        limits = [
+            asked.get(name) if request.mode == "train" else None for name in ("max_steps", "steps")
+        ]
         hooks = asked.get("hooks") or () if request.mode == "train" else ()
         original = Original(ModelSource(estimator, request.input_fn), checkpoint, *limits, hooks)
         modern = dataclasses.replace(options_of(estimator), backend="modern", jit=False)
         origin = os.path.basename(words[bool(arguments.module)])
         steps = arguments.steps or api.DEFAULT_STEPS
-        return api.run(api.Job(original, batch_size_of(request), steps, modern, origin, command), folder)
+        return api.run(
+            api.Job(original, batch_size_of(request), steps, modern, origin, command), folder
+        )
 
     return script.intercept(arguments, write)

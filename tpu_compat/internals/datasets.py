@@ -106,5 +106,7 @@ def intercept_iterators(handler: Callable[..., Any]) -> Iterator[None]:
     """It is given each Dataset that a TF1 iterator is made of."""
     with contextlib.ExitStack() as stack:
         for name in ("_make_one_shot_iterator", "_make_initializable_iterator"):
-            stack.enter_context(patching.intercepted(internals.dataset_ops.DatasetV1, name, handler))
+            stack.enter_context(
+                patching.intercepted(internals.dataset_ops.DatasetV1, name, handler)
+            )
         yield

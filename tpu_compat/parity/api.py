@@ -112,7 +112,9 @@ def comparison_with(
     candidates: Callable[[str], Candidate]
     if candidate.model_fn is None:
         candidates = functools.partial(NativeCandidate, candidate, options=options)
-        mapping = mapping or (custom_loop.unnamed(candidate) if candidate.loop else candidate.mapping)
+        mapping = mapping or (
+            custom_loop.unnamed(candidate) if candidate.loop else candidate.mapping
+        )
     else:
         if mapping and not candidate.keeps("model"):
             candidate, mapping = dataclasses.replace(candidate, mapping=mapping), None

@@ -57,7 +57,11 @@ class Port:
         if self.ok:
             return "Parity found it the same as the original."
         first = None if self.report is None else self.report.first_difference
-        parting = [f"it first differs at step {first.step}, in {first.stage}: {first.name}"] if first else []
+        parting = (
+            [f"it first differs at step {first.step}, in {first.stage}: {first.name}"]
+            if first
+            else []
+        )
         return f"It is UNPROVEN: {'; '.join([*parting, *self.doubts])}."
 
 
@@ -109,7 +113,9 @@ def port(
     devices.reserve(options.replicas or 1)
     prefix = state.locate(checkpoint) if checkpoint else None
     with tempfile.TemporaryDirectory() as unused:
-        source = ModelSource(as_estimator(task, options, prefix, model_dir=unused), as_input_fn(task.input_fn))
+        source = ModelSource(
+            as_estimator(task, options, prefix, model_dir=unused), as_input_fn(task.input_fn)
+        )
         return run(Job(Original(source, prefix), task.batch_size, steps, options), folder)
 
 
@@ -133,7 +139,9 @@ def _best_attempt(job: Job, scratch: Path) -> Port:
     why = first.verdict() if isinstance(first, Port) else brief(first)
     log.logger.info(f"trying again without stock layers, and with a fixed batch size. {why}")
     try:
-        if (second := _attempt(job, scratch / "plain", plain=True)).ok or not isinstance(first, Port):
+        if (second := _attempt(job, scratch / "plain", plain=True)).ok or not isinstance(
+            first, Port
+        ):
             return second
     except Exception as error:
         log.logger.debug(f"that failed too: {brief(error)}")
@@ -165,7 +173,9 @@ def _attempt(job: Job, draft: Path, plain: bool) -> Port:
 def _compare(job: Job, task: Task) -> Report:
     original, source = job.original, job.original.source
     limits = original.max_steps, original.added_steps
-    plan = recorder.Plan("train", job.steps, original.checkpoint, None, *limits, original.hooks, large_step=True)
+    plan = recorder.Plan(
+        "train", job.steps, original.checkpoint, None, *limits, original.hooks, large_step=True
+    )
     comparison = comparison_with(task, job.options, None, False, True, {})
     with contextlib.closing(comparison):
         wiring.record_on_legacy(source.estimator, source.input_fn, plan, job.options, comparison)
@@ -194,7 +204,9 @@ def _write_readme(job: Job, result: Port, sums_by_itself: bool, files: list[str]
     text = modules.render(
         "README.md",
         origin=_as_text(job.origin),
-        start="the original's state" if job.original.checkpoint else "the original's initial values",
+        start="the original's state"
+        if job.original.checkpoint
+        else "the original's initial values",
         data=[name for name in folders.DATA if (result.folder / name).exists()],
         proven=result.ok,
         verdict=_as_text(result.verdict()),

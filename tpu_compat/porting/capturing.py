@@ -16,9 +16,10 @@ from tpu_compat.capture import model_scope
 from tpu_compat.capture.model_fn import ModelFnCall
 from tpu_compat.capture.modes import ModelSource, capture_mode, placeholder_like
 from tpu_compat.capture.tpu_use import on_cpu, runs_on_tpu
+from tpu_compat.graph.lineage import named_leaves
 from tpu_compat.internals import estimator_lib
 from tpu_compat.porting import rules
-from tpu_compat.porting.code.expressions import Block, Expr, Ref, code, invoke, tupled
+from tpu_compat.porting.code.expressions import Block, Expr, code, invoke
 from tpu_compat.porting.lifting import table
 from tpu_compat.porting.lifting.holdings import Holdings, refusal
 from tpu_compat.porting.lifting.lifter import Lifter, Reopen
@@ -76,14 +77,16 @@ def _as_on_its_tpu(is_on_tpu: bool) -> contextlib.AbstractContextManager[None]:
     return patching.intercepted(estimator_lib.tpu_estimator, "_add_item_to_params", add)
 
 
-def lifted(build: Callable[[set[Call]], Any]) -> Any:
+def lifted(build: Callable[[set[Call]], Block], holdings: Holdings) -> Block:
     """`build` is told which calls to open. It is asked again until its statements have an order."""
     opened: set[Call] = set()
+    members, holders = dict(holdings.members), dict(holdings.holders)
     while True:
         try:
             return build(opened)
         except Reopen as request:
             opened.update(request.calls)
+            holdings.members, holdings.holders = dict(members), dict(holders)
 
 
 @dataclasses.dataclass
@@ -103,6 +106,23 @@ def lift_input(source: ModelSource, mode: str, holdings: Holdings) -> Pipeline:
     trace = tracer.trace
     place = trace.place_of(trace.ops[-1]) if trace.ops else Place(trace.root, "", 0)
     is_dataset = isinstance(result, tf2.data.Dataset)
+    element = result.element_spec if is_dataset else result
+    scopes = place.scope.chain()
+    origin = f"{scopes[1].file}: {scopes[1].name}" if scopes[1:] else "the input_fn"
+    has_labels = isinstance(element, list | tuple) and len(element) == 2 and element[1] is not None
+    arrays = next(
+        filter(None, (trace.call_around(op, rules.datasets.ARRAYS) for op in trace.ops)), None
+    )
+    if arrays and not pulls:
+        batch = arrays.result
+        pulls = [
+            (
+                None,
+                Body(
+                    graph, batch if type(batch) is tuple else (batch,), None, "prepare", arrays.end
+                ),
+            )
+        ]
     if not is_dataset and len(pulls) != 1:
         what = "the input_fn takes its batches from queues, constants or several iterators"
         raise refusal(place, what, "Have it return one tf.data.Dataset.")
@@ -110,18 +130,16 @@ def lift_input(source: ModelSource, mode: str, holdings: Holdings) -> Pipeline:
     def build(opened: set[Call]) -> Block:
         lift = Lifter(trace, holdings, "input", graph, opened, portable=False)
         dataset = result if is_dataset else pulls[0][0]
-        lift.lift([internals.datasets.variant_of(dataset)])
+        lift.lift([] if dataset is None else [internals.datasets.variant_of(dataset)])
         try:
-            written = lift.argument(dataset)
+            written = rules.datasets.from_arrays(lift, arrays) if arrays else lift.argument(dataset)
         except table.Declined:
             raise refusal(place, f"the input is a {type(dataset).__name__}") from None
-        return lift.finish(written if is_dataset else _mapped(lift, written, graph, pulls[0][1], result))
+        return lift.finish(
+            written if is_dataset else _mapped(lift, written, graph, pulls[0][1], result)
+        )
 
-    element = result.element_spec if is_dataset else result
-    scopes = place.scope.chain()
-    origin = f"{scopes[1].file}: {scopes[1].name}" if scopes[1:] else "the input_fn"
-    has_labels = isinstance(element, list | tuple) and len(element) == 2 and element[1] is not None
-    return Pipeline(lifted(build), has_labels, origin)
+    return Pipeline(lifted(build, holdings), has_labels, origin)
 
 
 @contextlib.contextmanager
@@ -138,11 +156,22 @@ def _noting_iterators(tracer: Tracer) -> Iterator[list[tuple[Any, Body]]]:
     def pull(get_next: Callable[..., Nest], iterator: Any, *args: Any, **kwargs: Any) -> Nest:
         batch = get_next(iterator, *args, **kwargs)
         given = tf.nest.map_structure(lambda leaf: leaf, batch)
-        body = Body(tf.get_default_graph(), given if type(given) is tuple else (given,), None, "prepare", len(tracer.trace.ops))
-        pulls.extend([(sources[id(iterator)], body)] if id(iterator) in sources else [(None, body)] * 2)
+        body = Body(
+            tf.get_default_graph(),
+            given if type(given) is tuple else (given,),
+            None,
+            "prepare",
+            len(tracer.trace.ops),
+        )
+        pulls.extend(
+            [(sources[id(iterator)], body)] if id(iterator) in sources else [(None, body)] * 2
+        )
         return batch
 
-    with internals.datasets.intercept_iterators(make), patching.intercepted(tf.data.Iterator, "get_next", pull):
+    with (
+        internals.datasets.intercept_iterators(make),
+        patching.intercepted(tf.data.Iterator, "get_next", pull),
+    ):
         yield pulls
 
 
@@ -150,8 +179,10 @@ def _mapped(lift: Lifter, dataset: Expr, graph: Graph, body: Body, result: Nest)
     """What the input_fn does to a batch after get_next."""
     if isinstance(result, list | tuple) and len(result) == 2:
         result = result[0] if result[1] is None else tuple(result)
+    given = body.arguments if body.arguments[1:] else body.arguments[0]
+    before, after = (named_leaves(each) for each in (given, result))
+    if before.keys() == after.keys() and all(before[key] is after[key] for key in before):
+        return dataset
     body.result, body.end = result, len(lift.trace.ops)
     function = rules.flow.function(lift, body, body.arguments, [result], lambda results: results[0])
-    params = [Ref(each) for each in function.block.params]
-    is_same = function.block.result in (params[0] if len(params) == 1 else None, tupled(params))
-    return dataset if is_same else invoke(code("{}.map", dataset), function)
+    return invoke(code("{}.map", dataset), function)

@@ -11,7 +11,16 @@ from tpu_compat.types import StrPath
 CHECKPOINT = "checkpoint"
 DATA = ("arrays.npz", "data.json")
 # All that a port may hold. Overwriting replaces these, and leaves other files alone.
-_OWN = ("model.py", "inputs.py", "train.py", "parity.py", "mapping.json", "README.md", CHECKPOINT, *DATA)
+_OWN = (
+    "model.py",
+    "inputs.py",
+    "train.py",
+    "parity.py",
+    "mapping.json",
+    "README.md",
+    CHECKPOINT,
+    *DATA,
+)
 
 
 def checked_folder(out: StrPath, overwrite: bool, option: str) -> Path:
@@ -23,7 +32,9 @@ def checked_folder(out: StrPath, overwrite: bool, option: str) -> Path:
     if folder.is_dir() and any(folder.iterdir()) and not overwrite:
         raise InputFileError(f"{out} has files in it. Name a new folder, or pass {option}.")
     if (folder / CHECKPOINT).is_file():
-        raise InputFileError(f"{out} is a model_dir, whose checkpoints would be lost. Name another.")
+        raise InputFileError(
+            f"{out} is a model_dir, whose checkpoints would be lost. Name another."
+        )
     return folder
 
 

@@ -24,7 +24,9 @@ def import_port(folder: StrPath, names: Sequence[str] = MODULES) -> list[ModuleT
     folder = Path(folder).resolve()
     for file in (folder / f"{name}.py" for name in names):
         if not file.is_file():
-            raise InputFileError(f"There is no {file}. Give the folder that `tpu-compat port` wrote.")
+            raise InputFileError(
+                f"There is no {file}. Give the folder that `tpu-compat port` wrote."
+            )
         import_hook.expect_port(file, is_certain=True)
     hidden = {name: sys.modules.pop(name) for name in MODULES if name in sys.modules}
     importlib.invalidate_caches()

@@ -34,20 +34,36 @@ def note_hooks(hooks: Sequence[Hook], holdings: Holdings) -> None:
 
 def note_mode(traced: TracedMode, holdings: Holdings) -> None:
     spec, trace = traced.call.spec, traced.trace
-    note_hooks([hook for name in spec._fields if "hooks" in name for hook in getattr(spec, name) or ()], holdings)
+    note_hooks(
+        [hook for name in spec._fields if "hooks" in name for hook in getattr(spec, name) or ()],
+        holdings,
+    )
     for op in trace.ops:
         place = trace.place_of(op)
         if "Summary" in op.type and "Writer" not in op.type and place.line and spec.mode == "train":
-            holdings.leave(place, "a summary is not ported. The port writes the loss and the learning rate")
-        if op.type == "Assert" and _is_the_authors(op) and any(t.op.type != "Const" for t in op.inputs):
+            holdings.leave(
+                place, "a summary is not ported. The port writes the loss and the learning rate"
+            )
+        if (
+            op.type == "Assert"
+            and _is_the_authors(op)
+            and any(t.op.type != "Const" for t in op.inputs)
+        ):
             holdings.leave(place, "an assertion is not ported")
     if spec.mode == "train":
         live = set(walk.ancestors(walk.elements([spec.loss, spec.train_op])))
         for op in trace.ops:
-            is_update = op.type.startswith("ResourceApply") or op.type.startswith("ResourceSparseApply")
+            is_update = op.type.startswith("ResourceApply") or op.type.startswith(
+                "ResourceSparseApply"
+            )
             if is_update and op.graph is traced.call.graph and op not in live:
-                holdings.leave(trace.place_of(op), "a second training op, which the train_op does not run, is not ported")
-    if spec.mode == "infer" and set(spec.export_outputs or ()) - {tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY}:
+                holdings.leave(
+                    trace.place_of(op),
+                    "a second training op, which the train_op does not run, is not ported",
+                )
+    if spec.mode == "infer" and set(spec.export_outputs or ()) - {
+        tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY
+    }:
         holdings.leave(None, "export_outputs are not ported. The SavedModel gives the predictions")
 
 
@@ -56,5 +72,9 @@ def _is_the_authors(op: tf.Operation) -> bool:
     frames = list(op.traceback or ())
     own = users_frames(frames)
     later = frames[frames.index(own[-1]) + 1 :] if own else []
-    called = [frame.name for frame in later if "/util/" not in frame.filename and "tpu_compat" not in frame.filename]
+    called = [
+        frame.name
+        for frame in later
+        if "/util/" not in frame.filename and "tpu_compat" not in frame.filename
+    ]
     return bool(called) and called[0].lower().startswith("assert")

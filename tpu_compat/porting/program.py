@@ -83,7 +83,11 @@ def read(original: Original, reserved: frozenset[str], plain: bool) -> Program:
     """With `plain`, it keeps the batch size, and uses no stock layer, optimizer or keras.ops."""
     source, prefix = original.source, original.checkpoint
     stored = [name for name in state.shapes(prefix) if counters.is_counter(name)] if prefix else []
-    counts = {name: float(value) for name, value in state.read(prefix, stored).items() if not value.ndim} if prefix else {}
+    counts = (
+        {name: float(value) for name, value in state.read(prefix, stored).items() if not value.ndim}
+        if prefix
+        else {}
+    )
     holdings = Holdings(counts, uses_keras=not plain, reserved=reserved)
     traced, is_open = _trace(source, holdings, not plain)
     _describe(traced, holdings)
@@ -93,11 +97,15 @@ def read(original: Original, reserved: frozenset[str], plain: bool) -> Program:
     whole, loss, predictions = _merge(blocks, traced)
     modes = frozenset(blocks)
     cut = regions.cut(whole, loss, predictions, modes)
-    metrics, metric_names = _metric_results(traced[EVAL], holdings, gaps) if EVAL in blocks else (Block([]), {})
+    metrics, metric_names = (
+        _metric_results(traced[EVAL], holdings, gaps) if EVAL in blocks else (Block([]), {})
+    )
     saved = traced[TRAIN].call.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
     used = [e.name for e in walk_block(cut.step) if isinstance(e, Var)]
     trained_state = [*dict.fromkeys([*(each.op.name for each in saved), *used])]
-    forward = [node for block in (cut.model, cut.loss) for node in block.nodes if TRAIN in node.cases]
+    forward = [
+        node for block in (cut.model, cut.loss) for node in block.nodes if TRAIN in node.cases
+    ]
     connected = {name for node in forward for name in dataflow.reads(node.code)}
     has_batch_size = _mentions_batch_size([cut.model, cut.loss, cut.step])
     outliner = Outliner(cut.model, modes, holdings)
@@ -112,7 +120,11 @@ def read(original: Original, reserved: frozenset[str], plain: bool) -> Program:
         metrics,
         metric_names,
         trained_state,
-        [name for name, facts in holdings.variables.items() if facts.trainable and (name in connected or facts.regularizer)],
+        [
+            name
+            for name, facts in holdings.variables.items()
+            if facts.trainable and (name in connected or facts.regularizer)
+        ],
         _served(traced),
         _settings(original, counts),
         has_batch_size or not is_open,
@@ -120,7 +132,9 @@ def read(original: Original, reserved: frozenset[str], plain: bool) -> Program:
     )
 
 
-def _trace(source: ModelSource, holdings: Holdings, open_batch: bool) -> tuple[dict[str, TracedMode], bool]:
+def _trace(
+    source: ModelSource, holdings: Holdings, open_batch: bool
+) -> tuple[dict[str, TracedMode], bool]:
     """The batch size is left open, unless a mode builds only with it."""
     traced = {}
     for mode in (TRAIN, EVAL, PREDICT):
@@ -137,7 +151,10 @@ def _trace(source: ModelSource, holdings: Holdings, open_batch: bool) -> tuple[d
         else:
             if mode == TRAIN:
                 raise failure
-            holdings.leave(None, f"{_LABELS[mode]} is not ported, since it fails with {model_end.located(failure)}")
+            holdings.leave(
+                None,
+                f"{_LABELS[mode]} is not ported, since it fails with {model_end.located(failure)}",
+            )
     return traced, open_batch
 
 
@@ -146,16 +163,26 @@ def _describe(traced: Mapping[str, TracedMode], holdings: Holdings) -> None:
         leftovers.note_mode(each, holdings)
         for variable, start in each.starts:
             if variable.op.name not in holdings.variables:
-                holdings.variables[variable.op.name] = variables.describe(variable, start, each.trace, holdings)
-        dtypes = {t.dtype for op in each.trace.ops for t in op.outputs} | {t.dtype for t in each.call.inputs.values()}
-        holdings.has_other_floats |= any(dtype.is_floating and dtype != tf.float32 for dtype in dtypes)
+                holdings.variables[variable.op.name] = variables.describe(
+                    variable, start, each.trace, holdings
+                )
+        dtypes = {t.dtype for op in each.trace.ops for t in op.outputs} | {
+            t.dtype for t in each.call.inputs.values()
+        }
+        holdings.has_other_floats |= any(
+            dtype.is_floating and dtype != tf.float32 for dtype in dtypes
+        )
 
 
-def _lift_modes(traced: Mapping[str, TracedMode], holdings: Holdings) -> tuple[dict[str, Block], list[str]]:
+def _lift_modes(
+    traced: Mapping[str, TracedMode], holdings: Holdings
+) -> tuple[dict[str, Block], list[str]]:
     blocks, gaps = {}, []
     for mode, each in traced.items():
         try:
-            blocks[mode] = capturing.lifted(lambda opened: _lift_mode(each, holdings, opened))  # noqa: B023
+            blocks[mode] = capturing.lifted(
+                lambda opened: _lift_mode(each, holdings, opened), holdings
+            )  # noqa: B023
         except ConversionError as error:
             if mode == TRAIN:
                 raise
@@ -167,29 +194,40 @@ def _lift_mode(traced: TracedMode, holdings: Holdings, opened: set[Call]) -> Blo
     call, spec = traced.call, traced.call.spec
     lift = Lifter(traced.trace, holdings, call.mode, call.graph, opened)
     place = Place(traced.trace.root, "", 0)
-    params = [lift.parameter(value, hint, place) for hint, value in (("features", call.features), ("labels", call.labels))]
+    params = [
+        lift.parameter(value, hint, place)
+        for hint, value in (("features", call.features), ("labels", call.labels))
+    ]
     if call.mode == PREDICT:
         results = model_end.named_predictions(spec.predictions)
         effects = []
     else:
         results = {"loss": spec.loss}
-        updates = [each[1] for each in spec.eval_metric_ops.values()] if call.mode == EVAL else spec.train_op
+        updates = (
+            [each[1] for each in spec.eval_metric_ops.values()]
+            if call.mode == EVAL
+            else spec.train_op
+        )
         effects = [walk.op_of(each) for each in walk.elements(updates)]
     lift.lift([*results.values(), *effects])
     try:
         block = lift.finish(tupled(map(lift.value, results.values())), params)
     except table.Declined:
-        raise refusal(place, f"a result of the model_fn in mode {call.mode} comes from outside it") from None
+        raise refusal(
+            place, f"a result of the model_fn in mode {call.mode} comes from outside it"
+        ) from None
     block.keys = [*results]
     return block
 
 
-def _merge(blocks: Mapping[str, Block], traced: Mapping[str, TracedMode]) -> tuple[Block, Expr, dict[str, Expr]]:
+def _merge(
+    blocks: Mapping[str, Block], traced: Mapping[str, TracedMode]
+) -> tuple[Block, Expr, dict[str, Expr]]:
     results = {mode: children(block.result) for mode, block in blocks.items()}  # type: ignore[arg-type]
     whole, cases, loss, predictions = blocks[TRAIN], frozenset([TRAIN]), results[TRAIN][0], {}
     whole.result = None
     for mode in [*blocks][1:]:
-        merger, new = merging.Merger(), frozenset([mode])
+        merger, new = merging.Merger(of_modes=True), frozenset([mode])
         merger.share_root(traced[TRAIN].trace.root, traced[mode].trace.root)
         merger.add(whole, blocks[mode], cases, new)
         if mode == EVAL:
@@ -204,14 +242,25 @@ def _merge(blocks: Mapping[str, Block], traced: Mapping[str, TracedMode]) -> tup
     return whole, loss, dict(zip(predictions, values))
 
 
-def _lift_inputs(source: ModelSource, blocks: Mapping[str, Block], holdings: Holdings) -> dict[str, Pipeline]:
-    pipelines = {mode: capturing.lift_input(source, mode, holdings) for mode in (TRAIN, EVAL) if mode in blocks}
+def _lift_inputs(
+    source: ModelSource, blocks: Mapping[str, Block], holdings: Holdings
+) -> dict[str, Pipeline]:
+    pipelines = {
+        mode: capturing.lift_input(source, mode, holdings)
+        for mode in (TRAIN, EVAL)
+        if mode in blocks
+    }
     if EVAL in pipelines:
-        holdings.leave(None, "eval_input() of inputs.py comes from the training's input_fn. If the original evaluates on other data, point it there")
+        holdings.leave(
+            None,
+            "eval_input() of inputs.py comes from the training's input_fn. If the original evaluates on other data, point it there",
+        )
     return pipelines
 
 
-def _metric_results(traced: TracedMode, holdings: Holdings, gaps: list[str]) -> tuple[Block, dict[Member, str]]:
+def _metric_results(
+    traced: TracedMode, holdings: Holdings, gaps: list[str]
+) -> tuple[Block, dict[Member, str]]:
     """They are read after the last batch, and so can use nothing but variables."""
     values = {name: pair[0] for name, pair in traced.call.spec.eval_metric_ops.items()}
     lift = Lifter(traced.trace, holdings, EVAL, traced.call.graph)
@@ -232,20 +281,32 @@ def _metric_results(traced: TracedMode, holdings: Holdings, gaps: list[str]) -> 
     return lift.finish(keyed(written.items())), names
 
 
-def _held_besides(cut: Regions, metrics: Block, trained_state: list[str], outliner: Outliner, holdings: Holdings) -> list[Held]:
+def _held_besides(
+    cut: Regions, metrics: Block, trained_state: list[str], outliner: Outliner, holdings: Holdings
+) -> list[Held]:
     """What the model keeps although it does not use it: for the loss, or because a checkpoint has it."""
     held: list[Held] = [outliner.held(e) for e in walk_block(cut.loss) if isinstance(e, Var | Part)]
-    for expr in (e for block in (cut.step, cut.evaluation, metrics) if block for e in walk_block(block)):
+    for expr in (
+        e for block in (cut.step, cut.evaluation, metrics) if block for e in walk_block(block)
+    ):
         if isinstance(expr, Part) and expr.member.kind == "table":
             held.append(expr.member)
     evaluated = [e for block in (cut.evaluation, metrics) if block for e in walk_block(block)]
     held += [outliner.held(e) for e in evaluated if isinstance(e, Var) and e.name in trained_state]
-    return held + [outliner.held(Var(name)) for name in trained_state if holdings.variables[name].trainable]
+    return held + [
+        outliner.held(Var(name)) for name in trained_state if holdings.variables[name].trainable
+    ]
 
 
 def _mentions_batch_size(blocks: list[Block]) -> bool:
-    sources = (e.source for block in blocks for e in walk_block(block) if isinstance(e, Lit) and e.source)
-    return any(isinstance(leaf, Setting) and leaf.name == "batch_size" for each in sources for leaf in leaves(each))
+    sources = (
+        e.source for block in blocks for e in walk_block(block) if isinstance(e, Lit) and e.source
+    )
+    return any(
+        isinstance(leaf, Setting) and leaf.name == "batch_size"
+        for each in sources
+        for leaf in leaves(each)
+    )
 
 
 def _served(traced: Mapping[str, TracedMode]) -> dict[str, str]:
@@ -253,7 +314,11 @@ def _served(traced: Mapping[str, TracedMode]) -> dict[str, str]:
         saver = mode in traced and traced[mode].call.spec.scaffold.saver
         restored = internals.variables.saved_by(saver) if saver else None
         if isinstance(restored, Mapping):
-            return {v.op.name: name for name, v in restored.items() if hasattr(v, "op") and v.op.name != name}
+            return {
+                v.op.name: name
+                for name, v in restored.items()
+                if hasattr(v, "op") and v.op.name != name
+            }
     return {}
 
 
@@ -266,7 +331,9 @@ def _settings(original: Original, counts: Mapping[str, float]) -> dict[str, obje
         "MAX_STEPS": int(original.max_steps or added or 0) or "math.inf",
         "STEPS_PER_CALL": max(loop, 100) if isinstance(loop, int) else 100,
         "STEPS_BETWEEN_CHECKPOINTS": steps and int(steps),
-        "SECONDS_BETWEEN_CHECKPOINTS": None if steps else float(config.save_checkpoints_secs or 600),
+        "SECONDS_BETWEEN_CHECKPOINTS": None
+        if steps
+        else float(config.save_checkpoints_secs or 600),
         "SEED": config.tf_random_seed,
     }
     kept = {"CHECKPOINTS_KEPT": config.keep_checkpoint_max or None}

@@ -47,7 +47,9 @@ def write_sources(program: Program, folder: Path) -> bool:
     _write(folder / "train.py", train_file.text())
     _write(folder / "parity.py", train_file.parity())
     blocks = {mode: each.block for mode, each in program.pipelines.items()}
-    _write(folder / "inputs.py", inputs_file.text(blocks, program.pipelines[TRAIN].origin, holdings))
+    _write(
+        folder / "inputs.py", inputs_file.text(blocks, program.pipelines[TRAIN].origin, holdings)
+    )
     _write_data(program, folder)
     _mapping(program, model, names).save(folder / "mapping.json")
     return train_file.sums_by_itself
@@ -70,10 +72,14 @@ def _tf1_names(program: Program, model_file: ModelFile, model: KerasModel) -> di
     for name in program.holdings.variables:
         if path := program.classes.path(model_file.root.unit, name):
             steps = re.findall(r"\.(\w+)|\[(\d+)\]", path)
-            weight = functools.reduce(lambda at, s: getattr(at, s[0]) if s[0] else at[int(s[1])], steps, model)
+            weight = functools.reduce(
+                lambda at, s: getattr(at, s[0]) if s[0] else at[int(s[1])], steps, model
+            )
             names[id(weight)] = name
     if unknown := [weight.path for weight in model.weights if id(weight) not in names]:
-        raise ConversionError(f"The port has weights that the original lacks: {abbreviate(unknown)}.")
+        raise ConversionError(
+            f"The port has weights that the original lacks: {abbreviate(unknown)}."
+        )
     return names
 
 
@@ -81,12 +87,16 @@ def _mapping(program: Program, model: KerasModel, names: Mapping[int, str]) -> W
     mapping, variables = WeightMapping(), {v.op.name: v for v, _ in program.training.starts}
     for path, weight in keras_weights.named_weights(model).items():
         name = names[id(weight)]
-        whole, shape, offsets = internals.variables.part_of(variables[name]) if name in variables else (name, [], [])
+        whole, shape, offsets = (
+            internals.variables.part_of(variables[name]) if name in variables else (name, [], [])
+        )
         if whole == name:
             mapping.layouts[path] = Layout(name)
             continue
         axis = next((at for at, size in enumerate(weight.shape) if size != shape[at]), 0)
-        mapping.layouts[path] = Layout(whole, slice=(axis, offsets[axis], offsets[axis] + weight.shape[axis]))
+        mapping.layouts[path] = Layout(
+            whole, slice=(axis, offsets[axis], offsets[axis] + weight.shape[axis])
+        )
         mapping.shapes[whole] = shape
     return mapping
 
@@ -106,7 +116,10 @@ def write_checkpoint(program: Program, original: Original, task: Task, folder: P
             tf.compat.v1.train.warm_start(*settings)
     names = [name for name in program.trained_state if name in built.variables]
     values, _ = read_state(built, names, [], original.checkpoint, serves=False)
-    prefix, weights = str(folder / CHECKPOINT / "training"), folder / CHECKPOINT / "model.weights.h5"
+    prefix, weights = (
+        str(folder / CHECKPOINT / "training"),
+        folder / CHECKPOINT / "model.weights.h5",
+    )
     first = custom_loop.build(task, seed=0)
     first.load({name: values[name] for name in first.variables if name in values})
     weights.parent.mkdir()
@@ -123,5 +136,7 @@ def write_checkpoint(program: Program, original: Original, task: Task, folder: P
 def _require_equal(variables: Mapping[str, Weight], values: Mapping[str, Any], what: str) -> None:
     for name, variable in variables.items():
         is_float = name in values and np.asarray(values[name]).dtype.kind == "f"
-        if name in values and not np.array_equal(variable.numpy(), values[name], equal_nan=is_float):
+        if name in values and not np.array_equal(
+            variable.numpy(), values[name], equal_nan=is_float
+        ):
             raise ConversionError(f"The port's {what} does not give {name} back as it was.")

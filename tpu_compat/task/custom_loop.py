@@ -38,8 +38,15 @@ class Built:
 
 def _tf1_names(mapping: WeightMapping) -> dict[str, str]:
     """For each weight that is a TF1 variable as it stands, or one part of a partitioned one."""
-    names = {**mapping.names, **{w: each.names[0] for w, each in mapping.layouts.items() if each.is_plain}}
-    parts = {w: each for w, each in mapping.layouts.items() if each == dataclasses.replace(type(each)(each.source), slice=each.slice) and each.slice}
+    names = {
+        **mapping.names,
+        **{w: each.names[0] for w, each in mapping.layouts.items() if each.is_plain},
+    }
+    parts = {
+        w: each
+        for w, each in mapping.layouts.items()
+        if each == dataclasses.replace(type(each)(each.source), slice=each.slice) and each.slice
+    }
     for weight, layout in parts.items():
         starts = sorted(other.slice for other in parts.values() if other.source == layout.source)  # type: ignore[type-var]
         names[weight] = f"{layout.source}/part_{starts.index(layout.slice)}"
@@ -50,13 +57,20 @@ def unnamed(task: Task) -> WeightMapping:
     """The entries of its mapping that renaming a weight cannot do."""
     mapping = mappings.read(task.mapping)
     named = _tf1_names(mapping)
-    return WeightMapping({w: each for w, each in mapping.layouts.items() if w not in named}, mapping.shapes)
+    return WeightMapping(
+        {w: each for w, each in mapping.layouts.items() if w not in named}, mapping.shapes
+    )
 
 
 def build(task: Task, seed: int | None, training: bool = True) -> Built:
     assert task.loop is not None
-    model, names = keras_parts.fresh_model(task.model, seed), _tf1_names(mappings.read(task.mapping))
-    weights = {names.get(path, path): each for path, each in keras_weights.named_weights(model).items()}
+    model, names = (
+        keras_parts.fresh_model(task.model, seed),
+        _tf1_names(mappings.read(task.mapping)),
+    )
+    weights = {
+        names.get(path, path): each for path, each in keras_weights.named_weights(model).items()
+    }
     built = Built(model, None, weights, {name: tf_variable(each) for name, each in weights.items()})
     if not training:
         return built
@@ -70,5 +84,7 @@ def build(task: Task, seed: int | None, training: bool = True) -> Built:
             if slot is not None:
                 built.variables[pattern.replace("{}", owners[id(weight)])] = tf_variable(slot)
     if STEP not in built.variables:
-        raise ValueError(f"A CustomLoop's state must have the {STEP!r}, got {sorted(built.variables)}.")
+        raise ValueError(
+            f"A CustomLoop's state must have the {STEP!r}, got {sorted(built.variables)}."
+        )
     return built

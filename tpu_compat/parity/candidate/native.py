@@ -40,7 +40,9 @@ class NativeCandidate:
         self.draws_repeat = True
         self._replicated = run.strategy.num_replicas_in_sync > 1
         self.xla = XlaProbe(run)
-        self.structure: Structure | None = None if task.loop else Structure.of(run.model, run.weights)
+        self.structure: Structure | None = (
+            None if task.loop else Structure.of(run.model, run.weights)
+        )
         self.facts: Facts = {
             "variables": [
                 {"name": name, "shape": list(variable.shape), "trainable": name in run.trainable}

@@ -292,6 +292,7 @@ class Phase:
             self.mode == "train"
             and shuffles != bool(self.candidate.facts["shuffles"])
             and repeatable
+            and (shuffles or not self.facts["random_input"])  # a queue may do the shuffling
         ):
             side = "reference" if shuffles else "candidate"
             ledger.fail("inputs", "shuffle", "the order of examples", f"only the {side} shuffles")

@@ -73,7 +73,9 @@ def ancestors(roots: Iterable[Node]) -> set[Node]:
 
 def prune(block: Block) -> None:
     """Drop the statements that neither the result nor an effect needs."""
-    for inner in [b for e in walk_block(block) if isinstance(e, Func | Each) for b in [e.block]][::-1]:
+    for inner in [b for e in walk_block(block) if isinstance(e, Func | Each) for b in [e.block]][
+        ::-1
+    ]:
         _prune_one(inner)
     _prune_one(block)
 

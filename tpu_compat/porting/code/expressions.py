@@ -157,6 +157,8 @@ class Node:
     # What the author called it, or a part of it.
     names: list[tuple[Path, Scope, str]] = dataclasses.field(default_factory=list)
     tag: str = ""
+    # Its op's name scope, and whether it follows the gradients. Two modes must agree on these.
+    origin: tuple[str, bool] = ("", False)
     comment: str = ""
     wraps: str = "{}"  # what goes around its list of gradients, once that is one list
     is_rate: bool = False  # it could be one: a float with no axes

@@ -38,7 +38,7 @@ _INDEX = re.compile(r"\[(\d+)\]")
 # The statement that opens a `with` block: the statements up to the one tagged CLOSES are inside it.
 OPENS, CLOSES = "opens", "closes"
 # The tag and the name of a loop's weight, which conditions mention.
-WEIGHT = "weight"
+WEIGHT, UNUSED = "weight", "_"
 
 
 @dataclasses.dataclass
@@ -168,20 +168,37 @@ class Printer:
             at, code = turns[node], node.code
             if len(users[node]) != 1 or code is None or node.comment:
                 continue
-            is_next = users[node] == [at + 1] and node.tag != "effect" and _is_alike(node, block, at + 1)
-            is_pinned = dataflow.is_pinned(node) or any(r.node in pinned for r in dataflow.refs(code))
+            is_next = (
+                users[node] == [at + 1] and node.tag != "effect" and _is_alike(node, block, at + 1)
+            )
+            is_pinned = dataflow.is_pinned(node) or any(
+                r.node in pinned for r in dataflow.refs(code)
+            )
             if is_pinned and not is_next:
                 continue
             [user], read = users[node], dataflow.touches(node)
             inner = [ref.node for ref in dataflow.refs(code)]
-            limit = next((t for t in range(at + 1, len(written)) if written[t] & read), len(written))
-            limit = min([limit, *(t for t in fences if t >= at), *(due[n] for n in inner if n in due)])
+            limit = next(
+                (t for t in range(at + 1, len(written)) if written[t] & read), len(written)
+            )
+            limit = min(
+                [limit, *(t for t in fences if t >= at), *(due[n] for n in inner if n in due)]
+            )
             limit = at + 1 if is_pinned else limit
-            size = sum(sizes.get(e.node, 1) if isinstance(e, Ref) else not children(e) for e in walk(code))
-            named = any(s is self._context.scope or not self._context.scope for _, s, _ in node.names)
+            size = sum(
+                sizes.get(e.node, 1) if isinstance(e, Ref) else not children(e) for e in walk(code)
+            )
+            named = any(
+                s is self._context.scope or not self._context.scope for _, s, _ in node.names
+            )
             is_last = user == len(block.nodes) and isinstance(block.result, Ref)
             fits = is_last or (size <= _MOST_LEAVES and not named)
-            if fits and user <= limit and node not in self._kept and not _needs_lines(code, is_last):
+            if (
+                fits
+                and user <= limit
+                and node not in self._kept
+                and not _needs_lines(code, is_last)
+            ):
                 self._inlined[node], sizes[node], due[node] = code, size, limit
                 pinned.update([node] * is_pinned)
 
@@ -219,19 +236,28 @@ class Printer:
             return self._name(Ref(node), life, paths)
         wanted = {first.group() for first in firsts if first}
         steps = [f"[{at}]" for at in range(node.width)]
-        return ", ".join(self._name(Ref(node, (s,)), life, paths) if s in wanted else "_" for s in steps)
+        return ", ".join(
+            self._name(Ref(node, (s,)), life, paths) if s in wanted else "_" for s in steps
+        )
 
     def _name(self, ref: Ref, life: float, paths: Collection[Path] = ()) -> str:
         scope = self._context.scope
-        parts = (Ref(ref.node, p) for p in paths if p and p[:-1] == ref.path and str(p[-1])[0] == ".")
+        parts = (
+            Ref(ref.node, p) for p in paths if p and p[:-1] == ref.path and str(p[-1])[0] == "."
+        )
         names = (author_name(each, scope, True) for each in (ref, *parts))
         wish = next(filter(None, names), None) or suggested_name(ref, scope)
-        name = self._texts.get(self._overwritten.get(ref, ref)) if ref in self._overwritten else None
+        name = (
+            self._texts.get(self._overwritten.get(ref, ref)) if ref in self._overwritten else None
+        )
         if name is None:
             busy = [name for name, until in self._holders.items() if until > self._turn]
             name = naming.fresh(wish, busy)
             self._holders[name] = -1
-        self._texts[ref], self._holders[name] = name, max(life, self._holders[name], self._turn + 0.5)
+        self._texts[ref], self._holders[name] = (
+            name,
+            max(life, self._holders[name], self._turn + 0.5),
+        )
         return name
 
     def _choose_overwritten(self, block: Block) -> None:
@@ -263,7 +289,10 @@ class Printer:
         lists = [self._text(each) for each in loop.lists]
         self._holders = {name: math.inf for name, end in self._holders.items() if end >= self._turn}
         params = loop.block.params[: len(lists)]
-        items = [WEIGHT if each.tag == WEIGHT else self._name(Ref(each), math.inf) for each in params]
+        items = [
+            each.tag if each.tag in (WEIGHT, UNUSED) else self._name(Ref(each), math.inf)
+            for each in params
+        ]
         self._texts.update(zip(map(Ref, params), items))
         whole = params[0].cases or self._cases
         self._cases = loop.only or whole
@@ -354,12 +383,17 @@ class Printer:
         for cases, value in options:
             self._cases = cases
             is_last = cases == options[-1][0]
-            pieces.append((self._text(value), "" if is_last else self._context.condition(cases, left)))
+            pieces.append(
+                (self._text(value), "" if is_last else self._context.condition(cases, left))
+            )
             left -= cases
         self._cases = whole
         if [text for text, _ in pieces] == ["True", "False"]:
             return pieces[0][1]
-        return " ".join(f"({text}) if ({test}) else" if test else f"({text})" for text, test in pieces) or "None"
+        return (
+            " ".join(f"({text}) if ({test}) else" if test else f"({text})" for text, test in pieces)
+            or "None"
+        )
 
     def _reference(self, ref: Ref) -> str:
         node, whole = ref.node, self._cases
@@ -374,7 +408,11 @@ class Printer:
 
 
 def _refs_of(block: Block) -> list[Ref]:
-    return [ref for expr in [*(n.code for n in block.nodes), block.result] for ref in dataflow.refs(expr)]
+    return [
+        ref
+        for expr in [*(n.code for n in block.nodes), block.result]
+        for ref in dataflow.refs(expr)
+    ]
 
 
 def _is_alike(node: Node, block: Block, turn: int) -> bool:
@@ -387,7 +425,9 @@ def _is_alike(node: Node, block: Block, turn: int) -> bool:
 
 def _needs_lines(expr: Expr, is_last: bool) -> bool:
     is_called = isinstance(expr, Invoke) and is_last
-    return any(isinstance(each, Each) or isinstance(each, Func) and not is_called for each in walk(expr))
+    return any(
+        isinstance(each, Each) or isinstance(each, Func) and not is_called for each in walk(expr)
+    )
 
 
 def _paths_used(block: Block) -> dict[Node, list[Path]]:

@@ -23,7 +23,9 @@ def text(pipelines: Mapping[str, Block], origin: str, holdings: Holdings) -> str
     for mode, purpose in (("train", "training"), ("eval", "evaluation")):
         summary = f'"""From {naming.as_prose(origin)}, as it builds for {purpose}."""'
         lines += [f"def {mode}_input():", *indented([summary, *bodies[mode]]), ""]
-    return modules.module("The input pipelines.", constants.lines(), "\n".join(lines), holdings.carried)
+    return modules.module(
+        "The input pipelines.", constants.lines(), "\n".join(lines), holdings.carried
+    )
 
 
 def _body(block: Block, constants: modules.Constants, taken: list[str]) -> list[str]:
@@ -35,5 +37,8 @@ def _body(block: Block, constants: modules.Constants, taken: list[str]) -> list[
         return tables[expr.member] if isinstance(expr, Part) else constants.text(expr)
 
     printer = Printer(Context(None, leaf, modes.condition, [*taken, *tables.values()]))
-    made = [f"{name} = {printer.expression(invoke(table.callee, *table.args))}" for table, name in tables.items()]
+    made = [
+        f"{name} = {printer.expression(invoke(table.callee, *table.args))}"
+        for table, name in tables.items()
+    ]
     return made + printer.function(block, {}, frozenset())

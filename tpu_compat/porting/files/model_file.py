@@ -17,6 +17,7 @@ from tpu_compat.porting.code.expressions import (
     is_list,
     rewrite,
     walk,
+    with_children,
 )
 from tpu_compat.porting.code.printing import Context, Printer, indented
 from tpu_compat.porting.files import modules
@@ -53,10 +54,14 @@ class ModelFile:
     def arguments(self, training: bool) -> str:
         """For a call whose outputs go to the loss."""
         words = ["features", *["labels=labels"] * self.takes_labels, f"training={training}"]
-        return ", ".join(words + ["for_loss=True"] * ("for_loss" in self.root.flags and not training))
+        return ", ".join(
+            words + ["for_loss=True"] * ("for_loss" in self.root.flags and not training)
+        )
 
     def text(self, features: Nest, labels: Nest) -> str:
-        definitions = [line for each in self._classes.definitions for line in (*self._definition(each), "")]
+        definitions = [
+            line for each in self._classes.definitions for line in (*self._definition(each), "")
+        ]
         if isinstance(features, Mapping) and () not in self._paths:
             firsts = {path[0] for path in self._paths}
             features = {key: each for key, each in features.items() if f"[{key!r}]" in firsts}
@@ -73,13 +78,26 @@ class ModelFile:
             f"FEATURES = {_symbolic(features)}",
             f"PREDICTIONS = {tuple(self._regions.predictions)!r}",
         ]
-        return modules.module("The model.", constants, "\n".join([*definitions, *builder]), self._holdings.carried)
+        return modules.module(
+            "The model.", constants, "\n".join([*definitions, *builder]), self._holdings.carried
+        )
 
     def _first_call(self, labels: str) -> list[str]:
         """Keras's symbolic call hides its variables, which ops and branches that write them need."""
         blocks = [each.unit.block for each in self._classes.definitions]
-        nested = [n for b in blocks for node in b.nodes for inner in dataflow.blocks(node.code) for n in inner.nodes]
-        raw = [n for b in blocks for n in b.nodes if n.writes and any(isinstance(e, Var) and e.raw for e in walk(n.code))]
+        nested = [
+            n
+            for b in blocks
+            for node in b.nodes
+            for inner in dataflow.blocks(node.code)
+            for n in inner.nodes
+        ]
+        raw = [
+            n
+            for b in blocks
+            for n in b.nodes
+            if n.writes and any(isinstance(e, Var) and e.raw for e in walk(n.code))
+        ]
         if not (raw or any(node.writes for node in nested)):
             return [f"model(FEATURES{labels}, training=True)"]
         given = f"{{'features': FEATURES{labels.replace('labels=', repr('labels') + ': ')}}}"
@@ -90,7 +108,11 @@ class ModelFile:
 
     def _printer(self, definition: Definition) -> Printer:
         unit = definition.unit
-        taken = [*self._holdings.reserved, *self._holdings.carried, *(d.name for d in self._classes.definitions)]
+        taken = [
+            *self._holdings.reserved,
+            *self._holdings.carried,
+            *(d.name for d in self._classes.definitions),
+        ]
         taken += definition.arguments if unit.member.kind == FUNCTION else ()
         leaf = lambda expr: leaf_text(self._classes, unit, "self", expr)  # noqa: E731
         return Printer(Context(unit.scope, leaf, modes.condition, taken))
@@ -102,7 +124,11 @@ class ModelFile:
         flags = [f"{flag}=False" for flag in definition.flags]
         if is_root:
             names = {self._regions.features: "features", self._regions.labels: "labels"}
-            flags = [*["labels=None"] * self.takes_labels, "training=False", *flags[-1:] * ("for_loss" in definition.flags)]
+            flags = [
+                *["labels=None"] * self.takes_labels,
+                "training=False",
+                *flags[-1:] * ("for_loss" in definition.flags),
+            ]
         body = self._printer(definition).function(unit.block, names, unit.cases)
         origin = f"one pass of the loop in {scope.name}" if scope.is_pass else scope.name
         summary = f'"""From {naming.as_prose(scope.file)}: {naming.as_prose(origin)}."""'
@@ -110,7 +136,11 @@ class ModelFile:
             words = [*definition.inputs, *definition.arguments, *flags]
             return [f"def {definition.name}({', '.join(words)}):", *indented([summary, *body])]
         if is_root and "for_loss" in definition.flags:
-            body = ["# With for_loss, it also computes what only the loss needs.", "for_loss = for_loss or training", *body]
+            body = [
+                "# With for_loss, it also computes what only the loss needs.",
+                "for_loss = for_loss or training",
+                *body,
+            ]
         words = ["self", *(["features"] if is_root else definition.inputs), *flags]
         methods = [*self._making(definition), f"def call({', '.join(words)}):", *indented(body)]
         base = "keras.Model" if is_root else "keras.layers.Layer"
@@ -120,11 +150,16 @@ class ModelFile:
         """__init__ makes the layers. build makes the weights, so that their paths are whole."""
         made: dict[bool, list[str]] = {False: [], True: []}
         printer = self._printer(definition)
-        for held, name, constructor in zip(definition.unit.holds, definition.attributes, definition.constructors):
+        for held, name, constructor in zip(
+            definition.unit.holds, definition.attributes, definition.constructors
+        ):
             text = printer.expression(_named(constructor, held, name))
             made[isinstance(held, str)].append(f"self.{name} = {text}")
         is_root = definition is self.root
-        words = [f"{n}={printing.literal(lit.value)}" if is_root else n for n, lit in definition.arguments.items()]
+        words = [
+            f"{n}={printing.literal(lit.value)}" if is_root else n
+            for n, lit in definition.arguments.items()
+        ]
         lines = [
             f"def __init__({', '.join(['self', *words, '**kwargs'])}):",
             f"    super().__init__({'autocast=False, ' * self._holdings.has_other_floats}**kwargs)",
@@ -144,7 +179,7 @@ def _named(constructor: Expr, held: Member | str, name: str) -> Expr:
     if not is_list(constructor):
         return giving(f"f'{stem}_{{{{i}}}}'", constructor)
     items = (giving(repr(f"{stem}_{at}"), each) for at, each in enumerate(children(constructor)))
-    return dataflow.with_children(constructor, [*items])
+    return with_children(constructor, [*items])
 
 
 def _symbolic(value: Nest) -> str:
@@ -153,6 +188,10 @@ def _symbolic(value: Nest) -> str:
     if isinstance(value, list | tuple):
         return "(" + "".join(f"{_symbolic(each)}, " for each in value) + ")"
     if not isinstance(value, tf.Tensor | tf.SparseTensor) or value.shape.rank is None:
-        raise refusal(Place(None, "", 0), f"the model takes {value!r:.80}, of no known rank or kind", "Give it a shape in the input_fn.")  # type: ignore[arg-type]
+        raise refusal(
+            Place(None, "", 0),
+            f"the model takes {value!r:.80}, of no known rank or kind",
+            "Give it a shape in the input_fn.",
+        )  # type: ignore[arg-type]
     sparse = ", sparse=True" * isinstance(value, tf.SparseTensor)
     return f"keras.KerasTensor({tuple(value.shape.as_list())}, {value.dtype.name!r}{sparse})"

@@ -49,7 +49,9 @@ def _template(name: str) -> str:
 
 
 def render(name: str, **values: object) -> str:
-    settings = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
+    settings = jinja2.Environment(
+        trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined
+    )
     return settings.from_string(_template(f"{name}.jinja")).render(**values)
 
 
@@ -72,7 +74,13 @@ def _names_in(text: str) -> set[str]:
     return {node.id for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Name)}
 
 
-def module(summary: str, constants: Iterable[str], body: str, extra: Mapping[str, str] = {}, imports: str = "") -> str:  # noqa: B006
+def module(
+    summary: str,
+    constants: Iterable[str],
+    body: str,
+    extra: Mapping[str, str] = {},
+    imports: str = "",
+) -> str:  # noqa: B006
     """`extra` are further definitions that it may use, as it may the helpers."""
     known = {**helpers(), **extra}
     top = "\n".join(constants)
@@ -86,7 +94,13 @@ def module(summary: str, constants: Iterable[str], body: str, extra: Mapping[str
     lifted = [text for text in texts if text.startswith(("import ", "from "))]
     first = [known["HERE"]] * ("HERE" in used)
     rest = [text for text in texts if text not in (*lifted, *first)]
-    parts = [f'"""{summary}"""', _IMPORTS + "\n".join([*lifted, imports]), "\n".join([*first, top]), *rest, body]
+    parts = [
+        f'"""{summary}"""',
+        _IMPORTS + "\n".join([*lifted, imports]),
+        "\n".join([*first, top]),
+        *rest,
+        body,
+    ]
     return formatted("\n\n".join(parts))
 
 
@@ -123,7 +137,9 @@ class Constants:
         if not isinstance(source, Bound | Setting):
             return value
         wish = naming.snake(source.name).upper()
-        return self._names.setdefault((wish, value), naming.fresh(wish, [*self._taken, *self._names.values()]))
+        return self._names.setdefault(
+            (wish, value), naming.fresh(wish, [*self._taken, *self._names.values()])
+        )
 
 
 def _has_name(source: Source) -> bool:

@@ -33,7 +33,9 @@ from tpu_compat.porting.shaping.step import STEP
 
 
 def _members(exprs: Iterable[Expr], kind: str) -> list[Member]:
-    return [*dict.fromkeys(e.member for e in exprs if isinstance(e, Part) and e.member.kind == kind)]
+    return [
+        *dict.fromkeys(e.member for e in exprs if isinstance(e, Part) and e.member.kind == kind)
+    ]
 
 
 def _mentions(lines: list[str], name: str) -> bool:
@@ -48,14 +50,24 @@ class TrainFile:
         self._regions, self._holdings = program.regions, program.holdings
         self._taken = [*self._holdings.reserved, *self._holdings.carried]
         self._constants = modules.Constants(self._taken)
-        held = {name for name, member in self._holdings.holders.items() if member.kind == "optimizer"}
-        own = [name for name in program.trained_state if name not in lists.everything and name not in held]
+        held = {
+            name for name, member in self._holdings.holders.items() if member.kind == "optimizer"
+        }
+        own = [
+            name
+            for name in program.trained_state
+            if name not in lists.everything and name not in held
+        ]
         touched = {name for node in self._regions.step.nodes for name in dataflow.reads(node.code)}
         owners = (found[0] for name in own if (found := pattern_of(name, lists.everything)))
         written = touched.intersection(lists.everything) - {STEP}
-        names, self._attribute = lists.covering([*owners, *(n for n in written if n in lists.trainable)])
+        names, self._attribute = lists.covering(
+            [*owners, *(n for n in written if n in lists.trainable)]
+        )
         self._optimized = {
-            _members(walk(node.code), "optimizer")[0]: [e.name for e in walk(node.code.args[1]) if isinstance(e, Var)]  # type: ignore[union-attr]
+            _members(walk(node.code), "optimizer")[0]: [
+                e.name for e in walk(node.code.args[1]) if isinstance(e, Var)
+            ]  # type: ignore[union-attr]
             for node in self._regions.step.nodes
             if node.tag == APPLY
         }
@@ -79,7 +91,9 @@ class TrainFile:
     def _with_locals(self, lines: list[str], has_model: bool = False) -> str:
         """Define `weights` and `model` first, if the lines use them."""
         lines = [f"weights = model.{self._attribute}"] * _mentions(lines, "weights") + lines
-        return "\n".join(["model = self.model"] * (_mentions(lines, "model") and not has_model) + lines)
+        return "\n".join(
+            ["model = self.model"] * (_mentions(lines, "model") and not has_model) + lines
+        )
 
     def text(self) -> str:
         program = self._program
@@ -101,13 +115,19 @@ class TrainFile:
         settings = [f"{name} = {value}" for name, value in program.settings.items()]
         imports = "\nimport inputs\nfrom model import FEATURES, PREDICTIONS, build_model"
         summary = "Trains the model, evaluates it and exports it."
-        return modules.module(summary, [*self._constants.lines(), *settings], body, self._holdings.carried, imports)
+        return modules.module(
+            summary, [*self._constants.lines(), *settings], body, self._holdings.carried, imports
+        )
 
     def _learning_rate(self) -> list[str]:
         if not self._schedule:
             return []
-        printer = Printer(Context(None, self._constants.text, modes.condition, {*self._taken} - {"learning_rate"}))
-        body = printer.function(self._schedule, {self._schedule.params[0]: "step"}, frozenset([TRAIN]))
+        printer = Printer(
+            Context(None, self._constants.text, modes.condition, {*self._taken} - {"learning_rate"})
+        )
+        body = printer.function(
+            self._schedule, {self._schedule.params[0]: "step"}, frozenset([TRAIN])
+        )
         return ["def learning_rate(step):", *indented(body)]
 
     def _loss(self) -> list[str]:
@@ -118,7 +138,9 @@ class TrainFile:
         per_weight.roll(block, Weights(listed, Code(f"model.{attribute}")), weights_alone=True)
         cases = self._program.modes & {TRAIN, EVAL}
         body = self._printer().function(block, names, cases)
-        self._loss_arguments = [name for name in ("model", *names.values(), "training") if _mentions(body, name)]
+        self._loss_arguments = [
+            name for name in ("model", *names.values(), "training") if _mentions(body, name)
+        ]
         return [f"def compute_loss({', '.join(self._loss_arguments)}):", *indented(body)]
 
     def _inputs(self) -> dict[Node, str]:
@@ -127,25 +149,33 @@ class TrainFile:
 
     def _call_loss(self, training: bool) -> None:
         refs = {name: Ref(node) for node, name in self._inputs().items()}
-        given = [refs.get(name) or Code(name) for name in self._loss_arguments if name != "training"]
+        given = [
+            refs.get(name) or Code(name) for name in self._loss_arguments if name != "training"
+        ]
         flag = Code(str(training)) if "training" in self._loss_arguments else None
         self._regions.losses.code = invoke("compute_loss", *given, training=flag)
 
     def _step(self) -> str:
         regions = self._regions
         self._call_loss(training=True)
-        arguments = self._model.arguments(training=True).replace("features", "{}").replace("=labels", "={}")
+        arguments = (
+            self._model.arguments(training=True).replace("features", "{}").replace("=labels", "={}")
+        )
         given = [Ref(regions.features), *[Ref(regions.labels)] * self._model.takes_labels]
         regions.outputs.code = code(f"model({arguments})", *given)
         step.finish(regions, self._weights, self._program.connected)
         names = {regions.features: "features", regions.labels: "labels"}
-        return self._with_locals(self._printer(self._state).function(regions.step, names, frozenset([TRAIN])))
+        return self._with_locals(
+            self._printer(self._state).function(regions.step, names, frozenset([TRAIN]))
+        )
 
     def _constructor(self) -> str:
         printer = self._printer(self._state)
         lines = self._state.lines(printer.expression, self._test)
         if STEP in self._lists.everything:
-            counter = leaf_text(self._program.classes, self._model.root.unit, "model", Var(STEP, True))
+            counter = leaf_text(
+                self._program.classes, self._model.root.unit, "model", Var(STEP, True)
+            )
             lines.insert(0, f"self.global_step = {counter}")
         for member, names in self._optimized.items():
             some = printer.expression(self._weights.some(names, self._regions.outputs.place))
@@ -153,16 +183,26 @@ class TrainFile:
         return self._with_locals(lines, has_model=True)
 
     def _averages(self) -> str:
-        served = {weight: name for weight, name in self._program.served.items() if weight in self._lists.everything}
+        served = {
+            weight: name
+            for weight, name in self._program.served.items()
+            if weight in self._lists.everything
+        }
         if not served:
             return ""
         for pattern, slots in self._state.lists.items():
             if slots == served:
                 pairs = f"zip(weights, self.{self._state.attributes[pattern]}, strict=True)"
                 some = f"[pair for pair in {pairs} if pair[1] is not None]"
-                return self._with_locals([f"pairs = {some if len(slots) < len(self._weights.names) else f'list({pairs})'}"])
+                return self._with_locals(
+                    [
+                        f"pairs = {some if len(slots) < len(self._weights.names) else f'list({pairs})'}"
+                    ]
+                )
         show = self._printer(self._state).expression
-        listed = ", ".join(f"({show(Var(weight))}, {show(Var(name))})" for weight, name in served.items())
+        listed = ", ".join(
+            f"({show(Var(weight))}, {show(Var(name))})" for weight, name in served.items()
+        )
         return self._with_locals([f"pairs = [{listed}]"])
 
     def _evaluator(self) -> Mapping[str, str] | None:
@@ -170,7 +210,11 @@ class TrainFile:
         if block is None:
             return None
         exprs = [*walk_block(block), *walk_block(results)]
-        own = [*dict.fromkeys(e.name for e in exprs if isinstance(e, Var) and e.name not in self._lists.everything)]
+        own = [
+            *dict.fromkeys(
+                e.name for e in exprs if isinstance(e, Var) and e.name not in self._lists.everything
+            )
+        ]
         mean = Member("metric", "keras.metrics.Mean", hint="loss")
         for member, name in self._program.metric_names.items():
             member.hint = naming.snake(name)
@@ -178,15 +222,23 @@ class TrainFile:
         self._call_loss(training=False)
         assert block.result is not None and isinstance(results.result, Code)
         place = self._regions.outputs.place
-        block.nodes.append(Node(code("{}.update_state({})", Part(mean), block.result), place, tag="effect"))
+        block.nodes.append(
+            Node(code("{}.update_state({})", Part(mean), block.result), place, tag="effect")
+        )
         block.result, self._regions.outputs.code = None, None
         listed = results.result
-        results.result = Code("{{'loss': {}.result(), " + listed.template[2:], (Part(mean), *listed.args))
+        results.result = Code(
+            "{{'loss': {}.result(), " + listed.template[2:], (Part(mean), *listed.args)
+        )
         cases = frozenset([EVAL])
         return {
-            "state": self._with_locals(state.lines(self._printer(state).expression, self._test), True),
+            "state": self._with_locals(
+                state.lines(self._printer(state).expression, self._test), True
+            ),
             "forward": f"self.model({self._model.arguments(training=False)})",
-            "update": self._with_locals(self._printer(state).function(block, self._inputs(), cases)),
+            "update": self._with_locals(
+                self._printer(state).function(block, self._inputs(), cases)
+            ),
             "results": self._with_locals(self._printer(state).function(results, {}, cases)),
         }
 
@@ -194,14 +246,24 @@ class TrainFile:
         entries = {name: f"trainer.{self._state.attributes[name]}" for name in self._state.singles}
         entries[STEP] = "trainer.global_step"
         for pattern in self._state.lists:
-            entries[pattern] = f"zip(weights, trainer.{self._state.attributes[pattern]}, strict=True)"
+            entries[pattern] = (
+                f"zip(weights, trainer.{self._state.attributes[pattern]}, strict=True)"
+            )
         for member, names in self._optimized.items():
             for slot, own in member.weights.items():
                 if found := pattern_of(slot, names):
                     text = f"slots(trainer.{self._state.attributes[member]}, weights, {own!r})"
                     if text not in entries.setdefault(found[1], text):
                         entries[found[1]] = f"[*{entries[found[1]]}, *{text}]"
-        lines = ["return {" + "".join(f"{name!r}: {text}, " for name, text in entries.items()) + "}"]
+        lines = [
+            "return {" + "".join(f"{name!r}: {text}, " for name, text in entries.items()) + "}"
+        ]
         lines = [f"weights = trainer.model.{self._attribute}"] * _mentions(lines, "weights") + lines
-        given = dict(has_slots="slots(" in lines[-1], state="\n".join(lines), has_schedule=bool(self._schedule))
-        return modules.formatted(modules.render("parity.py", evaluator=bool(self._regions.evaluation), **given))
+        given = dict(
+            has_slots="slots(" in lines[-1],
+            state="\n".join(lines),
+            has_schedule=bool(self._schedule),
+        )
+        return modules.formatted(
+            modules.render("parity.py", evaluator=bool(self._regions.evaluation), **given)
+        )

@@ -16,7 +16,15 @@ from tpu_compat.porting.lifting import constants
 from tpu_compat.porting.lifting.holdings import Holdings, VariableFacts
 
 _FAMILIAR = {"ExponentialMovingAverage": "average"}
-_TAKEN = ("model", "train_step", "averaged_weights", "forward", "update", "results", *dir(tf.Module))
+_TAKEN = (
+    "model",
+    "train_step",
+    "averaged_weights",
+    "forward",
+    "update",
+    "results",
+    *dir(tf.Module),
+)
 
 
 def pattern_of(slot: str, weights: Collection[str]) -> tuple[str, str] | None:
@@ -29,10 +37,14 @@ def pattern_of(slot: str, weights: Collection[str]) -> tuple[str, str] | None:
 class State:
     """Gives each an attribute. The slots of one kind are one list, with an entry for each weight."""
 
-    def __init__(self, names: list[str], members: list[Member], weights: list[str], holdings: Holdings) -> None:
+    def __init__(
+        self, names: list[str], members: list[Member], weights: list[str], holdings: Holdings
+    ) -> None:
         self._holdings, self._weights = holdings, weights
         self.attributes: dict[str | Member, str] = {}
-        self.lists: dict[str, dict[str, str]] = collections.defaultdict(dict)  # pattern: weight: slot
+        self.lists: dict[str, dict[str, str]] = collections.defaultdict(
+            dict
+        )  # pattern: weight: slot
         self.singles: list[str] = []
         for name in names:
             found = pattern_of(name, weights)
@@ -45,7 +57,9 @@ class State:
                 self.singles += self.lists.pop(pattern).values()
         self.members = members
         for key in (*self.singles, *self.lists, *members):
-            self.attributes[key] = naming.fresh(self._wish(key), [*_TAKEN, *self.attributes.values()])
+            self.attributes[key] = naming.fresh(
+                self._wish(key), [*_TAKEN, *self.attributes.values()]
+            )
 
     def _wish(self, key: str | Member) -> str:
         if isinstance(key, Member):
@@ -53,7 +67,9 @@ class State:
         *scopes, last = key.split("/")
         if key in self.lists:
             return naming.plural(_FAMILIAR[last]) if last in _FAMILIAR else naming.snake(last)
-        is_plain = re.fullmatch(r"total|count|biased|local_step|iter|ExponentialMovingAverage", last)
+        is_plain = re.fullmatch(
+            r"total|count|biased|local_step|iter|ExponentialMovingAverage", last
+        )
         return naming.snake("_".join([*scopes[-1:] * bool(is_plain), _FAMILIAR.get(last, last)]))
 
     def _first_value(self, facts: VariableFacts, weight: str) -> str | None:
@@ -68,13 +84,19 @@ class State:
 
     def slots(self) -> dict[str, tuple[str, Expr, str]]:
         return {
-            slot: (weight, Code(f"self.{self.attributes[pattern]}"), naming.singular(self.attributes[pattern]))
+            slot: (
+                weight,
+                Code(f"self.{self.attributes[pattern]}"),
+                naming.singular(self.attributes[pattern]),
+            )
             for pattern, slots in self.lists.items()
             for weight, slot in slots.items()
         }
 
     def text(self, expr: Expr) -> str | None:
-        key = expr.member if isinstance(expr, Part) else expr.name if isinstance(expr, Var) else None
+        key = (
+            expr.member if isinstance(expr, Part) else expr.name if isinstance(expr, Var) else None
+        )
         if key in self.attributes:
             return f"self.{self.attributes[key]}"  # type: ignore[index]
         for pattern, slots in self.lists.items():
@@ -82,16 +104,22 @@ class State:
                 return f"self.{self.attributes[pattern]}[{self._weights.index(weight)}]"
         return None
 
-    def lines(self, show: Callable[[Expr], str], test: Callable[[Collection[str]], str]) -> list[str]:
+    def lines(
+        self, show: Callable[[Expr], str], test: Callable[[Collection[str]], str]
+    ) -> list[str]:
         """For __init__. `test` picks these weights out of the list."""
-        lines = [f"self.{self.attributes[name]} = {show(self._variable(name))}" for name in self.singles]
+        lines = [
+            f"self.{self.attributes[name]} = {show(self._variable(name))}" for name in self.singles
+        ]
         for pattern, slots in self.lists.items():
             weight, slot = next(iter(slots.items()))
             made = f"tf.Variable({self._first_value(self._holdings.variables[slot], weight)}, trainable=False)"
             made += f" if {test(slots)} else None" if len(slots) < len(self._weights) else ""
             lines.append(f"self.{self.attributes[pattern]} = [{made} for weight in weights]")
         for member in self.members:
-            lines.append(f"self.{self.attributes[member]} = {show(invoke(member.callee, *member.args, **member.options))}")
+            lines.append(
+                f"self.{self.attributes[member]} = {show(invoke(member.callee, *member.args, **member.options))}"
+            )
         return lines
 
     def _variable(self, name: str) -> Expr:
@@ -108,4 +136,9 @@ class State:
             first = Lit(0 if facts.fill is None else facts.fill)
         if facts.fill is None and facts.values is None and facts.copies not in self._weights:
             self._holdings.leave(facts.place, f"{name} starts from the checkpoint, or else at zero")
-        return invoke("tf.Variable", first, dtype=dtype if isinstance(first, Lit) else None, trainable=Lit(False))
+        return invoke(
+            "tf.Variable",
+            first,
+            dtype=dtype if isinstance(first, Lit) else None,
+            trainable=Lit(False),
+        )

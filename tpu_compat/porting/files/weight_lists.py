@@ -27,17 +27,28 @@ class WeightLists:
         """For a Printer, which has modes to tell apart too."""
         if not cases <= self._paths.keys():
             return modes.condition(cases, among)
-        options = [(self._words(chosen, among - chosen), word) for chosen, word in ((cases, ""), (among - cases, "not "))]
+        options = [
+            (self._words(chosen, among - chosen), word)
+            for chosen, word in ((cases, ""), (among - cases, "not "))
+        ]
         found = [(len(words), len(prefix), words, prefix) for words, prefix in options if words]
         if not found:
-            raise ConversionError("Weights that the update treats apart have the same path in Keras.")
+            raise ConversionError(
+                "Weights that the update treats apart have the same path in Keras."
+            )
         *_, words, prefix = min(found)
         return f"{prefix}is_named(weight, {', '.join(map(repr, words))})"
 
     def _words(self, chosen: Cases, others: Cases) -> list[str] | None:
         """Few pieces of text, of which each chosen path has one, and no other path has any."""
-        left, barred = sorted(self._paths[each] for each in chosen), [self._paths[each] for each in others]
-        pieces = sorted({piece for path in left for piece in _pieces(path)}, key=lambda p: (p.count("/"), -len(p), p))
+        left, barred = (
+            sorted(self._paths[each] for each in chosen),
+            [self._paths[each] for each in others],
+        )
+        pieces = sorted(
+            {piece for path in left for piece in _pieces(path)},
+            key=lambda p: (p.count("/"), -len(p), p),
+        )
         usable = [piece for piece in pieces if not any(piece in path for path in barred)]
         words = []
         while left:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from tpu_compat.porting.code.expressions import Expr
 from tpu_compat.porting.lifting.lifter import Lifter
+from tpu_compat.porting.lifting.table import Declined
 from tpu_compat.porting.tracing.records import Call
 
 
-def arguments_of(lift: Lifter, call: Call, written: dict[str, Expr] | None = None) -> tuple[list[Expr], dict[str, Expr]]:
+def arguments_of(
+    lift: Lifter, call: Call, written: dict[str, Expr] | None = None
+) -> tuple[list[Expr], dict[str, Expr]]:
     """Those without a default go by position. Those left at their default are left out."""
     assert call.public is not None
     args, keywords = [], {}
@@ -15,7 +18,11 @@ def arguments_of(lift: Lifter, call: Call, written: dict[str, Expr] | None = Non
         value, default = call.arguments[name], parameter.default
         if name in ("name", "self") or (type(value) is type(default) and value == default):
             continue
-        if parameter.kind is parameter.VAR_KEYWORD:
+        if (new := call.public.keywords) is not None:
+            if name not in new:
+                raise Declined
+            keywords[new[name]] = lift.argument(value, name)
+        elif parameter.kind is parameter.VAR_KEYWORD:
             keywords.update({k: lift.argument(v, k) for k, v in value.items() if k != "name"})
         elif parameter.kind is parameter.VAR_POSITIONAL:
             args += [lift.argument(each) for each in value]

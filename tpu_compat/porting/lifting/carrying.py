@@ -26,7 +26,9 @@ from tpu_compat.porting.tracing.records import Place
 # Data that is longer than this when written out goes into a file.
 _LONGEST = 400
 _OWN_IMPORTS = {"numpy": "np", "math": "math"}
-_ADVICE = "Move it to a module's top level, where the port can import it, or have it use plain data."
+_ADVICE = (
+    "Move it to a module's top level, where the port can import it, or have it use plain data."
+)
 
 
 class Carrier:
@@ -75,7 +77,9 @@ class Carrier:
             state = self._data(value.get_state())
             return f"{name} = np.random.RandomState()\n{name}.set_state({state})"
         if _is_settings(value, attributes):
-            read = {str(each): getattr(value, str(each)) for each in sorted(set(map(str, attributes)))}
+            read = {
+                str(each): getattr(value, str(each)) for each in sorted(set(map(str, attributes)))
+            }
             fields = ", ".join(f"{key}={self._data(each)}" for key, each in read.items())
             return f"{name} = types.SimpleNamespace({fields})"
         if callable(value):
@@ -88,7 +92,11 @@ class Carrier:
 
     def _imported(self, name: str, value: Any) -> str:
         module, own = getattr(value, "__module__", None), getattr(value, "__name__", "")
-        if not module or module == "__main__" or getattr(sys.modules.get(module), own, None) is not value:
+        if (
+            not module
+            or module == "__main__"
+            or getattr(sys.modules.get(module), own, None) is not value
+        ):
             raise refusal(self._place, f"Python in the input uses {value!r:.80}", _ADVICE)
         self._note_import(module, f"{own} from {module}")
         return f"from {module} import {own} as {name}".removesuffix(f" as {own}")
@@ -105,7 +113,9 @@ class Carrier:
             if array.size <= 16 and array.dtype.kind in "biu":
                 whole = f"np.array({array.tolist()!r}, {array.dtype.name!r}).reshape({array.shape})"
             else:
-                whole = self._holdings.array(array, "array").args[0].template.join(("load_array(", ")"))  # type: ignore[attr-defined]
+                whole = (
+                    self._holdings.array(array, "array").args[0].template.join(("load_array(", ")"))
+                )  # type: ignore[attr-defined]
             return whole + "[()]" * isinstance(value, np.generic)
         if type(value) in (list, tuple):
             inner = "".join(f"{self._data(each)}, " for each in value)
@@ -113,24 +123,34 @@ class Carrier:
         if type(value) in (set, frozenset):
             return f"{type(value).__name__}([{', '.join(sorted(map(self._data, value)))}])"
         if type(value) is dict:
-            return "{" + ", ".join(f"{self._data(k)}: {self._data(v)}" for k, v in value.items()) + "}"
+            return (
+                "{" + ", ".join(f"{self._data(k)}: {self._data(v)}" for k, v in value.items()) + "}"
+            )
         if value is None or type(value) in (bool, int, float, str, range):
             return printing.literal(value)
         if type(value) is bytes:
             return repr(value)
-        raise refusal(self._place, f"Python in the input uses a {type(value).__name__} object", _ADVICE)
+        raise refusal(
+            self._place, f"Python in the input uses a {type(value).__name__} object", _ADVICE
+        )
 
     def _function(self, name: str, function: types.FunctionType) -> str:
         node = copy.deepcopy(self._source(function))
         cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
-        outer = {n: function.__globals__[n] for n in _globals(function.__code__) if n in function.__globals__}
+        outer = {
+            n: function.__globals__[n]
+            for n in _globals(function.__code__)
+            if n in function.__globals__
+        }
         outer |= {each: cell.cell_contents for each, cell in cells.items()}
         if isinstance(node, ast.Lambda):
             node = ast.FunctionDef(name, node.args, [ast.Return(node.body)], [], lineno=0)  # type: ignore[call-overload]
         node.name, node.decorator_list, node.returns = name, [], None
         node.args.defaults = [self._parsed(each) for each in function.__defaults__ or ()]
         given = function.__kwdefaults__ or {}
-        node.args.kw_defaults = [self._parsed(given[a.arg]) if a.arg in given else None for a in node.args.kwonlyargs]
+        node.args.kw_defaults = [
+            self._parsed(given[a.arg]) if a.arg in given else None for a in node.args.kwonlyargs
+        ]
         renamed = {each: self._outer_name(each, value, node) for each, value in outer.items()}
         return ast.unparse(_Renaming(renamed, set(cells)).visit(node))
 
@@ -139,13 +159,25 @@ class Carrier:
 
     def _outer_name(self, name: str, value: Any, node: ast.AST) -> str:
         inner = [n.value for n in ast.walk(node) if isinstance(n, ast.Attribute)]
-        chains = [ast.unparse(n) for n in ast.walk(node) if isinstance(n, ast.Attribute) and n not in inner]
+        chains = [
+            ast.unparse(n)
+            for n in ast.walk(node)
+            if isinstance(n, ast.Attribute) and n not in inner
+        ]
         if inspect.ismodule(value) and value.__name__.startswith("tensorflow"):
             for chain in (each.split(".") for each in chains if each.startswith(f"{name}.")):
                 if not _is_in_tf2(chain[1:]):
-                    raise refusal(self._place, f"Python in the input calls TF1's {'.'.join(chain)}", "Use TF2's name there.")
+                    raise refusal(
+                        self._place,
+                        f"Python in the input calls TF1's {'.'.join(chain)}",
+                        "Use TF2's name there.",
+                    )
             return "tf"
-        read = [n.attr for n in ast.walk(node) if isinstance(n, ast.Attribute) and getattr(n.value, "id", "") == name]
+        read = [
+            n.attr
+            for n in ast.walk(node)
+            if isinstance(n, ast.Attribute) and getattr(n.value, "id", "") == name
+        ]
         mentions = sum(isinstance(n, ast.Name) and n.id == name for n in ast.walk(node))
         return self._bind(name, value, [*read, *[None] * (mentions - len(read))])
 
@@ -156,8 +188,10 @@ class Carrier:
             for node in ast.walk(statements.tree_of(code.co_filename))
             if isinstance(node, ast.FunctionDef | ast.Lambda)
             and getattr(node, "name", "<lambda>") == code.co_name
-            and min(n.lineno for n in [node, *getattr(node, "decorator_list", ())]) == code.co_firstlineno
-            and {*_globals(code), *code.co_freevars} <= {n.id for n in ast.walk(node) if isinstance(n, ast.Name)}
+            and min(n.lineno for n in [node, *getattr(node, "decorator_list", ())])
+            == code.co_firstlineno
+            and {*_globals(code), *code.co_freevars}
+            <= {n.id for n in ast.walk(node) if isinstance(n, ast.Name)}
         ]
         if len({ast.dump(node) for node in found}) != 1:
             advice = "Define it with def, on lines of its own, in a file."
@@ -186,7 +220,9 @@ class _Renaming(ast.NodeTransformer):
 
 
 def _globals(code: types.CodeType) -> Iterator[str]:
-    yield from (each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL"))
+    yield from (
+        each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")
+    )
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
             yield from _globals(inner)
@@ -199,7 +235,9 @@ def _is_installed(module: str | None) -> bool:
 
 def _is_settings(value: Any, attributes: list[str | None]) -> bool:
     """An object of which only data is read, such as parsed flags."""
-    is_holder = isinstance(value, flags.FlagValues) or (hasattr(value, "__dict__") and not inspect.ismodule(value))
+    is_holder = isinstance(value, flags.FlagValues) or (
+        hasattr(value, "__dict__") and not inspect.ismodule(value)
+    )
     is_holder |= type(value).__name__ == "_FlagValuesWrapper"
     if not is_holder or not attributes or None in attributes:
         return False
@@ -214,6 +252,11 @@ def _is_json(value: object) -> bool:
 
 
 def _is_in_tf2(path: list[str]) -> bool:
-    if not all(each.isidentifier() for each in path) or path[0] in ("compat", "contrib", "estimator", "keras"):
+    if not all(each.isidentifier() for each in path) or path[0] in (
+        "compat",
+        "contrib",
+        "estimator",
+        "keras",
+    ):
         return False
     return functools.reduce(lambda owner, name: getattr(owner, name, None), path, tf2) is not None

@@ -84,4 +84,6 @@ def as_tensor(
     if value.size > MOST_WRITTEN:
         array = stored(value, place, hint, holdings)
         return invoke("ops.array" if portable else "tf.constant", array)
-    return invoke("ops.array" if portable else "tf.constant", written_out(value, place, hint), dtype=named)
+    return invoke(
+        "ops.array" if portable else "tf.constant", written_out(value, place, hint), dtype=named
+    )

@@ -49,6 +49,7 @@ class VariableFacts:
     fill: object = None  # the one number that it starts at, if it does
     values: np.ndarray | None = None  # or the numbers
     copies: str = ""  # or the variable whose first value it takes
+    is_used: bool = False
     regularizer: Expr | None = None
 
 

@@ -29,7 +29,9 @@ from tpu_compat.types import Element, Nest, Op, Tensor
 
 # They need no statement, so any number of statements may have them.
 _FREE = ("Const", "VarHandleOp", "HashTableV2")
-_EFFECTS = re.compile(r"PyFunc$|^Print|LookupTable(Insert|Remove|Import)|Enqueue|^Write(?!.*Summary)")
+_EFFECTS = re.compile(
+    r"PyFunc$|^Print|LookupTable(Insert|Remove|Import)|Enqueue|^Write(?!.*Summary)"
+)
 
 
 class Reopen(Exception):
@@ -66,7 +68,9 @@ class Lifter(Values):
             calls = [self._made_by[node] for node in cycle.nodes if node in self._made_by]
             if calls := [call for call in calls if call.name != GRADIENTS]:
                 raise Reopen(calls) from None
-            raise refusal(cycle.nodes[0].place, "a variable is written amid a layer's work") from None
+            raise refusal(
+                cycle.nodes[0].place, "a variable is written amid a layer's work"
+            ) from None
         for key, value in self.known.items():
             if isinstance(value, Ref) and value.node in self.made:
                 value.node.names += [(value.path, *each) for each in self.trace.names.get(key, ())]
@@ -81,7 +85,7 @@ class Lifter(Values):
         inner.outer = self
         inner.span = range(body.first, body.end) if body.graph is self.graph else None
         place = self.trace.place_of(self.trace.ops[max(body.end, 1) - 1])
-        return inner, [inner.parameter(each, "x", place) for each in params]
+        return inner, [inner.parameter(each, _kind_of(each), place) for each in params]
 
     def users(self, tensor: Tensor) -> list[Op]:
         """In any mode, so that all modes find the same layers. The backward pass does not count."""
@@ -95,7 +99,9 @@ class Lifter(Values):
 
     def is_backward(self, op: Op) -> bool:
         """Whether it was built after the first gradients, and so belongs to the update."""
-        return self.trace.first_gradient is not None and self.time_of(op) >= self.trace.first_gradient
+        return (
+            self.trace.first_gradient is not None and self.time_of(op) >= self.trace.first_gradient
+        )
 
     def has_rule(self, op: Op) -> bool:
         return op.type in table.FOR_OPS
@@ -172,7 +178,9 @@ class Lifter(Values):
         for rule in (*rules.get(key, ()), *rules.get(table.ANY, ())):
             outer = self.touched, self.place
             self.touched = set()
-            self.place = subject.place if isinstance(subject, Call) else self.trace.place_of(subject)
+            self.place = (
+                subject.place if isinstance(subject, Call) else self.trace.place_of(subject)
+            )
             try:
                 made = rule(self, subject)
                 if made is not None:
@@ -212,12 +220,17 @@ class Lifter(Values):
         node = self.add(made.code, made.hint or hint, max(map(self.time_of, counted), default=0))
         node.writes, node.is_pinned = frozenset(made.writes), made.is_pinned
         node.tag, node.comment, node.reads = made.tag, made.comment, frozenset(made.reads)
+        last = max(counted, key=self.time_of, default=None)
+        if last is not None:
+            node.origin = re.sub(r"_\d+", "", last.name.rpartition("/")[0]), self.is_backward(last)
         self.bind(outputs, Ref(node), covered)
         self._owners.update(dict.fromkeys(covered, node))
         if isinstance(subject, Call):
             self._made_by[node] = subject
             self._accepted.update([subject] * (made.covers is None))
-        node.is_rate = isinstance(outputs, tf.Tensor) and outputs.dtype.is_floating and outputs.shape.rank == 0
+        node.is_rate = (
+            isinstance(outputs, tf.Tensor) and outputs.dtype.is_floating and outputs.shape.rank == 0
+        )
         self._keep_shapes(outputs, subject)
         return None
 
@@ -225,7 +238,9 @@ class Lifter(Values):
         """A variable may keep one read, made as it was, for all its later uses."""
         if op.type not in ("ReadVariableOp", "Identity") or not self.variable_read(op.outputs[0]):
             return False
-        return any(user in self.needed and user not in covered for user in op.outputs[0].consumers())
+        return any(
+            user in self.needed and user not in covered for user in op.outputs[0].consumers()
+        )
 
     def _keep_shapes(self, outputs: Nest, subject: Op | Call) -> None:
         """set_shape builds no op, and yet a later layer may depend on it."""
@@ -235,8 +250,16 @@ class Lifter(Values):
                 continue
             if subject in told.chain():
                 continue
-            sizes = key_literal([None, *tensor.shape.as_list()[1:]] if self.portable and tensor.shape.rank else tensor.shape.as_list())
-            shaped = self.add(invoke("tf.ensure_shape", self.known[key], sizes), "shaped", self.time_of(tensor.op) + 0.5)
+            sizes = key_literal(
+                [None, *tensor.shape.as_list()[1:]]
+                if self.portable and tensor.shape.rank
+                else tensor.shape.as_list()
+            )
+            shaped = self.add(
+                invoke("tf.ensure_shape", self.known[key], sizes),
+                "shaped",
+                self.time_of(tensor.op) + 0.5,
+            )
             self.known[key] = Ref(shaped)
 
     def _check(
@@ -244,7 +267,9 @@ class Lifter(Values):
     ) -> None:
         """The covered ops must be one unit, which takes and gives just what the statement does."""
         taken = (op for op in covered if op in self._seen and op is not subject)
-        if made.checks_inputs and any(op.type not in ("ReadVariableOp", "Identity") for op in taken):
+        if made.checks_inputs and any(
+            op.type not in ("ReadVariableOp", "Identity") for op in taken
+        ):
             raise Declined
         counted = covered & self.needed
         for op in counted:
@@ -268,3 +293,10 @@ class Lifter(Values):
                 is_table = tensor.dtype == tf.resource and not self.variable_name(tensor)
                 if not (is_known or is_table or name in mentioned):
                     raise Declined
+
+
+def _kind_of(value: Nest) -> str:
+    """A name for a parameter that the author did not name."""
+    if isinstance(value, tf.Tensor) and value.shape.rank == 0 and value.dtype == tf.int32:
+        return "i"
+    return "array" if isinstance(value, tf.TensorArray) else "x"

@@ -11,6 +11,7 @@ from tpu_compat.types import Op
 
 # The tag of a statement that keeps a variable's present value.
 READ = "read"
+NORMALIZATION = "normalization"
 
 
 class Cycle(Exception):
@@ -29,9 +30,15 @@ def in_order(nodes: list[Node], ops: list[Op], owners: Mapping[Op, Node]) -> lis
     for op in ops:
         above = set().union(*(nearest.get(other, ()) for other in walk.needs(op)))
         if owner := owners.get(op):
-            before[owner] |= above - {owner}
+            before[owner] |= {each for each in above if not _is_its_next_call(owner, each)}
         nearest[op] = {owner} if owner else above
     return topological(sorted(nodes, key=lambda node: node.time), before)
+
+
+def _is_its_next_call(node: Node, other: Node) -> bool:
+    """In training, the fused kernel reads batch norm's statistics and makes no use of them."""
+    is_same = node.tag == other.tag == NORMALIZATION and node.writes and node.writes == other.writes
+    return other is node or bool(is_same and other.time > node.time)
 
 
 def topological(nodes: list[Node], before: Mapping[Node, set[Node]]) -> list[Node]:

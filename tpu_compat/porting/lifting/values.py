@@ -42,7 +42,18 @@ from tpu_compat.porting.tracing.records import (
 )
 from tpu_compat.types import Element, Graph, Nest, Op, Tensor
 
-_FOLDED = ("Cast", "ConcatV2", "Const", "Fill", "Identity", "Pack", "Range", "Rank", "Size", "Shape")
+_FOLDED = (
+    "Cast",
+    "ConcatV2",
+    "Const",
+    "Fill",
+    "Identity",
+    "Pack",
+    "Range",
+    "Rank",
+    "Size",
+    "Shape",
+)
 _SPECS = (tf.io.FixedLenFeature, tf.io.FixedLenSequenceFeature, tf.io.VarLenFeature)
 # A Dataset has no such attribute. The step only tells its tensor from the object.
 _VARIANT = ".variant"
@@ -94,7 +105,9 @@ class Values:
 
     def _is_own(self, element: Element) -> bool:
         op = walk.op_of(element)
-        return op.graph is self.graph and (self.span is None or self.trace.times.get(op) in self.span)
+        return op.graph is self.graph and (
+            self.span is None or self.trace.times.get(op) in self.span
+        )
 
     def time_of(self, op: Op) -> float:
         """A read that was added after the trace takes the turn of what uses it."""
@@ -167,6 +180,7 @@ class Values:
 
     def variable(self, name: str, raw: bool = False) -> Var:
         """Keras would compute with one of another type in float32."""
+        self.holdings.variables[name].is_used = True
         return Var(name, raw or self.holdings.variables[name].dtype != "float32")
 
     def static(self, tensor: Tensor) -> np.ndarray | None:
@@ -184,7 +198,9 @@ class Values:
         size = tensor.shape.num_elements()
         if op.type != "Const" and (size is None or size > constants.MOST_WRITTEN):
             return None
-        if op.type in ("Cast", "ConcatV2", "Pack") and any(self.static(t) is None for t in op.inputs):
+        if op.type in ("Cast", "ConcatV2", "Pack") and any(
+            self.static(t) is None for t in op.inputs
+        ):
             return None
         value = tf.get_static_value(tensor)
         return None if value is None else np.asarray(value, tensor.dtype.as_numpy_dtype)
@@ -205,7 +221,9 @@ class Values:
         """An expression that is a tensor, or a variable."""
         if (constant := self.static(tensor)) is not None:
             hint = hint or self.name_of(tensor)
-            return constants.as_tensor(constant, self.origin(tensor), hint, self.holdings, self.portable)
+            return constants.as_tensor(
+                constant, self.origin(tensor), hint, self.holdings, self.portable
+            )
         self.touched.add(key_of(tensor))
         if name := self.variable_name(tensor):
             return code("{}.handle", Var(name, True))
@@ -234,7 +252,11 @@ class Values:
 
     def natural(self, tensor: Tensor, hint: str = "") -> Expr:
         """For a place that converts it: bare only if it comes back in the same type."""
-        return self.plain(tensor, hint) if tensor.dtype.name in constants.NATURAL else self.value(tensor)
+        return (
+            self.plain(tensor, hint)
+            if tensor.dtype.name in constants.NATURAL
+            else self.value(tensor)
+        )
 
     def scalar(self, tensor: Tensor, hint: str = "") -> Expr:
         """For an operand beside a tensor."""
@@ -245,16 +267,30 @@ class Values:
         constant, op = self.static(tensor), tensor.op
         if constant is None and op.type == "Shape" and self.is_portable(op.inputs[0], tensor):
             return invoke("ops.shape", self.value(op.inputs[0]))
-        if constant is None and op.type != "Pack":
+        if (entries := self._entries(tensor)) is None:
             return self.value(tensor)
-        entries = [self.static(t) for t in op.inputs] if constant is None else [*constant.flat]
-        sizes = [None if each is None else int(each) for each in entries]
+        sizes = [each if isinstance(each, int) else None for each in entries]
         sources = self.origin(tensor).sources_of([*sizes])
         self.touched.add(key_of(tensor))
         return listed(
-            self.value(op.inputs[at]) if size is None else self._size(size, source)
-            for at, (size, source) in enumerate(zip(sizes, sources))
+            self.value(entry) if size is None else self._size(size, source)
+            for entry, size, source in zip(entries, sizes, sources)
         )
+
+    def _entries(self, vector: Tensor) -> list[Any] | None:
+        """Numbers and scalar tensors, if it was put together from those."""
+        constant, op = self.static(vector), vector.op
+        if constant is not None:
+            return [int(each) for each in constant.flat]
+        if op.type == "Pack" or (op.type == "ExpandDims" and op.inputs[0].shape.rank == 0):
+            scalars = list(op.inputs) if op.type == "Pack" else [op.inputs[0]]
+            return [
+                each if (fixed := self.static(each)) is None else int(fixed) for each in scalars
+            ]
+        parts = (
+            [self._entries(each) for each in op.inputs[:-1]] if op.type == "ConcatV2" else [None]
+        )
+        return None if None in parts else [entry for part in parts for entry in part or ()]
 
     def is_size(self, expr: Expr) -> bool:
         """Whether it was read off a tensor's shape, and so is not negative."""
@@ -268,6 +304,8 @@ class Values:
         if isinstance(source, Bound):
             return self._size(size, source.given)
         if isinstance(source, Formula):
+            if source.template not in ("{} + {}", "{} - {}", "{} * {}", "{} // {}"):
+                return Lit(size, "size", source)  # a size may be a tensor, which int() cannot take
             return Code(source.template, tuple(self._size(p.value, p) for p in source.parts))
         assert isinstance(source, Extent)
         if source not in self._extents:
@@ -280,12 +318,23 @@ class Values:
         if not isinstance(tensor, Ref) or tensor.node.tag == "read":
             return Lit(extent.value, "size")
         portable = self.portable and op.outputs[index].dtype.is_numeric
-        size = code("ops.shape({})[{}]" if portable else "tf.shape({})[{}]", tensor, key_literal(extent.axis))
+        size = code(
+            "ops.shape({})[{}]" if portable else "tf.shape({})[{}]",
+            tensor,
+            key_literal(extent.axis),
+        )
         if not extent.scope:
             return size
-        node = self.add(size, extent.name, extent.time - 0.5, Place(extent.scope, self.place.file, 0))
+        node = self.add(
+            size, extent.name, extent.time - 0.5, Place(extent.scope, self.place.file, 0)
+        )
         node.names, node.tag = [((), extent.scope, extent.name)], "size"
         return Ref(node)
+
+    def operand(self, value: Any, hint: str = "") -> Expr:
+        """The same for keras.ops, which takes Keras's own variables."""
+        written = self.argument(value, hint)
+        return self.variable(written.name) if isinstance(written, Var) else written
 
     def argument(self, value: Any, hint: str = "") -> Expr:
         """Any Python value that a call was given."""
@@ -301,10 +350,14 @@ class Values:
             return constants.number(number, self.place, hint)
         if value is None or isinstance(value, str | bytes | bool):
             return Lit(value, hint)
-        if isinstance(value, tf.DType) or (isinstance(value, type) and issubclass(value, np.generic)):
+        if isinstance(value, tf.DType) or (
+            isinstance(value, type) and issubclass(value, np.generic)
+        ):
             return constants.tf_dtype(tf.as_dtype(value).name)
         if isinstance(value, tf.TensorShape):
-            return invoke("tf.TensorShape", self.argument(None if value.rank is None else value.as_list()))
+            return invoke(
+                "tf.TensorShape", self.argument(None if value.rank is None else value.as_list())
+            )
         if isinstance(value, tf.compat.v1.Dimension):
             return Lit(None)
         if isinstance(value, np.ndarray | np.generic):
@@ -350,7 +403,10 @@ class Values:
             self.touched.update(map(key_of, steps.values()))
             return owner._wholes[keys]
         if isinstance(value, tf.SparseTensor):
-            return invoke("tf.SparseTensor", *map(self.value, (value.indices, value.values, value.dense_shape)))
+            return invoke(
+                "tf.SparseTensor",
+                *map(self.value, (value.indices, value.values, value.dense_shape)),
+            )
         if isinstance(value, tf.IndexedSlices):
             return invoke("tf.IndexedSlices", *map(self.value, steps.values()))
         raise Declined

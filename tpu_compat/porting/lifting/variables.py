@@ -27,22 +27,26 @@ _NAMED = {
 }
 
 
-def describe(variable: Variable, start: Tensor | None, trace: Trace, holdings: Holdings) -> VariableFacts:
+def describe(
+    variable: Variable, start: Tensor | None, trace: Trace, holdings: Holdings
+) -> VariableFacts:
     """`start` is its initial value as it was made, before any warm start replaced that."""
     place, name = trace.place_of(variable.op), variable.op.name
     if not variable.shape.is_fully_defined():
         raise refusal(place, f"the variable {name} has no fixed shape")
     shape = variable.shape.as_list()
     trained = {id(each) for each in variable.graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)}
-    facts = VariableFacts(name, shape, variable.dtype.base_dtype.name, id(variable) in trained, place)
-    sources = [_setting_behind(each, holdings) for each in place.sources_of([*shape])]
+    facts = VariableFacts(
+        name, shape, variable.dtype.base_dtype.name, id(variable) in trained, place
+    )
+    sources = [setting_behind(each, holdings) for each in place.sources_of([*shape])]
     facts.sizes = [Lit(size, "size", source) for size, source in zip(shape, sources)]
     if start is not None:
         _describe_start(facts, start, holdings)
     return facts
 
 
-def _setting_behind(source: Source | None, holdings: Holdings) -> Source | None:
+def setting_behind(source: Source | None, holdings: Holdings) -> Source | None:
     """A size that was read off a tensor's last axis is the width of the layer that made it."""
     while isinstance(source, Bound) and isinstance(leaves(source)[0], Extent):
         source = source.given
@@ -53,7 +57,11 @@ def _setting_behind(source: Source | None, holdings: Holdings) -> Source | None:
     for tensor in todo if source.axis in (-1, todo[0].shape.rank - 1) else ():
         for each in tensor.op.inputs:
             facts = holdings.variables.get(each.op.name)
-            if facts and facts.shape[-1:] == [source.value] and getattr(facts.sizes[-1], "source", None):
+            if (
+                facts
+                and facts.shape[-1:] == [source.value]
+                and getattr(facts.sizes[-1], "source", None)
+            ):
                 return facts.sizes[-1].source  # type: ignore[attr-defined]
             if each.op not in seen and each.shape.rank and each.shape.as_list()[-1] == source.value:
                 seen.add(each.op)
@@ -67,7 +75,9 @@ def _describe_start(facts: VariableFacts, start: Tensor, holdings: Holdings) -> 
     fixed = tf.get_static_value(start.op.inputs[1] if start.op.type == "Fill" else start)
     if fixed is None and not others and not any(op.type.endswith("If") for op in above):
         fixed = _linear_in(start, None)[1] if start.dtype.is_floating else None
-    if len(others) == 1 and all(op.type in _COPYING or op.type.endswith("If") for op in _near(start)):
+    if len(others) == 1 and all(
+        op.type in _COPYING or op.type.endswith("If") for op in _near(start)
+    ):
         facts.copies = others.pop()
     elif fixed is not None:
         _describe_constant(facts, np.asarray(fixed, start.dtype.as_numpy_dtype), holdings)
@@ -80,7 +90,11 @@ def _describe_start(facts: VariableFacts, start: Tensor, holdings: Holdings) -> 
 
 
 _COPYING = ("Identity", "ReadVariableOp")
-_DRAWS = {"RandomUniform": "uniform", "TruncatedNormal": "truncated_normal", "RandomStandardNormal": "untruncated_normal"}
+_DRAWS = {
+    "RandomUniform": "uniform",
+    "TruncatedNormal": "truncated_normal",
+    "RandomStandardNormal": "untruncated_normal",
+}
 _DRAWS |= {"StatelessRandomUniformV2": "uniform", "StatelessTruncatedNormalV2": "truncated_normal"}
 _DRAWS |= {"StatelessRandomNormalV2": "untruncated_normal"}
 
@@ -95,11 +109,17 @@ def _describe_constant(facts: VariableFacts, value: np.ndarray, holdings: Holdin
         facts.fill = constants.python_value(value.flat[0])
         named = {0: "zeros", 1: "ones"}.get(facts.fill)  # type: ignore[call-overload]
         number = constants.number(facts.fill, facts.place, "value")
-        facts.initializer = Lit(named, "initializer") if named else invoke("keras.initializers.Constant", number)
+        facts.initializer = (
+            Lit(named, "initializer") if named else invoke("keras.initializers.Constant", number)
+        )
     else:
         facts.values = value
         small = value.size <= constants.MOST_WRITTEN and value.ndim == 1
-        written = constants.written_out(value, facts.place, "index") if small else constants.stored(value, facts.place, facts.name, holdings)
+        written = (
+            constants.written_out(value, facts.place, "index")
+            if small
+            else constants.stored(value, facts.place, facts.name, holdings)
+        )
         facts.initializer = invoke("keras.initializers.Constant", written)
 
 
@@ -115,7 +135,11 @@ def _linear_in(tensor: Tensor, draw: Op | None) -> tuple[Any, Any]:
     if op.type not in ("Add", "AddV2", "Sub", "Mul", "RealDiv"):
         return unknown
     (a, b), (c, d) = (_linear_in(each, draw) for each in op.inputs)
-    if b is None or d is None or (np.any(c) and (op.type == "RealDiv" or op.type == "Mul" and np.any(a))):
+    if (
+        b is None
+        or d is None
+        or (np.any(c) and (op.type == "RealDiv" or op.type == "Mul" and np.any(a)))
+    ):
         return unknown
     if op.type == "Mul":
         return a * d + c * b, b * d
@@ -129,20 +153,32 @@ def _random(kind: str, scale: float, shift: float, facts: VariableFacts) -> Expr
         return constants.number(np.float32(value), facts.place, hint)
 
     is_centred = math.isclose(shift, -scale / 2 if kind == "uniform" else 0, rel_tol=1e-6)
-    spread = {"uniform": scale / math.sqrt(12), "truncated_normal": scale * _TRUNCATED}.get(kind, scale)
+    spread = {"uniform": scale / math.sqrt(12), "truncated_normal": scale * _TRUNCATED}.get(
+        kind, scale
+    )
     is_round = float(f"{scale:.2g}") == constants.python_value(np.float32(scale))
     if is_centred and not (is_round and _is_written(facts.place, scale, shift)):
         fans = _fans(facts.shape)
         # contrib's truncated normal widens by 1.3, where Keras's and TF1's own divide by _TRUNCATED.
         for factor in (1, 2, 1 / 3, 2.6 * _TRUNCATED**2, 1.3 * _TRUNCATED**2):
-            for mode, fan in sorted(fans.items(), key=lambda each: each[0] == "fan_avg" and factor != 1):
+            for mode, fan in sorted(
+                fans.items(), key=lambda each: each[0] == "fan_avg" and factor != 1
+            ):
                 if math.isclose(spread**2 * fan, factor, rel_tol=1e-5):
                     if named := _NAMED.get((factor, mode, kind)):  # type: ignore[arg-type]
                         return Lit(named, "initializer")
-                    given = Lit(round(factor, 6), "scale"), Lit(mode, "mode"), Lit(kind, "distribution")
+                    given = (
+                        Lit(round(factor, 6), "scale"),
+                        Lit(mode, "mode"),
+                        Lit(kind, "distribution"),
+                    )
                     return invoke("keras.initializers.VarianceScaling", *given)
     if kind == "uniform":
-        return invoke("keras.initializers.RandomUniform", number(shift, "minval"), number(shift + scale, "maxval"))
+        return invoke(
+            "keras.initializers.RandomUniform",
+            number(shift, "minval"),
+            number(shift + scale, "maxval"),
+        )
     name = "TruncatedNormal" if kind == "truncated_normal" else "RandomNormal"
     mean = number(shift, "mean") if shift else None
     return invoke(f"keras.initializers.{name}", mean=mean, stddev=number(scale, "stddev"))
@@ -150,7 +186,9 @@ def _random(kind: str, scale: float, shift: float, facts: VariableFacts) -> Expr
 
 def _is_written(place: Place, *values: float) -> bool:
     """A number that the statement mentions only equals a scaled one by chance."""
-    mentioned = {np.float32(each.source.value) for each in place.mentions if type(each.source.value) is float}
+    mentioned = {
+        np.float32(each.source.value) for each in place.mentions if type(each.source.value) is float
+    }
     return any(np.float32(value) in mentioned for value in values if value)
 
 

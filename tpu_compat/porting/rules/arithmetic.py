@@ -108,7 +108,9 @@ def _operator(lift: Lifter, op: Op) -> Statement | None:
         return Statement(lift.value(first), tag="alias")
     if _is_the_same_in_python(lift, op, sign):
         return Statement(code(f"{{}} {sign} {{}}", lift.scalar(first), right), hint="factor")
-    return Statement(code(f"{{}} {sign} {{}}", *operands(lift, *op.inputs)), hint=_HINTS.get(sign, ""))
+    return Statement(
+        code(f"{{}} {sign} {{}}", *operands(lift, *op.inputs)), hint=_HINTS.get(sign, "")
+    )
 
 
 @op_rule("Neg")
@@ -126,7 +128,9 @@ def _function(lift: Lifter, op: Op) -> Expr:
     if op.type == "SquaredDifference" and lift.is_portable(first):
         return code("ops.square({} - {})", *operands(lift, *op.inputs))
     if len(op.inputs) == 1:
-        given: tuple[Expr, ...] = (lift.natural(first) if first.shape.rank == 0 else lift.value(first),)
+        given: tuple[Expr, ...] = (
+            lift.natural(first) if first.shape.rank == 0 else lift.value(first),
+        )
     elif first.dtype.name in constants.NATURAL:
         given = operands(lift, *op.inputs)
     else:
@@ -140,7 +144,11 @@ def _cast(lift: Lifter, op: Op) -> Expr | None:
     if op.get_attr("Truncate"):
         return None
     if source.op.type == "ArgMax" and dtype == "int32" and lift.is_portable(source.op.inputs[0]):
-        return invoke("ops.argmax", lift.value(source.op.inputs[0]), axis=lift.plain(source.op.inputs[1], "axis"))
+        return invoke(
+            "ops.argmax",
+            lift.value(source.op.inputs[0]),
+            axis=lift.plain(source.op.inputs[1], "axis"),
+        )
     if lift.is_portable(op.outputs[0]) and source.dtype.name in (*constants.PORTABLE, "int64"):
         return invoke("ops.cast", lift.value(source), key_literal(dtype))
     return invoke("tf.cast", lift.value(source), constants.tf_dtype(dtype))
@@ -191,7 +199,9 @@ def _product(lift: Lifter, op: Op) -> Statement:
     flipped = [op.get_attr(name) for name in names]
     factors = [lift.value(each) for each in op.inputs]
     if not (lift.is_portable(*op.inputs) and op.inputs[0].dtype.is_floating):
-        words = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adjoint_a", "adjoint_b")
+        words = (
+            ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adjoint_a", "adjoint_b")
+        )
         flags = {word: Lit(value, default=False) for word, value in zip(words, flipped)}
         return Statement(invoke("tf.matmul", *factors, **flags), hint="product")
     flip = "ops.transpose({})" if op.type == "MatMul" else "ops.swapaxes({}, -1, -2)"
@@ -202,7 +212,7 @@ def _product(lift: Lifter, op: Op) -> Statement:
 @call_rule("special_math_ops.einsum")
 def _einsum(lift: Lifter, call: Call) -> Expr:
     inputs = call.arguments["inputs"]
-    factors = [lift.argument(each) for each in inputs]
+    factors = [lift.operand(each) for each in inputs]
     function = "ops.einsum" if lift.is_portable(call.result) else "tf.einsum"
     return invoke(function, key_literal(call.arguments["equation"]), *factors)
 
@@ -213,7 +223,7 @@ def _tensordot(lift: Lifter, call: Call) -> Expr | None:
     if not lift.is_portable(call.result) or [*lift.tensors_in(given["axes"])]:
         return None
     axes = lift.argument(given["axes"], "axes")
-    return invoke("ops.tensordot", lift.argument(given["a"]), lift.argument(given["b"]), axes)
+    return invoke("ops.tensordot", lift.operand(given["a"]), lift.operand(given["b"]), axes)
 
 
 @call_rule("clip_ops.clip_by_value")

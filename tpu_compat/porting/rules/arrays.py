@@ -38,7 +38,11 @@ def _all_the_same(lift: Lifter, op: Op) -> Statement | None:
 @op_rule("Reshape")
 def _reshape(lift: Lifter, op: Op) -> Statement:
     source, shape = op.inputs[0], lift.shape(op.inputs[1])
-    function = _function(lift, source, "reshape") if isinstance(shape, Code) or _is_call(shape) else "tf.reshape"
+    function = (
+        _function(lift, source, "reshape")
+        if isinstance(shape, Code) or _is_call(shape)
+        else "tf.reshape"
+    )
     return Statement(invoke(function, lift.value(source), shape), hint="reshaped")
 
 
@@ -49,8 +53,12 @@ def _is_call(shape: Expr) -> bool:
 @op_rule("Transpose")
 def _transpose(lift: Lifter, op: Op) -> Statement:
     source, order = op.inputs
-    function = "tf.transpose" if lift.static(order) is None else _function(lift, source, "transpose")
-    return Statement(invoke(function, lift.value(source), lift.plain(order, "perm")), hint="transposed")
+    function = (
+        "tf.transpose" if lift.static(order) is None else _function(lift, source, "transpose")
+    )
+    return Statement(
+        invoke(function, lift.value(source), lift.plain(order, "perm")), hint="transposed"
+    )
 
 
 @op_rule("ExpandDims")
@@ -59,7 +67,9 @@ def _expand(lift: Lifter, op: Op) -> Statement | None:
     if axis is None:
         return None
     function = _function(lift, source, "expand_dims")
-    return Statement(invoke(function, lift.value(source), key_literal(axis.item())), hint="expanded")
+    return Statement(
+        invoke(function, lift.value(source), key_literal(axis.item())), hint="expanded"
+    )
 
 
 @op_rule("Squeeze")
@@ -85,14 +95,18 @@ def _stack(lift: Lifter, op: Op) -> Statement:
     portable = lift.is_portable(*op.inputs) and op.inputs[0].shape.rank != 0
     items = listed(map(lift.value if portable else lift.natural, op.inputs))
     axis = Lit(op.get_attr("axis"), "axis", default=0)
-    return Statement(invoke("ops.stack" if portable else "tf.stack", items, axis=axis), hint="stacked")
+    return Statement(
+        invoke("ops.stack" if portable else "tf.stack", items, axis=axis), hint="stacked"
+    )
 
 
 @op_rule("Unpack")
 def _unstack(lift: Lifter, op: Op) -> Statement:
     function = _function(lift, op.inputs[0], "unstack")
     given = {"num": key_literal(op.get_attr("num")), "axis": key_literal(op.get_attr("axis"))}
-    return Statement(invoke(function, lift.value(op.inputs[0]), **given), list(op.outputs), hint="part")
+    return Statement(
+        invoke(function, lift.value(op.inputs[0]), **given), list(op.outputs), hint="part"
+    )
 
 
 @op_rule("Split")
@@ -115,7 +129,9 @@ def _tile(lift: Lifter, op: Op) -> Statement:
 def _pad(lift: Lifter, op: Op) -> Statement:
     source, widths = op.inputs
     portable = lift.is_portable(source) and lift.static(widths) is not None
-    padded = invoke("ops.pad" if portable else "tf.pad", lift.value(source), lift.plain(widths, "padding"))
+    padded = invoke(
+        "ops.pad" if portable else "tf.pad", lift.value(source), lift.plain(widths, "padding")
+    )
     return Statement(padded, hint="padded")
 
 
@@ -124,11 +140,15 @@ def _fill(lift: Lifter, op: Op) -> Statement:
     shape, fill, dtype = lift.shape(op.inputs[0]), lift.static(op.inputs[1]), op.outputs[0].dtype
     portable = lift.is_portable(op.outputs[0]) and (isinstance(shape, Code) or _is_call(shape))
     if fill is None or dtype == tf.string or fill not in (0, 1):
-        return Statement(invoke("ops.full" if portable else "tf.fill", shape, lift.natural(op.inputs[1])))
+        return Statement(
+            invoke("ops.full" if portable else "tf.fill", shape, lift.natural(op.inputs[1]))
+        )
     named = key_literal(dtype.name) if portable else constants.tf_dtype(dtype.name)
     kind = "ones" if fill else "zeros"
     function = f"{'ops' if portable else 'tf'}.{kind}"
-    return Statement(invoke(function, shape, dtype=None if dtype == tf.float32 else named), hint=kind)
+    return Statement(
+        invoke(function, shape, dtype=None if dtype == tf.float32 else named), hint=kind
+    )
 
 
 @op_rule("Range")
@@ -165,7 +185,9 @@ def _gather(lift: Lifter, op: Op) -> Statement | None:
     if op.get_attr("batch_dims") or lift.static(axis) is None:
         return None
     function = "ops.take" if lift.is_portable(source) else "tf.gather"
-    taken = invoke(function, lift.value(source), lift.natural(indices), axis=lift.plain(axis, "axis"))
+    taken = invoke(
+        function, lift.value(source), lift.natural(indices), axis=lift.plain(axis, "axis")
+    )
     return Statement(taken, hint="gathered")
 
 
@@ -192,11 +214,15 @@ def _slice(lift: Lifter, op: Op) -> Statement | None:
         if not isinstance(size, Lit) and not lift.is_size(size):
             return None  # it might be -1
         is_whole = size == Lit(-1)
-        pieces.append(f"{begin or ''}:" + ("" if is_whole else f"{begin} + {{}}" if begin else "{}"))
+        pieces.append(
+            f"{begin or ''}:" + ("" if is_whole else f"{begin} + {{}}" if begin else "{}")
+        )
         args += [size] * (not is_whole)
     while pieces[1:] and pieces[-1] == ":":
         pieces.pop()
-    return Statement(code(f"{{}}[{', '.join(pieces)}]", lift.value(op.inputs[0]), *args), hint="part")
+    return Statement(
+        code(f"{{}}[{', '.join(pieces)}]", lift.value(op.inputs[0]), *args), hint="part"
+    )
 
 
 @op_rule("StridedSlice")
@@ -205,27 +231,46 @@ def _subscript(lift: Lifter, op: Op) -> Statement | None:
     columns = [_entries(lift, each) for each in bounds]
     if None in columns:
         return None
-    masks = {k: op.get_attr(f"{k}_mask") for k in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")}
+    masks = {
+        k: op.get_attr(f"{k}_mask") for k in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
+    }
     pieces, args = [], []
     for at, (begin, end, stride) in enumerate(zip(*columns)):  # type: ignore[arg-type]
         has = {name for name, mask in masks.items() if mask >> at & 1}
         if has & {"ellipsis", "new_axis"}:
             pieces.append("..." if "ellipsis" in has else "None")
             continue
-        shown = [begin] if "shrink_axis" in has else [None if "begin" in has else begin, None if "end" in has else end]
+        shown = (
+            [begin]
+            if "shrink_axis" in has
+            else [None if "begin" in has else begin, None if "end" in has else end]
+        )
         shown += [stride] * (stride != Lit(1) and "shrink_axis" not in has)
         pieces.append(":".join("" if each is None else "{}" for each in shown))
         args += [each for each in shown if each is not None]
     inner = source.op.inputs[0] if source.op.type == "Shape" else None
-    if inner is not None and pieces == ["{}"] and isinstance(args[0], Lit) and source.dtype == tf.int32:
+    if (
+        inner is not None
+        and pieces == ["{}"]
+        and isinstance(args[0], Lit)
+        and source.dtype == tf.int32
+    ):
         function = _function(lift, inner, "shape")
         size = code(f"{function}({{}})[{{}}]", lift.value(inner), key_literal(args[0].value))
         return Statement(size, hint="size", tag="size")
-    return Statement(code(f"{{}}[{', '.join(pieces) or '...'}]", lift.value(source), *args), hint="part")
+    return Statement(
+        code(f"{{}}[{', '.join(pieces) or '...'}]", lift.value(source), *args), hint="part"
+    )
 
 
 def _entries(lift: Lifter, vector: Tensor) -> list[Expr] | None:
     constant = lift.static(vector)
     if constant is not None:
-        return [constants.number(np.asarray(each), lift.origin(vector), "size") for each in constant]
-    return [lift.plain(each, "size") for each in vector.op.inputs] if vector.op.type == "Pack" else None
+        return [
+            constants.number(np.asarray(each), lift.origin(vector), "size") for each in constant
+        ]
+    return (
+        [lift.plain(each, "size") for each in vector.op.inputs]
+        if vector.op.type == "Pack"
+        else None
+    )

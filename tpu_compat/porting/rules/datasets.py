@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow.compat.v2 as tf
 
-from tpu_compat.porting.code.expressions import Code, Expr, Func, Lit, code, invoke, listed
+from tpu_compat.porting.code.expressions import Code, Expr, Func, Lit, Ref, code, invoke, listed
 from tpu_compat.porting.lifting import table
 from tpu_compat.porting.lifting.calls import arguments_of
 from tpu_compat.porting.lifting.carrying import Carrier
@@ -17,15 +17,38 @@ from tpu_compat.porting.rules.flow import function
 from tpu_compat.porting.tracing.records import Call
 
 _METHOD = "tf.data.Dataset."
+ARRAYS = "numpy_io.input_fn"
+table.watch(ARRAYS)
 _FILES = ("filenames", "file_pattern")
+
+
+def from_arrays(lift: Lifter, call: Call) -> Expr:
+    """numpy_input_fn, whose queue becomes a Dataset."""
+    given, lift.place = call.arguments, call.place
+    rows = given["x"] if given["y"] is None else (given["x"], given["y"])
+    dataset = invoke(f"{_METHOD}from_tensor_slices", lift.argument(rows, "rows"))
+    dataset = invoke(
+        code("{}.repeat", Ref(lift.add(dataset, "dataset", 0))),
+        count=Lit(given["num_epochs"], default=None),
+    )
+    if given["shuffle"]:
+        dataset = invoke(code("{}.shuffle", dataset), lift.argument(given["queue_capacity"]))
+    return invoke(code("{}.batch", dataset), lift.argument(given["batch_size"], "batch_size"))
 
 
 def _functions(lift: Lifter, call: Call, arguments: dict[str, Any]) -> dict[str, Expr]:
     """Each argument that is a function, as the call traced it."""
     written: dict[str, Expr] = {}
     for name, value in arguments.items():
-        if callable(value) and not isinstance(value, tf.DType | type):
-            bodies = [body for traced, body in call.mapped if traced is value]
+        if (
+            callable(value)
+            and name != "__class__"
+            and not isinstance(value, tf.DType)
+            and value not in (np.float32, np.int32, np.int64)
+        ):
+            bodies = [
+                body for traced, body in call.mapped if traced is value or _wraps(traced, value)
+            ]
             if not bodies:
                 raise Declined
             body = bodies[-1]
@@ -34,12 +57,19 @@ def _functions(lift: Lifter, call: Call, arguments: dict[str, Any]) -> dict[str,
     return written
 
 
+def _wraps(wrapper: object, function: object) -> bool:
+    cells = getattr(wrapper, "__closure__", None) or ()
+    return len(cells) == 1 and cells[0].cell_contents is function
+
+
 def _files(lift: Lifter, arguments: dict[str, Any]) -> dict[str, Expr]:
     written: dict[str, Expr] = {}
     for name in arguments.keys() & _FILES:
         value = arguments[name]
         value = lift.static(value) if isinstance(value, tf.Tensor) else value
-        paths = np.asarray(value).tolist() if isinstance(value, np.ndarray | list | tuple) else value
+        paths = (
+            np.asarray(value).tolist() if isinstance(value, np.ndarray | list | tuple) else value
+        )
         if isinstance(paths, str | bytes):
             written[name] = lift.holdings.file(paths)
         elif isinstance(paths, list) and all(isinstance(each, str | bytes) for each in paths):
@@ -54,9 +84,15 @@ def _applied(lift: Lifter, call: Call) -> Expr | None:
     source, given = lift.argument(call.arguments["self"]), made.arguments
     written = _functions(lift, call, given)
     if made.public.name.endswith(".map_and_batch"):
-        mapped = invoke(code("{}.map", source), written["map_func"], num_parallel_calls=Code("tf.data.AUTOTUNE"))
+        mapped = invoke(
+            code("{}.map", source), written["map_func"], num_parallel_calls=Code("tf.data.AUTOTUNE")
+        )
         drops = lift.argument(given["drop_remainder"])
-        return invoke(code("{}.batch", mapped), lift.argument(given["batch_size"], "batch_size"), drop_remainder=drops)
+        return invoke(
+            code("{}.batch", mapped),
+            lift.argument(given["batch_size"], "batch_size"),
+            drop_remainder=drops,
+        )
     args, keywords = arguments_of(lift, made, written)
     return invoke(code("{}.apply", source), invoke(made.public.name, *args, **keywords))
 
@@ -66,7 +102,9 @@ def _generated(lift: Lifter, call: Call) -> Expr:
     generator = Carrier(lift.holdings, call.place).callable(given["generator"], "generate")
     extra = None if given["args"] is None else lift.argument(tuple(given["args"]))
     signature = lift.argument(call.result.element_spec)
-    return invoke(f"{_METHOD}from_generator", Code(generator), args=extra, output_signature=signature)
+    return invoke(
+        f"{_METHOD}from_generator", Code(generator), args=extra, output_signature=signature
+    )
 
 
 @call_rule(table.ANY)
@@ -83,14 +121,24 @@ def _dataset(lift: Lifter, call: Call) -> Statement | None:
         expr = _generated(lift, call)
     elif method == "with_options":
         if given["options"].deterministic is False:
-            lift.holdings.leave(call.place, "the input is always in order; tf.data's options are left out")
+            lift.holdings.leave(
+                call.place, "the input is always in order; tf.data's options are left out"
+            )
         expr = code("{}", lift.argument(given["self"]))
     else:
         written = {**_functions(lift, call, given), **_files(lift, given)}
-        written |= {k: Code("tf.data.AUTOTUNE") for k, v in given.items() if type(v) is int and v == -1 and ("parallel" in k or k == "buffer_size")}
+        written |= {
+            k: Code("tf.data.AUTOTUNE")
+            for k, v in given.items()
+            if type(v) is int and v == -1 and ("parallel" in k or k == "buffer_size")
+        }
         args, keywords = arguments_of(lift, call, written)
         is_method = name.startswith(_METHOD) and "self" in given
-        expr = invoke(code(f"{{}}.{method}", lift.argument(given["self"])) if is_method else name, *args, **keywords)
+        expr = invoke(
+            code(f"{{}}.{method}", lift.argument(given["self"])) if is_method else name,
+            *args,
+            **keywords,
+        )
     return expr and Statement(expr, made, hint="dataset", checks_inputs=False)
 
 
@@ -99,8 +147,15 @@ def _python(lift: Lifter, call: Call) -> Statement:
     given = call.arguments
     carried = Carrier(lift.holdings, call.place, in_model=lift.mode in ("train", "eval", "infer"))
     name = "tf.py_function" if given["use_eager_py_func"] else "tf.numpy_function"
-    inputs = listed(lift.value(each) if isinstance(each, tf.Tensor) else lift.argument(each) for each in given["inp"])
+    inputs = listed(
+        lift.value(each) if isinstance(each, tf.Tensor) else lift.argument(each)
+        for each in given["inp"]
+    )
     types = lift.argument(given["Tout"] if given["Tout"] is not None else [])
-    stateful = None if given["use_eager_py_func"] else Lit(given["stateful"] is not False, default=True)
-    called = invoke(name, Code(carried.callable(given["func"], "compute")), inputs, types, stateful=stateful)
-    return Statement(called, hint="computed", is_pinned=True, tag="effect", checks_inputs=False)
+    stateful = (
+        None if given["use_eager_py_func"] else Lit(given["stateful"] is not False, default=True)
+    )
+    called = invoke(
+        name, Code(carried.callable(given["func"], "compute")), inputs, types, stateful=stateful
+    )
+    return Statement(called, hint="result", is_pinned=True, tag="effect", checks_inputs=False)

@@ -34,29 +34,46 @@ def _public(lift: Lifter, call: Call) -> Statement | None:
     if call.public is None or call.public.name in _OPENED or call.public.name.startswith("tf.data"):
         return None
     ops = [op for op in lift.ops_of(call) if op in lift.needed]
-    work = [op for op in ops if op.type not in _PLUMBING and not lift.trace.call_around(op, DENSIFYING)]
-    if not work or walk.written_by(ops) or any(_CUSTOM in op.node_def.attr for op in ops if op.type != "IdentityN"):
+    work = [
+        op for op in ops if op.type not in _PLUMBING and not lift.trace.call_around(op, DENSIFYING)
+    ]
+    if (
+        not work
+        or walk.written_by(ops)
+        or any(_CUSTOM in op.node_def.attr for op in ops if op.type != "IdentityN")
+    ):
         return None
     if len(work) <= 2 and all(lift.has_rule(op) for op in work):
         return None
-    if lift.portable and len(work) <= 6 and all(lift.has_rule(op) for op in work) and "norm" not in call.public.name:
+    if (
+        lift.portable
+        and len(work) <= 6
+        and all(lift.has_rule(op) for op in work)
+        and "norm" not in call.public.name
+    ):
         return None
     args, keywords = arguments_of(lift, call)
     draws = any(random_ops.holds_stream(op) for op in work)
     effect = "effect" if any(op.type.startswith("Print") for op in work) else ""
-    return Statement(invoke(call.public.name, *args, **keywords), is_pinned=draws or bool(effect), tag=effect)
+    return Statement(
+        invoke(call.public.name, *args, **keywords), is_pinned=draws or bool(effect), tag=effect
+    )
 
 
 @op_rule("CheckNumerics")
 def _checked(lift: Lifter, op: Op) -> Expr:
-    return invoke("tf.debugging.check_numerics", lift.value(op.inputs[0]), Lit(op.get_attr("message")))
+    return invoke(
+        "tf.debugging.check_numerics", lift.value(op.inputs[0]), Lit(op.get_attr("message"))
+    )
 
 
 @op_rule(table.ANY)
 def _raw(lift: Lifter, op: Op) -> Statement | None:
     if op.type == "Placeholder":
         advice = "Compute it in the graph, or from the global step."
-        raise refusal(lift.place, f"the placeholder {op.name} is fed from outside the model_fn", advice)
+        raise refusal(
+            lift.place, f"the placeholder {op.name} is fed from outside the model_fn", advice
+        )
     if _CUSTOM in op.node_def.attr:
         advice = "Write it with tf.custom_gradient."
         raise refusal(lift.place, f"{op.name} has its gradient from gradient_override_map", advice)
@@ -72,10 +89,14 @@ def _raw(lift: Lifter, op: Op) -> Statement | None:
         count = _count(op, argument)
         taken = [lift.value(inputs.pop(0)) for _ in range(1 if count is None else count)]
         given[name] = taken[0] if count is None else listed(taken)
-    defaults = {each.name: each.default_value for each in op.op_def.attr if each.HasField("default_value")}
+    defaults = {
+        each.name: each.default_value for each in op.op_def.attr if each.HasField("default_value")
+    }
     for name in names[len(op.op_def.input_arg) :]:
         attribute = name if name in op.node_def.attr else name.rstrip("_")
-        if attribute not in ("seed", "seed2") and op.node_def.attr[attribute] != defaults.get(attribute):
+        if attribute not in ("seed", "seed2") and op.node_def.attr[attribute] != defaults.get(
+            attribute
+        ):
             given[name] = _attribute(lift, op.get_attr(attribute), name)
     outputs, left = [], list(op.outputs)
     for argument in op.op_def.output_arg:
@@ -96,7 +117,9 @@ def _is_unwritable(op: Op) -> bool:
     """TF1's own control flow, state other than variables, and Python that only this process has."""
     flow = op.type in ("Switch", "Merge", "Enter", "Exit", "NextIteration", "LoopCond")
     own_state = any(each.dtype == tf.resource for each in op.outputs)
-    on_tpu = op.type.startswith(("AllToAll", "Infeed", "Outfeed", "TPU", "CrossReplica", "Collective"))
+    on_tpu = op.type.startswith(
+        ("AllToAll", "Infeed", "Outfeed", "TPU", "CrossReplica", "Collective")
+    )
     return flow or own_state or on_tpu or "PyFunc" in op.type or "Dataset" in op.type
 
 

@@ -65,18 +65,26 @@ def _branches(lift: Lifter, call: Call, count: int) -> tuple[list[Func], Nest]:
         if any(map(lift.is_needed, lift.tensors_in(output)))
         and not any(isinstance(each[at], tf.Operation) for each in returned)
     ]
-    written = [function(lift, b, (), [each[at] for at in kept]) for b, each in zip(bodies, returned)]
+    written = [
+        function(lift, b, (), [each[at] for at in kept]) for b, each in zip(bodies, returned)
+    ]
     return written, outputs[kept[0]] if len(kept) == 1 else [outputs[at] for at in kept]
 
 
 @call_rule(COND)
 def _cond(lift: Lifter, call: Call) -> Statement:
     (yes, no), outputs = _branches(lift, call, 2)
-    test = call.final.get("pred", call.arguments["pred"])
+    test = call.arguments["pred"]
     test = lift.value(test) if isinstance(test, tf.Tensor) else lift.argument(test)
-    if isinstance(test, Ref) and any(map(lift.is_size, getattr(test.node.code, "args", ()))):
-        test = invoke("tf.convert_to_tensor", test)  # a known size gives a Python bool
-    chosen = invoke("tf.cond", test, _named(yes, "if_true"), _named(no, "if_false"))
+    is_on_size = isinstance(test, Ref) and any(
+        map(lift.is_size, getattr(test.node.code, "args", ()))
+    )
+    chosen = invoke(
+        "cond_on_size" if is_on_size else "tf.cond",
+        test,
+        _named(yes, "if_true"),
+        _named(no, "if_false"),
+    )
     return Statement(chosen, outputs, hint="chosen", checks_inputs=False)
 
 
@@ -93,16 +101,28 @@ def _loop(lift: Lifter, call: Call) -> Statement:
     given = call.arguments
     test, body = given["cond"], given["body"]
     keeps_going = function(lift, test, tf.nest.flatten(test.arguments), [test.result])
-    steps = function(lift, body, tf.nest.flatten(body.arguments), tf.nest.flatten(body.result), tupled)
+    steps = function(
+        lift, body, tf.nest.flatten(body.arguments), tf.nest.flatten(body.result), tupled
+    )
     start = [_as_result(lift, each) for each in tf.nest.flatten(given["loop_vars"])]
     options = {}
     if given.get("maximum_iterations") is not None:
-        options["maximum_iterations"] = lift.argument(given["maximum_iterations"], "maximum_iterations")
+        options["maximum_iterations"] = lift.argument(
+            given["maximum_iterations"], "maximum_iterations"
+        )
     if given.get("shape_invariants") is not None:
-        options["shape_invariants"] = tupled(map(lift.argument, tf.nest.flatten(given["shape_invariants"])))
+        options["shape_invariants"] = tupled(
+            map(lift.argument, tf.nest.flatten(given["shape_invariants"]))
+        )
     if given.get("back_prop") is False:
         options["back_prop"] = Lit(False)
-    looped = invoke("tf.while_loop", _named(keeps_going, "goes_on"), _named(steps, "body"), tupled(start), **options)
+    looped = invoke(
+        "tf.while_loop",
+        _named(keeps_going, "goes_on"),
+        _named(steps, "body"),
+        tupled(start),
+        **options,
+    )
     return Statement(looped, tuple(tf.nest.flatten(call.result)), hint="final", checks_inputs=False)
 
 
@@ -114,7 +134,9 @@ def _tensor_array(lift: Lifter, call: Call) -> Statement | None:
     names = ("size", "dynamic_size", "element_shape")
     options = {name: lift.argument(given[name], name) for name in names if given[name] is not None}
     options["infer_shape"] = Lit(bool(given["infer_shape"]), default=True)
-    made = invoke("tf.TensorArray", lift.argument(given["dtype"]), clear_after_read=Lit(False), **options)
+    made = invoke(
+        "tf.TensorArray", lift.argument(given["dtype"]), clear_after_read=Lit(False), **options
+    )
     return Statement(made, given["self"], hint="array")
 
 
@@ -125,7 +147,9 @@ def _array_method(lift: Lifter, call: Call) -> Statement | None:
         return None
     method = code(f"{{}}.{call.name.partition('.')[2]}", lift.argument(array))
     is_array = steps_into(call.result) is not None
-    return Statement(invoke(method, *(_as_result(lift, e) for e in rest)), hint="array" if is_array else "")
+    return Statement(
+        invoke(method, *(_as_result(lift, e) for e in rest)), hint="array" if is_array else ""
+    )
 
 
 @op_rule("PartitionedCall", "StatefulPartitionedCall")
@@ -135,14 +159,20 @@ def _called(lift: Lifter, op: Op) -> Statement | None:
     graph = internals.graphs.graph_of_function(op.graph, walk.called_functions(op.node_def)[0])
     wanted = [at for at, output in enumerate(op.outputs) if lift.is_needed(output)]
     results = [graph.outputs[at] for at in wanted]
-    body = function(lift, Body(graph, tuple(graph.inputs), results, "function"), graph.inputs, results, tupled)
-    return Statement(invoke(body, *map(lift.value, op.inputs)), tuple(op.outputs[at] for at in wanted))
+    body = function(
+        lift, Body(graph, tuple(graph.inputs), results, "function"), graph.inputs, results, tupled
+    )
+    return Statement(
+        invoke(body, *map(lift.value, op.inputs)), tuple(op.outputs[at] for at in wanted)
+    )
 
 
 @call_rule(CUSTOM_GRADIENT)
 def _custom_gradient(lift: Lifter, call: Call) -> Statement:
     forward, backward = call.arguments["forward"], call.arguments.get("backward")
-    if backward is None or any(lift.variable_read(t) for op in lift.ops_of(call) for t in op.outputs):
+    if backward is None or any(
+        lift.variable_read(t) for op in lift.ops_of(call) for t in op.outputs
+    ):
         raise refusal(call.place, "a tf.custom_gradient function reads variables of its own")
     given, results = tf.nest.flatten(forward.arguments), tf.nest.flatten(forward.result)
     outer, params = lift.inside(forward, given)
@@ -159,4 +189,6 @@ def _custom_gradient(lift: Lifter, call: Call) -> Statement:
     wrapped = Func(block, forward.name or "with_gradient", "tf.custom_gradient")
     outputs = tf.nest.flatten(call.result)
     called = invoke(wrapped, *map(lift.value, given))
-    return Statement(called, outputs[0] if len(outputs) == 1 else outputs, hint="x", checks_inputs=False)
+    return Statement(
+        called, outputs[0] if len(outputs) == 1 else outputs, hint="x", checks_inputs=False
+    )

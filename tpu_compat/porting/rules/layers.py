@@ -10,12 +10,13 @@ import tensorflow as tf
 from tpu_compat.porting.code.expressions import Expr, Lit, Member, Part, invoke
 from tpu_compat.porting.lifting import constants
 from tpu_compat.porting.lifting.lifter import Lifter
-from tpu_compat.porting.lifting.table import Declined, Statement, call_rule, op_rule
+from tpu_compat.porting.lifting.table import Declined, Statement, call_rule, op_rule, watch
 from tpu_compat.porting.rules import windows
 from tpu_compat.porting.tracing.records import Call, Formula, Source
 from tpu_compat.types import Op, Tensor
 
 DROPOUT = "dropout"
+watch("conv2d_transpose.call")
 _ACTIVATIONS = ("Relu", "Relu6", "Tanh", "Sigmoid", "Elu", "Selu", "Softplus", "Softsign")
 _PENALTIES = ("Square", "Abs", "L2Loss")
 _CONVOLUTIONS = {"Conv2D": "Conv2D", "Conv3D": "Conv3D", "DepthwiseConv2dNative": "DepthwiseConv2D"}
@@ -40,12 +41,16 @@ def layer(
     earlier = holdings.members.get(key)
     if earlier is None and any(name in holdings.holders for name in key):
         raise Declined
+    if earlier is None and lift.mode != "train" and any(each.is_used for each in facts):
+        raise Declined  # training has it as a plain weight
     if earlier is None and covers and any(_is_used_before(lift, name, covers) for name in key):
         raise Declined
     if earlier and _computes(earlier) != _computes(member):
         raise Declined
     called = invoke(Part(earlier or member), *inputs, **keywords)
-    return Statement(called, output, covers, "x", on_accept=lambda: holdings.hold(key, member) and None)
+    return Statement(
+        called, output, covers, "x", on_accept=lambda: holdings.hold(key, member) and None
+    )
 
 
 def _is_used_before(lift: Lifter, name: str, covers: Sequence[Op]) -> bool:
@@ -54,7 +59,9 @@ def _is_used_before(lift: Lifter, name: str, covers: Sequence[Op]) -> bool:
     first = min(map(lift.time_of, covers))
     for read in lift.outside(handle).consumers() if handle is not None else ():
         users = [read] if read.type != "ReadVariableOp" else read.outputs[0].consumers()
-        if any(lift.runs(op) and lift.time_of(op) < first and op.type not in _PENALTIES for op in users):
+        if any(
+            lift.runs(op) and lift.time_of(op) < first and op.type not in _PENALTIES for op in users
+        ):
             return True
     return False
 
@@ -93,10 +100,17 @@ class _Linear:
                 self.member.options["use_bias"] = Lit(True, default=True)
                 self._take(op, *bias[1])
         name, place = None, lift.trace.place_of(self.output.op)
-        if (op := self._next(lift)) and op.type in _ACTIVATIONS and lift.trace.place_of(op) is place:
+        if (
+            (op := self._next(lift))
+            and op.type in _ACTIVATIONS
+            and lift.trace.place_of(op) is place
+        ):
             name = op.type.lower()
             self._take(op)
-        self.member.options = {"activation": Lit(name, "activation", default=None), **self.member.options}
+        self.member.options = {
+            "activation": Lit(name, "activation", default=None),
+            **self.member.options,
+        }
 
     def _next(self, lift: Lifter) -> Op | None:
         users = lift.users(self.output)
@@ -147,7 +161,9 @@ def _dense_on_last_axis(lift: Lifter, call: Call) -> Statement | None:
     source, kernel, axes = (call.arguments[name] for name in ("a", "b", "axes"))
     if not (isinstance(kernel, tf.Variable) and kernel.shape.rank == 2 and _has_channels(source)):
         return None
-    if axes not in (1, [[source.shape.rank - 1], [0]], [[-1], [0]]):
+    if [*lift.tensors_in(axes)]:
+        return None
+    if tf.nest.flatten(axes) not in ([1], [source.shape.rank - 1, 0], [-1, 0]):
         return None
     return _linear(lift, _dense(lift, kernel.op.name), source, call.result, lift.ops_of(call))
 
@@ -163,14 +179,65 @@ def _convolution(lift: Lifter, op: Op) -> Statement | None:
     *sizes, channels, filters = lift.holdings.variables[name].shape
     if channels != source.shape.as_list()[-1]:
         return None
-    size = constants.number(sizes[0] if len({*sizes}) == 1 else tuple(sizes), lift.place, "kernel_size")
-    options = {"strides": windows.sourced(lift, strides, "strides"), "padding": pads, "dilation_rate": rate}
+    size = constants.number(
+        sizes[0] if len({*sizes}) == 1 else tuple(sizes), lift.place, "kernel_size"
+    )
+    options = {
+        "strides": windows.sourced(lift, strides, "strides"),
+        "padding": pads,
+        "dilation_rate": rate,
+    }
     member = Member("layer", f"keras.layers.{kind}", [size], {**options}, {name: "kernel"}, "conv")
     if kind == "DepthwiseConv2D":
         member.options["depth_multiplier"] = Lit(filters, "depth_multiplier", default=1)
     else:
         member.args.insert(0, _size(lift, name, -1, "filters"))
     return _linear(lift, member, source, op.outputs[0], [op, *kernel[1]])
+
+
+@call_rule("nn_ops.convolution_v2", "nn_ops.convolution_internal")
+def _dilated_convolution(lift: Lifter, call: Call) -> Statement | None:
+    """TensorFlow builds it as a plain one between two rearrangements."""
+    given, ops = call.arguments, lift.ops_of(call)
+    source, kernel = given["input"], given["filters"]
+    spread = [lift.static(op.inputs[1]) for op in ops if op.type == "SpaceToBatchND"]
+    inner = [op for op in ops if op.type == "Conv2D" and op.get_attr("data_format") == b"NHWC"]
+    if not (spread and inner and isinstance(kernel, tf.Variable) and source.shape.rank == 4):
+        return None
+    *sizes, channels, _ = kernel.shape.as_list()
+    if (
+        spread[0] is None
+        or channels != source.shape.as_list()[-1]
+        or not isinstance(given["padding"], str)
+    ):
+        return None
+    options: dict[str, Expr] = {
+        "padding": Lit(given["padding"].lower(), "padding", default="valid"),
+        "dilation_rate": Lit(tuple(spread[0].tolist()), "dilation_rate"),
+    }
+    name = kernel.op.name
+    sized = [_size(lift, name, -1, "filters"), Lit(tuple(sizes), "kernel_size")]
+    member = Member("layer", "keras.layers.Conv2D", [*sized], options, {name: "kernel"}, "conv")
+    return _linear(lift, member, source, call.result, ops)
+
+
+@call_rule("backend.conv2d_transpose")
+def _transposed_convolution(lift: Lifter, call: Call) -> Statement | None:
+    given = call.arguments
+    source, kernel, strides = given["x"], given["kernel"], tuple(given["strides"])
+    old = call.parent and call.parent.arguments.get("self")
+    is_plain = tuple(given["dilation_rate"]) == (1, 1) and given["data_format"] == "channels_last"
+    if not (is_plain and old and old.output_padding is None and isinstance(kernel, tf.Variable)):
+        return None
+    name, pads = kernel.op.name, Lit(given["padding"], "padding", default="valid")
+    sized = [_size(lift, name, 2, "filters"), Lit(tuple(kernel.shape.as_list()[:2]), "kernel_size")]
+    options: dict[str, Expr] = {"strides": Lit(strides, "strides", default=(1, 1)), "padding": pads}
+    member = Member(
+        "layer", "keras.layers.Conv2DTranspose", [*sized], options, {name: "kernel"}, "deconv"
+    )
+    made = _linear(lift, member, source, call.result, lift.ops_of(call))
+    made.checks_inputs = False  # it is also handed the shape of its result
+    return made
 
 
 @call_rule("nn_ops.conv1d")
@@ -211,7 +278,9 @@ def _embedding(lift: Lifter, op: Op) -> Statement | None:
     if lift.outer or lift.is_backward(op) or lift.static(op.inputs[1]) is not None:
         return None
     sizes = [_size(lift, facts.name, 0, "input_dim"), _size(lift, facts.name, 1, "output_dim")]
-    member = Member("layer", "keras.layers.Embedding", [*sizes], {}, {facts.name: "embeddings"}, "embedding")
+    member = Member(
+        "layer", "keras.layers.Embedding", [*sizes], {}, {facts.name: "embeddings"}, "embedding"
+    )
     return layer(lift, member, [lift.value(op.inputs[1])], op.outputs[0], [op])
 
 
@@ -226,7 +295,9 @@ def _dropout(lift: Lifter, call: Call) -> Statement | None:
     if origin is None and (kept := lift.place.source_of(1 - share, "keep_prob")):
         origin = Formula(share, "{} - {}", (Source(1.0), kept))
     key = DROPOUT, next(op.name for op in lift.ops_of(call) if op.type == "RandomUniform"), share
-    member = Member("layer", "keras.layers.Dropout", [Lit(share, "dropout_rate", origin)], hint=DROPOUT)
+    member = Member(
+        "layer", "keras.layers.Dropout", [Lit(share, "dropout_rate", origin)], hint=DROPOUT
+    )
     member = lift.holdings.members.setdefault(key, member)
     dropped = invoke(Part(member), lift.argument(source), training=Lit(True))
     return Statement(dropped, hint="x", is_pinned=True, tag=DROPOUT)

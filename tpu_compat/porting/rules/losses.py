@@ -39,7 +39,9 @@ def _weighted_loss(lift: Lifter, call: Call) -> Statement | None:
 @call_rule("losses_utils.compute_weighted_loss")
 def _keras_loss(lift: Lifter, call: Call) -> Statement | None:
     given = call.arguments
-    is_mean = given["reduction"] in ("auto", "sum_over_batch_size") and given["sample_weight"] is None
+    is_mean = (
+        given["reduction"] in ("auto", "sum_over_batch_size") and given["sample_weight"] is None
+    )
     if is_mean and tf.is_symbolic_tensor(given["losses"]) and lift.is_portable(call.result):
         return Statement(invoke("ops.mean", lift.value(given["losses"])), hint="loss")
     return None
@@ -55,14 +57,22 @@ def _penalty(lift: Lifter, term: Tensor) -> tuple[str, dict[str, float]] | None:
         parts = [_penalty(lift, t) for t, value in zip(op.inputs, fixed) if value is None or value]
         names = {part and part[0] for part in parts}
         factors = {k: v for part in parts if part for k, v in part[1].items()}
-        return (names.pop(), factors) if None not in parts and len(names) == 1 and len(factors) == len(parts) else None  # type: ignore[return-value]
+        return (
+            (names.pop(), factors)
+            if None not in parts and len(names) == 1 and len(factors) == len(parts)
+            else None
+        )  # type: ignore[return-value]
     if op.type != "Mul" or term.shape.rank != 0:
         return None
     for factor, norm in (op.inputs, op.inputs[::-1]):
         for types, (kind, scale) in _NORMS.items():
             tensor = norm
             for expected in types:
-                tensor = tensor.op.inputs[0] if tensor is not None and tensor.op.type == expected else None
+                tensor = (
+                    tensor.op.inputs[0]
+                    if tensor is not None and tensor.op.type == expected
+                    else None
+                )
             name = None if tensor is None else lift.variable_read(tensor)
             if name and (fixed := lift.static(factor)) is not None and fixed > 0:
                 return name, {kind: constants.python_value(fixed * fixed.dtype.type(scale))}
@@ -89,7 +99,9 @@ def _regularized(lift: Lifter, op: Op) -> Statement | None:
     present = {name: facts.regularizer for name, facts in variables.items() if facts.regularizer}
     if (present or lift.mode != "train") and present != wanted:
         return None
-    if any(getattr(lift.holdings.holders.get(name), "hint", "") in ("rnn", "cell") for name in wanted):
+    if any(
+        getattr(lift.holdings.holders.get(name), "hint", "") in ("rnn", "cell") for name in wanted
+    ):
         return None
     for name, regularizer in wanted.items():
         variables[name].regularizer = regularizer
@@ -103,14 +115,18 @@ def _mean(lift: Lifter, call: Call) -> Statement | None:
     values, weights = call.arguments["values"], call.arguments["weights"]
     if not lift.portable or lift.outer or lift.mode != "eval" or not tf.is_symbolic_tensor(values):
         return None
-    if weights is not None and not (tf.is_tensor(weights) and weights.shape.rank in (0, values.shape.rank)):
+    if weights is not None and not (
+        tf.is_tensor(weights) and weights.shape.rank in (0, values.shape.rank)
+    ):
         return None
     result, _ = call.result
     held = {call.final[name].op.name: name for name in ("total", "count")}
     member = Member("metric", "keras.metrics.Mean", weights=held, hint="mean")
     given = [lift.value(values), *([] if weights is None else [lift.argument(weights)])]
     if values.shape.rank not in (0, 1):  # Keras would average each example's values first
-        given[1:] = [invoke("ops.broadcast_to", each, invoke("ops.shape", given[0])) for each in given[1:]]
+        given[1:] = [
+            invoke("ops.broadcast_to", each, invoke("ops.shape", given[0])) for each in given[1:]
+        ]
         given = [invoke("ops.ravel", each) for each in given]
     counted = invoke(code("{}.update_state", Part(member)), *given)
 

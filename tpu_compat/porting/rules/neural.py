@@ -69,7 +69,9 @@ def _softmax(lift: Lifter, call: Call) -> Statement | None:
 @call_rule("nn_impl.moments")
 def _moments(lift: Lifter, call: Call) -> Statement | None:
     given = call.arguments
-    axes = tf.nest.flatten(list(given["axes"]) if isinstance(given["axes"], range) else given["axes"])
+    axes = tf.nest.flatten(
+        list(given["axes"]) if isinstance(given["axes"], range) else given["axes"]
+    )
     if not all(type(axis) is int for axis in axes):
         return None
     keeps = Lit(bool(given.get("keep_dims") or given.get("keepdims")), "keepdims", default=False)
@@ -80,7 +82,9 @@ def _moments(lift: Lifter, call: Call) -> Statement | None:
 @call_rule(*_RENAMED)
 def _renamed(lift: Lifter, call: Call) -> Statement:
     name = call.name.partition(".")[2].removesuffix("_v2_helper")
-    given = {key: call.arguments[key] for key in _RENAMED[call.name] if call.arguments[key] is not None}
+    given = {
+        key: call.arguments[key] for key in _RENAMED[call.name] if call.arguments[key] is not None
+    }
     written = {key: lift.argument(value, key) for key, value in given.items()}
     return Statement(invoke(f"tf.nn.{name}", **written), hint="losses")
 
@@ -92,7 +96,11 @@ def _sparse_embedding(lift: Lifter, call: Call) -> Statement | None:
     if len(tables) != 1 or not isinstance(tables[0], tf.Variable):
         return None
     ids, weights = list(given.values())[1:3]
-    options = {k: lift.argument(given[k], k) for k in ("combiner", "default_id", "max_norm") if given.get(k) is not None}
+    options = {
+        k: lift.argument(given[k], k)
+        for k in ("combiner", "default_id", "max_norm")
+        if given.get(k) is not None
+    }
     if given["combiner"] is None:
         options["combiner"] = Lit("mean")
     function = f"tf.nn.{call.name.partition('.')[2]}"

@@ -10,6 +10,7 @@ from tpu_compat.graph import walk
 from tpu_compat.porting.code.expressions import Expr, Lit, Member, invoke
 from tpu_compat.porting.lifting import constants
 from tpu_compat.porting.lifting.lifter import Lifter
+from tpu_compat.porting.lifting.ordering import NORMALIZATION
 from tpu_compat.porting.lifting.table import Declined, Statement, call_rule
 from tpu_compat.porting.rules.layers import layer
 from tpu_compat.porting.tracing.records import Call
@@ -23,7 +24,9 @@ _LEAST_EPSILON = 1.001e-5
 def _affine(variables: dict[str, Variable | None]) -> tuple[dict[str, str], dict[str, Expr]]:
     held = {v.op.name: part for part, v in variables.items() if isinstance(v, tf.Variable)}
     flags = {"center": "beta", "scale": "gamma"}
-    return held, {flag: Lit(part in held.values(), flag, default=True) for flag, part in flags.items()}
+    return held, {
+        flag: Lit(part in held.values(), flag, default=True) for flag, part in flags.items()
+    }
 
 
 def _number(lift: Lifter, value: Any, hint: str) -> Lit:
@@ -52,7 +55,9 @@ def _slim_batch_norm(lift: Lifter, call: Call) -> Statement | None:
         return None
     variables = {part: call.final.get(part) for part in _PARTS}
     axis = 3 if given["data_format"] == "NHWC" else 1
-    return _batch_norm(lift, call, variables, axis, given["decay"], given["epsilon"], fused[0].outputs[0])
+    return _batch_norm(
+        lift, call, variables, axis, given["decay"], given["epsilon"], fused[0].outputs[0]
+    )
 
 
 def _batch_norm(
@@ -79,7 +84,9 @@ def _batch_norm(
         return None
     options: dict[str, Expr] = {
         "axis": Lit(-1 if axis in (-1, source.shape.rank - 1) else axis, "axis", default=-1),
-        "momentum": _number(lift, momentum, "momentum") if written or not training else Lit(1.0, "momentum"),
+        "momentum": _number(lift, momentum, "momentum")
+        if written or not training
+        else Lit(1.0, "momentum"),
         "epsilon": _number(lift, max(epsilon, _LEAST_EPSILON) if fused else epsilon, "epsilon"),
         **flags,
     }
@@ -88,8 +95,10 @@ def _batch_norm(
     earlier = lift.holdings.members.get(tuple(held))
     if training and earlier and earlier.options["momentum"] != options["momentum"]:
         return None
-    made = layer(lift, member, [lift.value(source)], output, covers, training=Lit(training, "training"))
-    made.writes, made.tag = statistics if written else (), "normalization"
+    made = layer(
+        lift, member, [lift.value(source)], output, covers, training=Lit(training, "training")
+    )
+    made.writes, made.tag = statistics if written else (), NORMALIZATION
     if training and not written:
         lift.holdings.leave(
             call.place,
@@ -147,4 +156,4 @@ def _normalize(lift: Lifter, call: Call) -> Expr | None:
     names = ("x", "mean", "variance", "offset", "scale", "variance_epsilon")
     if not lift.is_portable(call.result):
         return None
-    return invoke("normalize", *(lift.argument(call.arguments[name], name) for name in names))
+    return invoke("normalize", *(lift.operand(call.arguments[name], name) for name in names))

@@ -36,7 +36,9 @@ def _cell(lift: Lifter, cell: Any, path: str, held: dict[str, str]) -> Invoke:
     names = [weight.op.name for weight in cell.weights]
     if activation != "tanh" or len(names) != len(attributes) or held.keys() & names:
         raise Declined
-    held.update({each: f"{path}.{attribute}".lstrip(".") for each, attribute in zip(names, attributes)})
+    held.update(
+        {each: f"{path}.{attribute}".lstrip(".") for each, attribute in zip(names, attributes)}
+    )
     facts = [lift.holdings.variables[each] for each in names]
     usual = [Lit("glorot_uniform"), Lit("ones" if name == "GRUCell" else "zeros")] * 2
     usual[3] = Lit("zeros")
@@ -46,7 +48,9 @@ def _cell(lift: Lifter, cell: Any, path: str, held: dict[str, str]) -> Invoke:
         if each.initializer != default
     }
     if name == "LSTMCell":
-        options["forget_bias"] = constants.number(settings["forget_bias"], lift.place, "forget_bias", default=1.0)
+        options["forget_bias"] = constants.number(
+            settings["forget_bias"], lift.place, "forget_bias", default=1.0
+        )
     return invoke(name, constants.number(int(cell.output_size), lift.place, "units"), **options)
 
 
@@ -56,7 +60,10 @@ def _dynamic_rnn(lift: Lifter, call: Call) -> Statement | None:
     cell, source = given["cell"], given["inputs"]
     if not tf.is_symbolic_tensor(source) or source.shape.rank != 3 or source.dtype != tf.float32:
         return None
-    if stack := type(cell).__name__ == "MultiRNNCell" and internals.keras.cell_settings(cell)["cells"]:
+    if (
+        stack := type(cell).__name__ == "MultiRNNCell"
+        and internals.keras.cell_settings(cell)["cells"]
+    ):
         cells = [_cell(lift, each, f"stack[{at}].cell", held) for at, each in enumerate(stack)]
     else:
         cells = [_cell(lift, cell, "stack[0].cell", held)]

@@ -20,8 +20,13 @@ _ASSIGNMENTS = {
     "AssignAddVariableOp": "assign_add",
     "AssignSubVariableOp": "assign_sub",
 }
-_SCATTERS = {f"ResourceScatter{name}": f"scatter_{name.lower()}" for name in ("Add", "Sub", "Update")}
-_FROM_TENSORS, _FROM_FILE = ("LookupTableImportV2", "InitializeTableV2"), "InitializeTableFromTextFileV2"
+_SCATTERS = {
+    f"ResourceScatter{name}": f"scatter_{name.lower()}" for name in ("Add", "Sub", "Update")
+}
+_FROM_TENSORS, _FROM_FILE = (
+    ("LookupTableImportV2", "InitializeTableV2"),
+    "InitializeTableFromTextFileV2",
+)
 
 
 def _variable(lift: Lifter, op: Op, raw: bool = False) -> Var:
@@ -41,20 +46,26 @@ def _read(lift: Lifter, op: Op) -> Statement:
 @op_rule(*_ASSIGNMENTS)
 def _assignment(lift: Lifter, op: Op) -> Statement:
     variable, value = _variable(lift, op), lift.scalar(op.inputs[1])
-    return Statement(code(f"{{}}.{_ASSIGNMENTS[op.type]}({{}})", variable, value), writes=[variable.name])
+    return Statement(
+        code(f"{{}}.{_ASSIGNMENTS[op.type]}({{}})", variable, value), writes=[variable.name]
+    )
 
 
 @op_rule(*_SCATTERS)
 def _scatter(lift: Lifter, op: Op) -> Statement:
     variable = _variable(lift, op, raw=True)
     rows = invoke("tf.IndexedSlices", lift.value(op.inputs[2]), lift.value(op.inputs[1]))
-    return Statement(code(f"{{}}.{_SCATTERS[op.type]}({{}})", variable, rows), writes=[variable.name])
+    return Statement(
+        code(f"{{}}.{_SCATTERS[op.type]}({{}})", variable, rows), writes=[variable.name]
+    )
 
 
 @op_rule("ResourceGather")
 def _rows(lift: Lifter, op: Op) -> Statement:
     depth = Lit(op.get_attr("batch_dims"), default=0)
-    rows = invoke("tf.gather", _variable(lift, op, raw=True), lift.natural(op.inputs[1]), batch_dims=depth)
+    rows = invoke(
+        "tf.gather", _variable(lift, op, raw=True), lift.natural(op.inputs[1]), batch_dims=depth
+    )
     return Statement(rows, hint="rows")
 
 
@@ -71,10 +82,17 @@ def _initializer(lift: Lifter, handle: Tensor) -> Expr:
         raise refusal(place, f"the lookup table {table.name} is filled with computed tensors")
     if fill.type == _FROM_FILE:
         columns = [Lit(fill.get_attr(name)) for name in ("key_index", "value_index")]
-        size = Lit(None if fill.get_attr("vocab_size") < 0 else fill.get_attr("vocab_size"), default=None)
-        file, mark = lift.holdings.file(np.asarray(given[0]).item()), Lit(fill.get_attr("delimiter"), default="\t")
+        size = Lit(
+            None if fill.get_attr("vocab_size") < 0 else fill.get_attr("vocab_size"), default=None
+        )
+        file, mark = (
+            lift.holdings.file(np.asarray(given[0]).item()),
+            Lit(fill.get_attr("delimiter"), default="\t"),
+        )
         order = types[0], columns[0], types[1], columns[1]
-        return invoke("tf.lookup.TextFileInitializer", file, *order, vocab_size=size, delimiter=mark)
+        return invoke(
+            "tf.lookup.TextFileInitializer", file, *order, vocab_size=size, delimiter=mark
+        )
     columns = [
         constants.stored(array, place, hint, lift.holdings)
         if array.size > constants.MOST_WRITTEN
@@ -94,14 +112,18 @@ def _find(lift: Lifter, op: Op) -> Statement | None:
     handle, keys, default = op.inputs
     if lift.static(default) is None:
         return None
-    table = _table(lift, "StaticHashTable", _initializer(lift, handle), lift.plain(default, "index"))
+    table = _table(
+        lift, "StaticHashTable", _initializer(lift, handle), lift.plain(default, "index")
+    )
     return Statement(code("{}.lookup({})", table, lift.value(keys)), hint="ids")
 
 
 @op_rule("LookupTableSizeV2")
 def _size(lift: Lifter, op: Op) -> Expr:
     default = Lit("" if lift.outside(op.inputs[0]).op.get_attr("value_dtype") == tf.string else -1)
-    return code("{}.size()", _table(lift, "StaticHashTable", _initializer(lift, op.inputs[0]), default))
+    return code(
+        "{}.size()", _table(lift, "StaticHashTable", _initializer(lift, op.inputs[0]), default)
+    )
 
 
 @call_rule("lookup_ops.lookup")

@@ -49,7 +49,9 @@ class _Optimizer(NamedTuple):
 _OPTIMIZERS = {
     tf.train.GradientDescentOptimizer: _Optimizer("keras.optimizers.SGD", {}, {}),
     tf.train.MomentumOptimizer: _Optimizer(
-        "Momentum", {"momentum": "momentum", "nesterov": "use_nesterov"}, {"momentum": "accumulator"}
+        "Momentum",
+        {"momentum": "momentum", "nesterov": "use_nesterov"},
+        {"momentum": "accumulator"},
     ),
     tf.train.AdamOptimizer: _Optimizer(
         "keras.optimizers.Adam",
@@ -58,7 +60,9 @@ _OPTIMIZERS = {
         is_dense=True,
     ),
     tf.train.AdagradOptimizer: _Optimizer(
-        "Adagrad", {"initial_accumulator_value": "initial_accumulator_value"}, {"accumulator": "accumulator"}
+        "Adagrad",
+        {"initial_accumulator_value": "initial_accumulator_value"},
+        {"accumulator": "accumulator"},
     ),
     tf.train.RMSPropOptimizer: _Optimizer(
         "RMSProp",
@@ -75,10 +79,17 @@ def _tape(lift: Lifter, call: Call) -> Statement:
     pairs = [(name, g) for name, g in zip(variables, call.result) if g is not None]
     used = {name: g for name, g in pairs if any(map(lift.is_needed, gradients.parts(g)))}
     sharded = next((each for each in call.chain() if each.name == _SHARDED), None)
-    reduction = sharded and internals.optimizers.tf1_argument(sharded.arguments["self"], "reduction")
+    reduction = sharded and internals.optimizers.tf1_argument(
+        sharded.arguments["self"], "reduction"
+    )
     objective = objectives[0] if len(objectives) == 1 else listed(objectives)
-    node = lift.add(invoke("tape.gradient", objective, listed(map(Var, used))), "gradients", call.first)
-    node.tag, node.is_pinned = TAPE_OF_SHARE if reduction == tf.losses.Reduction.MEAN else TAPE, True
+    node = lift.add(
+        invoke("tape.gradient", objective, listed(map(Var, used))), "gradients", call.first
+    )
+    node.tag, node.is_pinned = (
+        TAPE_OF_SHARE if reduction == tf.losses.Reduction.MEAN else TAPE,
+        True,
+    )
     for name, gradient in used.items():
         ref = Ref(node, (Of(name),))
         if isinstance(gradient, tf.IndexedSlices) and (helper := _rows_of(lift, name)):
@@ -99,7 +110,10 @@ def _rows_of(lift: Lifter, name: str) -> str | None:
             return "rows_of_loop"
         call = lift.trace.call_around(op, COND)
         branches = [call.arguments[at].graph.get_operations() for at in (0, 1)] if call else [[]]
-        if all(any(o.type == "ResourceGather" and lift.variable_name(o.inputs[0]) == name for o in ops) for ops in branches):
+        if all(
+            any(o.type == "ResourceGather" and lift.variable_name(o.inputs[0]) == name for o in ops)
+            for ops in branches
+        ):
             return "all_rows"
     return None
 
@@ -115,7 +129,9 @@ def _summed(lift: Lifter, op: Op) -> Statement | None:
     groups = lift.static(op.inputs[1])
     if groups is None or len(groups) != 1:
         return None
-    return Statement(invoke("sum_over_replicas", lift.value(op.inputs[0])), hint="total", tag=SUMMED)
+    return Statement(
+        invoke("sum_over_replicas", lift.value(op.inputs[0])), hint="total", tag=SUMMED
+    )
 
 
 @call_rule("clip_ops.clip_by_global_norm")
@@ -123,7 +139,12 @@ def _clipped(lift: Lifter, call: Call) -> Statement | None:
     given = call.arguments
     items = listed(lift.argument(each) for each in call.final["t_list"])
     norm = None if given["use_norm"] is None else lift.argument(given["use_norm"])
-    clipped = invoke("tf.clip_by_global_norm", items, lift.argument(given["clip_norm"], "clip_norm"), use_norm=norm)
+    clipped = invoke(
+        "tf.clip_by_global_norm",
+        items,
+        lift.argument(given["clip_norm"], "clip_norm"),
+        use_norm=norm,
+    )
     return Statement(clipped, hint="gradients", tag="parallel")
 
 
@@ -138,7 +159,10 @@ def _piecewise(lift: Lifter, call: Call) -> Statement | None:
     schedule = call.arguments["self"]
     if type(schedule).__name__ != "PiecewiseConstantDecay" or call.result.dtype != tf.float32:
         return None
-    given = [lift.argument(list(each), "rate") for each in (schedule.boundaries, schedule.values)]
+    given = [
+        listed(lift.plain(e, "rate") if tf.is_tensor(e) else lift.argument(e, "rate") for e in each)
+        for each in (schedule.boundaries, schedule.values)
+    ]
     step = lift.argument(call.arguments["step"])
     return Statement(invoke("piecewise_constant", step, *given), hint="rate")
 
@@ -163,16 +187,24 @@ def _optimizer(lift: Lifter, call: Call) -> Statement | None:
     written = {name for op in ops for each in walk.written_by([op]) if (name := each.name)}
     powers = sorted(filter(is_beta_power, written))
     options = {ours: _setting(lift, old, theirs, ours) for ours, theirs in rule.arguments.items()}
-    if len(set(weights)) < len(weights) or not written >= set(weights) or holdings.holders.keys() & held:
+    if (
+        len(set(weights)) < len(weights)
+        or not written >= set(weights)
+        or holdings.holders.keys() & held
+    ):
         return None
     if powers and not _counts_global_steps(lift, powers, options):
         return None
     if _is_used_elsewhere(lift, {*held, *powers}, ops):
         return None
     rate = internals.optimizers.tf1_learning_rate(old)
-    if callable(rate) or (tf.is_tensor(rate) and (rate.dtype != tf.float32 or rate.shape.rank != 0)):
+    if callable(rate) or (
+        tf.is_tensor(rate) and (rate.dtype != tf.float32 or rate.shape.rank != 0)
+    ):
         return None
-    member = Member("optimizer", rule.callee, [], options, held | dict.fromkeys(powers, ""), "optimizer")
+    member = Member(
+        "optimizer", rule.callee, [], options, held | dict.fromkeys(powers, ""), "optimizer"
+    )
     given = listed(_unsummed(lift, gradient, rule.is_dense) for gradient, _ in pairs)
     applied = invoke(
         code("{}.apply", Part(member)),
@@ -183,7 +215,15 @@ def _optimizer(lift: Lifter, call: Call) -> Statement | None:
     )
     is_sharded = any(_is_summed(gradient) for gradient, _ in pairs)
     accept: Any = lambda: holdings.hold(tuple(weights), member)  # noqa: E731
-    return Statement(applied, None, writes=written, tag=APPLY, hint=SUMMED * is_sharded, on_accept=accept, checks_inputs=False)
+    return Statement(
+        applied,
+        None,
+        writes=written,
+        tag=APPLY,
+        hint=SUMMED * is_sharded,
+        on_accept=accept,
+        checks_inputs=False,
+    )
 
 
 def _setting(lift: Lifter, optimizer: object, theirs: str, ours: str) -> Expr:
@@ -191,7 +231,11 @@ def _setting(lift: Lifter, optimizer: object, theirs: str, ours: str) -> Expr:
     fixed = lift.static(value) if tf.is_tensor(value) else value
     if fixed is None or callable(fixed):
         raise Declined
-    return Lit(fixed, default=False) if type(fixed) is bool else constants.number(fixed, lift.place, ours)
+    return (
+        Lit(fixed, default=False)
+        if type(fixed) is bool
+        else constants.number(fixed, lift.place, ours)
+    )
 
 
 def _counts_global_steps(lift: Lifter, powers: list[str], options: dict[str, Expr]) -> bool:
@@ -220,6 +264,8 @@ def _unsummed(lift: Lifter, gradient: Gradient, dense: bool) -> Expr:
     given = lift.argument(gradient.op.inputs[0] if _is_summed(gradient) else gradient)
     if not (dense and isinstance(gradient, tf.IndexedSlices)):
         return given
-    node = lift.add(invoke("tf.convert_to_tensor", given), "gradient", lift.time_of(gradient.op) + 0.5)
+    node = lift.add(
+        invoke("tf.convert_to_tensor", given), "gradient", lift.time_of(gradient.op) + 0.5
+    )
     node.tag = DENSE
     return Ref(node)

@@ -54,7 +54,13 @@ def names_for(holds: list[Held], own: Collection[str], taken: Collection[str]) -
             wish = naming.snake(held.callee)
         wish = "kernel" if wish == "weights" else wish
         is_free = wish not in reserved() and wish not in naming.RESERVED
-        wish = wish if is_free else "blocks" if wish == "layers" else f"{wish}_{'weight' if isinstance(held, str) else 'layer'}"
+        wish = (
+            wish
+            if is_free
+            else "blocks"
+            if wish == "layers"
+            else f"{wish}_{'weight' if isinstance(held, str) else 'layer'}"
+        )
         names.append(naming.fresh(wish, [*taken, *names]))
     return names
 
@@ -64,11 +70,17 @@ def _wish(held: Held, scopes: list[str], own: Collection[str], depth: int) -> st
     if words:
         words[-1] = _KINDS.get(re.sub(r"_\d+$", "", words[-1]), words[-1])
     if isinstance(held, str):
-        return naming.snake("_".join([*words[-1:], re.sub(r"^Variable_\d+$", "variable", held.rpartition("/")[2])]))
+        return naming.snake(
+            "_".join([*words[-1:], re.sub(r"^Variable_\d+$", "variable", held.rpartition("/")[2])])
+        )
     if held.kind == LIST:
         first = _scopes(items_of(held)[0], own)[depth:]
         stem = re.sub(r"_?\d+$", "", naming.snake(first[-1])) if first else naming.snake(held.hint)
-        return "blocks" if held.args[1].member.kind == CLASS else naming.plural(_KINDS.get(stem, stem) or "layer")  # type: ignore[attr-defined]
+        return (
+            "blocks"
+            if held.args[1].member.kind == CLASS
+            else f"{_KINDS.get(stem, stem)}_layers".lstrip("_")
+        )  # type: ignore[attr-defined]
     if "embeddings" in held.weights.values():
         [last] = (naming.snake(name.rpartition("/")[2]) for name in held.weights)
         return last if last not in ("embeddings", "weights", "w") or not words else words[-1]

@@ -30,10 +30,11 @@ from tpu_compat.porting.code.expressions import (
     walk_block,
     with_children,
 )
+from tpu_compat.porting.lifting import variables
 from tpu_compat.porting.lifting.holdings import Holdings
 from tpu_compat.porting.shaping import attributes, modes, repetition
 from tpu_compat.porting.shaping.units import CLASS, FUNCTION, LIST, Held, Unit
-from tpu_compat.porting.tracing.records import Bound, Formula, Setting, Source
+from tpu_compat.porting.tracing.records import Bound, Extent, Formula, Setting, Source
 
 # Keras's defaults, by the attribute that holds a weight.
 _INITIALIZERS = {
@@ -99,7 +100,9 @@ class Classes:
         holder = self._holdings.holders.get(target) if isinstance(target, str) else None
         end = f".{holder.weights[target]}" if holder and isinstance(target, str) else ""
         for at, held in enumerate(unit.holds):
-            items = attributes.items_of(held) if isinstance(held, Member) and held.kind == LIST else []
+            items = (
+                attributes.items_of(held) if isinstance(held, Member) and held.kind == LIST else []
+            )
             for step, item in [("", held), *((f"[{i}]", each) for i, each in enumerate(items))]:
                 if item == (holder or target):
                     return [(unit, at, step + end)]
@@ -110,7 +113,11 @@ class Classes:
     def path(self, unit: Unit, target: Held) -> str | None:
         """Such as `.encoder.blocks[0].query.kernel`."""
         steps = self.route(unit, target)
-        return steps and "".join(f".{self._of[u.member].attributes[at]}{more}" for u, at, more in steps) or None
+        return (
+            steps
+            and "".join(f".{self._of[u.member].attributes[at]}{more}" for u, at, more in steps)
+            or None
+        )
 
     def _link(self, unit: Unit) -> None:
         """Call the inner units as their definitions want."""
@@ -144,10 +151,16 @@ class Classes:
             if attribute in _INITIALIZERS and held.hint != "cell":
                 first = self._initializer(name)
                 is_named = isinstance(first, Lit)
-                options[f"{word}_initializer"] = dataclasses.replace(first, default=_INITIALIZERS[attribute]) if is_named else first  # type: ignore[call-arg]
+                options[f"{word}_initializer"] = (
+                    dataclasses.replace(first, default=_INITIALIZERS[attribute])
+                    if is_named
+                    else first
+                )  # type: ignore[call-arg]
             if facts.regularizer:
                 options[f"{word}_regularizer"] = facts.regularizer
-        return invoke(held.callee, *held.args, **options, name=None if held.kind == "table" else NAME)
+        return invoke(
+            held.callee, *held.args, **options, name=None if held.kind == "table" else NAME
+        )
 
     def _initializer(self, name: str) -> Expr:
         facts = self._holdings.variables[name]
@@ -190,7 +203,13 @@ class Classes:
             numbers.update({node: len(numbers) + at for at, node in enumerate(nodes)})
             return tuple((node.cases, form(node.code)) for node in nodes), form(block.result)
 
-        return unit is self._root, unit.scope.key, unit.cases, of_block(unit.block), *map(form, constructors)
+        return (
+            unit is self._root,
+            unit.scope.key,
+            unit.cases,
+            of_block(unit.block),
+            *map(form, constructors),
+        )
 
     def _formula(self, source: Source, unit: Unit) -> Expr:
         if isinstance(source, Bound):
@@ -203,7 +222,10 @@ class Classes:
             return _Argument(source.name, Lit(source.value, source.name, source))
         if isinstance(source, Formula):
             return Code(source.template, tuple(self._formula(each, unit) for each in source.parts))
-        return Lit(source.value)
+        behind = (
+            variables.setting_behind(source, self._holdings) if isinstance(source, Extent) else None
+        )
+        return self._formula(behind, unit) if behind else Lit(source.value)
 
     def _define(self, group: list[tuple[Unit, list[Expr]]]) -> None:
         units = [unit for unit, _ in group]
@@ -212,11 +234,16 @@ class Classes:
         taken = [*self._holdings.reserved, *(each.name for each in self.definitions)]
         inputs: list[str] = []
         for param in first.block.params:
-            inputs.append(naming.fresh(printing.suggested_name(Ref(param), first.scope), [*taken, *inputs]))
+            inputs.append(
+                naming.fresh(printing.suggested_name(Ref(param), first.scope), [*taken, *inputs])
+            )
         arguments = _Arguments([*taken, *inputs, *attributes.reserved()])
         columns = list(zip(*(_literals(unit.block, made) for unit, made in group)))
         formulas = [
-            [self._formula(lit.source, unit) if lit.source else Lit(lit.value) for lit, unit in zip(column, units)]
+            [
+                self._formula(lit.source, unit) if lit.source else Lit(lit.value)
+                for lit, unit in zip(column, units)
+            ]
             for column in columns
         ]
         chosen = [arguments.for_formulas(each) for each in formulas]
@@ -233,7 +260,10 @@ class Classes:
             return lambda expr: rewrite(next(remaining), spelled) if isinstance(expr, Lit) else expr
 
         rewrite_block(first.block, filler(is_class))
-        constructors = [rewrite(made, filler(isinstance(held, str))) for held, made in zip(first.holds, constructors)]
+        constructors = [
+            rewrite(made, filler(isinstance(held, str)))
+            for held, made in zip(first.holds, constructors)
+        ]
         own = {name for held in first.holds for name in self._variables_of(held)}
         definition = Definition(
             self._name(first, taken),
@@ -266,7 +296,9 @@ class Classes:
         if unit.member.kind == FUNCTION:
             return naming.fresh(naming.snake(unit.scope.name), taken)
         name = naming.camel(unit.scope.name)
-        name = name.removesuffix("Fn").removesuffix("Model") + "Block" if unit.scope.is_pass else name
+        name = (
+            name.removesuffix("Fn").removesuffix("Model") + "Block" if unit.scope.is_pass else name
+        )
         return naming.fresh(name, [*taken, "Model"], "")
 
 
@@ -286,7 +318,9 @@ class _Arguments:
 
     def for_formulas(self, formulas: list[Expr]) -> Expr | None:
         """The author's own expression, if it has arguments and is the same in every unit."""
-        leaves = [[e for e in dataflow.walk(formula) if isinstance(e, _Argument)] for formula in formulas]
+        leaves = [
+            [e for e in dataflow.walk(formula) if isinstance(e, _Argument)] for formula in formulas
+        ]
         if len(set(formulas)) > 1 or not leaves[0]:
             return None
         columns = iter(zip(*leaves))
@@ -303,7 +337,11 @@ class _Arguments:
             return column[0]
         known = next((name for name, other in self.columns.items() if other == column), None)
         wish = next((getattr(each.source, "name", "") for each in column if each.source), "")
-        return _Argument(known, column[0]) if known else self._named(wish or column[0].hint or "value", column)
+        return (
+            _Argument(known, column[0])
+            if known
+            else self._named(wish or column[0].hint or "value", column)
+        )
 
 
 def _literals(block: Block, constructors: list[Expr]) -> list[Lit]:

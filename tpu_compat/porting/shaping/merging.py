@@ -39,14 +39,11 @@ def _skeleton(expr: Expr | None) -> Hashable:
     return (expr.template, *map(_skeleton, expr.args)) if isinstance(expr, Code) else expr
 
 
-def _key(node: Node) -> Hashable:
-    return node.place.file, node.place.line, node.tag, node.width, _skeleton(node.code)
-
-
 class Merger:
     """Adds one block after another to the first. What they share is then there once."""
 
-    def __init__(self) -> None:
+    def __init__(self, of_modes: bool = False) -> None:
+        self._of_modes = of_modes
         self._same: dict[Node, Node] = {}
         self._scopes: dict[Scope, Scope] = {}
 
@@ -54,13 +51,21 @@ class Merger:
         """An expression of an added block, in terms of the merged one."""
         return rewrite(expr, self._moved)
 
+    def _key(self, node: Node) -> Hashable:
+        """A library that no line of the project's calls has only its name scopes to go by."""
+        scope, is_update = node.origin if self._of_modes else ("", False)
+        place = node.place.file, node.place.line or scope
+        return place, is_update, node.tag, node.width, _skeleton(node.code)
+
     def _moved(self, expr: Expr) -> Expr:
-        return Ref(self._same.get(expr.node, expr.node), expr.path) if isinstance(expr, Ref) else expr
+        return (
+            Ref(self._same.get(expr.node, expr.node), expr.path) if isinstance(expr, Ref) else expr
+        )
 
     def add(self, base: Block, other: Block, cases: Cases, new: Cases) -> None:
         """`cases` are those of `base` so far, and `new` those of `other`."""
         pairs = list(zip(base.params, other.params))
-        keys = [[_key(node) for node in block.nodes] for block in (base, other)]
+        keys = [[self._key(node) for node in block.nodes] for block in (base, other)]
         order: list[Node] = []
         for kind, a, b, c, d in difflib.SequenceMatcher(None, *keys, autojunk=False).get_opcodes():
             order += base.nodes[a:b]
@@ -122,7 +127,11 @@ def _choice(options: list[tuple[Cases, Expr]]) -> Expr:
     joined: dict[Expr, Cases] = {}
     for cases, value in options:
         joined[value] = joined.get(value, frozenset()) | cases
-    return Choice(tuple((cases, value) for value, cases in joined.items())) if len(joined) > 1 else [*joined][0]
+    return (
+        Choice(tuple((cases, value) for value, cases in joined.items()))
+        if len(joined) > 1
+        else [*joined][0]
+    )
 
 
 def pass_through(block: Block) -> None:
@@ -167,14 +176,26 @@ def name_choices(block: Block) -> None:
         values = [value for _, value in expr.options] if isinstance(expr, Choice) else []
         refs = [value for value in values if isinstance(value, Ref)]
         inner = [ref.node for ref in refs if ref.node in turns]
-        if not inner or len(refs) < len(values) or any(r.node.code and r.node not in turns for r in refs):
+        if (
+            not inner
+            or len(refs) < len(values)
+            or any(r.node.code and r.node not in turns for r in refs)
+        ):
             return expr
         assert isinstance(expr, Choice)
         if (key := frozenset([expr])) not in made:
             last = max(inner, key=turns.__getitem__)
             cases = frozenset().union(*(cases for cases, _ in expr.options))
-            node = made[key] = Node(expr, Place(last.scope, last.place.file, last.place.line), last.hint, last.time, cases)
-            node.names = [((), s, name) for r in refs for path, s, name in r.node.names if path == r.path]
+            node = made[key] = Node(
+                expr,
+                Place(last.scope, last.place.file, last.place.line),
+                last.hint,
+                last.time,
+                cases,
+            )
+            node.names = [
+                ((), s, name) for r in refs for path, s, name in r.node.names if path == r.path
+            ]
             after.setdefault(last, []).append(node)
         return Ref(made[key])
 

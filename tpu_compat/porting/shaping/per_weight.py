@@ -58,14 +58,22 @@ class Weights:
         return frozenset(map(case_of, self.names))
 
     def owner_of(self, variable: str) -> str | None:
-        return self.slots[variable][0] if variable in self.slots else variable if variable in self.names else None
+        return (
+            self.slots[variable][0]
+            if variable in self.slots
+            else variable
+            if variable in self.names
+            else None
+        )
 
     def some(self, names: list[str], place: Place) -> Expr:
         """A list of these alone."""
         if len(names) == len(self.names):
             return self.code
         weight = self.parameter(place)
-        return Each(Block([], Ref(weight), [weight]), (self.code,), only=frozenset(map(case_of, names)))
+        return Each(
+            Block([], Ref(weight), [weight]), (self.code,), only=frozenset(map(case_of, names))
+        )
 
     def parameter(self, place: Place) -> Node:
         return Node(None, place, cases=self.cases, tag=printing.WEIGHT)
@@ -77,10 +85,18 @@ def roll(block: Block, weights: Weights, weights_alone: bool = False) -> None:
     places = {Of(name): f"[{at}]" for at, name in enumerate(weights.names)}
 
     def indexed(expr: Expr) -> Expr:
-        return Ref(expr.node, tuple(places.get(step, step) for step in expr.path)) if isinstance(expr, Ref) else expr  # type: ignore[call-overload]
+        return (
+            Ref(expr.node, tuple(places.get(step, step) for step in expr.path))
+            if isinstance(expr, Ref)
+            else expr
+        )  # type: ignore[call-overload]
 
     rewrite_block(block, indexed)
-    inner = [node for each in [block, *(b for n in block.nodes for b in dataflow.blocks(n.code))] for node in each.nodes]
+    inner = [
+        node
+        for each in [block, *(b for n in block.nodes for b in dataflow.blocks(n.code))]
+        for node in each.nodes
+    ]
     for node in (node for node in inner if node.tag == "alias"):
         rewrite_block(block, dataflow.replacing({Ref(node): node.code}))  # type: ignore[dict-item]
     dataflow.prune(block)
@@ -147,7 +163,9 @@ class _Roller:
             elif isinstance(each, Ref):
                 steps = (step.weight for step in each.path if isinstance(step, Of))
                 listed = self._results.get(Ref(each.node, each.path[:2]))
-                found.add(run.get(each.node) or next(steps, listed if run is self._owners else None))
+                found.add(
+                    run.get(each.node) or next(steps, listed if run is self._owners else None)
+                )
         return found
 
     def _owner(self, node: Node, run: Mapping[Node, str]) -> str | None:
@@ -155,7 +173,11 @@ class _Roller:
             return self._owners[node]
         found = self._mentioned(node.code, run)
         is_plain = not any(isinstance(each, Func | Each | Choice) for each in walk(node.code))
-        if not is_plain or node.tag in (*TAPES, PARALLEL, printing.CLOSES) or (self._alone and None in found):
+        if (
+            not is_plain
+            or node.tag in (*TAPES, PARALLEL, printing.CLOSES)
+            or (self._alone and None in found)
+        ):
             return None
         found.discard(None)
         owner = found.pop() if len(found) == 1 else None
@@ -171,15 +193,33 @@ class _Roller:
             if node.tag == PARALLEL:
                 self._note_results(node, owners)
             counts = collections.Counter(filter(None, owners))
-            is_whole = node.tag == UNORDERED or all(o or getattr(i, "value", 0) is None for o, i in zip(owners, items))
-            if counts and max(counts.values()) == 1 and is_whole and (node.tag == PARALLEL or len(counts) > 1):
+            is_whole = node.tag == UNORDERED or all(
+                o or getattr(i, "value", 0) is None for o, i in zip(owners, items)
+            )
+            if (
+                counts
+                and max(counts.values()) == 1
+                and is_whole
+                and (node.tag == PARALLEL or len(counts) > 1)
+            ):
                 entries = []
                 for at, (item, owner) in enumerate(zip(items, owners)):
                     if owner:
-                        entry = Node(item, Place(node.scope, "", id(node)), node.hint, node.time, node.cases, tag=_ENTRY)
+                        entry = Node(
+                            item,
+                            Place(node.scope, "", id(node)),
+                            node.hint,
+                            node.time,
+                            node.cases,
+                            tag=_ENTRY,
+                        )
                         self._owners[entry], items[at] = owner, Ref(entry)
                         entries.append(entry)
-                node.code = Invoke(call.callee, (Code(call.args[0].template, tuple(items)), *call.args[1:]), call.keywords)  # type: ignore[attr-defined]
+                node.code = Invoke(
+                    call.callee,
+                    (Code(call.args[0].template, tuple(items)), *call.args[1:]),
+                    call.keywords,
+                )  # type: ignore[attr-defined]
                 node.reads = node.reads.union(*map(dataflow.touches, entries))
                 self._listing[node] = owners
                 return [*entries, node]
@@ -192,7 +232,9 @@ class _Roller:
         return found.pop() if len(found) == 1 else None
 
     def _note_results(self, node: Node, owners: list[str | None]) -> None:
-        self._results.update({Ref(node, ("[0]", f"[{at}]")): owner for at, owner in enumerate(owners) if owner})
+        self._results.update(
+            {Ref(node, ("[0]", f"[{at}]")): owner for at, owner in enumerate(owners) if owner}
+        )
 
     def _finish(self, node: Node, later: collections.deque[Node], block: Block) -> None:
         """A statement that stays outside the loops."""
@@ -207,16 +249,24 @@ class _Roller:
         assert isinstance(entries[0], Ref)
         whole: Expr = Ref(entries[0].node, entries[0].path[:-1])
         if node.tag == UNORDERED:
-            if len(entries) < len(self._weights.names) and not getattr(entries[0].node.code, "only", None):
+            if len(entries) < len(self._weights.names) and not getattr(
+                entries[0].node.code, "only", None
+            ):
                 whole = invoke("without_none", whole)
             others = [item for item, owner in zip(items, owners) if not owner]
             whole = code("[" + "{}, " * len(others) + "*{}]", *others, whole) if others else whole
         node.code = Invoke(call.callee, (code(node.wraps, whole), *call.args[1:]), call.keywords)
         if node.tag == PARALLEL:
-            moved = {Ref(node, ("[0]", f"[{at}]")): Ref(node, ("[0]", Of(o))) for at, o in enumerate(owners) if o}
+            moved = {
+                Ref(node, ("[0]", f"[{at}]")): Ref(node, ("[0]", Of(o)))
+                for at, o in enumerate(owners)
+                if o
+            }
             _replace(later, block, moved)  # type: ignore[arg-type]
 
-    def _close(self, run: dict[Node, str], later: collections.deque[Node], block: Block) -> list[Node]:
+    def _close(
+        self, run: dict[Node, str], later: collections.deque[Node], block: Block
+    ) -> list[Node]:
         if len(set(run.values())) < 2 and not any(node.tag == _ENTRY for node in run):
             return [*run]
         loop = _Loop(self._weights, run)
@@ -227,7 +277,9 @@ class _Roller:
         return [node]
 
     def _is_unordered(self, entry: Node, later: collections.deque[Node]) -> bool:
-        return entry.tag == _ENTRY and any(id(n) == entry.place.line and n.tag == UNORDERED for n in later)
+        return entry.tag == _ENTRY and any(
+            id(n) == entry.place.line and n.tag == UNORDERED for n in later
+        )
 
 
 def _replace(nodes: collections.deque[Node], block: Block, moved: dict[Expr, Expr]) -> None:
@@ -281,17 +333,41 @@ class _Loop:
         body.result, body.is_tuple = one_or_tuple(results), len(results) > 1
         merging.pass_through(body)
         merging.name_choices(body)
-        filters = cases < self._weights.cases and (not results or (is_unordered and len(results) == 1 and results[0].node.cases == cases))  # type: ignore[attr-defined]
+        filters = cases < self._weights.cases and (
+            not results or (is_unordered and len(results) == 1 and results[0].node.cases == cases)
+        )  # type: ignore[attr-defined]
         whole = cases if filters else self._weights.cases
-        has_tests = filters or any(n.cases != whole or any(isinstance(e, Choice) for e in walk(n.code)) for n in body.nodes)
+        has_tests = filters or any(
+            n.cases != whole or any(isinstance(e, Choice) for e in walk(n.code)) for n in body.nodes
+        )
         mentioned = {ref.node for node in body.nodes for ref in dataflow.refs(node.code)}
-        params = {s: p for s, p in self._params.items() if p in mentioned or (has_tests and s == self._weights.code)}
-        params = dict(sorted(params.items(), key=lambda item: (item[0] != self._weights.code, isinstance(item[0], Code))))
+        params = {
+            s: p
+            for s, p in self._params.items()
+            if p in mentioned or (has_tests and s == self._weights.code)
+        }
+        params = dict(
+            sorted(
+                params.items(),
+                key=lambda item: (item[0] != self._weights.code, isinstance(item[0], Code)),
+            )
+        )
         body.params = [*params.values()]
         each: Expr = Each(body, tuple(params), only=cases if filters else frozenset())  # type: ignore[no-redef]
-        if not has_tests and [node.code for node in body.nodes] == [*map(Ref, body.params)] and len(params) == 1:
+        if (
+            not has_tests
+            and [node.code for node in body.nodes] == [*map(Ref, body.params)]
+            and len(params) == 1
+        ):
             [each] = params
-        loop = Node(each, self._first.place, "", self._first.time, self._cases, width=len(results) * body.is_tuple)  # type: ignore[arg-type]
+        loop = Node(
+            each,
+            self._first.place,
+            "",
+            self._first.time,
+            self._cases,
+            width=len(results) * body.is_tuple,
+        )  # type: ignore[arg-type]
         lists = dict(zip(results, parts_of(loop, len(results)) if results else ()))
         for result, part in lists.items():
             name = printing.suggested_name(result, None)  # type: ignore[arg-type]

@@ -15,6 +15,7 @@ from tpu_compat.porting.code.expressions import (
     Node,
     Part,
     Ref,
+    invoke,
     keyed,
     one_or_tuple,
     parts_of,
@@ -58,20 +59,33 @@ def cut(whole: Block, loss: Expr, predictions: Mapping[str, Expr], modes: Cases)
     rest = [node for node in nodes if node not in model and node not in in_loss]
     order = _training_order([node for node in nodes if TRAIN in node.cases], model, in_loss, loss)
     place = Place(features.scope, "", 0)
-    outputs, losses = (Node(Code("None"), place, hint, is_pinned=True, tag="effect") for hint in ("outputs", "loss"))
+    outputs, losses = (
+        Node(Code("None"), place, hint, is_pinned=True, tag="effect")
+        for hint in ("outputs", "loss")
+    )
     blocks = [Block([node for node in nodes if node in group]) for group in (model, in_loss)]
-    outputs.writes, losses.writes = (frozenset().union(*map(dataflow.writes, b.nodes)) for b in blocks)
-    outputs.reads, losses.reads = (frozenset().union(*map(dataflow.touches, b.nodes)) for b in blocks)
+    outputs.writes, losses.writes = (
+        frozenset().union(*map(dataflow.writes, b.nodes)) for b in blocks
+    )
+    outputs.reads, losses.reads = (
+        frozenset().union(*map(dataflow.touches, b.nodes)) for b in blocks
+    )
 
-    taken = [ref for ref in dataflow.free_refs([*blocks[1].nodes, *rest], loss) if ref.node in model]
+    taken = [
+        ref for ref in dataflow.free_refs([*blocks[1].nodes, *rest], loss) if ref.node in model
+    ]
     keys = {value: key for key, value in reversed(predictions.items())}
     named = dict(predictions)
     for ref in taken:
         if ref not in keys:
-            wish = printing.author_name(ref, None, True) or ("logits" if len(taken) == 1 else ref.node.hint)
+            wish = printing.author_name(ref, None, True) or (
+                "logits" if len(taken) == 1 else ref.node.hint
+            )
             keys[ref] = naming.fresh(naming.snake(wish), named)
             named[keys[ref]] = ref
     blocks[0].result, blocks[0].params = keyed(named.items()), [features, labels]
+    if any(ref.node.cases and ref.node.cases < modes for ref in dataflow.refs(blocks[0].result)):
+        blocks[0].result = invoke("computed", blocks[0].result)
     from_model = dataflow.replacing({ref: Ref(outputs, (f"[{keys[ref]!r}]",)) for ref in taken})
     for node in [*blocks[1].nodes, *rest]:
         node.code = rewrite(node.code, from_model)  # type: ignore[arg-type]
@@ -92,7 +106,14 @@ def cut(whole: Block, loss: Expr, predictions: Mapping[str, Expr], modes: Cases)
     step = Block([stand_ins[each] if isinstance(each, str) else each for each in order], parts[0])
     evaluation = Block([losses, *(node for node in rest if EVAL in node.cases)], parts[0])
     return Regions(
-        features, labels, outputs, *blocks, losses, step, evaluation if EVAL in modes else None, [*(predictions or named)]
+        features,
+        labels,
+        outputs,
+        *blocks,
+        losses,
+        step,
+        evaluation if EVAL in modes else None,
+        [*(predictions or named)],
     )
 
 
@@ -112,7 +133,10 @@ def _model(whole: Block, of_loss: set[Node], predictions: Mapping[str, Expr]) ->
     """The predictions, every layer, and what else applies or updates a variable before the loss."""
     nodes = whole.nodes
     on_features, on_labels = (_below(param, nodes) for param in whole.params)
-    end = max((node.time for node in of_loss if TRAIN in node.cases and node.tag != ordering.READ), default=0)
+    end = max(
+        (node.time for node in of_loss if TRAIN in node.cases and node.tag != ordering.READ),
+        default=0,
+    )
     roots = _above(predictions.values(), nodes)
     for node in nodes:
         has_layer = any(isinstance(e, Part) and e.member.kind == "layer" for e in walk(node.code))
@@ -135,17 +159,23 @@ def _widen(nodes: list[Node], model: set[Node], features: Node, modes: Cases) ->
     """The predictions' last steps, such as a softmax, may as well run in training too."""
     trained = [node for node in nodes if TRAIN in node.cases]
     before_training = dataflow.ancestors(trained)
-    offered = {ref.path for node in trained for ref in dataflow.refs(node.code) if ref.node is features}
+    offered = {
+        ref.path for node in trained for ref in dataflow.refs(node.code) if ref.node is features
+    }
     for node in nodes:
         is_plain = not any(isinstance(each, Part | Choice) for each in walk(node.code))
         is_plain &= not dataflow.blocks(node.code) and not dataflow.is_pinned(node)
         refs = dataflow.refs(node.code)
-        is_ready = all(r.path in offered if r.node is features else r.node.cases == modes for r in refs)
+        is_ready = all(
+            r.path in offered if r.node is features else r.node.cases == modes for r in refs
+        )
         if node in model and node not in before_training and is_plain and is_ready:
             node.cases = modes
 
 
-def _training_order(nodes: list[Node], model: set[Node], in_loss: set[Node], loss: Expr) -> list[Node | str]:
+def _training_order(
+    nodes: list[Node], model: set[Node], in_loss: set[Node], loss: Expr
+) -> list[Node | str]:
     """With the model and the loss as one statement each, and next what else is differentiated."""
     place = Place(nodes[0].scope, "", 0)
     groups = {name: Node(None, place, name) for name in ("model", "loss")}
@@ -157,12 +187,16 @@ def _training_order(nodes: list[Node], model: set[Node], in_loss: set[Node], los
     for node, earlier in dataflow.predecessors(nodes).items():
         before.setdefault(group(node), set()).update({*map(group, earlier)} - {group(node)})
     taped = _above([node.code.args[0] for node in nodes if node.tag in TAPES], nodes)  # type: ignore[union-attr]
-    wished = sorted((node for node in nodes if group(node) is node), key=lambda node: node not in taped)
+    wished = sorted(
+        (node for node in nodes if group(node) is node), key=lambda node: node not in taped
+    )
     try:
         order = ordering.topological([*groups.values(), *wished], before)
     except ordering.Cycle as cycle:
         where = next((node.place for node in cycle.nodes if node.place.file), place)
-        raise refusal(where, "a part of the update must run in the middle of the forward pass") from None
+        raise refusal(
+            where, "a part of the update must run in the middle of the forward pass"
+        ) from None
     for node in order:
         if node in taped and any(earlier.tag in TAPES for earlier in dataflow.ancestors([node])):
             raise refusal(node.place, "a gradient is taken of something that another gradient gave")

@@ -63,7 +63,9 @@ def roll(unit: Unit, passes: dict[Member, Source | None]) -> None:
     rewrite_block(block, dataflow.replacing(moved))  # type: ignore[arg-type]
 
 
-def _is_fresh(member: Member | None, row: list[Node], unit: Unit, called: collections.Counter[Member | None]) -> bool:
+def _is_fresh(
+    member: Member | None, row: list[Node], unit: Unit, called: collections.Counter[Member | None]
+) -> bool:
     """A row has one layer all along, as where weights are shared, or each layer once."""
     members = [*(_layer_of(node, unit) for node in row), member]
     return len(set(members)) == 1 or all(called[each] == 1 for each in members)
@@ -76,7 +78,11 @@ def _carried(first: Node, second: Node) -> list[int] | None:
     if any(after.count(each) != 1 for each in results):
         return None
     places = [after.index(each) for each in results]
-    return places if all(a == b for at, (a, b) in enumerate(zip(before, after)) if at not in places) else None
+    return (
+        places
+        if all(a == b for at, (a, b) in enumerate(zip(before, after)) if at not in places)
+        else None
+    )
 
 
 def _follows(row: list[Node], node: Node, uses: collections.Counter[Node]) -> bool:
@@ -91,12 +97,15 @@ def _loop(row: list[Node], unit: Unit, passes: dict[Member, Source | None]) -> N
     first, last = row[0], row[-1]
     members = [_layer_of(node, unit) for node in row]
     places, given = _carried(first, row[1]) or [], list(children(first.code))  # type: ignore[arg-type]
-    counted = passes.get(members[0])  # type: ignore[arg-type]
-    count = Lit(len(row), "num_layers", counted if counted and counted.value == len(row) else None)
+    counts = [passes.get(members[0]), *(scope.passes for scope in first.scope.chain()[::-1])]  # type: ignore[arg-type]
+    count = Lit(
+        len(row), "num_layers", next((c for c in counts if c and c.value == len(row)), None)
+    )
     starts = tuple(given[1 + at] for at in places)
     is_shared = len(set(members)) == 1
-    params = [Node(None, first.place, "_" if is_shared else ITEM) for _ in range(1 + len(places))]
+    params = [Node(None, first.place, ITEM) for _ in range(1 + len(places))]
     if is_shared:
+        params[0].tag = printing.UNUSED
         source: Expr = Invoke(Code("range"), (count,))
     else:
         holder = Member(LIST, "", [count, *map(Part, members)], hint=members[0].hint)  # type: ignore[arg-type,union-attr]
@@ -107,10 +116,16 @@ def _loop(row: list[Node], unit: Unit, passes: dict[Member, Source | None]) -> N
         given[1 + at] = Ref(param)
     call = Node(with_children(first.code, given), first.place, "x", width=first.width)  # type: ignore[arg-type]
     body = Block([call], one_or_tuple(parts_of(call, len(places))), params, len(places) > 1)
-    loop = Node(Each(body, (source,), starts), Place(unit.scope, first.place.file, first.place.line), "x")
+    loop = Node(
+        Each(body, (source,), starts), Place(unit.scope, first.place.file, first.place.line), "x"
+    )
     loop.cases, loop.width, loop.names, loop.is_pinned = last.cases, last.width, last.names, True
     for start, part in zip(starts, parts_of(loop, len(starts))):
-        if isinstance(start, Ref) and start.node.code and (name := printing.author_name(start, unit.scope)):
+        if (
+            isinstance(start, Ref)
+            and start.node.code
+            and (name := printing.author_name(start, unit.scope))
+        ):
             loop.names = [(part.path, unit.scope, name), *loop.names]
     loop.writes = frozenset().union(*(node.writes for node in row))
     return loop

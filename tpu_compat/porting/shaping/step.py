@@ -21,6 +21,7 @@ from tpu_compat.porting.code.expressions import (
     invoke,
     rewrite_block,
     walk,
+    with_children,
 )
 from tpu_compat.porting.lifting.ordering import READ
 from tpu_compat.porting.rules.training import APPLY, DENSE, SUMMED, TAPE_OF_SHARE
@@ -32,7 +33,10 @@ _RATE = re.compile(r"(^|_)(lr|rate)($|_)")
 
 
 def all_nodes(block: Block) -> list[Node]:
-    return [*block.nodes, *(n for node in block.nodes for b in dataflow.blocks(node.code) for n in b.nodes)]
+    return [
+        *block.nodes,
+        *(n for node in block.nodes for b in dataflow.blocks(node.code) for n in b.nodes),
+    ]
 
 
 def sums_by_itself(step: Block) -> bool:
@@ -45,12 +49,21 @@ def take_schedule(step: Block) -> Block | None:
     formula: dict[Node, None] = {}
     for node in step.nodes:
         refs = dataflow.free_refs([node])
-        if not dataflow.is_pinned(node) and dataflow.reads(node.code) <= {STEP} and all(r.node in formula for r in refs):
+        if (
+            not dataflow.is_pinned(node)
+            and dataflow.reads(node.code) <= {STEP}
+            and all(r.node in formula for r in refs)
+        ):
             formula[node] = None
     calls = (e for node in all_nodes(step) for e in walk(node.code) if isinstance(e, Invoke))
-    given = [value for call in calls for name, value in call.keywords if name in ("rate", "lr", "alpha")]
+    given = [
+        value for call in calls for name, value in call.keywords if name in ("rate", "lr", "alpha")
+    ]
     named = [node for node in formula if any(_RATE.search(name) for _, _, name in node.names)]
-    rates = [*(each.node for each in given if isinstance(each, Ref) and each.node in formula), *named[::-1]]
+    rates = [
+        *(each.node for each in given if isinstance(each, Ref) and each.node in formula),
+        *named[::-1],
+    ]
     rate = next((node for node in rates if node.is_rate), None)
     above = dataflow.ancestors([rate] if rate else [])
     nodes = [node for node in formula if node in above]
@@ -63,10 +76,15 @@ def take_schedule(step: Block) -> Block | None:
     param = Node(None, rate.place, "step")
     schedule = _copied(Block(nodes, Ref(rate), [param]), {param: param})
     kept = {Ref(node): Ref(param) for node in all_nodes(schedule) if node.tag == READ}
-    rewrite_block(schedule, lambda expr: Ref(param) if isinstance(expr, Var) else kept.get(expr, expr))  # type: ignore[call-overload]
+    rewrite_block(
+        schedule, lambda expr: Ref(param) if isinstance(expr, Var) else kept.get(expr, expr)
+    )  # type: ignore[call-overload]
     dataflow.prune(schedule)
     # It is computed where the original read the step.
-    at, [variable] = step.nodes.index(reads[0]), {e for n in reads for e in walk(n.code) if isinstance(e, Var)}
+    at, [variable] = (
+        step.nodes.index(reads[0]),
+        {e for n in reads for e in walk(n.code) if isinstance(e, Var)},
+    )
     step.nodes.remove(rate)
     step.nodes.insert(at, rate)
     rate.code, rate.names = invoke("learning_rate", variable), [((), rate.scope, "rate")]
@@ -77,7 +95,9 @@ def take_schedule(step: Block) -> Block | None:
 def _constant_schedule(step: Block) -> Block | None:
     """The rate is set at each step even so, or a checkpoint would bring an old one back."""
     for node in step.nodes:
-        given = dict(node.code.keywords) if node.tag == APPLY and isinstance(node.code, Invoke) else {}
+        given = (
+            dict(node.code.keywords) if node.tag == APPLY and isinstance(node.code, Invoke) else {}
+        )
         if isinstance(rate := given.get("rate"), Lit):
             given["rate"] = invoke("learning_rate", Var(STEP, True))
             node.code = invoke(node.code.callee, *node.code.args, **given)  # type: ignore[union-attr]
@@ -91,7 +111,7 @@ def _copied(block: Block, copies: dict[Node, Node]) -> Block:
             return Func(_copied(expr.block, copies), expr.name, expr.decorator)
         if isinstance(expr, Ref):
             return Ref(copies[expr.node], expr.path)
-        return dataflow.with_children(expr, [changed(each) for each in children(expr)])
+        return with_children(expr, [changed(each) for each in children(expr)])
 
     for node in [*block.params, *block.nodes]:
         twin = copies.setdefault(node, copy.copy(node))
@@ -112,18 +132,41 @@ def finish(regions: Regions, weights: per_weight.Weights, trained: list[str]) ->
         objective, listed = node.code.args
         names = [each.name for each in children(listed) if isinstance(each, Var)]
         if node.tag == TAPE_OF_SHARE or (is_direct and not own_sums):
-            share = code("[each / replicas() for each in {}]" if per_weight.is_list(objective) else "{} / replicas()", objective)
-            scaled = Node(share, node.place, "share", cases=node.cases, comment="The optimizer adds up the replicas' gradients.")
+            share = code(
+                "[each / replicas() for each in {}]"
+                if per_weight.is_list(objective)
+                else "{} / replicas()",
+                objective,
+            )
+            scaled = Node(
+                share,
+                node.place,
+                "share",
+                cases=node.cases,
+                comment="The optimizer adds up the replicas' gradients.",
+            )
             step.nodes.insert(step.nodes.index(node), scaled)
             taped.add(scaled)
             objective = Ref(scaled)
         if set(names) == set(trained):
             node.code = invoke("tape.gradient", objective, weights.code)
         else:
-            node.code = invoke("gradients_of", Code("tape"), objective, weights.code, weights.some(names, node.place))
+            node.code = invoke(
+                "gradients_of",
+                Code("tape"),
+                objective,
+                weights.code,
+                weights.some(names, node.place),
+            )
         if not (own_sums or is_direct):
             node.code = invoke("mean_over_replicas", node.code)
-    step.nodes = [each for node in step.nodes for each in (_applied(node, weights, is_direct and not own_sums) if node.tag == APPLY else [node])]
+    step.nodes = [
+        each
+        for node in step.nodes
+        for each in (
+            _applied(node, weights, is_direct and not own_sums) if node.tag == APPLY else [node]
+        )
+    ]
     if tapes:
         _open_tape(step, taped | {regions.outputs, regions.losses}, len(tapes) > 1)
     per_weight.share_repeats(step)
@@ -156,7 +199,11 @@ def _applied(node: Node, weights: per_weight.Weights, is_share: bool) -> list[No
     node.code = Invoke(call.callee, (gradients, weights.some(names, node.place)))
     node.wraps = listed
     node.tag, node.hint, node.writes = per_weight.PARALLEL, "gradient", node.writes - {STEP}
-    before = [statement(code("{}.learning_rate = {}", optimizer, given["rate"]), *node.writes)] if "rate" in given else []
+    before = (
+        [statement(code("{}.learning_rate = {}", optimizer, given["rate"]), *node.writes)]
+        if "rate" in given
+        else []
+    )
     after = [statement(code("{}.assign_add(1)", given["step"]), STEP)] if "step" in given else []
     return [*before, node, *after]
 

@@ -71,7 +71,10 @@ class Outliner:
                 self._users[ref.node].append((node, ref))
         for ref in dataflow.refs(model.result):
             self._users[ref.node].append((None, ref))
-        for kind in (Part, Var):  # a layer belongs where it is called, wherever its weights are read
+        for kind in (
+            Part,
+            Var,
+        ):  # a layer belongs where it is called, wherever its weights are read
             for node in model.nodes:
                 for expr in walk(node.code):
                     if isinstance(expr, kind):
@@ -92,7 +95,10 @@ class Outliner:
         self._find_twins(scope, model.nodes)
         model.nodes = self._outline(scope, model.nodes)
         model.result = model.result and rewrite(model.result, dataflow.replacing(self._moved))
-        holds = [*self._unowned(model.nodes, model.result), *(e for e in others if e not in self._owned)]
+        holds = [
+            *self._unowned(model.nodes, model.result),
+            *(e for e in others if e not in self._owned),
+        ]
         member = Member(CLASS, "Model")
         unit = self.units[member] = Unit(scope, model, self._modes, [*dict.fromkeys(holds)], member)
         return unit
@@ -178,11 +184,17 @@ class Outliner:
         if not inputs or (holds and _is_optional(inputs[0], group)):
             return nodes
         member = Member(CLASS if holds else FUNCTION, "", hint=scope.name)
-        member.weights = dict.fromkeys(sorted(set().union(*(dataflow.reads(n.code) for n in nodes))), "")
-        block = Block(nodes, one_or_tuple([rewrite(e, dataflow.replacing(self._moved)) for e in exits]))
+        member.weights = dict.fromkeys(
+            sorted(set().union(*(dataflow.reads(n.code) for n in nodes))), ""
+        )
+        block = Block(
+            nodes, one_or_tuple([rewrite(e, dataflow.replacing(self._moved)) for e in exits])
+        )
         block.params = [_parameter(each, scope) for each in inputs]
         exact = dict(zip(inputs, map(Ref, block.params)))
-        rewrite_block(block, lambda expr: exact.get(expr, expr) if isinstance(expr, Ref | Var) else expr)
+        rewrite_block(
+            block, lambda expr: exact.get(expr, expr) if isinstance(expr, Ref | Var) else expr
+        )
         cases = frozenset().union(*(node.cases for node in nodes))
         self.units[member] = Unit(scope, block, cases, holds, member)
         self._owned.update(holds)
@@ -199,18 +211,29 @@ class Outliner:
         turn = dict(zip(self._members[self._original[key]], group))
         known = [rewrite(ref, dataflow.replacing(self._moved)) for ref in self._free[key]]
         inputs = [known[each] if isinstance(each, int) else each for each in self._inputs[member]]
-        return self._call(member, inputs, [Ref(turn[each.node], each.path) for each in exits], group)
+        return self._call(
+            member, inputs, [Ref(turn[each.node], each.path) for each in exits], group
+        )
 
-    def _call(self, member: Member, inputs: list[Expr], exits: list[Ref], group: list[Node]) -> Node:
-        own = self.units[member].scope
-        call = Node(Invoke(Part(member), tuple(inputs)), Place(own.parent or own, own.file, own.line), "x")
+    def _call(
+        self, member: Member, inputs: list[Expr], exits: list[Ref], group: list[Node]
+    ) -> Node:
+        first = self.units[member].scope
+        own = next((scope for scope in group[0].scope.chain() if scope.key == first.key), first)
+        call = Node(
+            Invoke(Part(member), tuple(inputs)),
+            Place(own.parent or own, own.file, own.called_at or own.line),
+            "x",
+        )
         call.cases = frozenset().union(*(node.cases for node in group))
         call.writes = frozenset().union(*map(dataflow.writes, group))
         call.is_pinned = member.kind == CLASS or any(map(dataflow.is_pinned, group))
         call.width = len(exits) * (len(exits) > 1)
         for old, new in zip(exits, parts_of(call, len(exits))):
             self._moved[old] = new
-            call.names += [(new.path, s, name) for path, s, name in old.node.names if path == old.path]
+            call.names += [
+                (new.path, s, name) for path, s, name in old.node.names if path == old.path
+            ]
             call.hint = old.node.hint
         return call
 
@@ -225,13 +248,22 @@ def _is_optional(given: Expr, group: list[Node]) -> bool:
 
 def _turn(given: Expr, scope: Scope) -> int:
     """Its place among the author's own parameters."""
-    names = [name for path, s, name in given.node.names if s is scope and path == given.path] if isinstance(given, Ref) else []
-    return min((scope.parameters.index(n) for n in names if n in scope.parameters), default=len(scope.parameters))
+    names = (
+        [name for path, s, name in given.node.names if s is scope and path == given.path]
+        if isinstance(given, Ref)
+        else []
+    )
+    return min(
+        (scope.parameters.index(n) for n in names if n in scope.parameters),
+        default=len(scope.parameters),
+    )
 
 
 def _parameter(given: Expr, scope: Scope) -> Node:
     if isinstance(given, Ref):
-        node = Node(None, Place(scope, "", 0), printing.suggested_name(given, scope), tag=given.node.tag)
+        node = Node(
+            None, Place(scope, "", 0), printing.suggested_name(given, scope), tag=given.node.tag
+        )
         node.tag = "size" * (node.tag == "size")
         node.names = [((), s, name) for path, s, name in given.node.names if path == given.path]
         return node

@@ -53,7 +53,9 @@ class _Handlers:
         self, build: Callable[..., Nest], pred: Tensor, true_fn: Any, false_fn: Any, *more: Any
     ) -> Nest:
         with self._tracer.call(COND, {"pred": pred}) as call:
-            yes, no = (self._noting(f, call.arguments, at) for at, f in enumerate([true_fn, false_fn]))
+            yes, no = (
+                self._noting(f, call.arguments, at) for at, f in enumerate([true_fn, false_fn])
+            )
             call.result = build(pred, yes, no, *more)
         return _copy(call.result)
 
@@ -107,7 +109,9 @@ class _Handlers:
             result, backward = self._noting(function, call.arguments, "forward")(*arguments)
             forward = call.arguments["forward"]
             forward.result = forward.result[0]
-            upstream = [tf.placeholder(t.dtype, t.shape, "upstream") for t in tf.nest.flatten(result)]
+            upstream = [
+                tf.placeholder(t.dtype, t.shape, "upstream") for t in tf.nest.flatten(result)
+            ]
             self._in_backward = True
             try:
                 with contextlib.suppress(TypeError):  # it wants `variables`, which the rule refuses

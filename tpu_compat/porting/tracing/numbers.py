@@ -158,7 +158,11 @@ class Numbers:
         if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Slice):
             ends = [each and self._evaluate(each) for each in (node.slice.lower, node.slice.upper)]
             sizes = _as_sizes(self._evaluate(node.value))
-            if sizes is None or node.slice.step or not all(e is None or type(getattr(e, "value", "")) is int for e in ends):
+            if (
+                sizes is None
+                or node.slice.step
+                or not all(e is None or type(getattr(e, "value", "")) is int for e in ends)
+            ):
                 return _UNKNOWN
             return _Sizes(sizes[slice(*(each and each.value for each in ends))])
         if isinstance(node, ast.Subscript):
@@ -181,7 +185,9 @@ class Numbers:
         value = self._locals.get(name, self._frame.f_globals.get(name, _UNKNOWN))
         known, number = self._known.get(name), as_number(value)
         if number is None:
-            is_valid = isinstance(known, _Shape) or (isinstance(known, _Sizes) and _is_like(known, value))
+            is_valid = isinstance(known, _Shape) or (
+                isinstance(known, _Sizes) and _is_like(known, value)
+            )
             return known if is_valid else value
         if isinstance(known, Source) and known.value == number:
             return known

@@ -29,6 +29,21 @@ _MODULES = (
     "quantization",
     "data.experimental",
 )
+# TF1's functions that TensorFlow 2 has with the same defaults: the new name, and renamed arguments.
+_SURVIVORS: dict[str, tuple[str, dict[str, str]]] = {
+    "boolean_mask": ("boolean_mask", {}),
+    "decode_csv": ("io.decode_csv", {}),
+    "decode_raw": ("io.decode_raw", {"bytes": "input_bytes"}),
+    "gather": ("gather", {}),
+    "gather_nd": ("gather_nd", {}),
+    "nn.in_top_k": ("math.in_top_k", {}),
+    "parse_example": ("io.parse_example", {}),
+    "parse_single_example": ("io.parse_single_example", {}),
+    "reverse_sequence": ("reverse_sequence", {"seq_dim": "seq_axis", "batch_dim": "batch_axis"}),
+    "size": ("size", {}),
+    "string_to_number": ("strings.to_number", {"string_tensor": "input"}),
+    "string_to_hash_bucket": ("strings.to_hash_bucket", {"string_tensor": "input"}),
+}
 
 
 class Public(NamedTuple):
@@ -36,6 +51,8 @@ class Public(NamedTuple):
 
     name: str
     signature: inspect.Signature
+    # For one of TF1's: the keywords of the function that it has become, by its own.
+    keywords: dict[str, str] | None = None
 
 
 @functools.cache
@@ -43,10 +60,22 @@ def by_code() -> dict[types.CodeType, Public]:
     found: dict[types.CodeType, Public] = {}
     for path in _MODULES:
         module = functools.reduce(getattr, filter(None, path.split(".")), tf2)
-        for name, function in sorted(vars(module).items(), key=lambda item: (len(item[0]), item[0])):
+        for name, function in sorted(
+            vars(module).items(), key=lambda item: (len(item[0]), item[0])
+        ):
             if not name.startswith("_") and (inner := _innermost(function)):
                 dotted = ".".join(filter(None, ["tf", path, name]))
                 found.setdefault(inner.__code__, Public(dotted, inspect.signature(inner)))
+    for old, (new, renamed) in _SURVIVORS.items():
+        before, after = (
+            functools.reduce(getattr, n.split("."), m)
+            for n, m in ((old, tf2.compat.v1), (new, tf2))
+        )
+        if inner := _innermost(before):
+            keywords = {name: name for name in inspect.signature(after).parameters} | renamed
+            found.setdefault(
+                inner.__code__, Public(f"tf.{new}", inspect.signature(inner), keywords)
+            )
     for name, method in sorted(vars(tf2.data.Dataset).items()):
         if not name.startswith("_") and (inner := _innermost(method)):
             found[inner.__code__] = Public(f"tf.data.Dataset.{name}", inspect.signature(inner))

@@ -31,6 +31,7 @@ class Scope:
     parent: Scope | None
     is_pass: bool = False
     passes: Source | None = None  # what the loop's range() was given
+    called_at: int = 0  # the line of its parent's
     parameters: list[str] = dataclasses.field(default_factory=list)
 
     @property
@@ -145,7 +146,10 @@ class Place:
                 for each, value in zip(listed, values)
             ):
                 return [None if type(each) is Source else each for each in listed]
-        return [None if value is None else self.source_of(value) or self._extent(value) for value in values]
+        return [
+            None if value is None else self.source_of(value) or self._extent(value)
+            for value in values
+        ]
 
     def _extent(self, size: Number) -> Extent | None:
         equal = [each for each in self.extents if each.value == size and size not in _COMMON]

@@ -90,7 +90,11 @@ class Tracer:
 
     def _note_op(self, op: Op) -> None:
         trace, self._idle = self.trace, 0
-        trace.times[op], trace.calls[op], trace.places[op] = len(trace.ops), self._call, self._place()
+        trace.times[op], trace.calls[op], trace.places[op] = (
+            len(trace.ops),
+            self._call,
+            self._place(),
+        )
         trace.ops.append(op)
 
     def _place(self) -> Place:
@@ -124,7 +128,9 @@ class Tracer:
                 self._close(call)
                 if kind == _MAPPED and result is not None:
                     self._note_mapped(call)
-                elif kind == _SET_SHAPE and tf2.is_symbolic_tensor(tensor := call.arguments["self"]):
+                elif kind == _SET_SHAPE and tf2.is_symbolic_tensor(
+                    tensor := call.arguments["self"]
+                ):
                     if tensor.shape != before:
                         self.trace.shaped[key_of(tensor)] = call
                 elif call.public and isinstance(result, types.FunctionType):
@@ -162,6 +168,7 @@ class Tracer:
             if name in _STANDS_FOR_CLASS and "self" in arguments:
                 name = type(arguments["self"]).__name__
             scope = Scope(name, _file_of(frame), code.co_firstlineno, outer)
+            scope.called_at = caller.line if caller else 0
         if code.co_filename not in self._lines:
             self._lines[code.co_filename] = statements.by_line(code.co_filename)
         running = _Running(frame, scope, self._lines[code.co_filename])
@@ -232,7 +239,7 @@ class Tracer:
             value = value.flow
         elif isinstance(value, tf.SparseTensor | tf.IndexedSlices):
             value = value.values
-        if tf2.is_symbolic_tensor(value) and name != "retval_":  # which is AutoGraph's
+        if tf2.is_symbolic_tensor(value) and not name.startswith("retval_"):  # which is AutoGraph's
             self.trace.names.setdefault(key_of(value), []).append((scope, name))
 
 
@@ -249,7 +256,11 @@ def _is_projects(module: dict[str, Any]) -> bool:
 def name_of(function: object) -> str:
     """What the author called it, if it is the author's and has a name."""
     name = getattr(function, "__name__", "")
-    return name.strip("_") if name.isidentifier() and _is_projects(getattr(function, "__globals__", {})) else ""
+    return (
+        name.strip("_")
+        if name.isidentifier() and _is_projects(getattr(function, "__globals__", {}))
+        else ""
+    )
 
 
 @contextlib.contextmanager
