@@ -76,11 +76,14 @@ def _port(arguments: argparse.Namespace) -> Port:
         estimator, asked = request.estimator, request.arguments
         named = arguments.checkpoint or asked.get("checkpoint_path")
         checkpoint = state.locate(named) if named else state.latest(estimator.model_dir)
-        limits = [
-            asked.get(name) if request.mode == "train" else None for name in ("max_steps", "steps")
-        ]
-        hooks = asked.get("hooks") or () if request.mode == "train" else ()
-        original = Original(ModelSource(estimator, request.input_fn), checkpoint, *limits, hooks)
+        training = asked if request.mode == "train" else {}
+        original = Original(
+            ModelSource(estimator, request.input_fn),
+            checkpoint,
+            training.get("max_steps"),
+            training.get("steps"),
+            training.get("hooks") or (),
+        )
         modern = dataclasses.replace(options_of(estimator), backend="modern", jit=False)
         origin = os.path.basename(words[bool(arguments.module)])
         steps = arguments.steps or api.DEFAULT_STEPS

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import io
 import re
@@ -18,11 +17,8 @@ from tpu_compat.checkpoints import state
 from tpu_compat.errors import brief
 from tpu_compat.frontend.install import ensure_installed
 from tpu_compat.options import Options
-from tpu_compat.parity import wiring
-from tpu_compat.parity.api import comparison_with
-from tpu_compat.parity.reference import recorder
 from tpu_compat.parity.report import Report, terminal
-from tpu_compat.porting import folders, program, writing
+from tpu_compat.porting import folders, program, proof, writing
 from tpu_compat.porting.files import modules
 from tpu_compat.porting.program import Original
 from tpu_compat.task.definition import Task
@@ -55,7 +51,7 @@ class Port:
 
     def verdict(self) -> str:
         if self.ok:
-            return "Parity found it the same as the original."
+            return "It trains as the original does, and train.py runs without tpu_compat."
         first = None if self.report is None else self.report.first_difference
         parting = (
             [f"it first differs at step {first.step}, in {first.stage}: {first.name}"]
@@ -160,34 +156,28 @@ def _attempt(job: Job, draft: Path, plain: bool) -> Port:
     task = writing.load_task(draft, job.batch_size)
     writing.write_checkpoint(read, job.original, task, draft)
     result = Port(draft, None, [*read.gaps], [*read.gaps, *map(str, read.holdings.leftovers)])
-    files = [*read.holdings.files]
-    del read
+    files, evaluates = [*read.holdings.files], read.regions.evaluation is not None
+    last_step = int(read.holdings.counters.get("global_step", 0)) + 2
+    replicas = 1 if read.fixed_batch else job.options.replicas or 1
+    del read  # a large model is about to be loaded several times more
     try:
-        result.report = _compare(job, task)
+        result.report = proof.compare(job.original, task, job.steps, job.options)
     except Exception as error:
         result.doubts.append(f"it could not be compared: {brief(error)}")
+    if result.ok:
+        log.logger.info("running train.py, with nothing of TF1 to import")
+        if error_line := proof.run_alone(draft, last_step, evaluates, replicas):
+            result.doubts.append(f"train.py fails by itself, with {error_line}")
     _write_readme(job, result, sums_by_itself, files)
     return result
 
 
-def _compare(job: Job, task: Task) -> Report:
-    original, source = job.original, job.original.source
-    limits = original.max_steps, original.added_steps
-    plan = recorder.Plan(
-        "train", job.steps, original.checkpoint, None, *limits, original.hooks, large_step=True
-    )
-    comparison = comparison_with(task, job.options, None, False, True, {})
-    with contextlib.closing(comparison):
-        wiring.record_on_legacy(source.estimator, source.input_fn, plan, job.options, comparison)
-    report = comparison.report()
-    report.checkpoint = original.checkpoint or ""
-    return report
-
-
 def table_of(report: Report) -> str:
-    console = Console(file=io.StringIO(), width=100, color_system=None)
-    console.print(terminal.renderable(report), soft_wrap=True)
-    return "\n".join(line.rstrip() for line in console.file.getvalue().splitlines())  # type: ignore[attr-defined]
+    shown = io.StringIO()
+    Console(file=shown, width=100, color_system=None).print(
+        terminal.renderable(report), soft_wrap=True
+    )
+    return "\n".join(line.rstrip() for line in shown.getvalue().splitlines())
 
 
 def _as_text(text: str) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
+import traceback
 from collections.abc import Sequence
 
 import tensorflow.compat.v1 as tf
@@ -24,7 +25,7 @@ def note_hooks(hooks: Sequence[Hook], holdings: Holdings) -> None:
         name, where = type(hook).__name__, ""
         with contextlib.suppress(OSError, TypeError, StopIteration):
             method = next(v for v in vars(type(hook)).values() if inspect.isfunction(v)).__code__
-            if users_frames([inspect.Traceback(method.co_filename, 0, "", None, None)]):  # type: ignore[list-item]
+            if users_frames([traceback.FrameSummary(method.co_filename, 0, "")]):
                 where = f"{os.path.basename(method.co_filename)}:{method.co_firstlineno}"
         what = "the host_call" if name == "_OutfeedHostCallHook" else f"the hook {name}"
         leftover = Leftover(where, f"{what} is not ported. Its work belongs in train() of train.py")

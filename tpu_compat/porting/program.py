@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
@@ -25,7 +26,7 @@ from tpu_compat.porting.code.expressions import (
     Part,
     Ref,
     Var,
-    children,
+    arguments,
     keyed,
     tupled,
     walk_block,
@@ -180,9 +181,7 @@ def _lift_modes(
     blocks, gaps = {}, []
     for mode, each in traced.items():
         try:
-            blocks[mode] = capturing.lifted(
-                lambda opened: _lift_mode(each, holdings, opened), holdings
-            )  # noqa: B023
+            blocks[mode] = capturing.lifted(functools.partial(_lift_mode, each, holdings), holdings)
         except ConversionError as error:
             if mode == TRAIN:
                 raise
@@ -223,7 +222,7 @@ def _lift_mode(traced: TracedMode, holdings: Holdings, opened: set[Call]) -> Blo
 def _merge(
     blocks: Mapping[str, Block], traced: Mapping[str, TracedMode]
 ) -> tuple[Block, Expr, dict[str, Expr]]:
-    results = {mode: children(block.result) for mode, block in blocks.items()}  # type: ignore[arg-type]
+    results = {mode: arguments(block.result) for mode, block in blocks.items()}
     whole, cases, loss, predictions = blocks[TRAIN], frozenset([TRAIN]), results[TRAIN][0], {}
     whole.result = None
     for mode in [*blocks][1:]:
@@ -238,7 +237,7 @@ def _merge(
     whole.result = tupled([loss, *predictions.values()])
     merging.pass_through(whole)
     merging.name_choices(whole)
-    loss, *values = children(whole.result)
+    loss, *values = arguments(whole.result)
     return whole, loss, dict(zip(predictions, values))
 
 
@@ -253,7 +252,8 @@ def _lift_inputs(
     if EVAL in pipelines:
         holdings.leave(
             None,
-            "eval_input() of inputs.py comes from the training's input_fn. If the original evaluates on other data, point it there",
+            "eval_input() of inputs.py comes from the training's input_fn. "
+            "If the original evaluates on other data, point it there",
         )
     return pipelines
 

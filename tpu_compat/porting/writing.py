@@ -62,7 +62,8 @@ def _write(path: Path, text: str) -> None:
 def _write_data(program: Program, folder: Path) -> None:
     holdings = program.holdings
     if holdings.arrays:
-        np.savez(folder / "arrays.npz", **holdings.arrays)  # type: ignore[arg-type]
+        arrays: dict[str, Any] = holdings.arrays
+        np.savez(folder / "arrays.npz", **arrays)
     if holdings.carried_data:
         _write(folder / "data.json", json.dumps(holdings.carried_data))
 
@@ -97,7 +98,7 @@ def _mapping(program: Program, model: KerasModel, names: Mapping[int, str]) -> W
         mapping.layouts[path] = Layout(
             whole, slice=(axis, offsets[axis], offsets[axis] + weight.shape[axis])
         )
-        mapping.shapes[whole] = shape
+        mapping.shapes = {**mapping.shapes, whole: shape}
     return mapping
 
 

@@ -128,9 +128,9 @@ class Task:
             raise ValueError(f"batch_size must be a positive integer, got {self.batch_size!r}.")
         if isinstance(self.input_keys, str):
             raise TypeError(f"input_keys must be a list of names, such as [{self.input_keys!r}].")
-        given = self.params.get("batch_size") if isinstance(self.params, Mapping) else None
-        if given not in (None, self.batch_size):
-            raise ValueError(f"params has batch_size {given}, but batch_size is {self.batch_size}.")
+        size = self.params.get("batch_size") if isinstance(self.params, Mapping) else None
+        if size not in (None, self.batch_size):
+            raise ValueError(f"params has batch_size {size}, but batch_size is {self.batch_size}.")
 
     @classmethod
     def from_model_fn(

@@ -18,12 +18,24 @@ from tpu_compat.porting.code.expressions import (
     walk_block,
 )
 
+# Tags of the statements that begin and end the `with` block of a tape.
+FENCES = OPENS, CLOSES = "opens", "closes"
 # Tags of statements that stay although nothing uses their values.
-EFFECTS = ("effect", "opens", "closes")
+EFFECTS = ("effect", *FENCES)
 
 
 def refs(expr: Expr | None) -> list[Ref]:
     return [each for each in walk(expr) if isinstance(each, Ref)]
+
+
+def refs_in(block: Block) -> list[Ref]:
+    return [each for each in walk_block(block) if isinstance(each, Ref)]
+
+
+def all_nodes(block: Block) -> list[Node]:
+    """Those of nested blocks too."""
+    inner = (each for node in block.nodes for each in blocks(node.code))
+    return [*block.nodes, *(node for each in inner for node in each.nodes)]
 
 
 def blocks(expr: Expr | None) -> list[Block]:
@@ -73,9 +85,8 @@ def ancestors(roots: Iterable[Node]) -> set[Node]:
 
 def prune(block: Block) -> None:
     """Drop the statements that neither the result nor an effect needs."""
-    for inner in [b for e in walk_block(block) if isinstance(e, Func | Each) for b in [e.block]][
-        ::-1
-    ]:
+    nested = [each.block for each in walk_block(block) if isinstance(each, Func | Each)]
+    for inner in reversed(nested):
         _prune_one(inner)
     _prune_one(block)
 

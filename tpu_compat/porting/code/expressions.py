@@ -141,11 +141,15 @@ class Each(Expr):
     only: Cases = frozenset()  # if given, it passes over the other weights
 
 
+# The code of a parameter.
+GIVEN = Expr()
+
+
 @dataclasses.dataclass(eq=False)
 class Node:
-    """A statement, or with no code a parameter."""
+    """A statement, or a parameter."""
 
-    code: Expr | None
+    code: Expr
     place: Place
     hint: str = ""
     time: float = 0
@@ -167,6 +171,10 @@ class Node:
 
     def __post_init__(self) -> None:
         self.scope = self.place.scope
+
+    @property
+    def is_parameter(self) -> bool:
+        return self.code == GIVEN
 
 
 def code(template: str, *args: Expr) -> Code:
@@ -237,6 +245,11 @@ def with_children(expr: Expr, new: Sequence[Expr]) -> Expr:
     return expr
 
 
+def arguments(expr: Expr | None) -> tuple[Expr, ...]:
+    """A call's positional ones, or the items of a list or a tuple."""
+    return expr.args if isinstance(expr, Code | Invoke) else ()
+
+
 def walk(expr: Expr | None) -> Iterator[Expr]:
     """It and all below it, inside blocks too."""
     if expr is not None:
@@ -263,7 +276,7 @@ def rewrite(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
 
 def rewrite_block(block: Block, change: Callable[[Expr], Expr]) -> None:
     for node in block.nodes:
-        node.code = node.code and rewrite(node.code, change)
+        node.code = rewrite(node.code, change)
     block.result = block.result and rewrite(block.result, change)
 
 

@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from tpu_compat.porting.code import dataflow, naming
+from tpu_compat.porting.code import dataflow, inlining, naming
 from tpu_compat.porting.code.expressions import (
     Block,
     Cases,
@@ -26,17 +26,12 @@ from tpu_compat.porting.code.expressions import (
     Path,
     Ref,
     Var,
-    children,
+    arguments,
     parts_of,
-    walk,
 )
 from tpu_compat.porting.tracing.records import Scope
 
-# An expression with more leaves than this gets a line of its own.
-_MOST_LEAVES = 8
 _INDEX = re.compile(r"\[(\d+)\]")
-# The statement that opens a `with` block: the statements up to the one tagged CLOSES are inside it.
-OPENS, CLOSES = "opens", "closes"
 # The tag and the name of a loop's weight, which conditions mention.
 WEIGHT, UNUSED = "weight", "_"
 
@@ -96,9 +91,8 @@ class Printer:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._texts: dict[Ref, str] = {}
-        self._inlined: dict[Node, Expr] = {}
+        self._inlined: set[Node] = set()
         self._overwritten: dict[Ref, Ref] = {}
-        self._kept: set[Node] = set()
         self._lines: list[str] = []
         self._cases: Cases = frozenset()
         # Who holds each name, until which turn.
@@ -108,7 +102,7 @@ class Printer:
     def function(self, block: Block, names: Mapping[Node, str], cases: Cases) -> list[str]:
         """The body. `names` are the parameters'."""
         self._cases = cases
-        lives = _last_uses(block)
+        lives = inlining.last_uses(block)
         for node, name in names.items():
             self._texts[Ref(node)] = name
             self._holders.setdefault(name, lives.get(node, -1))
@@ -120,9 +114,8 @@ class Printer:
 
     def _block(self, block: Block, results: Sequence[Expr | None]) -> tuple[list[str], list[str]]:
         outer, self._lines = (self._lines, self._turn, self._cases), []
-        self._choose_overwritten(block)
-        self._choose_inlined(block)
-        lives, used = _last_uses(block, self._inlined), _paths_used(block)
+        self._plan(block)
+        lives, used = inlining.last_uses(block, self._inlined), _paths_used(block)
         whole, depth = self._cases, 0
         guard: Cases = whole  # the cases of the `if` that is open
         in_else: object = False
@@ -132,11 +125,11 @@ class Printer:
                 continue
             self._cases, self._lines = node.cases & whole or whole, []
             test = "" if self._cases == whole else self._context.condition(self._cases, whole)
-            if node.tag == OPENS:
-                lines.append(f"with {self._text(node.code)} as tape:")  # type: ignore[arg-type]
+            if node.tag == dataflow.OPENS:
+                lines.append(f"with {self._text(node.code)} as tape:")
                 depth, guard = 1, whole
                 continue
-            if node.tag != CLOSES:
+            if node.tag != dataflow.CLOSES:
                 self._statement(node, used.get(node, []), lives.get(node, -1))
             if self._lines and test:
                 is_else = self._cases == whole - guard and lines[-1:] and not in_else
@@ -144,66 +137,20 @@ class Printer:
                 self._lines, in_else = head + indented(self._lines), is_else if head else in_else
             guard = self._cases if self._lines else guard
             lines += indented(self._lines) if depth else self._lines
-            if node.tag == CLOSES:
+            if node.tag == dataflow.CLOSES:
                 depth, guard = 0, whole
         self._turn, self._cases, self._lines = len(block.nodes), whole, lines
         texts = [self._text(each) for each in results if each is not None]
         self._lines, self._turn, self._cases = outer
         return lines, texts
 
-    def _choose_inlined(self, block: Block) -> None:
-        """A value that the author did not name goes where it is used, if that is one place."""
-        turns = {node: at for at, node in enumerate(block.nodes)}
-        users = collections.defaultdict(list)
-        for at, expr in enumerate([*(node.code for node in block.nodes), block.result]):
-            nested = {r.node for b in dataflow.blocks(expr) for r in _refs_of(b)}
-            for ref in dataflow.refs(expr):
-                users[ref.node] += [at] * (1 + (ref.node in nested))
-        written = [dataflow.writes(node) for node in block.nodes]
-        fences = [at for at, node in enumerate(block.nodes) if node.tag in (OPENS, CLOSES)]
-        sizes: dict[Node, int] = {}
-        pinned: set[Node] = set()
-        due: dict[Node, int] = {}  # the turn by which it must have been computed
-        for node in block.nodes:
-            at, code = turns[node], node.code
-            if len(users[node]) != 1 or code is None or node.comment:
-                continue
-            is_next = (
-                users[node] == [at + 1] and node.tag != "effect" and _is_alike(node, block, at + 1)
-            )
-            is_pinned = dataflow.is_pinned(node) or any(
-                r.node in pinned for r in dataflow.refs(code)
-            )
-            if is_pinned and not is_next:
-                continue
-            [user], read = users[node], dataflow.touches(node)
-            inner = [ref.node for ref in dataflow.refs(code)]
-            limit = next(
-                (t for t in range(at + 1, len(written)) if written[t] & read), len(written)
-            )
-            limit = min(
-                [limit, *(t for t in fences if t >= at), *(due[n] for n in inner if n in due)]
-            )
-            limit = at + 1 if is_pinned else limit
-            size = sum(
-                sizes.get(e.node, 1) if isinstance(e, Ref) else not children(e) for e in walk(code)
-            )
-            named = any(
-                s is self._context.scope or not self._context.scope for _, s, _ in node.names
-            )
-            is_last = user == len(block.nodes) and isinstance(block.result, Ref)
-            fits = is_last or (size <= _MOST_LEAVES and not named)
-            if (
-                fits
-                and user <= limit
-                and node not in self._kept
-                and not _needs_lines(code, is_last)
-            ):
-                self._inlined[node], sizes[node], due[node] = code, size, limit
-                pinned.update([node] * is_pinned)
+    def _plan(self, block: Block) -> None:
+        choices = inlining.overwritten(block)
+        self._overwritten.update(choices.values())
+        kept = {*choices, *(ref.node for pair in choices.values() for ref in pair)}
+        self._inlined |= inlining.inlined(block, self._context.scope, kept)
 
     def _statement(self, node: Node, paths: list[Path], life: int) -> None:
-        assert node.code is not None
         if node.comment:
             self._lines.append(f"# {naming.as_prose(node.comment)}")
         if isinstance(node.code, Each) and not self._is_comprehension(node.code):
@@ -220,9 +167,8 @@ class Printer:
 
     def _overwrites(self, node: Node, choice: Choice, life: int) -> bool:
         """`a if test else b` needs no line where both have one name by now."""
-        if not all(isinstance(value, Ref) for _, value in choice.options):
-            return False
-        names = {self._texts.get(value) for _, value in choice.options}  # type: ignore[call-overload]
+        values = (value for _, value in choice.options)
+        names = {self._texts.get(each) if isinstance(each, Ref) else None for each in values}
         if len(names) != 1 or not (name := names.pop()) or self._holders[name] > self._turn:
             return False
         self._texts[Ref(node)], self._holders[name] = name, life
@@ -247,40 +193,17 @@ class Printer:
         )
         names = (author_name(each, scope, True) for each in (ref, *parts))
         wish = next(filter(None, names), None) or suggested_name(ref, scope)
-        name = (
-            self._texts.get(self._overwritten.get(ref, ref)) if ref in self._overwritten else None
-        )
+        name = self._texts.get(self._overwritten[ref]) if ref in self._overwritten else None
         if name is None:
             busy = [name for name, until in self._holders.items() if until > self._turn]
             name = naming.fresh(wish, busy)
             self._holders[name] = -1
-        self._texts[ref], self._holders[name] = (
-            name,
-            max(life, self._holders[name], self._turn + 0.5),
-        )
+        self._texts[ref] = name
+        self._holders[name] = max(life, self._holders[name], self._turn + 0.5)
         return name
 
-    def _choose_overwritten(self, block: Block) -> None:
-        """`a = f(b) if test else b` reads better as `if test: b = f(b)`."""
-        uses = collections.defaultdict(list)
-        turns = {node: at for at, node in enumerate(block.nodes)}
-        for at, expr in enumerate([*(node.code for node in block.nodes), block.result]):
-            for ref in dataflow.refs(expr):
-                uses[ref.node].append(at)
-        for node in block.nodes:
-            options = node.code.options if isinstance(node.code, Choice) else ()
-            for (cases, new), (_, old) in (options, options[::-1]) if len(options) == 2 else ():
-                if not (isinstance(new, Ref) and isinstance(old, Ref) and new.node in turns):
-                    continue
-                at = turns[new.node]
-                later = [turn for turn in uses[old.node] if turn > at]
-                is_free = later == uses[new.node] == [turns[node]] and old.node in turns
-                if is_free and turns[old.node] < at and new.node.cases == cases and not new.path:
-                    self._overwritten[new] = old
-                    self._kept.update([node, new.node, old.node])
-
     def _is_comprehension(self, loop: Each) -> bool:
-        self._choose_inlined(loop.block)
+        self._plan(loop.block)
         is_one = loop.block.result is not None and not loop.block.is_tuple and not loop.carried
         return is_one and all(node in self._inlined for node in loop.block.nodes)
 
@@ -304,15 +227,15 @@ class Printer:
         outer = self._holders, self._cases
         header, test = self._header(loop)
         header += f" if {test}" * bool(test)
-        text = f"[({self._text(loop.block.result)}) {header}]"  # type: ignore[arg-type]
+        text = f"[({self._text(loop.block.result or Lit(None))}) {header}]"
         self._holders, self._cases = outer
         return text
 
     def _loop(self, node: Node, loop: Each, life: int) -> None:
         block, turn = loop.block, self._turn
         starts = [self._text(each) for each in loop.carried]
-        results = [*children(block.result)] if block.is_tuple else [block.result]  # type: ignore[arg-type]
-        read = _refs_of(block) + [r for each in loop.lists for r in dataflow.refs(each)]
+        results = [*arguments(block.result)] if block.is_tuple else [block.result]
+        read = dataflow.refs_in(block) + [r for each in loop.lists for r in dataflow.refs(each)]
         read += [r for each in loop.carried[1:] for r in dataflow.refs(each)]
         for name in {self._base_name(ref) for ref in read} - {None}:
             self._holders[name] = max(self._holders.get(name, -1), turn + 0.5)
@@ -340,7 +263,7 @@ class Printer:
         block, outer, turn = function.block, dict(self._holders), self._turn
         # Its own names must hide none that it, or a later statement, reads.
         self._holders = {name: math.inf for name, until in outer.items() if until >= turn}
-        self._turn, lives = -1, _last_uses(block)
+        self._turn, lives = -1, inlining.last_uses(block)
         names = [self._name(Ref(param), max(lives.get(param, 0), 0)) for param in block.params]
         lines, results = self._block(block, [block.result])
         self._holders, self._turn = outer, turn
@@ -397,55 +320,18 @@ class Printer:
 
     def _reference(self, ref: Ref) -> str:
         node, whole = ref.node, self._cases
-        if node.cases and whole and node.cases < whole and node.code is not None:
+        if node.cases and whole and node.cases < whole and not node.is_parameter:
             return self._choice(Choice(((node.cases, ref), (whole - node.cases, Lit(None)))))
         if node in self._inlined:
-            return f"({self._text(self._inlined[node])})" + "".join(map(str, ref.path))
+            return f"({self._text(node.code)})" + "".join(map(str, ref.path))
         for length in range(len(ref.path) + 1):
             if (text := self._texts.get(Ref(node, ref.path[:length]))) is not None:
                 return text + "".join(map(str, ref.path[length:]))
         raise KeyError(f"{node.hint} of {node.place.file}:{node.place.line} is used out of turn")
 
 
-def _refs_of(block: Block) -> list[Ref]:
-    return [
-        ref
-        for expr in [*(n.code for n in block.nodes), block.result]
-        for ref in dataflow.refs(expr)
-    ]
-
-
-def _is_alike(node: Node, block: Block, turn: int) -> bool:
-    """Whether the statement at that turn runs whenever `node` does, and surely evaluates it."""
-    user = block.nodes[turn] if turn < len(block.nodes) else None
-    parts = walk(user.code if user else block.result)
-    is_sure = not any(isinstance(each, Choice | Each | Func) for each in parts)
-    return is_sure and (not user or user.cases == node.cases or not (user.cases and node.cases))
-
-
-def _needs_lines(expr: Expr, is_last: bool) -> bool:
-    is_called = isinstance(expr, Invoke) and is_last
-    return any(
-        isinstance(each, Each) or isinstance(each, Func) and not is_called for each in walk(expr)
-    )
-
-
 def _paths_used(block: Block) -> dict[Node, list[Path]]:
     used = collections.defaultdict(list)
-    for ref in _refs_of(block):
+    for ref in dataflow.refs_in(block):
         used[ref.node].append(ref.path)
     return used
-
-
-def _last_uses(block: Block, inlined: Collection[Node] = ()) -> dict[Node, int]:
-    """The turn at which each value is read for the last time."""
-    lives = {ref.node: len(block.nodes) for ref in dataflow.refs(block.result)}
-    for at, node in reversed(list(enumerate(block.nodes))):
-        # A nested function may be called for as long as its name lives.
-        late = node in inlined or isinstance(node.code, Func)
-        turn = lives.get(node, at) if late else at
-        if any(isinstance(each, Func) and each.decorator for each in walk(node.code)):
-            turn = len(block.nodes) + 1  # a custom gradient runs after this function has returned
-        for ref in dataflow.refs(node.code):
-            lives[ref.node] = max(lives.get(ref.node, -1), turn)
-    return lives

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 
 import tensorflow as tf
@@ -114,7 +115,7 @@ class ModelFile:
             *(d.name for d in self._classes.definitions),
         ]
         taken += definition.arguments if unit.member.kind == FUNCTION else ()
-        leaf = lambda expr: leaf_text(self._classes, unit, "self", expr)  # noqa: E731
+        leaf = functools.partial(leaf_text, self._classes, unit, "self")
         return Printer(Context(unit.scope, leaf, modes.condition, taken))
 
     def _definition(self, definition: Definition) -> list[str]:
@@ -189,9 +190,9 @@ def _symbolic(value: Nest) -> str:
         return "(" + "".join(f"{_symbolic(each)}, " for each in value) + ")"
     if not isinstance(value, tf.Tensor | tf.SparseTensor) or value.shape.rank is None:
         raise refusal(
-            Place(None, "", 0),
+            None,
             f"the model takes {value!r:.80}, of no known rank or kind",
             "Give it a shape in the input_fn.",
-        )  # type: ignore[arg-type]
+        )
     sparse = ", sparse=True" * isinstance(value, tf.SparseTensor)
     return f"keras.KerasTensor({tuple(value.shape.as_list())}, {value.dtype.name!r}{sparse})"

@@ -59,10 +59,14 @@ def render(name: str, **values: object) -> str:
 def helpers() -> dict[str, str]:
     """Small functions and classes that a port may get, by name."""
     text = _template("helpers.py.txt")
-    return {
-        getattr(node, "name", None) or node.targets[0].id: ast.get_source_segment(text, node) or ""  # type: ignore[attr-defined]
-        for node in ast.parse(text).body
-    }
+    return {_defined(n): ast.get_source_segment(text, n) or "" for n in ast.parse(text).body}
+
+
+def _defined(node: ast.stmt) -> str:
+    if isinstance(node, ast.Assign):
+        return ast.unparse(node.targets[0])
+    assert isinstance(node, ast.FunctionDef | ast.ClassDef)
+    return node.name
 
 
 def reserved() -> frozenset[str]:
@@ -78,11 +82,11 @@ def module(
     summary: str,
     constants: Iterable[str],
     body: str,
-    extra: Mapping[str, str] = {},
+    extra: Mapping[str, str] | None = None,
     imports: str = "",
-) -> str:  # noqa: B006
+) -> str:
     """`extra` are further definitions that it may use, as it may the helpers."""
-    known = {**helpers(), **extra}
+    known = {**helpers(), **(extra or {})}
     top = "\n".join(constants)
     used: set[str] = set()
     todo = [*(_names_in(body) | _names_in(top))]

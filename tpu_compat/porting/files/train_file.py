@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from tpu_compat.porting.code import dataflow, naming
 from tpu_compat.porting.code.expressions import (
+    GIVEN,
     Code,
     Expr,
     Member,
@@ -14,6 +15,7 @@ from tpu_compat.porting.code.expressions import (
     Part,
     Ref,
     Var,
+    arguments,
     code,
     invoke,
     walk,
@@ -27,9 +29,9 @@ from tpu_compat.porting.files.weight_lists import WeightLists
 from tpu_compat.porting.program import Program
 from tpu_compat.porting.rules.training import APPLY
 from tpu_compat.porting.shaping import modes, per_weight, step
-from tpu_compat.porting.shaping.per_weight import Weights, case_of
 from tpu_compat.porting.shaping.regions import EVAL, TRAIN
 from tpu_compat.porting.shaping.step import STEP
+from tpu_compat.porting.shaping.weight_loop import Weights, case_of
 
 
 def _members(exprs: Iterable[Expr], kind: str) -> list[Member]:
@@ -66,8 +68,8 @@ class TrainFile:
         )
         self._optimized = {
             _members(walk(node.code), "optimizer")[0]: [
-                e.name for e in walk(node.code.args[1]) if isinstance(e, Var)
-            ]  # type: ignore[union-attr]
+                e.name for e in walk(arguments(node.code)[1]) if isinstance(e, Var)
+            ]
             for node in self._regions.step.nodes
             if node.tag == APPLY
         }
@@ -105,6 +107,7 @@ class TrainFile:
             averages=self._averages(),
             evaluator=self._evaluator(),
             has_schedule=bool(self._schedule),
+            tables=self._tables(),
             has_dropout=any(each.hint == "dropout" for each in self._holdings.members.values()),
             unpacked="%s" if program.has_labels else "(%s, None)",
             fixed_batch=program.fixed_batch,
@@ -118,6 +121,11 @@ class TrainFile:
         return modules.module(
             summary, [*self._constants.lines(), *settings], body, self._holdings.carried, imports
         )
+
+    def _tables(self) -> list[str]:
+        tables = (each for each in self._holdings.members.values() if each.kind == "table")
+        paths = (self._program.classes.path(self._model.root.unit, each) for each in tables)
+        return [f"model{path}" for path in paths if path]
 
     def _learning_rate(self) -> list[str]:
         if not self._schedule:
@@ -158,11 +166,11 @@ class TrainFile:
     def _step(self) -> str:
         regions = self._regions
         self._call_loss(training=True)
-        arguments = (
+        words = (
             self._model.arguments(training=True).replace("features", "{}").replace("=labels", "={}")
         )
         given = [Ref(regions.features), *[Ref(regions.labels)] * self._model.takes_labels]
-        regions.outputs.code = code(f"model({arguments})", *given)
+        regions.outputs.code = code(f"model({words})", *given)
         step.finish(regions, self._weights, self._program.connected)
         names = {regions.features: "features", regions.labels: "labels"}
         return self._with_locals(
@@ -225,7 +233,7 @@ class TrainFile:
         block.nodes.append(
             Node(code("{}.update_state({})", Part(mean), block.result), place, tag="effect")
         )
-        block.result, self._regions.outputs.code = None, None
+        block.result, self._regions.outputs.code = None, GIVEN
         listed = results.result
         results.result = Code(
             "{{'loss': {}.result(), " + listed.template[2:], (Part(mean), *listed.args)

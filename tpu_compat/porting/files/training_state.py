@@ -14,6 +14,7 @@ from tpu_compat.porting.code.expressions import Code, Expr, Lit, Member, Part, V
 from tpu_compat.porting.code.printing import literal
 from tpu_compat.porting.lifting import constants
 from tpu_compat.porting.lifting.holdings import Holdings, VariableFacts
+from tpu_compat.porting.shaping.weight_loop import Slot
 
 _FAMILIAR = {"ExponentialMovingAverage": "average"}
 _TAKEN = (
@@ -56,7 +57,8 @@ class State:
             if len({self._first_value(holdings.variables[s], w) for w, s in slots.items()}) > 1:
                 self.singles += self.lists.pop(pattern).values()
         self.members = members
-        for key in (*self.singles, *self.lists, *members):
+        keys: list[str | Member] = [*self.singles, *self.lists, *members]
+        for key in keys:
             self.attributes[key] = naming.fresh(
                 self._wish(key), [*_TAKEN, *self.attributes.values()]
             )
@@ -82,9 +84,9 @@ class State:
             return f"tf.{'ones' if facts.fill else 'zeros'}_like(weight)"
         return None if facts.fill is None else f"{literal(facts.fill)} * tf.ones_like(weight)"
 
-    def slots(self) -> dict[str, tuple[str, Expr, str]]:
+    def slots(self) -> dict[str, Slot]:
         return {
-            slot: (
+            slot: Slot(
                 weight,
                 Code(f"self.{self.attributes[pattern]}"),
                 naming.singular(self.attributes[pattern]),
@@ -98,7 +100,7 @@ class State:
             expr.member if isinstance(expr, Part) else expr.name if isinstance(expr, Var) else None
         )
         if key in self.attributes:
-            return f"self.{self.attributes[key]}"  # type: ignore[index]
+            return f"self.{self.attributes[key]}"
         for pattern, slots in self.lists.items():
             for weight in (weight for weight, slot in slots.items() if slot == key):
                 return f"self.{self.attributes[pattern]}[{self._weights.index(weight)}]"

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from tpu_compat.errors import ConversionError
 from tpu_compat.porting.code.expressions import Cases
 from tpu_compat.porting.shaping import modes
-from tpu_compat.porting.shaping.per_weight import case_of
+from tpu_compat.porting.shaping.weight_loop import case_of
 
 
 class WeightLists:

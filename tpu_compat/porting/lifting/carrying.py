@@ -113,9 +113,7 @@ class Carrier:
             if array.size <= 16 and array.dtype.kind in "biu":
                 whole = f"np.array({array.tolist()!r}, {array.dtype.name!r}).reshape({array.shape})"
             else:
-                whole = (
-                    self._holdings.array(array, "array").args[0].template.join(("load_array(", ")"))
-                )  # type: ignore[attr-defined]
+                whole = f"load_array({self._holdings.array(array, 'array')!r})"
             return whole + "[()]" * isinstance(value, np.generic)
         if type(value) in (list, tuple):
             inner = "".join(f"{self._data(each)}, " for each in value)
@@ -144,7 +142,7 @@ class Carrier:
         }
         outer |= {each: cell.cell_contents for each, cell in cells.items()}
         if isinstance(node, ast.Lambda):
-            node = ast.FunctionDef(name, node.args, [ast.Return(node.body)], [], lineno=0)  # type: ignore[call-overload]
+            node = ast.FunctionDef(name, node.args, [ast.Return(node.body)], [], lineno=0)
         node.name, node.decorator_list, node.returns = name, [], None
         node.args.defaults = [self._parsed(each) for each in function.__defaults__ or ()]
         given = function.__kwdefaults__ or {}

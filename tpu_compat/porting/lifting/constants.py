@@ -62,7 +62,7 @@ def stored(value: np.ndarray, place: Place, hint: str, holdings: Holdings) -> Ex
         if not all(isinstance(v, bytes) and not v.endswith(b"\0") for v in flat):
             raise refusal(place, "a constant holds objects, or text that ends in a zero byte")
         value = np.array(flat, bytes).reshape(value.shape)
-    return holdings.array(value, hint)
+    return invoke("load_array", key_literal(holdings.array(value, hint)))
 
 
 def as_tensor(

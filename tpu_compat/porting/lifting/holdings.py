@@ -11,7 +11,7 @@ import numpy as np
 
 from tpu_compat.errors import ConversionError
 from tpu_compat.porting.code import naming
-from tpu_compat.porting.code.expressions import Expr, Lit, Member, code, key_literal
+from tpu_compat.porting.code.expressions import Expr, Lit, Member
 from tpu_compat.porting.tracing.records import Place, TensorKey
 
 
@@ -29,8 +29,8 @@ def located(place: Place) -> str:
     return f"{place.file}:{place.line}" if place.line else place.file
 
 
-def refusal(place: Place, what: str, advice: str = "") -> ConversionError:
-    where = f"{located(place)}: " if place.file else ""
+def refusal(place: Place | None, what: str, advice: str = "") -> ConversionError:
+    where = f"{located(place)}: " if place and place.file else ""
     advice = advice or "Port that part by hand, or stay on the modern backend."
     return ConversionError(f"{where}{what}, which `port` cannot write. {advice}")
 
@@ -44,7 +44,7 @@ class VariableFacts:
     dtype: str
     trainable: bool
     place: Place
-    sizes: list[Expr] = dataclasses.field(default_factory=list)  # the shape, as the author had it
+    sizes: list[Lit] = dataclasses.field(default_factory=list)  # the shape, as the author had it
     initializer: Expr | None = None  # Keras's. None if there is none like it
     fill: object = None  # the one number that it starts at, if it does
     values: np.ndarray | None = None  # or the numbers
@@ -97,12 +97,11 @@ class Holdings:
         self.files.setdefault(text)
         return Lit(text, "path")
 
-    def array(self, value: np.ndarray, hint: str) -> Expr:
-        """Too large to write out, so it goes into arrays.npz."""
-        for name, other in self.arrays.items():
-            if other.dtype == value.dtype and np.array_equal(other, value):
-                break
-        else:
+    def array(self, value: np.ndarray, hint: str) -> str:
+        """Too large to write out, so it goes into arrays.npz. Returns its name there."""
+        alike = (name for name, other in self.arrays.items() if other.dtype == value.dtype)
+        name = next((each for each in alike if np.array_equal(self.arrays[each], value)), None)
+        if name is None:
             name = naming.fresh(naming.snake(hint, "array"), [*self.arrays, "file", "allow_pickle"])
             self.arrays[name] = value
-        return code("load_array({})", key_literal(name))
+        return name

@@ -20,9 +20,9 @@ from tpu_compat.porting.code.expressions import (
     key_literal,
 )
 from tpu_compat.porting.lifting import ordering, table
+from tpu_compat.porting.lifting.arguments import Arguments
 from tpu_compat.porting.lifting.holdings import refusal
 from tpu_compat.porting.lifting.table import Declined, Statement
-from tpu_compat.porting.lifting.values import Values
 from tpu_compat.porting.tracing.functions import GRADIENTS
 from tpu_compat.porting.tracing.records import Body, Call, TensorKey, key_of
 from tpu_compat.types import Element, Nest, Op, Tensor
@@ -42,13 +42,13 @@ class Reopen(Exception):
         self.calls = calls
 
 
-class Lifter(Values):
-    """What a rule is handed. `Values` has the methods that give it expressions."""
+class Lifter(Arguments):
+    """What a rule is handed. Its bases have the methods that give it expressions."""
 
     def lift(self, results: Iterable[Element]) -> None:
         """Make statements of all that `results` need, or wait for."""
-        self.roots = [each for each in results if self._is_own(each)]
-        self.live = [op for op in walk.ancestors(self.roots, self._given()) if self._is_own(op)]
+        self.roots = [each for each in results if self.is_own(each)]
+        self.live = [op for op in walk.ancestors(self.roots, self._given()) if self.is_own(op)]
         self._live = set(self.live)
         effects = [op for op in self.live if self._has_effect(op)]
         tensors = [each for each in self.roots if isinstance(each, tf.Tensor)]
@@ -121,14 +121,14 @@ class Lifter(Values):
         self._seen.update(ops)
         self._owners.update(dict.fromkeys(ops, node))
 
-    def _produce(self, op: Op) -> None:
+    def produce(self, op: Op) -> None:
         self._lift_op(op)
 
     def _given(self) -> set[str]:
         return {op.outputs[index].name for op, index in self.known}
 
     def _is_computed(self, tensor: Tensor) -> bool:
-        is_new = self._is_own(tensor) and key_of(tensor) not in self.known
+        is_new = self.is_own(tensor) and key_of(tensor) not in self.known
         return is_new and self.captured(tensor) is None and self.static(tensor) is None
 
     def _has_effect(self, op: Op) -> bool:

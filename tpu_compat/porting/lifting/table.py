@@ -29,7 +29,7 @@ class Statement:
     # Whether to make sure that the covered ops take nothing but what the code mentions.
     checks_inputs: bool = True
     # Run once the statement is accepted.
-    on_accept: Callable[[], None] | None = None
+    on_accept: Callable[[], object] | None = None
 
 
 class Declined(Exception):

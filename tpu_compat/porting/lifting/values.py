@@ -1,4 +1,4 @@
-"""The expression that stands for each tensor of a graph, or for a call's argument."""
+"""The expression that stands for each tensor of a graph."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import tensorflow.compat.v2 as tf
 from tpu_compat import internals
 from tpu_compat.graph import walk
 from tpu_compat.porting.code.expressions import (
+    GIVEN,
     Code,
     Expr,
     Lit,
@@ -20,14 +21,11 @@ from tpu_compat.porting.code.expressions import (
     code,
     invoke,
     key_literal,
-    keyed,
     listed,
-    tupled,
 )
 from tpu_compat.porting.lifting import constants
 from tpu_compat.porting.lifting.holdings import Holdings
 from tpu_compat.porting.lifting.table import Declined
-from tpu_compat.porting.tracing.numbers import as_number
 from tpu_compat.porting.tracing.records import (
     Bound,
     Call,
@@ -54,7 +52,6 @@ _FOLDED = (
     "Size",
     "Shape",
 )
-_SPECS = (tf.io.FixedLenFeature, tf.io.FixedLenSequenceFeature, tf.io.VarLenFeature)
 # A Dataset has no such attribute. The step only tells its tensor from the object.
 _VARIANT = ".variant"
 
@@ -96,14 +93,14 @@ class Values:
         self.known: dict[TensorKey, Expr] = {}
         self.touched: set[TensorKey] = set()
         self.place = Place(trace.root, "", 0)
-        self._wholes: dict[tuple[TensorKey, ...], Expr] = {}
+        self.wholes: dict[tuple[TensorKey, ...], Expr] = {}
         self._extents: dict[Extent, Expr] = {}
         self._captures = {key_of(inner): t for t, inner in getattr(graph, "captures", ())}
 
-    def _produce(self, op: Op) -> None:
+    def produce(self, op: Op) -> None:
         raise NotImplementedError
 
-    def _is_own(self, element: Element) -> bool:
+    def is_own(self, element: Element) -> bool:
         op = walk.op_of(element)
         return op.graph is self.graph and (
             self.span is None or self.trace.times.get(op) in self.span
@@ -123,7 +120,7 @@ class Values:
         return node
 
     def parameter(self, value: Nest, hint: str, place: Place) -> Node:
-        node = Node(None, place, hint)
+        node = Node(GIVEN, place, hint)
         self.made.add(node)
         self.bind(value, Ref(node))
         return node
@@ -131,7 +128,7 @@ class Values:
     def bind(self, value: Nest, ref: Ref, among: Collection[Op] | None = None) -> None:
         """From now on, `ref` stands for `value`."""
         if (steps := steps_into(value)) is not None:
-            self._wholes[tuple(map(key_of, steps.values()))] = ref
+            self.wholes[tuple(map(key_of, steps.values()))] = ref
             for step, tensor in steps.items():
                 self.bind(tensor, ref[step], among)
                 names = self.trace.names.get(key_of(tensor), ()) if step[1] in "fv" else ()
@@ -156,15 +153,15 @@ class Values:
         """The outer tensor that a function's own stands for."""
         return self._captures.get(key_of(tensor))
 
-    def _outermost(self, tensor: Tensor) -> tuple[Values, Tensor]:
+    def outermost(self, tensor: Tensor) -> tuple[Values, Tensor]:
         if not tf.is_symbolic_tensor(tensor) or self.outer is None or key_of(tensor) in self.known:
             return self, tensor
-        outer = self.captured(tensor) if self._is_own(tensor) else tensor
-        return (self, tensor) if outer is None else self.outer._outermost(outer)
+        outer = self.captured(tensor) if self.is_own(tensor) else tensor
+        return (self, tensor) if outer is None else self.outer.outermost(outer)
 
     def outside(self, tensor: Tensor) -> Tensor:
         """The tensor itself, where this one only brings it into a function."""
-        return self._outermost(tensor)[1]
+        return self.outermost(tensor)[1]
 
     def variable_name(self, handle: Tensor) -> str | None:
         if handle.dtype != tf.resource or (op := walk.variable_behind(handle)) is None:
@@ -185,7 +182,7 @@ class Values:
 
     def static(self, tensor: Tensor) -> np.ndarray | None:
         """Its value, if that is a constant."""
-        _, tensor = self._outermost(tensor)
+        _, tensor = self.outermost(tensor)
         if not tf.is_symbolic_tensor(tensor):
             return None if tensor.dtype == tf.resource else np.asarray(tensor.numpy())
         op = tensor.op
@@ -207,7 +204,7 @@ class Values:
 
     def origin(self, tensor: Tensor) -> Place:
         """Of a constant."""
-        _, tensor = self._outermost(tensor)
+        _, tensor = self.outermost(tensor)
         if not tf.is_symbolic_tensor(tensor):
             return self.place
         while tensor.op.type in ("Identity", "Cast") or _adds_nothing(tensor.op):
@@ -227,11 +224,11 @@ class Values:
         self.touched.add(key_of(tensor))
         if name := self.variable_name(tensor):
             return code("{}.handle", Var(name, True))
-        owner, source = self._outermost(tensor)
+        owner, source = self.outermost(tensor)
         if not tf.is_symbolic_tensor(source):
             raise Declined
-        if key_of(source) not in owner.known and owner._is_own(source):
-            owner._produce(source.op)
+        if key_of(source) not in owner.known and owner.is_own(source):
+            owner.produce(source.op)
         found = owner.known.get(key_of(source))
         if found is None or (isinstance(found, Ref) and found.path[-1:] == (_VARIANT,)):
             raise Declined
@@ -247,8 +244,9 @@ class Values:
         if constant is None or not 0 < constant.size <= constants.MOST_WRITTEN:
             return self.value(tensor)
         written = constants.written_out(constant, self.origin(tensor), hint)
-        is_size = isinstance(written, Lit) and tensor.dtype == tf.int32 and hint in ("", "size")
-        return self._size(written.value, written.source) if is_size else written  # type: ignore[attr-defined]
+        if isinstance(written, Lit) and tensor.dtype == tf.int32 and hint in ("", "size"):
+            return self._size(written.value, written.source)
+        return written
 
     def natural(self, tensor: Tensor, hint: str = "") -> Expr:
         """For a place that converts it: bare only if it comes back in the same type."""
@@ -331,97 +329,9 @@ class Values:
         node.names, node.tag = [((), extent.scope, extent.name)], "size"
         return Ref(node)
 
-    def operand(self, value: Any, hint: str = "") -> Expr:
-        """The same for keras.ops, which takes Keras's own variables."""
-        written = self.argument(value, hint)
-        return self.variable(written.name) if isinstance(written, Var) else written
-
-    def argument(self, value: Any, hint: str = "") -> Expr:
-        """Any Python value that a call was given."""
-        if isinstance(value, tf.Variable):
-            if not internals.variables.is_in_tf1_graph(value):
-                raise Declined
-            return self.variable(value.op.name, raw=True)
-        if isinstance(value, tf.Tensor):
-            return self.natural(value, hint)
-        if (steps := steps_into(value)) is not None:
-            return self._composite(value, steps)
-        if (number := as_number(value)) is not None and not isinstance(value, np.generic):
-            return constants.number(number, self.place, hint)
-        if value is None or isinstance(value, str | bytes | bool):
-            return Lit(value, hint)
-        if isinstance(value, tf.DType) or (
-            isinstance(value, type) and issubclass(value, np.generic)
-        ):
-            return constants.tf_dtype(tf.as_dtype(value).name)
-        if isinstance(value, tf.TensorShape):
-            return invoke(
-                "tf.TensorShape", self.argument(None if value.rank is None else value.as_list())
-            )
-        if isinstance(value, tf.compat.v1.Dimension):
-            return Lit(None)
-        if isinstance(value, np.ndarray | np.generic):
-            return self._array(np.asarray(value), hint)
-        return self._container(value, hint)
-
-    def _array(self, array: np.ndarray, hint: str) -> Expr:
-        if not 0 < array.size <= constants.MOST_WRITTEN or array.dtype.kind not in "biuf":
-            return constants.stored(array, self.place, hint, self.holdings)
-        written = constants.written_out(array, self.place, hint)
-        if array.dtype.name in constants.NATURAL and not array.ndim:
-            return written
-        return invoke("np.array", written, key_literal(array.dtype.name))
-
-    def _container(self, value: Any, hint: str) -> Expr:
-        if isinstance(value, _SPECS):
-            fields = dict(zip(value._fields, value))
-            given = {k: self.argument(v, k) for k, v in fields.items() if v is not None}
-            return invoke(f"tf.io.{type(value).__name__}", **given)
-        if isinstance(value, tf.TensorSpec):
-            sizes = None if value.shape.rank is None else value.shape.as_list()
-            return invoke("tf.TensorSpec", key_literal(sizes), self.argument(value.dtype))
-        if isinstance(value, Mapping) and all(type(key) in (str, int) for key in value):
-            return keyed((key, self.argument(each, str(key))) for key, each in value.items())
-        if not isinstance(value, list | tuple | range):
-            raise Declined
-        if len(value) > 4 * constants.MOST_WRITTEN and not [*self.tensors_in(list(value))]:
-            if isinstance(value, list | range) and (array := _as_array(value)) is not None:
-                return constants.stored(array, self.place, hint, self.holdings)
-        items: list[Expr] = [self.argument(each, hint) for each in value]
-        numbers = [as_number(each) for each in value]
-        for at, source in enumerate(self.place.sources_of(numbers) if "axis" not in hint else ()):
-            if isinstance(items[at], Lit):
-                items[at] = Lit(items[at].value, hint, source)  # type: ignore[attr-defined]
-        return tupled(items) if isinstance(value, tuple) else listed(items)
-
-    def _composite(self, value: Any, steps: dict[str, Tensor]) -> Expr:
-        resolved = [self._outermost(tensor) for tensor in steps.values()]
-        owner, keys = resolved[0][0], tuple(key_of(tensor) for _, tensor in resolved)
-        if keys not in owner._wholes and keys[0] not in owner.known:
-            owner._produce(keys[0][0])
-        if keys in owner._wholes:
-            self.touched.update(map(key_of, steps.values()))
-            return owner._wholes[keys]
-        if isinstance(value, tf.SparseTensor):
-            return invoke(
-                "tf.SparseTensor",
-                *map(self.value, (value.indices, value.values, value.dense_shape)),
-            )
-        if isinstance(value, tf.IndexedSlices):
-            return invoke("tf.IndexedSlices", *map(self.value, steps.values()))
-        raise Declined
-
 
 def _adds_nothing(op: Op) -> bool:
     """A constant less 0, as a schedule that ends at 0 has it."""
     if op.type != "Sub" or op.inputs[1].shape.rank != 0 or op.inputs[1].op.type != "Const":
         return False
     return bool(tf.get_static_value(op.inputs[1]) == 0)
-
-
-def _as_array(value: Any) -> np.ndarray | None:
-    """In the type that TensorFlow would give the list."""
-    try:
-        return tf.make_ndarray(tf.make_tensor_proto(list(value)))
-    except (TypeError, ValueError):
-        return None

@@ -17,7 +17,7 @@ from tpu_compat.types import Op, Tensor, Variable
 
 # The standard deviation of a standard normal that is cut off at two.
 _TRUNCATED = 0.87962566103423978
-_NAMED = {
+_NAMED: dict[tuple[float, str, str], str] = {
     (1, "fan_avg", "uniform"): "glorot_uniform",
     (1, "fan_avg", "truncated_normal"): "glorot_normal",
     (2, "fan_in", "uniform"): "he_uniform",
@@ -62,7 +62,7 @@ def setting_behind(source: Source | None, holdings: Holdings) -> Source | None:
                 and facts.shape[-1:] == [source.value]
                 and getattr(facts.sizes[-1], "source", None)
             ):
-                return facts.sizes[-1].source  # type: ignore[attr-defined]
+                return facts.sizes[-1].source
             if each.op not in seen and each.shape.rank and each.shape.as_list()[-1] == source.value:
                 seen.add(each.op)
                 todo.append(each)
@@ -107,7 +107,7 @@ def _near(start: Tensor) -> list[Op]:
 def _describe_constant(facts: VariableFacts, value: np.ndarray, holdings: Holdings) -> None:
     if value.size and np.all(value == value.flat[0]):
         facts.fill = constants.python_value(value.flat[0])
-        named = {0: "zeros", 1: "ones"}.get(facts.fill)  # type: ignore[call-overload]
+        named = {0: "zeros", 1: "ones"}.get(facts.fill)
         number = constants.number(facts.fill, facts.place, "value")
         facts.initializer = (
             Lit(named, "initializer") if named else invoke("keras.initializers.Constant", number)
@@ -165,7 +165,7 @@ def _random(kind: str, scale: float, shift: float, facts: VariableFacts) -> Expr
                 fans.items(), key=lambda each: each[0] == "fan_avg" and factor != 1
             ):
                 if math.isclose(spread**2 * fan, factor, rel_tol=1e-5):
-                    if named := _NAMED.get((factor, mode, kind)):  # type: ignore[arg-type]
+                    if named := _NAMED.get((factor, mode, kind)):
                         return Lit(named, "initializer")
                     given = (
                         Lit(round(factor, 6), "scale"),

@@ -235,7 +235,7 @@ def _subscript(lift: Lifter, op: Op) -> Statement | None:
         k: op.get_attr(f"{k}_mask") for k in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
     }
     pieces, args = [], []
-    for at, (begin, end, stride) in enumerate(zip(*columns)):  # type: ignore[arg-type]
+    for at, (begin, end, stride) in enumerate(zip(*columns)):
         has = {name for name, mask in masks.items() if mask >> at & 1}
         if has & {"ellipsis", "new_axis"}:
             pieces.append("..." if "ellipsis" in has else "None")

@@ -58,7 +58,7 @@ def _functions(lift: Lifter, call: Call, arguments: dict[str, Any]) -> dict[str,
 
 
 def _wraps(wrapper: object, function: object) -> bool:
-    cells = getattr(wrapper, "__closure__", None) or ()
+    cells = getattr(wrapper, "__closure__", None) or []
     return len(cells) == 1 and cells[0].cell_contents is function
 
 
@@ -139,7 +139,7 @@ def _dataset(lift: Lifter, call: Call) -> Statement | None:
             *args,
             **keywords,
         )
-    return expr and Statement(expr, made, hint="dataset", checks_inputs=False)
+    return Statement(expr, made, hint="dataset", checks_inputs=False) if expr else None
 
 
 @call_rule("script_ops._internal_py_func")

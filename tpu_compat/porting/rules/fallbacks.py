@@ -102,7 +102,7 @@ def _raw(lift: Lifter, op: Op) -> Statement | None:
     for argument in op.op_def.output_arg:
         count = _count(op, argument)
         outputs.append(left.pop(0) if count is None else [left.pop(0) for _ in range(count)])
-    writes = [name for each in walk.written_by([op]) if (name := walk.variable_name(each))]
+    writes = list(filter(None, map(walk.variable_name, walk.written_by([op]))))
     return Statement(
         invoke(f"tf.raw_ops.{op.type}", **given),
         outputs[0] if len(outputs) == 1 else outputs,

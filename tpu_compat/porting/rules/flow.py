@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tensorflow.compat.v2 as tf
 
@@ -31,7 +31,11 @@ _METHODS = ("write", "read", "stack", "unstack", "gather", "scatter", "size", "c
 
 
 def function(
-    lift: Lifter, body: Body, params: Sequence[Nest], results: Sequence[Nest], pack: object = None
+    lift: Lifter,
+    body: Body,
+    params: Sequence[Nest],
+    results: Sequence[Nest],
+    pack: Callable[[list[Expr]], Expr | None] = one_or_tuple,
 ) -> Func:
     """`results` are the parts of what it returned that are wanted. The rest still has its effects."""
     inner, nodes = lift.inside(body, params)
@@ -39,7 +43,7 @@ def function(
     waited = [t.op for t in inner.tensors_in(body.result) if t.graph is body.graph]
     inner.lift([*inner.tensors_in(list(results)), *everything, *waited])
     written = [_as_result(inner, each) for each in results]
-    result = (pack or one_or_tuple)(written)  # type: ignore[operator]
+    result = pack(written)
     return Func(inner.finish(result or tupled(()), nodes), body.name)
 
 
@@ -184,8 +188,8 @@ def _custom_gradient(lift: Lifter, call: Call) -> Statement:
     inner.lift(inner.tensors_in(gradients))
     back = inner.finish(one_or_tuple([_as_result(inner, each) for each in gradients]), upstream)
     defined = outer.add(Func(back, "gradient"), "gradient", backward.end)
-    value = one_or_tuple([outer.value(each) for each in results])
-    block = outer.finish(tupled([value, Ref(defined)]), params)  # type: ignore[list-item]
+    value = one_or_tuple([outer.value(each) for each in results]) or tupled(())
+    block = outer.finish(tupled([value, Ref(defined)]), params)
     wrapped = Func(block, forward.name or "with_gradient", "tf.custom_gradient")
     outputs = tf.nest.flatten(call.result)
     called = invoke(wrapped, *map(lift.value, given))

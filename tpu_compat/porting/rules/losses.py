@@ -55,13 +55,13 @@ def _penalty(lift: Lifter, term: Tensor) -> tuple[str, dict[str, float]] | None:
     if op.type in ("Add", "AddV2"):
         fixed = [lift.static(each) for each in op.inputs]
         parts = [_penalty(lift, t) for t, value in zip(op.inputs, fixed) if value is None or value]
-        names = {part and part[0] for part in parts}
+        names = {part[0] for part in parts if part}
         factors = {k: v for part in parts if part for k, v in part[1].items()}
         return (
             (names.pop(), factors)
             if None not in parts and len(names) == 1 and len(factors) == len(parts)
             else None
-        )  # type: ignore[return-value]
+        )
     if op.type != "Mul" or term.shape.rank != 0:
         return None
     for factor, norm in (op.inputs, op.inputs[::-1]):
@@ -74,8 +74,8 @@ def _penalty(lift: Lifter, term: Tensor) -> tuple[str, dict[str, float]] | None:
                     else None
                 )
             name = None if tensor is None else lift.variable_read(tensor)
-            if name and (fixed := lift.static(factor)) is not None and fixed > 0:
-                return name, {kind: constants.python_value(fixed * fixed.dtype.type(scale))}
+            if name and (rate := lift.static(factor)) is not None and rate > 0:
+                return name, {kind: constants.python_value(rate * rate.dtype.type(scale))}
     return None
 
 

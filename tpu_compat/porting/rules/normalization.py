@@ -146,7 +146,8 @@ def _layer_norm(
     shapes = [lift.holdings.variables[name].shape for name in held]
     if not held or any(shape != source.shape.as_list()[-1:] for shape in shapes):
         raise Declined
-    options = {"epsilon": Lit(float(_number(lift, epsilon, "").value), "epsilon"), **flags}  # type: ignore[arg-type]
+    small: Any = _number(lift, epsilon, "").value
+    options = {"epsilon": Lit(float(small), "epsilon"), **flags}
     member = Member("layer", "keras.layers.LayerNormalization", [], options, held, "layer_norm")
     return layer(lift, member, [lift.value(source)], output)
 

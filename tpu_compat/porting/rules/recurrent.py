@@ -56,7 +56,8 @@ def _cell(lift: Lifter, cell: Any, path: str, held: dict[str, str]) -> Invoke:
 
 @call_rule("rnn.dynamic_rnn")
 def _dynamic_rnn(lift: Lifter, call: Call) -> Statement | None:
-    given, held = call.arguments, {}
+    given = call.arguments
+    held: dict[str, str] = {}
     cell, source = given["cell"], given["inputs"]
     if not tf.is_symbolic_tensor(source) or source.shape.rank != 3 or source.dtype != tf.float32:
         return None
@@ -69,7 +70,7 @@ def _dynamic_rnn(lift: Lifter, call: Call) -> Statement | None:
         cells = [_cell(lift, cell, "stack[0].cell", held)]
     outputs, state = call.result
     start = given["initial_state"]
-    if len(tf.nest.flatten(state)) != sum(1 + ("LSTM" in str(each.callee)) for each in cells):  # type: ignore[attr-defined]
+    if len(tf.nest.flatten(state)) != sum(1 + ("LSTM" in str(each.callee)) for each in cells):
         return None
     options = {"time_major": Lit(bool(given["time_major"]), default=False)}
     member = Member("layer", "DynamicRNN", [listed(cells)], {**options}, held, "rnn")
@@ -89,12 +90,15 @@ def _dynamic_rnn(lift: Lifter, call: Call) -> Statement | None:
 @call_rule("legacy_cells.call", "lstm_ops.call")
 def _one_step(lift: Lifter, call: Call) -> Statement | None:
     """Under static_rnn, a wrapper or a decoder."""
-    cell, source, state = (call.arguments.get(name) for name in ("self", "inputs", "state"))
-    if type(cell).__name__ not in _CELLS or source.dtype != tf.float32:
+    cell = call.arguments.get("self")
+    if type(cell).__name__ not in _CELLS or call.arguments["inputs"].dtype != tf.float32:
         return None
+    source, state = call.arguments["inputs"], call.arguments["state"]
     held: dict[str, str] = {}
     made = _cell(lift, cell, "", held)
-    member = Member("layer", made.callee.template, [*made.args], dict(made.keywords), held, "cell")  # type: ignore[attr-defined]
+    member = Member(
+        "layer", _CELLS[type(cell).__name__][0], [*made.args], dict(made.keywords), held, "cell"
+    )
     output, new = call.result
     given = [lift.value(source), listed(map(lift.value, tf.nest.flatten(state)))]
     stepped = layer(lift, member, given, (output, tf.nest.flatten(new)))

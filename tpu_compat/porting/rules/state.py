@@ -93,13 +93,13 @@ def _initializer(lift: Lifter, handle: Tensor) -> Expr:
         return invoke(
             "tf.lookup.TextFileInitializer", file, *order, vocab_size=size, delimiter=mark
         )
-    columns = [
+    pairs = [
         constants.stored(array, place, hint, lift.holdings)
         if array.size > constants.MOST_WRITTEN
         else constants.written_out(array, place, "index")
         for array, hint in zip(map(np.asarray, given), ("keys", "values"))
     ]
-    return invoke("tf.lookup.KeyValueTensorInitializer", *columns, *types)
+    return invoke("tf.lookup.KeyValueTensorInitializer", *pairs, *types)
 
 
 def _table(lift: Lifter, kind: str, *args: Expr) -> Part:

@@ -203,7 +203,7 @@ def _optimizer(lift: Lifter, call: Call) -> Statement | None:
     ):
         return None
     member = Member(
-        "optimizer", rule.callee, [], options, held | dict.fromkeys(powers, ""), "optimizer"
+        "optimizer", rule.callee, [], {**options}, held | dict.fromkeys(powers, ""), "optimizer"
     )
     given = listed(_unsummed(lift, gradient, rule.is_dense) for gradient, _ in pairs)
     applied = invoke(
@@ -214,19 +214,18 @@ def _optimizer(lift: Lifter, call: Call) -> Statement | None:
         step=None if step is None else lift.variable(step.op.name),
     )
     is_sharded = any(_is_summed(gradient) for gradient, _ in pairs)
-    accept: Any = lambda: holdings.hold(tuple(weights), member)  # noqa: E731
     return Statement(
         applied,
         None,
         writes=written,
         tag=APPLY,
         hint=SUMMED * is_sharded,
-        on_accept=accept,
+        on_accept=lambda: holdings.hold(tuple(weights), member),
         checks_inputs=False,
     )
 
 
-def _setting(lift: Lifter, optimizer: object, theirs: str, ours: str) -> Expr:
+def _setting(lift: Lifter, optimizer: object, theirs: str, ours: str) -> Lit:
     value = internals.optimizers.tf1_argument(optimizer, theirs)
     fixed = lift.static(value) if tf.is_tensor(value) else value
     if fixed is None or callable(fixed):
@@ -238,11 +237,11 @@ def _setting(lift: Lifter, optimizer: object, theirs: str, ours: str) -> Expr:
     )
 
 
-def _counts_global_steps(lift: Lifter, powers: list[str], options: dict[str, Expr]) -> bool:
+def _counts_global_steps(lift: Lifter, powers: list[str], options: dict[str, Lit]) -> bool:
     """Keras's Adam has a count where TF1's has powers, and the port keeps it at the global step."""
     stored = lift.holdings.counters
     counted = any(each.name == "global_step" for each in walk.written_by(lift.needed))
-    betas: list[Any] = [getattr(options[name], "value") for name in ("beta_1", "beta_2")]  # noqa: B009
+    betas: list[Any] = [options[name].value for name in ("beta_1", "beta_2")]
     expected = [beta ** (stored.get("global_step", 0) + 1) for beta in betas]
     return counted and all(
         math.isclose(stored.get(name, beta), value, rel_tol=0.01, abs_tol=1e-6)

@@ -78,9 +78,9 @@ def _wish(held: Held, scopes: list[str], own: Collection[str], depth: int) -> st
         stem = re.sub(r"_?\d+$", "", naming.snake(first[-1])) if first else naming.snake(held.hint)
         return (
             "blocks"
-            if held.args[1].member.kind == CLASS
+            if items_of(held)[0].kind == CLASS
             else f"{_KINDS.get(stem, stem)}_layers".lstrip("_")
-        )  # type: ignore[attr-defined]
+        )
     if "embeddings" in held.weights.values():
         [last] = (naming.snake(name.rpartition("/")[2]) for name in held.weights)
         return last if last not in ("embeddings", "weights", "w") or not words else words[-1]

@@ -6,7 +6,7 @@ import collections
 import dataclasses
 from collections.abc import Callable, Hashable, Iterator
 
-from tpu_compat.porting.code import dataflow, naming, printing
+from tpu_compat.porting.code import naming, printing
 from tpu_compat.porting.code.expressions import (
     Block,
     Code,
@@ -27,6 +27,7 @@ from tpu_compat.porting.code.expressions import (
     rewrite,
     rewrite_block,
     tupled,
+    walk,
     walk_block,
     with_children,
 )
@@ -106,7 +107,7 @@ class Classes:
             for step, item in [("", held), *((f"[{i}]", each) for i, each in enumerate(items))]:
                 if item == (holder or target):
                     return [(unit, at, step + end)]
-                if item in self._units and (rest := self.route(self._units[item], target)):  # type: ignore[index]
+                if item in self._units and (rest := self.route(self._units[item], target)):
                     return [(unit, at, step), *rest]
         return None
 
@@ -150,12 +151,11 @@ class Classes:
             word = "depthwise" if "Depthwise" in held.callee and word == "kernel" else word
             if attribute in _INITIALIZERS and held.hint != "cell":
                 first = self._initializer(name)
-                is_named = isinstance(first, Lit)
                 options[f"{word}_initializer"] = (
                     dataclasses.replace(first, default=_INITIALIZERS[attribute])
-                    if is_named
+                    if isinstance(first, Lit)
                     else first
-                )  # type: ignore[call-arg]
+                )
             if facts.regularizer:
                 options[f"{word}_regularizer"] = facts.regularizer
         return invoke(
@@ -246,8 +246,8 @@ class Classes:
             ]
             for column in columns
         ]
-        chosen = [arguments.for_formulas(each) for each in formulas]
-        chosen = [each or arguments.for_values(column) for each, column in zip(chosen, columns)]
+        authors = [arguments.for_formulas(each) for each in formulas]
+        chosen = [each or arguments.for_values(column) for each, column in zip(authors, columns)]
         remaining, kept = iter(chosen), []
 
         def filler(in_method: bool) -> Callable[[Expr], Expr]:
@@ -318,9 +318,7 @@ class _Arguments:
 
     def for_formulas(self, formulas: list[Expr]) -> Expr | None:
         """The author's own expression, if it has arguments and is the same in every unit."""
-        leaves = [
-            [e for e in dataflow.walk(formula) if isinstance(e, _Argument)] for formula in formulas
-        ]
+        leaves = [[e for e in walk(formula) if isinstance(e, _Argument)] for formula in formulas]
         if len(set(formulas)) > 1 or not leaves[0]:
             return None
         columns = iter(zip(*leaves))

@@ -18,6 +18,7 @@ from tpu_compat.porting.code.expressions import (
     Lit,
     Node,
     Ref,
+    arguments,
     children,
     rewrite,
     rewrite_block,
@@ -49,7 +50,7 @@ class Merger:
 
     def mapped(self, expr: Expr) -> Expr:
         """An expression of an added block, in terms of the merged one."""
-        return rewrite(expr, self._moved)
+        return rewrite(expr, lambda each: self.moved(each) if isinstance(each, Ref) else each)
 
     def _key(self, node: Node) -> Hashable:
         """A library that no line of the project's calls has only its name scopes to go by."""
@@ -57,17 +58,17 @@ class Merger:
         place = node.place.file, node.place.line or scope
         return place, is_update, node.tag, node.width, _skeleton(node.code)
 
-    def _moved(self, expr: Expr) -> Expr:
-        return (
-            Ref(self._same.get(expr.node, expr.node), expr.path) if isinstance(expr, Ref) else expr
-        )
+    def moved(self, ref: Ref) -> Ref:
+        return Ref(self._same.get(ref.node, ref.node), ref.path)
 
     def add(self, base: Block, other: Block, cases: Cases, new: Cases) -> None:
         """`cases` are those of `base` so far, and `new` those of `other`."""
         pairs = list(zip(base.params, other.params))
         keys = [[self._key(node) for node in block.nodes] for block in (base, other)]
         order: list[Node] = []
-        for kind, a, b, c, d in difflib.SequenceMatcher(None, *keys, autojunk=False).get_opcodes():
+        for kind, a, b, c, d in difflib.SequenceMatcher(
+            None, keys[0], keys[1], autojunk=False
+        ).get_opcodes():
             order += base.nodes[a:b]
             if kind == "equal":
                 pairs += zip(base.nodes[a:b], other.nodes[c:d])
@@ -77,14 +78,14 @@ class Merger:
             self._same[added] = kept
             self._pair_scopes(kept.scope, added.scope)
         for kept, added in pairs:
-            if kept.code and added.code:
+            if not kept.is_parameter:
                 kept.code = self.either(kept.code, added.code, kept.cases, new)
                 kept.cases, kept.writes = kept.cases | new, kept.writes | added.writes
                 kept.reads |= added.reads
             kept.names += [(path, self._scopes.get(s, s), name) for path, s, name in added.names]
         for node in other.nodes:
             if node not in self._same:
-                node.code, node.scope = self.mapped(node.code), self._adopted(node.scope)  # type: ignore[arg-type]
+                node.code, node.scope = self.mapped(node.code), self._adopted(node.scope)
                 node.names = [(path, self._adopted(s), name) for path, s, name in node.names]
         base.nodes = order
         if base.result and other.result:
@@ -145,7 +146,7 @@ def pass_through(block: Block) -> None:
         node = value.node if isinstance(value, Ref) and not value.path else None
         if not node or node.tag not in (DROPOUT, DENSE) or active.get(node, node.cases) & cases:
             return None
-        rest = leads_to(node.code.args[0], other, cases)  # type: ignore[union-attr]
+        rest = leads_to(arguments(node.code)[0], other, cases)
         return None if rest is None else [*rest, node]
 
     def simplified(expr: Expr) -> Expr:
@@ -179,7 +180,7 @@ def name_choices(block: Block) -> None:
         if (
             not inner
             or len(refs) < len(values)
-            or any(r.node.code and r.node not in turns for r in refs)
+            or any(not r.node.is_parameter and r.node not in turns for r in refs)
         ):
             return expr
         assert isinstance(expr, Choice)
@@ -202,6 +203,6 @@ def name_choices(block: Block) -> None:
     after: dict[Node, list[Node]] = {}
     for node in block.nodes:
         if not dataflow.blocks(node.code):
-            node.code = rewrite(node.code, named)  # type: ignore[arg-type]
+            node.code = rewrite(node.code, named)
     block.result = block.result and rewrite(block.result, named)
     block.nodes = [each for node in block.nodes for each in (node, *after.get(node, ()))]

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 
 from tpu_compat.porting.code import dataflow, naming, printing
 from tpu_compat.porting.code.expressions import (
+    GIVEN,
     Block,
     Cases,
     Choice,
@@ -15,6 +16,7 @@ from tpu_compat.porting.code.expressions import (
     Node,
     Part,
     Ref,
+    arguments,
     invoke,
     keyed,
     one_or_tuple,
@@ -63,7 +65,9 @@ def cut(whole: Block, loss: Expr, predictions: Mapping[str, Expr], modes: Cases)
         Node(Code("None"), place, hint, is_pinned=True, tag="effect")
         for hint in ("outputs", "loss")
     )
-    blocks = [Block([node for node in nodes if node in group]) for group in (model, in_loss)]
+    blocks = of_model, of_losses = [
+        Block([node for node in nodes if node in group]) for group in (model, in_loss)
+    ]
     outputs.writes, losses.writes = (
         frozenset().union(*map(dataflow.writes, b.nodes)) for b in blocks
     )
@@ -72,9 +76,9 @@ def cut(whole: Block, loss: Expr, predictions: Mapping[str, Expr], modes: Cases)
     )
 
     taken = [
-        ref for ref in dataflow.free_refs([*blocks[1].nodes, *rest], loss) if ref.node in model
+        ref for ref in dataflow.free_refs([*of_losses.nodes, *rest], loss) if ref.node in model
     ]
-    keys = {value: key for key, value in reversed(predictions.items())}
+    keys = {value: key for key, value in reversed([*predictions.items()])}
     named = dict(predictions)
     for ref in taken:
         if ref not in keys:
@@ -83,16 +87,16 @@ def cut(whole: Block, loss: Expr, predictions: Mapping[str, Expr], modes: Cases)
             )
             keys[ref] = naming.fresh(naming.snake(wish), named)
             named[keys[ref]] = ref
-    blocks[0].result, blocks[0].params = keyed(named.items()), [features, labels]
-    if any(ref.node.cases and ref.node.cases < modes for ref in dataflow.refs(blocks[0].result)):
-        blocks[0].result = invoke("computed", blocks[0].result)
+    of_model.result, of_model.params = keyed(named.items()), [features, labels]
+    if any(ref.node.cases and ref.node.cases < modes for ref in dataflow.refs(of_model.result)):
+        of_model.result = invoke("computed", of_model.result)
     from_model = dataflow.replacing({ref: Ref(outputs, (f"[{keys[ref]!r}]",)) for ref in taken})
-    for node in [*blocks[1].nodes, *rest]:
-        node.code = rewrite(node.code, from_model)  # type: ignore[arg-type]
+    for node in [*of_losses.nodes, *rest]:
+        node.code = rewrite(node.code, from_model)
 
     loss = rewrite(loss, from_model)
     extra = [ref for ref in dataflow.free_refs(rest) if ref.node in in_loss and ref != loss]
-    blocks[1].result = one_or_tuple([loss, *extra])
+    of_losses.result = one_or_tuple([loss, *extra])
     parts = parts_of(losses, 1 + len(extra))
     losses.width = len(parts) * (len(parts) > 1)
     names = ["loss", *(printing.suggested_name(ref, None) for ref in extra)]
@@ -100,7 +104,7 @@ def cut(whole: Block, loss: Expr, predictions: Mapping[str, Expr], modes: Cases)
     moved = dict(zip([loss, *extra], parts))
     from_loss = dataflow.replacing({old: new for old, new in moved.items() if isinstance(old, Ref)})
     for node in rest:
-        node.code = rewrite(node.code, from_loss)  # type: ignore[arg-type]
+        node.code = rewrite(node.code, from_loss)
 
     stand_ins = {"model": outputs, "loss": losses}
     step = Block([stand_ins[each] if isinstance(each, str) else each for each in order], parts[0])
@@ -109,7 +113,8 @@ def cut(whole: Block, loss: Expr, predictions: Mapping[str, Expr], modes: Cases)
         features,
         labels,
         outputs,
-        *blocks,
+        of_model,
+        of_losses,
         losses,
         step,
         evaluation if EVAL in modes else None,
@@ -178,7 +183,7 @@ def _training_order(
 ) -> list[Node | str]:
     """With the model and the loss as one statement each, and next what else is differentiated."""
     place = Place(nodes[0].scope, "", 0)
-    groups = {name: Node(None, place, name) for name in ("model", "loss")}
+    groups = {name: Node(GIVEN, place, name) for name in ("model", "loss")}
 
     def group(node: Node) -> Node:
         return groups["model"] if node in model else groups["loss"] if node in in_loss else node
@@ -186,7 +191,7 @@ def _training_order(
     before: dict[Node, set[Node]] = {groups["model"]: set(), groups["loss"]: {groups["model"]}}
     for node, earlier in dataflow.predecessors(nodes).items():
         before.setdefault(group(node), set()).update({*map(group, earlier)} - {group(node)})
-    taped = _above([node.code.args[0] for node in nodes if node.tag in TAPES], nodes)  # type: ignore[union-attr]
+    taped = _above([arguments(node.code)[0] for node in nodes if node.tag in TAPES], nodes)
     wished = sorted(
         (node for node in nodes if group(node) is node), key=lambda node: node not in taped
     )

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 
 from tpu_compat.porting.code import dataflow, printing
 from tpu_compat.porting.code.expressions import (
+    GIVEN,
     Block,
     Code,
     Each,
@@ -31,8 +32,9 @@ ITEM = "layer"
 
 def _layer_of(node: Node, unit: Unit) -> Member | None:
     callee = node.code.callee if isinstance(node.code, Invoke) else None
-    is_layer = isinstance(callee, Part) and callee.member.kind in (CLASS, "layer")
-    return callee.member if is_layer and callee.member in unit.holds else None  # type: ignore[union-attr]
+    if not isinstance(callee, Part) or callee.member not in unit.holds:
+        return None
+    return callee.member if callee.member.kind in (CLASS, "layer") else None
 
 
 def _kind(node: Node) -> Hashable:
@@ -56,11 +58,12 @@ def roll(unit: Unit, passes: dict[Member, Source | None]) -> None:
             rows[-1].append(node)
         else:
             rows.append([node])
-    block.nodes, moved = [], {}
+    block.nodes = []
+    moved: dict[Expr, Expr] = {}
     for row in rows:
         block.nodes.append(_loop(row, unit, passes) if row[1:] else row[0])
         moved[Ref(row[-1])] = Ref(block.nodes[-1])
-    rewrite_block(block, dataflow.replacing(moved))  # type: ignore[arg-type]
+    rewrite_block(block, dataflow.replacing(moved))
 
 
 def _is_fresh(
@@ -73,7 +76,7 @@ def _is_fresh(
 
 def _carried(first: Node, second: Node) -> list[int] | None:
     """Which argument of `second` each of `first`'s results is. All others must be `first`'s own."""
-    before, after = (list(children(node.code))[1:] for node in (first, second))  # type: ignore[arg-type]
+    before, after = (list(children(node.code))[1:] for node in (first, second))
     results = parts_of(first, first.width or 1)
     if any(after.count(each) != 1 for each in results):
         return None
@@ -95,26 +98,26 @@ def _follows(row: list[Node], node: Node, uses: collections.Counter[Node]) -> bo
 
 def _loop(row: list[Node], unit: Unit, passes: dict[Member, Source | None]) -> Node:
     first, last = row[0], row[-1]
-    members = [_layer_of(node, unit) for node in row]
-    places, given = _carried(first, row[1]) or [], list(children(first.code))  # type: ignore[arg-type]
-    counts = [passes.get(members[0]), *(scope.passes for scope in first.scope.chain()[::-1])]  # type: ignore[arg-type]
+    members = [member for node in row if (member := _layer_of(node, unit))]
+    places, given = _carried(first, row[1]) or [], list(children(first.code))
+    counts = [passes.get(members[0]), *(scope.passes for scope in first.scope.chain()[::-1])]
     count = Lit(
         len(row), "num_layers", next((c for c in counts if c and c.value == len(row)), None)
     )
     starts = tuple(given[1 + at] for at in places)
     is_shared = len(set(members)) == 1
-    params = [Node(None, first.place, ITEM) for _ in range(1 + len(places))]
+    params = [Node(GIVEN, first.place, ITEM) for _ in range(1 + len(places))]
     if is_shared:
         params[0].tag = printing.UNUSED
         source: Expr = Invoke(Code("range"), (count,))
     else:
-        holder = Member(LIST, "", [count, *map(Part, members)], hint=members[0].hint)  # type: ignore[arg-type,union-attr]
-        holder.weights = {name: "" for each in members for name in each.weights}  # type: ignore[union-attr]
+        holder = Member(LIST, "", [count, *map(Part, members)], hint=members[0].hint)
+        holder.weights = {name: "" for each in members for name in each.weights}
         unit.holds = [holder if e is members[0] else e for e in unit.holds if e not in members[1:]]
         source, given[0] = Part(holder), Ref(params[0])
     for at, param in zip(places, params[1:]):
         given[1 + at] = Ref(param)
-    call = Node(with_children(first.code, given), first.place, "x", width=first.width)  # type: ignore[arg-type]
+    call = Node(with_children(first.code, given), first.place, "x", width=first.width)
     body = Block([call], one_or_tuple(parts_of(call, len(places))), params, len(places) > 1)
     loop = Node(
         Each(body, (source,), starts), Place(unit.scope, first.place.file, first.place.line), "x"
@@ -123,7 +126,7 @@ def _loop(row: list[Node], unit: Unit, passes: dict[Member, Source | None]) -> N
     for start, part in zip(starts, parts_of(loop, len(starts))):
         if (
             isinstance(start, Ref)
-            and start.node.code
+            and not start.node.is_parameter
             and (name := printing.author_name(start, unit.scope))
         ):
             loop.names = [(part.path, unit.scope, name), *loop.names]

@@ -5,8 +5,9 @@ from __future__ import annotations
 import copy
 import re
 
-from tpu_compat.porting.code import dataflow, printing
+from tpu_compat.porting.code import dataflow
 from tpu_compat.porting.code.expressions import (
+    GIVEN,
     Block,
     Code,
     Expr,
@@ -19,6 +20,7 @@ from tpu_compat.porting.code.expressions import (
     children,
     code,
     invoke,
+    is_list,
     rewrite_block,
     walk,
     with_children,
@@ -27,21 +29,15 @@ from tpu_compat.porting.lifting.ordering import READ
 from tpu_compat.porting.rules.training import APPLY, DENSE, SUMMED, TAPE_OF_SHARE
 from tpu_compat.porting.shaping import per_weight
 from tpu_compat.porting.shaping.regions import TAPES, Regions
+from tpu_compat.porting.shaping.weight_loop import Weights
 
 STEP = "global_step"
 _RATE = re.compile(r"(^|_)(lr|rate)($|_)")
 
 
-def all_nodes(block: Block) -> list[Node]:
-    return [
-        *block.nodes,
-        *(n for node in block.nodes for b in dataflow.blocks(node.code) for n in b.nodes),
-    ]
-
-
 def sums_by_itself(step: Block) -> bool:
     """Whether the original says where the replicas' gradients are added up."""
-    return any(SUMMED in (node.tag, node.hint) for node in all_nodes(step))
+    return any(SUMMED in (node.tag, node.hint) for node in dataflow.all_nodes(step))
 
 
 def take_schedule(step: Block) -> Block | None:
@@ -55,7 +51,9 @@ def take_schedule(step: Block) -> Block | None:
             and all(r.node in formula for r in refs)
         ):
             formula[node] = None
-    calls = (e for node in all_nodes(step) for e in walk(node.code) if isinstance(e, Invoke))
+    calls = (
+        e for node in dataflow.all_nodes(step) for e in walk(node.code) if isinstance(e, Invoke)
+    )
     given = [
         value for call in calls for name, value in call.keywords if name in ("rate", "lr", "alpha")
     ]
@@ -73,12 +71,14 @@ def take_schedule(step: Block) -> Block | None:
     span = step.nodes[step.nodes.index(reads[0]) : step.nodes.index(reads[-1])]
     if any(STEP in dataflow.writes(node) for node in span):
         return None
-    param = Node(None, rate.place, "step")
+    param = Node(GIVEN, rate.place, "step")
     schedule = _copied(Block(nodes, Ref(rate), [param]), {param: param})
-    kept = {Ref(node): Ref(param) for node in all_nodes(schedule) if node.tag == READ}
+    kept: dict[Expr, Expr] = {
+        Ref(node): Ref(param) for node in dataflow.all_nodes(schedule) if node.tag == READ
+    }
     rewrite_block(
         schedule, lambda expr: Ref(param) if isinstance(expr, Var) else kept.get(expr, expr)
-    )  # type: ignore[call-overload]
+    )
     dataflow.prune(schedule)
     # It is computed where the original read the step.
     at, [variable] = (
@@ -95,13 +95,13 @@ def take_schedule(step: Block) -> Block | None:
 def _constant_schedule(step: Block) -> Block | None:
     """The rate is set at each step even so, or a checkpoint would bring an old one back."""
     for node in step.nodes:
-        given = (
-            dict(node.code.keywords) if node.tag == APPLY and isinstance(node.code, Invoke) else {}
-        )
+        if node.tag != APPLY or not isinstance(call := node.code, Invoke):
+            continue
+        given = dict(call.keywords)
         if isinstance(rate := given.get("rate"), Lit):
             given["rate"] = invoke("learning_rate", Var(STEP, True))
-            node.code = invoke(node.code.callee, *node.code.args, **given)  # type: ignore[union-attr]
-            return Block([], rate, [Node(None, node.place, "step")])
+            node.code = invoke(call.callee, *call.args, **given)
+            return Block([], rate, [Node(GIVEN, node.place, "step")])
     return None
 
 
@@ -115,12 +115,12 @@ def _copied(block: Block, copies: dict[Node, Node]) -> Block:
 
     for node in [*block.params, *block.nodes]:
         twin = copies.setdefault(node, copy.copy(node))
-        twin.code = node.code and changed(node.code)
+        twin.code = changed(node.code)
     params, nodes = ([copies[node] for node in each] for each in (block.params, block.nodes))
     return Block(nodes, block.result and changed(block.result), params)
 
 
-def finish(regions: Regions, weights: per_weight.Weights, trained: list[str]) -> None:
+def finish(regions: Regions, weights: Weights, trained: list[str]) -> None:
     """`trained` are the weights that a tape has a gradient for, unless it is told otherwise."""
     step = regions.step
     own_sums = sums_by_itself(step)
@@ -133,9 +133,7 @@ def finish(regions: Regions, weights: per_weight.Weights, trained: list[str]) ->
         names = [each.name for each in children(listed) if isinstance(each, Var)]
         if node.tag == TAPE_OF_SHARE or (is_direct and not own_sums):
             share = code(
-                "[each / replicas() for each in {}]"
-                if per_weight.is_list(objective)
-                else "{} / replicas()",
+                "[each / replicas() for each in {}]" if is_list(objective) else "{} / replicas()",
                 objective,
             )
             scaled = Node(
@@ -184,7 +182,7 @@ def _go_straight_to_keras(step: Block, tapes: list[Node]) -> bool:
     return True
 
 
-def _applied(node: Node, weights: per_weight.Weights, is_share: bool) -> list[Node]:
+def _applied(node: Node, weights: Weights, is_share: bool) -> list[Node]:
     call = node.code
     assert isinstance(call, Invoke) and isinstance(call.callee, Code)
     [optimizer], (gradients, variables), given = call.callee.args, call.args, dict(call.keywords)
@@ -217,7 +215,7 @@ def _open_tape(step: Block, taped: set[Node], persistent: bool) -> None:
         step.nodes.insert(last + 1, node)
     turns = [at for at, node in enumerate(step.nodes) if node in taped]
     place = step.nodes[turns[0]].place
-    closing = Node(Code("pass"), place, tag=printing.CLOSES, is_pinned=True)
+    closing = Node(Code("pass"), place, tag=dataflow.CLOSES, is_pinned=True)
     step.nodes.insert(turns[-1] + 1, closing)
     opening = Code("tf.GradientTape(persistent=True)" if persistent else "tf.GradientTape()")
-    step.nodes.insert(turns[0], Node(opening, place, tag=printing.OPENS, is_pinned=True))
+    step.nodes.insert(turns[0], Node(opening, place, tag=dataflow.OPENS, is_pinned=True))

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterator
 
 from tpu_compat.porting.code import dataflow, printing
 from tpu_compat.porting.code.expressions import (
+    GIVEN,
     Block,
     Cases,
     Expr,
@@ -140,7 +141,7 @@ class Outliner:
         for inner, group in self._groups(scope, nodes):
             if inner is None:
                 for node in group:
-                    node.code = rewrite(node.code, dataflow.replacing(self._moved))  # type: ignore[arg-type]
+                    node.code = rewrite(node.code, dataflow.replacing(self._moved))
                 kept += group
             elif self._original.get((inner, group[0])) in self._made:
                 kept.append(self._call_again(inner, group))
@@ -262,12 +263,14 @@ def _turn(given: Expr, scope: Scope) -> int:
 def _parameter(given: Expr, scope: Scope) -> Node:
     if isinstance(given, Ref):
         node = Node(
-            None, Place(scope, "", 0), printing.suggested_name(given, scope), tag=given.node.tag
+            GIVEN, Place(scope, "", 0), printing.suggested_name(given, scope), tag=given.node.tag
         )
         node.tag = "size" * (node.tag == "size")
         node.names = [((), s, name) for path, s, name in given.node.names if path == given.path]
         return node
-    return Node(None, Place(scope, "", 0), given.name.rpartition("/")[2])  # type: ignore[attr-defined]
+    return Node(
+        GIVEN, Place(scope, "", 0), given.name.rpartition("/")[2] if isinstance(given, Var) else ""
+    )
 
 
 def _exact_form(scope: Scope, group: list[Node]) -> Hashable:

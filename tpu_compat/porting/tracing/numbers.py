@@ -77,7 +77,7 @@ def as_number(value: object) -> Number | None:
         return value.value
     if isinstance(value, np.integer | np.floating):
         return value.item()
-    return value if type(value) in (int, float) else None  # type: ignore[return-value]
+    return value if type(value) is int or type(value) is float else None
 
 
 class Numbers:
@@ -108,9 +108,8 @@ class Numbers:
                     return
             elif (sizes := _as_sizes(found)) is not None:
                 place.lists.append(sizes)
-            inherits = isinstance(node, ast.keyword)
+            name = (node.arg or "") if isinstance(node, ast.keyword) else ""
             for child in ast.iter_child_nodes(node):
-                name = (node.arg or "") if inherits else ""  # type: ignore[attr-defined]
                 visit(child, name, is_part or isinstance(found, Source))
 
         for expression in expressions:
@@ -147,7 +146,7 @@ class Numbers:
     def _evaluate(self, node: ast.AST) -> Any:
         """A Source, a _Shape, some other object, or _UNKNOWN."""
         if isinstance(node, ast.Constant):
-            return node.value if as_number(node.value) is None else Source(node.value)  # type: ignore[arg-type]
+            return node.value if (number := as_number(node.value)) is None else Source(number)
         if isinstance(node, ast.Name):
             return self._named(node.id)
         if isinstance(node, ast.Attribute):
@@ -156,7 +155,9 @@ class Numbers:
             entries = map(self._evaluate, node.elts)
             return _Sizes(each if isinstance(each, Source) else None for each in entries)
         if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Slice):
-            ends = [each and self._evaluate(each) for each in (node.slice.lower, node.slice.upper)]
+            ends: list[Any] = [
+                each and self._evaluate(each) for each in (node.slice.lower, node.slice.upper)
+            ]
             sizes = _as_sizes(self._evaluate(node.value))
             if (
                 sizes is None

@@ -6,7 +6,7 @@ import functools
 import inspect
 import types
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import tensorflow.compat.v2 as tf2
 
@@ -100,8 +100,8 @@ def _innermost(function: Callable[..., Any]) -> types.FunctionType | None:
         return None
     inner = inspect.unwrap(function)
     is_theirs = inner.__globals__["__name__"].startswith("tensorflow.") if _is_plain(inner) else 0
-    return inner if is_theirs else None  # type: ignore[return-value]
+    return inner if is_theirs else None
 
 
-def _is_plain(function: object) -> bool:
+def _is_plain(function: object) -> TypeGuard[types.FunctionType]:
     return isinstance(function, types.FunctionType)

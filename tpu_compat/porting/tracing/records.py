@@ -166,7 +166,7 @@ class Call:
     """One call of a library's function, such as `rnn.dynamic_rnn`."""
 
     name: str
-    arguments: dict[str, Any]
+    arguments: dict[Any, Any]
     parent: Call | None
     place: Place
     graph: Graph

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import copy
 import inspect
 import os
 import re
@@ -275,7 +276,7 @@ def _hook(function: Callable[..., Any] | None) -> Iterator[None]:
 
 def _frozen(value: object) -> object:
     """A function may go on to change the list or dict that it was given, and so may its caller."""
-    return value.copy() if type(value) in (list, dict) else value  # type: ignore[attr-defined]
+    return copy.copy(value) if type(value) in (list, dict) else value
 
 
 def _takes_tensors(frame: Any) -> bool:

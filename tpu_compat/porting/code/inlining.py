@@ -1,0 +1,109 @@
+"""Decides which values need no name of their own."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Collection
+
+from tpu_compat.porting.code import dataflow
+from tpu_compat.porting.code.expressions import (
+    Block,
+    Choice,
+    Each,
+    Expr,
+    Func,
+    Invoke,
+    Node,
+    Ref,
+    children,
+    walk,
+)
+from tpu_compat.porting.tracing.records import Scope
+
+# An expression with more leaves than this gets a line of its own.
+_MOST_LEAVES = 8
+
+
+def _uses(block: Block) -> dict[Node, list[int]]:
+    """The turns at which each value is read. A read in a nested function counts twice."""
+    turns: dict[Node, list[int]] = collections.defaultdict(list)
+    for at, expr in enumerate([*(node.code for node in block.nodes), block.result]):
+        nested = {ref.node for inner in dataflow.blocks(expr) for ref in dataflow.refs_in(inner)}
+        for ref in dataflow.refs(expr):
+            turns[ref.node] += [at] * (1 + (ref.node in nested))
+    return turns
+
+
+def inlined(block: Block, scope: Scope | None, kept: Collection[Node]) -> set[Node]:
+    """The statements that the author did not name, and that go into the one place that uses them."""
+    uses, end = _uses(block), len(block.nodes)
+    written = [dataflow.writes(node) for node in block.nodes]
+    fences = [at for at, node in enumerate(block.nodes) if node.tag in dataflow.FENCES]
+    sizes: dict[Node, int] = {}
+    due: dict[Node, int] = {}  # the turn by which it must have been computed
+    pinned: set[Node] = set()
+    for at, node in enumerate(block.nodes):
+        if len(uses[node]) != 1 or node.comment or node.tag == "effect" or node in kept:
+            continue
+        [user], read = uses[node], dataflow.touches(node)
+        inner = [ref.node for ref in dataflow.refs(node.code)]
+        is_pinned = dataflow.is_pinned(node) or not pinned.isdisjoint(inner)
+        if is_pinned:
+            limit = at + 1 if _surely_runs(block, at + 1, node) else at
+        else:
+            changes = [turn for turn in range(at + 1, end) if written[turn] & read]
+            later = [turn for turn in fences if turn > at]
+            limit = min([end, *changes, *later, *(due[each] for each in inner if each in due)])
+        parts = walk(node.code)
+        size = sum(sizes.get(e.node, 1) if isinstance(e, Ref) else not children(e) for e in parts)
+        is_named = any(scope in (each, None) for _, each, _ in node.names)
+        is_result = user == end and isinstance(block.result, Ref)
+        fits = is_result or (size <= _MOST_LEAVES and not is_named)
+        if fits and user <= limit and not _needs_lines(node.code, is_result):
+            sizes[node], due[node] = size, limit
+            pinned.update([node] * is_pinned)
+    return set(sizes)
+
+
+def _surely_runs(block: Block, turn: int, node: Node) -> bool:
+    """Whether the statement at that turn evaluates all its parts, whenever `node` runs."""
+    user = block.nodes[turn] if turn < len(block.nodes) else None
+    parts = walk(user.code if user else block.result)
+    if any(isinstance(each, Choice | Each | Func) for each in parts):
+        return False
+    return not user or user.cases == node.cases or not (user.cases and node.cases)
+
+
+def _needs_lines(expr: Expr, is_result: bool) -> bool:
+    kinds = Each if isinstance(expr, Invoke) and is_result else Each | Func
+    return any(isinstance(each, kinds) for each in walk(expr))
+
+
+def overwritten(block: Block) -> dict[Node, tuple[Ref, Ref]]:
+    """`a = f(b) if test else b` reads better as `if test: b = f(b)`. For each such choice, both."""
+    uses, turns = _uses(block), {node: at for at, node in enumerate(block.nodes)}
+    found = {}
+    for node in block.nodes:
+        options = node.code.options if isinstance(node.code, Choice) else ()
+        for (cases, new), (_, old) in (options, options[::-1]) if len(options) == 2 else ():
+            if not (isinstance(new, Ref) and isinstance(old, Ref)):
+                continue
+            if new.path or new.node.cases != cases or not {new.node, old.node} <= turns.keys():
+                continue
+            later = [turn for turn in uses[old.node] if turn > turns[new.node]]
+            if later == uses[new.node] == [turns[node]] and turns[old.node] < turns[new.node]:
+                found[node] = new, old
+    return found
+
+
+def last_uses(block: Block, moved: Collection[Node] = ()) -> dict[Node, int]:
+    """The turn at which each value is read for the last time, once `moved` are inlined."""
+    lives = {ref.node: len(block.nodes) for ref in dataflow.refs(block.result)}
+    for at, node in reversed(list(enumerate(block.nodes))):
+        # A nested function may be called for as long as its name lives.
+        turn = lives.get(node, at) if node in moved or isinstance(node.code, Func) else at
+        if any(isinstance(each, Func) and each.decorator for each in walk(node.code)):
+            turn = len(block.nodes) + 1  # a custom gradient runs after this function has returned
+        for ref in dataflow.refs(node.code):
+            lives[ref.node] = max(lives.get(ref.node, -1), turn)
+    return lives

@@ -1,0 +1,70 @@
+"""Holds a port against its original, and runs it as its owner will."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tpu_compat.options import Options
+from tpu_compat.parity import wiring
+from tpu_compat.parity.api import comparison_with
+from tpu_compat.parity.reference import recorder
+from tpu_compat.parity.report import Report
+from tpu_compat.porting.program import Original
+from tpu_compat.task.definition import Task
+
+# Runs a script where nothing of TF1's, and nothing of ours, can be imported.
+_ALONE = """\
+import os, runpy, sys
+sys.modules.update(dict.fromkeys(["tpu_compat", "tf_keras", "tensorflow_estimator", "tf_slim"]))
+del sys.argv[0]
+sys.path[0] = os.path.dirname(sys.argv[0])
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def compare(original: Original, task: Task, steps: int, options: Options) -> Report:
+    source, limits = original.source, (original.max_steps, original.added_steps)
+    plan = recorder.Plan(
+        "train", steps, original.checkpoint, None, *limits, original.hooks, large_step=True
+    )
+    comparison = comparison_with(task, options, None, False, True, {})
+    with contextlib.closing(comparison):
+        wiring.record_on_legacy(source.estimator, source.input_fn, plan, options, comparison)
+    report = comparison.report()
+    report.checkpoint = original.checkpoint or ""
+    return report
+
+
+def run_alone(folder: Path, last_step: int, evaluates: bool, replicas: int) -> str | None:
+    """Have train.py train, evaluate and export in a process of its own. Returns its error."""
+    environment = {
+        k: v for k, v in os.environ.items() if k not in ("TF_USE_LEGACY_KERAS", "TF_CONFIG")
+    }
+    # A port may import the project's own Python for its input.
+    environment |= {"KERAS_BACKEND": "tensorflow", "PYTHONPATH": os.pathsep.join(sys.path)}
+    with tempfile.TemporaryDirectory() as scratch:
+        flags = [f"--model_dir={scratch}", f"--max_steps={last_step}", f"--cpu_replicas={replicas}"]
+        done = subprocess.run(
+            [
+                sys.executable,
+                "-B",
+                "-c",
+                _ALONE,
+                folder / "train.py",
+                *flags,
+                *["--eval_steps=1"] * evaluates,
+            ],
+            env=environment,
+            capture_output=True,
+            text=True,
+            errors="replace",
+        )
+    if not done.returncode:
+        return None
+    lines = done.stderr.strip().splitlines() or [f"status {done.returncode}"]
+    return next((line.strip() for line in reversed(lines) if "Error" in line), lines[-1])[:300]
