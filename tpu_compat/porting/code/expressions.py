@@ -166,6 +166,7 @@ class Node:
     comment: str = ""
     wraps: str = "{}"  # what goes around its list of gradients, once that is one list
     is_rate: bool = False  # it could be one: a float with no axes
+    is_tensor: bool = False  # surely, and never a Python number or a shape
     width: int = 0  # if its value is a tuple or a list, that one's length
     scope: Scope = dataclasses.field(init=False)
 

@@ -16,6 +16,7 @@ from tpu_compat.porting.code.expressions import (
     Node,
     Ref,
     children,
+    is_list,
     walk,
 )
 from tpu_compat.porting.tracing.records import Scope
@@ -39,6 +40,12 @@ def inlined(block: Block, scope: Scope | None, kept: Collection[Node]) -> set[No
     uses, end = _uses(block), len(block.nodes)
     written = [dataflow.writes(node) for node in block.nodes]
     fences = [at for at, node in enumerate(block.nodes) if node.tag in dataflow.FENCES]
+    names = {
+        node: next((name for _, each, name in node.names if scope in (each, None)), "")
+        for node in block.nodes
+    }
+    # One name for several results was a loop's variable, and says nothing about any of them.
+    returned = collections.Counter(names[node] for node in block.nodes if uses[node] == [end])
     sizes: dict[Node, int] = {}
     due: dict[Node, int] = {}  # the turn by which it must have been computed
     pinned: set[Node] = set()
@@ -56,9 +63,11 @@ def inlined(block: Block, scope: Scope | None, kept: Collection[Node]) -> set[No
             limit = min([end, *changes, *later, *(due[each] for each in inner if each in due)])
         parts = walk(node.code)
         size = sum(sizes.get(e.node, 1) if isinstance(e, Ref) else not children(e) for e in parts)
-        is_named = any(scope in (each, None) for _, each, _ in node.names)
+        is_named = bool(names[node]) and not (user == end and returned[names[node]] > 1)
         is_result = user == end and isinstance(block.result, Ref)
         fits = is_result or (size <= _MOST_LEAVES and not is_named)
+        if user < end and _has_long_list(node.code) and _has_long_list(block.nodes[user].code):
+            continue
         if fits and user <= limit and not _needs_lines(node.code, is_result):
             sizes[node], due[node] = size, limit
             pinned.update([node] * is_pinned)
@@ -72,6 +81,11 @@ def _surely_runs(block: Block, turn: int, node: Node) -> bool:
     if any(isinstance(each, Choice | Each | Func) for each in parts):
         return False
     return not user or user.cases == node.cases or not (user.cases and node.cases)
+
+
+def _has_long_list(expr: Expr) -> bool:
+    """Two calls with a shape or a permutation each are hard to read as one."""
+    return isinstance(expr, Invoke) and any(is_list(e) and len(children(e)) > 3 for e in expr.args)
 
 
 def _needs_lines(expr: Expr, is_result: bool) -> bool:

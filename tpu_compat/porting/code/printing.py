@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import collections
 import dataclasses
 import math
@@ -29,6 +28,7 @@ from tpu_compat.porting.code.expressions import (
     arguments,
     parts_of,
 )
+from tpu_compat.porting.code.tidying import tidy, unpacked
 from tpu_compat.porting.tracing.records import Scope
 
 _INDEX = re.compile(r"\[(\d+)\]")
@@ -56,15 +56,6 @@ def literal(value: object) -> str:
     if isinstance(value, bytes) and value.isascii():
         return repr(value.decode())
     return repr(value)
-
-
-def tidy(text: str) -> str:
-    """Without the parentheses that it does not need."""
-    [statement] = ast.parse(text).body
-    value, tidied = getattr(statement, "value", None), ast.unparse(statement)
-    if isinstance(value, ast.Tuple) and value.elts[1:] and not isinstance(statement, ast.Expr):
-        return tidied.removesuffix(ast.unparse(value)) + ast.unparse(value)[1:-1]
-    return tidied
 
 
 def indented(lines: Iterable[str]) -> list[str]:
@@ -142,7 +133,7 @@ class Printer:
         self._turn, self._cases, self._lines = len(block.nodes), whole, lines
         texts = [self._text(each) for each in results if each is not None]
         self._lines, self._turn, self._cases = outer
-        return lines, texts
+        return unpacked(lines), texts
 
     def _plan(self, block: Block) -> None:
         choices = inlining.overwritten(block)

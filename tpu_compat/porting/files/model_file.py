@@ -23,7 +23,7 @@ from tpu_compat.porting.code.expressions import (
 from tpu_compat.porting.code.printing import Context, Printer, indented
 from tpu_compat.porting.files import modules
 from tpu_compat.porting.lifting.holdings import Holdings, refusal
-from tpu_compat.porting.shaping import modes
+from tpu_compat.porting.shaping import modes, settings
 from tpu_compat.porting.shaping.classes import NAME, Classes, Definition
 from tpu_compat.porting.shaping.regions import Regions
 from tpu_compat.porting.shaping.units import FUNCTION, LIST, Unit
@@ -48,6 +48,8 @@ class ModelFile:
     def __init__(self, classes: Classes, regions: Regions, holdings: Holdings) -> None:
         self._classes, self._regions, self._holdings = classes, regions, holdings
         self.root = classes.definitions[-1]
+        self._factories = settings.factor(classes.definitions, holdings.reserved)
+        settings.gather(classes.definitions)
         used = dataflow.free_refs(regions.model.nodes, regions.model.result)
         self.takes_labels = any(ref.node is regions.labels for ref in used)
         self._paths = {ref.path for ref in used if ref.node is regions.features}
@@ -60,7 +62,8 @@ class ModelFile:
         )
 
     def text(self, features: Nest, labels: Nest) -> str:
-        definitions = [
+        definitions = [line for each, name in self._factories.items() for line in each.lines(name)]
+        definitions += self._config() + [
             line for each in self._classes.definitions for line in (*self._definition(each), "")
         ]
         if isinstance(features, Mapping) and () not in self._paths:
@@ -82,6 +85,15 @@ class ModelFile:
         return modules.module(
             "The model.", constants, "\n".join([*definitions, *builder]), self._holdings.carried
         )
+
+    def _config(self) -> list[str]:
+        fields = [
+            f"{name}: {type(lit.value).__name__} = {printing.literal(lit.value)}"
+            for name, lit in self.root.arguments.items()
+        ]
+        summary = '"""The sizes and rates. Model takes each of them as an argument."""'
+        head = ["@dataclasses.dataclass(frozen=True)", "class Config:"]
+        return [] if self.root.settings is None else [*head, *indented([summary, "", *fields])]
 
     def _first_call(self, labels: str) -> list[str]:
         """Keras's symbolic call hides its variables, which ops and branches that write them need."""
@@ -156,18 +168,33 @@ class ModelFile:
         ):
             text = printer.expression(_named(constructor, held, name))
             made[isinstance(held, str)].append(f"self.{name} = {text}")
-        is_root = definition is self.root
-        words = [
-            f"{n}={printing.literal(lit.value)}" if is_root else n
-            for n, lit in definition.arguments.items()
-        ]
+        given, passed, first = self._signature(definition)
+        fields = {name: f"config.{field}" for name, field in (definition.settings or {}).items()}
+        kept = [f"self.{name} = {fields.get(name, name)}" for name in definition.kept]
         lines = [
-            f"def __init__({', '.join(['self', *words, '**kwargs'])}):",
-            f"    super().__init__({'autocast=False, ' * self._holdings.has_other_floats}**kwargs)",
-            *indented([f"self.{name} = {name}" for name in definition.kept] + made[False]),
+            f"def __init__({', '.join(['self', *given])}):",
+            f"    super().__init__({'autocast=False, ' * self._holdings.has_other_floats}{passed})",
+            *indented(first + kept + made[False]),
             "",
         ]
         return lines + ["def build(self):", *indented(made[True]), ""] * bool(made[True])
+
+    def _signature(self, definition: Definition) -> tuple[list[str], str, list[str]]:
+        """Of __init__: what it takes, what it hands to Keras, and its first statements."""
+        if definition is not self.root:
+            own = [name for name in definition.arguments if name not in (definition.settings or ())]
+            return (
+                [*["config"] * (definition.settings is not None), *own, "**kwargs"],
+                "**kwargs",
+                [],
+            )
+        if definition.settings is None:
+            given = [
+                f"{n}={printing.literal(lit.value)}" for n, lit in definition.arguments.items()
+            ]
+            return [*given, "**kwargs"], "**kwargs", []
+        given = ["name=None", "trainable=True", "dtype=None", "**settings"]
+        return given, "name=name, trainable=trainable, dtype=dtype", ["config = Config(**settings)"]
 
 
 def _named(constructor: Expr, held: Member | str, name: str) -> Expr:

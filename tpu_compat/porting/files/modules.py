@@ -20,6 +20,7 @@ from tpu_compat.porting.tracing.records import Bound, Formula, Setting, Source, 
 _IMPORTS = """
 import argparse
 import contextlib
+import dataclasses
 import functools
 import json
 import math
@@ -40,7 +41,7 @@ _FIXED = (
     "inputs build_model compute_loss learning_rate connect training_loop train evaluate export main "
     "train_input eval_input Trainer Evaluator Model FEATURES PREDICTIONS MAX_STEPS STEPS_PER_CALL SEED "
     "CHECKPOINTS_KEPT STEPS_BETWEEN_CHECKPOINTS SECONDS_BETWEEN_CHECKPOINTS Path argparse contextlib "
-    "functools json os time types"
+    "dataclasses functools json os time types Config"
 ).split()
 
 

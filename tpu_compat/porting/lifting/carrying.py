@@ -18,7 +18,7 @@ import numpy as np
 import tensorflow.compat.v2 as tf2
 from absl import flags
 
-from tpu_compat.porting.code import naming, printing
+from tpu_compat.porting.code import naming, printing, tidying
 from tpu_compat.porting.lifting.holdings import Holdings, refusal
 from tpu_compat.porting.tracing import statements
 from tpu_compat.porting.tracing.records import Place
@@ -117,7 +117,7 @@ class Carrier:
             return whole + "[()]" * isinstance(value, np.generic)
         if type(value) in (list, tuple):
             inner = "".join(f"{self._data(each)}, " for each in value)
-            return printing.tidy(f"[{inner}]" if type(value) is list else f"({inner})")
+            return tidying.tidy(f"[{inner}]" if type(value) is list else f"({inner})")
         if type(value) in (set, frozenset):
             return f"{type(value).__name__}([{', '.join(sorted(map(self._data, value)))}])"
         if type(value) is dict:

@@ -198,7 +198,7 @@ class Lifter(Arguments):
         if isinstance(subject, Call):
             covers = self.ops_of(subject) if made.covers is None else made.covers
             outputs = subject.result if made.outputs is ... else made.outputs
-            hint = subject.name.rpartition(".")[2]
+            hint = re.sub(r"^parse_(single_)?(?=.*example)", "", subject.name.rpartition(".")[2])
         else:
             covers = [subject] if made.covers is None else made.covers
             whole = subject.outputs[0] if len(subject.outputs) == 1 else list(subject.outputs)
@@ -231,6 +231,7 @@ class Lifter(Arguments):
         node.is_rate = (
             isinstance(outputs, tf.Tensor) and outputs.dtype.is_floating and outputs.shape.rank == 0
         )
+        node.is_tensor = isinstance(outputs, tf.Tensor) and (outputs.shape.rank or 0) > 1
         self._keep_shapes(outputs, subject)
         return None
 

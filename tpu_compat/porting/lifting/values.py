@@ -120,7 +120,7 @@ class Values:
         return node
 
     def parameter(self, value: Nest, hint: str, place: Place) -> Node:
-        node = Node(GIVEN, place, hint)
+        node = Node(GIVEN, place, hint, is_tensor=self.outer is None)
         self.made.add(node)
         self.bind(value, Ref(node))
         return node
@@ -322,7 +322,14 @@ class Values:
             key_literal(extent.axis),
         )
         if not extent.scope:
-            return size
+            named = (
+                ref
+                for other, ref in self._extents.items()
+                if other.scope in self.place.scope.chain()
+                and isinstance(ref, Ref)
+                and ref.node.code == size
+            )
+            return next(named, size)
         node = self.add(
             size, extent.name, extent.time - 0.5, Place(extent.scope, self.place.file, 0)
         )

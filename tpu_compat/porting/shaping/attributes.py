@@ -31,7 +31,7 @@ _MOST_SCOPES = 3
 @functools.cache
 def reserved() -> frozenset[str]:
     """What a Keras model has already."""
-    return frozenset([*dir(keras.Model(name="model")), "optimizer", "loss", "history"])
+    return frozenset([*dir(keras.Model(name="model")), "config", "optimizer", "loss", "history"])
 
 
 def items_of(holder: Member) -> list[Member]:
@@ -84,6 +84,10 @@ def _wish(held: Held, scopes: list[str], own: Collection[str], depth: int) -> st
     if "embeddings" in held.weights.values():
         [last] = (naming.snake(name.rpartition("/")[2]) for name in held.weights)
         return last if last not in ("embeddings", "weights", "w") or not words else words[-1]
+    if len(held.weights) == 1 and held.hint == "dense":
+        [last] = (naming.snake(name.rpartition("/")[2]) for name in held.weights)
+        if "_" in last.rstrip("_0123456789"):  # such as token_type_embeddings, and not kernel
+            return last
     if held.kind == CLASS:
         return re.sub(r"_\d+$", "", words[-1]) if len(words) == 1 else naming.snake(held.callee)
     return "_".join(words) if words and held.hint not in ("rnn", "cell") else held.hint

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Callable, Hashable, Iterator
 
 from tpu_compat.porting.code import naming, printing
@@ -70,7 +71,10 @@ class Definition:
     attributes: list[str]  # for each of unit.holds
     constructors: list[Expr]  # likewise
     inputs: list[str]
+    positional: int  # so many inputs are tensors, and Keras takes nothing else by position
     flags: list[str]
+    # If it takes a Config: the field that stands for each of these arguments.
+    settings: dict[str, str] | None = None
 
 
 class Classes:
@@ -132,8 +136,8 @@ class Classes:
             flags = {name: Code(name) for name in definition.flags}
             if member.kind == FUNCTION:
                 return invoke(definition.name, *expr.args, **member.options, **flags)
-            named = dict(zip(definition.inputs[1:], expr.args[1:]))
-            return invoke(callee, expr.args[0], **named, **flags)
+            named = dict([*zip(definition.inputs, expr.args)][definition.positional :])
+            return invoke(callee, *expr.args[: definition.positional], **named, **flags)
 
         rewrite_block(unit.block, linked)
 
@@ -237,7 +241,7 @@ class Classes:
             inputs.append(
                 naming.fresh(printing.suggested_name(Ref(param), first.scope), [*taken, *inputs])
             )
-        arguments = _Arguments([*taken, *inputs, *attributes.reserved()])
+        arguments = _Arguments([*taken, *inputs, *attributes.reserved(), "config", "settings"])
         columns = list(zip(*(_literals(unit.block, made) for unit, made in group)))
         formulas = [
             [
@@ -265,6 +269,8 @@ class Classes:
             for held, made in zip(first.holds, constructors)
         ]
         own = {name for held in first.holds for name in self._variables_of(held)}
+        params = zip(*(unit.block.params for unit in units))
+        are_tensors = [all(each.is_tensor for each in column) for column in params]
         definition = Definition(
             self._name(first, taken),
             first,
@@ -273,6 +279,7 @@ class Classes:
             attributes.names_for(first.holds, own, arguments.columns),
             constructors,
             inputs,
+            1 + sum(1 for _ in itertools.takewhile(bool, are_tensors[1:])),
             modes.flags_in(first.block, first.cases),
         )
         self.definitions.append(definition)

@@ -192,6 +192,9 @@ class Outliner:
             nodes, one_or_tuple([rewrite(e, dataflow.replacing(self._moved)) for e in exits])
         )
         block.params = [_parameter(each, scope) for each in inputs]
+        for param, each in zip(block.params, inputs):
+            param.is_tensor = isinstance(each, Ref) and each.node.is_tensor
+            param.is_tensor &= not _is_optional(each, group)
         exact = dict(zip(inputs, map(Ref, block.params)))
         rewrite_block(
             block, lambda expr: exact.get(expr, expr) if isinstance(expr, Ref | Var) else expr
@@ -230,6 +233,7 @@ class Outliner:
         call.writes = frozenset().union(*map(dataflow.writes, group))
         call.is_pinned = member.kind == CLASS or any(map(dataflow.is_pinned, group))
         call.width = len(exits) * (len(exits) > 1)
+        call.is_tensor = all(e.node.is_tensor and e.node.cases == call.cases for e in exits)
         for old, new in zip(exits, parts_of(call, len(exits))):
             self._moved[old] = new
             call.names += [
