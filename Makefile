@@ -4,9 +4,10 @@ VENV ?= .venv
 PINS ?=
 TESTS ?= tests
 MARKED ?= not slow
-# For test-generated: how many programs are to be kept, and the first seed.
+# For test-generated: how many programs are to be kept, the first seed, and who runs them.
 COUNT ?= 500
 FIRST ?= 0
+SIDES ?= legacy modern
 BIN = $(VENV)/bin
 export TF_CPP_MIN_LOG_LEVEL ?= 3
 PYTEST = scripts/offline $(BIN)/python -m pytest -n 2 --dist worksteal
@@ -36,7 +37,7 @@ test-2.20:
 
 test-generated: $(VENV)/.installed $(if $(PYTHON37),.venv-tf1/.installed)
 	PYTHONPATH=tests scripts/offline $(BIN)/python -m generated run --count $(COUNT) --first $(FIRST) \
-	    $(if $(TF1_PYTHON),--tf1 $(TF1_PYTHON))
+	    --backends $(SIDES) $(if $(TF1_PYTHON),--tf1 $(TF1_PYTHON))
 
 test-thorough: $(VENV)/.test-tools
 	TPU_COMPAT_THOROUGH=1 $(PYTEST) tests/test_parity_faithful.py tests/test_random_models.py

@@ -68,6 +68,17 @@ class Contestant:
         times = [_timed(lambda row=row: call(row)) for row in range(2 + calls)]
         return 1 / statistics.median(times[2:])
 
+    def write_port(self, folder: str) -> None:
+        task = tpu_compat.Task.from_model_fn(
+            tf1_models.model_fn,
+            self._batches,
+            batch_size=self._size,
+            params={"workload": self._workload},
+        )
+        result = tpu_compat.port(task, folder, steps=2)
+        if not result.ok:
+            raise RuntimeError(result.verdict())
+
     def _batches(self, params: dict[str, Any]) -> Any:
         if self._plain:
             return tf.data.Dataset.from_tensor_slices(self._rows).repeat().batch(self._size)

@@ -45,6 +45,19 @@ def start_up(name: str, layers: int) -> dict[str, float]:
     return estimators.Contestant("bert", name).train(1)
 
 
+def write_port(workload: str, folder: str) -> dict[str, float]:
+    import estimators
+
+    estimators.Contestant(workload, "modern").write_port(folder)
+    return {}
+
+
+def generated(folder: str, steps: int) -> dict[str, float]:
+    import generated_port
+
+    return {**generated_port.train(folder, steps), "peak": peak_mib()}
+
+
 def port(kind: str, *arguments: Any) -> dict[str, float]:
     import ports
 
@@ -54,4 +67,5 @@ def port(kind: str, *arguments: Any) -> dict[str, float]:
 
 if __name__ == "__main__":
     function, *given = json.loads(sys.argv[1])
-    print(json.dumps({f.__name__: f for f in (backend, memory, start_up, port)}[function](*given)))
+    measures = (backend, memory, start_up, write_port, generated, port)
+    print(json.dumps({f.__name__: f for f in measures}[function](*given)))

@@ -51,7 +51,9 @@ def best_keras_setting(workload: str) -> tuple[int, bool]:
     return max(settings, key=lambda s: measure("port", "fit", workload, steps // 2, *s)["train"])
 
 
-def compare(workloads: Sequence[str], rounds: int) -> None:
+def compare(workloads: Sequence[str], rounds: int, scratch: Path) -> None:
+    for name in (each for each in workloads if STEPS[each][2]):
+        measure("write_port", name, str(scratch / name))
     settings = {name: best_keras_setting(name) for name in workloads if STEPS[name][2]}
     results: Results = collections.defaultdict(list)
     for _ in range(rounds):
@@ -60,11 +62,12 @@ def compare(workloads: Sequence[str], rounds: int) -> None:
             results[name, "legacy"].append(measure("backend", name, "legacy", legacy, other))
             results[name, "modern"].append(measure("backend", name, "modern", modern, other))
             if port:
+                results[name, "port"].append(measure("generated", str(scratch / name), legacy))
                 results[name, "keras"].append(measure("port", "fit", name, port, *settings[name]))
                 results[name, "tape"].append(measure("port", "tape_loop", name, port))
             if name == "bert":
                 results[name, "floor"].append(measure("port", "bert_floor", 50))
-    everyone = ("legacy", "modern", "keras", "tape")
+    everyone = ("legacy", "modern", "port", "keras", "tape")
     for title, key, columns in (
         ("Training, steps a second", "train", everyone),
         ("evaluate, batches a second", "evaluate", everyone[:2]),
@@ -151,6 +154,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", choices=["compare", "scaling"], help="default: both")
     arguments = parser.parse_args()
     if arguments.only != "scaling":
-        compare(arguments.workloads, arguments.rounds)
+        with tempfile.TemporaryDirectory() as folder:
+            compare(arguments.workloads, arguments.rounds, Path(folder))
     if arguments.only != "compare":
         scaling(arguments.workloads)

@@ -6,7 +6,7 @@ import itertools
 import sys
 from pathlib import Path
 
-from .judge import BACKENDS, Judge
+from .judge import BACKENDS, PORT, Judge
 from .program import source
 
 MOST_LINES = 4
@@ -24,7 +24,11 @@ def arguments():
     for command in (run, some):
         command.add_argument("--tf1", default=".venv-tf1/bin/python", help="TF 1.15's Python")
         command.add_argument(
-            "--backends", nargs="*", choices=BACKENDS, default=BACKENDS, help="none fills the cache"
+            "--backends",
+            nargs="*",
+            choices=[*BACKENDS, PORT],
+            default=BACKENDS,
+            help="none fills the cache",
         )
     return parser.parse_args()
 
@@ -35,9 +39,13 @@ def report(name, verdict):
         word = f"discarded as {verdict.discarded}"
     elif verdict.faults:
         word = "DIFFER"
+    elif verdict.unported:
+        word = "not ported"
     else:
         word = "agree but for TF 1.15's half step" if verdict.half_step else "agree"
     print(f"{name}: {word}" + f" ({verdict.widest:.2f} of the tolerance)" * (word == "agree"))
+    if verdict.unported:
+        print("    " + verdict.unported)
     for _, lines in itertools.groupby(verdict.faults, lambda line: line.partition(":")[0]):
         for line in itertools.islice(lines, MOST_LINES):
             print("    " + line)
@@ -53,12 +61,12 @@ def main(given):
     names = map(str, itertools.count(given.first)) if given.command == "run" else given.programs
     with Judge(given.tf1, given.backends) as judge:
         for name in names:
-            kept = len(counted["agree"]) + len(counted["DIFFER"])
+            kept = sum(len(counted[word]) for word in ("agree", "DIFFER", "not ported"))
             if given.command == "run" and kept >= given.count:
                 break
             text = source(int(name)) if name.isdigit() else Path(name).read_text()
             counted[report(name, judge.verdict(text))].append(name)
-    print(", ".join(f"{len(each)} {word}" for word, each in counted.items()))
+    print(", ".join(f"{len(each)} {word}" for word, each in counted.items() if each))
     for side, worker in judge.workers.items():
         if worker.seconds:
             print(f"{side}: {sum(worker.seconds) / len(worker.seconds):.1f} CPU-seconds a program")

@@ -58,17 +58,40 @@ def gaps_after_whole_steps(reference, outcome):
 
     We leave no half step behind, on purpose. What TF 1.15 saved and reported after one is no judge.
     """
-    saved, pieces = reference["step 0"], collections.defaultdict(list)
-    for name, value in reference["rerun whole steps"].items():
-        # A checkpoint joins the parts of a partitioned variable.
-        pieces[name if name in saved else re.sub(r"/part_\d+", "", name)].append(value)
-    whole = {
-        name: np.concatenate(pieces[name]) if value.ndim else pieces[name][0]
-        for name, value in saved.items()
-    }
+    saved = reference["step 0"]
+    whole = _joined(reference["rerun whole steps"], saved)
     last = outcome[f"step {_saved_steps(outcome)[-1]}"]
     every = _section("last whole step", whole, last, _allowances(saved, whole))
     return sorted(every, key=lambda gap: -gap.excess)
+
+
+def first_checkpoint(reference):
+    """Its step and its variables. A later one may come after the input was started again."""
+    _, step, *later = _saved_steps(reference)
+    if later or not half_step(reference):
+        return step, reference[f"step {step}"]
+    whole = _joined(reference["rerun whole steps"], reference["step 0"])
+    return int(whole["global_step"]), whole
+
+
+def gaps_of_port(start, expected, trained):
+    """Keras's Adam counts its steps, and so has none of TF1's powers."""
+    found = _joined(trained, start)
+    kept = {n: v for n, v in expected.items() if n in found or not re.search(r"beta\d_power", n)}
+    every = _section("trained", kept, found, _allowances(start, expected))
+    return sorted(every, key=lambda gap: -gap.excess)
+
+
+def _joined(variables, saved):
+    """As a checkpoint has them: with the parts of a partitioned variable in one."""
+    pieces = collections.defaultdict(list)
+    for name, value in sorted(variables.items()):
+        pieces[name if name in saved else re.sub(r"/part_\d+", "", name)].append(value)
+    return {
+        name: np.concatenate(parts) if parts[0].ndim else parts[0]
+        for name, parts in pieces.items()
+        if name in saved
+    }
 
 
 def reason_to_discard(reference):

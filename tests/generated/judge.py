@@ -15,6 +15,7 @@ from . import compare
 TESTS = Path(__file__).resolve().parents[1]
 CACHE = TESTS.parent / "build" / "generated"
 BACKENDS = ("legacy", "modern")
+PORT = "port"
 
 
 class RunFailed(Exception):
@@ -27,6 +28,7 @@ class Verdict:
 
     discarded: str = ""
     half_step: bool = False
+    unported: str = ""  # what `port` said, if it refused or could not prove what it wrote
     faults: list = dataclasses.field(default_factory=list)
     widest: float = 0.0
 
@@ -39,10 +41,10 @@ class Worker:
         self._process = None
         self.seconds = []
 
-    def run(self, program, outcome):
+    def run(self, program, outcome, **more):
         if not self._process:
             self._start()
-        request = {"program": str(program), "outcome": str(outcome)}
+        request = {"program": str(program), "outcome": str(outcome), **more}
         print(json.dumps(request), file=self._process.stdin, flush=True)
         line = self._process.stdout.readline()
         if not line:
@@ -102,9 +104,9 @@ class Judge(contextlib.AbstractContextManager):
                 self.workers["tf1"].run(program, partial)
         return compare.load(outcome)
 
-    def outcome(self, backend, source):
+    def outcome(self, backend, source, **more):
         with tempfile.TemporaryDirectory() as folder:
-            self.workers[backend].run(self.path(source), Path(folder, "outcome.npz"))
+            self.workers[backend].run(self.path(source), Path(folder, "outcome.npz"), **more)
             return compare.load(Path(folder, "outcome.npz"))
 
     def verdict(self, source, ours=None):
@@ -120,13 +122,24 @@ class Judge(contextlib.AbstractContextManager):
         gaps_from = compare.gaps_after_whole_steps if verdict.half_step else compare.gaps
         for backend in self._backends:
             try:
-                gaps = gaps_from(reference, self.outcome(backend, ours or source))
+                if backend == PORT:
+                    gaps = self._gaps_of_port(reference, ours or source, verdict)
+                else:
+                    gaps = gaps_from(reference, self.outcome(backend, ours or source))
             except RunFailed as error:
                 verdict.faults.append(f"{backend}: failed:\n{error}")
                 continue
             verdict.faults += [f"{backend}: {gap}" for gap in gaps if gap.excess > 1]
-            verdict.widest = max(verdict.widest, gaps[0].excess)
+            verdict.widest = max([verdict.widest, *(gap.excess for gap in gaps)])
         return verdict
+
+    def _gaps_of_port(self, reference, source, verdict):
+        step, expected = compare.first_checkpoint(reference)
+        outcome = self.outcome(PORT, source, step=step)
+        if outcome["port"]["status"]:
+            verdict.unported = " ".join(str(outcome["port"]["said"]).splitlines()[-2:])
+            return []
+        return compare.gaps_of_port(reference["step 0"], expected, outcome["trained"])
 
 
 @contextlib.contextmanager

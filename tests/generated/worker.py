@@ -1,7 +1,7 @@
-"""A process that runs one program after another: `python -m generated.worker tf1|legacy|modern`.
+"""A process that runs one program after another: `python -m generated.worker tf1|legacy|modern|port`.
 
-A request is a line of JSON with a program's path and that of the .npz file to write. The answer is
-a line of JSON with the error, if any, and the CPU time.
+A request is a line of JSON with a program's path and that of the .npz file to write, and for a port
+the step to train it to. The answer is a line of JSON with the error, if any, and the CPU time.
 """
 
 import contextlib
@@ -36,6 +36,38 @@ def on_backend(backend, program, model_dir):
     if status:
         raise RuntimeError(said.getvalue()[-550:])
     return {}
+
+
+def ported(program, step):
+    """What `tpu-compat port` said, and if it is proven, where its train.py is at that step."""
+    from tpu_compat.cli.main import main
+
+    said = io.StringIO()
+    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(said):
+        out, old, new = (os.path.join(scratch, name) for name in ("port", "old", "new"))
+        with contextlib.redirect_stderr(said):
+            status = main(["port", "--out", out, "--steps", "4", program, old])
+        found = {"port|status": status, "port|said": said.getvalue()[-600:]}
+        trained = {} if status else train_port(out, new, step)
+    return {**found, **{f"trained|{name}": value for name, value in trained.items()}}
+
+
+def train_port(folder, model_dir, step):
+    """The variables by their TF1 names."""
+    from pathlib import Path
+
+    import tensorflow as tf
+
+    import tpu_compat
+    from tpu_compat import scopes
+    from tpu_compat.porting.writing import load_task
+    from tpu_compat.task import custom_loop
+
+    [train] = tpu_compat.import_port(folder, ["train"])
+    with scopes.eager(), scopes.tf2_behavior():
+        built = custom_loop.build(load_task(Path(folder), 1), seed=0)
+        train.train(tf.distribute.get_strategy(), built.trainer, model_dir, step)
+        return {name: variable.numpy() for name, variable in built.variables.items()}
 
 
 def checkpoints(model_dir):
@@ -77,7 +109,9 @@ def serve(side):
     for count, line in enumerate(sys.stdin):
         request, started, error = json.loads(line), time.process_time(), None
         try:
-            np.savez(request["outcome"], **run(side, request["program"]))
+            program = request["program"]
+            found = ported(program, request["step"]) if side == "port" else run(side, program)
+            np.savez(request["outcome"], **found)
         except Exception as raised:
             error = described(raised, request["program"])
         gc.collect()

@@ -54,7 +54,7 @@ class WeightMapping(Mapping[str, str]):
         parts = [f' "format_version": {FORMAT_VERSION}']
         for title, rows in sections.items():
             lines = ",\n".join(f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in rows.items())
-            parts.append(f' "{title}": {{\n{lines}\n }}')
+            parts.append(f' "{title}": {{\n{lines}\n }}' if rows else f' "{title}": {{}}')
         with tf.io.gfile.GFile(f"{os.fspath(path)}.part", "w") as file:
             file.write("{\n" + ",\n".join(parts) + "\n}\n")
         tf.io.gfile.rename(f"{os.fspath(path)}.part", os.fspath(path), overwrite=True)

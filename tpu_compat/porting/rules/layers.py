@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -19,6 +20,7 @@ DROPOUT = "dropout"
 watch("conv2d_transpose.call")
 _ACTIVATIONS = ("Relu", "Relu6", "Tanh", "Sigmoid", "Elu", "Selu", "Softplus", "Softsign")
 _PENALTIES = ("Square", "Abs", "L2Loss")
+_CHEAP_TO_COPY = 2**17  # elements of an embedding
 _CONVOLUTIONS = {"Conv2D": "Conv2D", "Conv3D": "Conv3D", "DepthwiseConv2dNative": "DepthwiseConv2D"}
 
 
@@ -278,9 +280,15 @@ def _embedding(lift: Lifter, op: Op) -> Statement | None:
     if lift.outer or lift.is_backward(op) or lift.static(op.inputs[1]) is not None:
         return None
     sizes = [_size(lift, facts.name, 0, "input_dim"), _size(lift, facts.name, 1, "output_dim")]
-    member = Member(
-        "layer", "keras.layers.Embedding", [*sizes], {}, {facts.name: "embeddings"}, "embedding"
+    users = lift.outside(op.inputs[0]).consumers()
+    by_rows = any(
+        each.type.startswith(("ResourceSparseApply", "ResourceScatter")) for each in users
     )
+    is_large = math.prod(facts.shape) > _CHEAP_TO_COPY
+    callee = "SparseEmbedding" if by_rows and is_large else "keras.layers.Embedding"
+    if (earlier := lift.holdings.holders.get(facts.name)) and earlier.hint == "embedding":
+        callee = earlier.callee  # only training has an optimizer
+    member = Member("layer", callee, [*sizes], {}, {facts.name: "embeddings"}, "embedding")
     return layer(lift, member, [lift.value(op.inputs[1])], op.outputs[0], [op])
 
 
