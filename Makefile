@@ -22,12 +22,13 @@ demo: $(VENV)/.installed
 	    $(BIN)/tpu-compat run --backend $$backend examples/quickstart.py --model_dir "$$scratch/$$backend"; \
 	done; \
 	$(BIN)/tpu-compat parity examples/quickstart.py --model_dir "$$scratch/parity"
+	$(BIN)/tpu-compat port --out build/quickstart_port --overwrite examples/quickstart.py
 
 test: $(VENV)/.test-tools $(if $(PYTHON37),.venv-tf1/.installed)
 	$(BIN)/tpu-compat setup --contrib
 	$(PYTEST) -m "$(MARKED)" $(TESTS)
 
-test-slow:
+test-slow: .venv-jax/.installed
 	$(MAKE) test MARKED=slow
 
 # The newest TensorFlow that reaches real TPUs.
@@ -86,6 +87,12 @@ $(VENV)/.installed: setup.cfg
 $(VENV)/.test-tools: $(VENV)/.installed tests/requirements-no-deps.txt
 	$(BIN)/python -m pip install -q -e '.[test]' $(PINS)
 	$(BIN)/python -m pip install -q --no-deps -r tests/requirements-no-deps.txt
+	touch $@
+
+# Ports are run here, on Keras without TensorFlow.
+.venv-jax/.installed:
+	$(PYTHON) -m venv .venv-jax
+	.venv-jax/bin/python -m pip install -q keras jax
 	touch $@
 
 .venv-tf1/.installed:

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 from generated import models, program, updates
-from generated.judge import BACKENDS, Judge
+from generated.judge import BACKENDS, PORT, Judge
 from support import ROOT, tf1_python
 
 needs_tf1 = pytest.mark.skipif(
@@ -46,6 +46,17 @@ def test_both_backends_match_tf_1_15(judge, seed):
     if verdict.discarded:
         pytest.skip(f"TF 1.15 is no judge of a program that is {verdict.discarded}")
     assert not verdict.faults, "\n".join(verdict.faults)
+
+
+@needs_tf1
+@pytest.mark.slow
+def test_ports_match_tf_1_15_and_a_wrong_one_is_caught():
+    with Judge(tf1_python(), [PORT]) as judge:
+        for seed in (0, 1, 4, 6):
+            verdict = judge.verdict(program.source(seed))
+            assert not verdict.faults and not verdict.unported, (seed, verdict)
+        [first, *_] = judge.verdict(SMALL, SMALL.replace("0.01,", "0.01001,")).faults
+        assert first.startswith("port: trained, w:")
 
 
 def test_every_part_is_drawn_and_every_program_is_python():

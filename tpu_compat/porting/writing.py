@@ -29,7 +29,7 @@ from tpu_compat.porting.program import Original, Program
 from tpu_compat.porting.shaping.regions import TRAIN
 from tpu_compat.task import custom_loop, keras_parts
 from tpu_compat.task.definition import Task
-from tpu_compat.types import KerasModel, Weight
+from tpu_compat.types import KerasModel, Variable, Weight
 
 
 def write_sources(program: Program, folder: Path) -> bool:
@@ -125,13 +125,22 @@ def write_checkpoint(program: Program, original: Original, task: Task, folder: P
     first.load({name: values[name] for name in first.variables if name in values})
     weights.parent.mkdir()
     first.model.save_weights(weights)
-    tf.train.Checkpoint(trainer=first.trainer).write(prefix)
+    first.trainer.checkpoint().write(prefix)
     del first
     second = custom_loop.build(task, seed=1)
+    _spoil(second.variables)
     second.model.load_weights(weights)
     _require_equal(second.weights, values, weights.name)
-    tf.train.Checkpoint(trainer=second.trainer).read(prefix).assert_consumed()
+    _spoil(second.variables)
+    second.trainer.checkpoint().read(prefix).assert_consumed()
     _require_equal(second.variables, values, "checkpoint")
+
+
+def _spoil(variables: Mapping[str, Variable]) -> None:
+    """Otherwise one that is not restored could be right by its initial value."""
+    for variable in variables.values():
+        if variable.dtype.is_floating or variable.dtype.is_integer:
+            variable.assign(tf.fill(variable.shape, tf.constant(77, variable.dtype)))
 
 
 def _require_equal(variables: Mapping[str, Weight], values: Mapping[str, Any], what: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 from collections.abc import Collection, Iterable, Sequence
 
@@ -29,6 +30,7 @@ from tpu_compat.types import Element, Nest, Op, Tensor
 
 # They need no statement, so any number of statements may have them.
 _FREE = ("Const", "VarHandleOp", "HashTableV2")
+OVERRIDDEN = "_gradient_op_type"
 _EFFECTS = re.compile(
     r"PyFunc$|^Print|LookupTable(Insert|Remove|Import)|Enqueue|^Write(?!.*Summary)"
 )
@@ -204,6 +206,8 @@ class Lifter(Arguments):
             whole = subject.outputs[0] if len(subject.outputs) == 1 else list(subject.outputs)
             outputs, hint = whole if made.outputs is ... else made.outputs, subject.type
         covered = {op for op in covers if op.type not in _FREE}
+        if any(map(has_overridden_gradient, covered)):
+            made = self._straight_through(made, covered, subject)
         shared = [op for op in covered if op is not subject and self._is_shared_read(op, covered)]
         covered -= walk.data_ancestors(op.outputs[0] for op in shared)
         if not made.checks_inputs:
@@ -234,6 +238,16 @@ class Lifter(Arguments):
         node.is_tensor = isinstance(outputs, tf.Tensor) and (outputs.shape.rank or 0) > 1
         self._keep_shapes(outputs, subject)
         return None
+
+    def _straight_through(self, made: Statement, covered: set[Op], subject: Op | Call) -> Statement:
+        """Of all gradients that gradient_override_map can name, only Identity's is known here."""
+        if isinstance(subject, Call) or covered != {subject}:
+            raise Declined
+        is_unary = len(subject.inputs) == len(subject.outputs) == 1
+        if subject.get_attr(OVERRIDDEN) != b"Identity" or not is_unary:
+            raise Declined
+        whole = invoke("straight_through", self.value(subject.inputs[0]), made.code)
+        return dataclasses.replace(made, code=whole, tag="")
 
     def _is_shared_read(self, op: Op, covered: set[Op]) -> bool:
         """A variable may keep one read, made as it was, for all its later uses."""
@@ -294,6 +308,15 @@ class Lifter(Arguments):
                 is_table = tensor.dtype == tf.resource and not self.variable_name(tensor)
                 if not (is_known or is_table or name in mentioned):
                     raise Declined
+
+
+def has_overridden_gradient(op: Op) -> bool:
+    """tf.custom_gradient works the same way, on an IdentityN, and has a rule."""
+    return op.type != "IdentityN" and OVERRIDDEN in op.node_def.attr and _takes_floats(op)
+
+
+def _takes_floats(op: Op) -> bool:
+    return any(each.dtype.is_floating for each in op.inputs)
 
 
 def _kind_of(value: Nest) -> str:

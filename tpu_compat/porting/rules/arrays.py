@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tpu_compat.porting.code.expressions import Code, Expr, Lit, code, invoke, key_literal, listed
 from tpu_compat.porting.lifting import constants
-from tpu_compat.porting.lifting.lifter import Lifter
+from tpu_compat.porting.lifting.lifter import OVERRIDDEN, Lifter
 from tpu_compat.porting.lifting.table import Statement, call_rule, op_rule
 from tpu_compat.porting.tracing.records import Call
 from tpu_compat.types import Op, Tensor
@@ -23,14 +23,14 @@ def _function(lift: Lifter, source: Tensor, in_keras: str, in_tf: str = "") -> s
 def _same(lift: Lifter, op: Op) -> Statement | None:
     if op.type == "PlaceholderWithDefault" and lift.static(op.inputs[0]) is not None:
         lift.holdings.leave(lift.place, f"the placeholder {op.name} always has its default value")
-    if op.type == "PreventGradient" or "_gradient_op_type" in op.node_def.attr:
+    if op.type == "PreventGradient" or OVERRIDDEN in op.node_def.attr:
         return None
     return Statement(lift.value(op.inputs[0]), tag="alias")
 
 
 @op_rule("IdentityN")
 def _all_the_same(lift: Lifter, op: Op) -> Statement | None:
-    if "_gradient_op_type" in op.node_def.attr:
+    if OVERRIDDEN in op.node_def.attr:
         return None
     return Statement(listed(map(lift.value, op.inputs)), list(op.outputs))
 

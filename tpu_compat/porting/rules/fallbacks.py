@@ -13,7 +13,7 @@ from tpu_compat.porting.code.expressions import Expr, Lit, invoke, listed
 from tpu_compat.porting.lifting import table
 from tpu_compat.porting.lifting.calls import arguments_of
 from tpu_compat.porting.lifting.holdings import refusal
-from tpu_compat.porting.lifting.lifter import Lifter
+from tpu_compat.porting.lifting.lifter import OVERRIDDEN, Lifter
 from tpu_compat.porting.lifting.table import Declined, Statement, call_rule, op_rule
 from tpu_compat.porting.rules.training import DENSIFYING
 from tpu_compat.porting.tracing.records import Call
@@ -26,7 +26,6 @@ _OPENED = {
     "switch_case tuple while_loop zeros ones cast add_n nn.embedding_lookup".split()
 }
 _PLUMBING = ("Const", "Identity", "ReadVariableOp", "VarHandleOp", "NoOp", "Pack")
-_CUSTOM = "_gradient_op_type"
 
 
 @call_rule(table.ANY)
@@ -40,7 +39,7 @@ def _public(lift: Lifter, call: Call) -> Statement | None:
     if (
         not work
         or walk.written_by(ops)
-        or any(_CUSTOM in op.node_def.attr for op in ops if op.type != "IdentityN")
+        or any(OVERRIDDEN in op.node_def.attr for op in ops if op.type != "IdentityN")
     ):
         return None
     if len(work) <= 2 and all(lift.has_rule(op) for op in work):
@@ -74,7 +73,7 @@ def _raw(lift: Lifter, op: Op) -> Statement | None:
         raise refusal(
             lift.place, f"the placeholder {op.name} is fed from outside the model_fn", advice
         )
-    if _CUSTOM in op.node_def.attr:
+    if OVERRIDDEN in op.node_def.attr:
         advice = "Write it with tf.custom_gradient."
         raise refusal(lift.place, f"{op.name} has its gradient from gradient_override_map", advice)
     handles = [tensor for tensor in op.inputs if tensor.dtype == tf.resource]

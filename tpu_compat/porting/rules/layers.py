@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tpu_compat.porting.code.expressions import Expr, Lit, Member, Part, invoke
 from tpu_compat.porting.lifting import constants
-from tpu_compat.porting.lifting.lifter import Lifter
+from tpu_compat.porting.lifting.lifter import OVERRIDDEN, Lifter
 from tpu_compat.porting.lifting.table import Declined, Statement, call_rule, op_rule, watch
 from tpu_compat.porting.rules import windows
 from tpu_compat.porting.tracing.records import Call, Formula, Source
@@ -117,7 +117,7 @@ class _Linear:
     def _next(self, lift: Lifter) -> Op | None:
         users = lift.users(self.output)
         is_hidden = len(users) == 1 and not lift.is_result(self.output)
-        return users[0] if is_hidden and "_gradient_op_type" not in users[0].node_def.attr else None
+        return users[0] if is_hidden and OVERRIDDEN not in users[0].node_def.attr else None
 
     def _take(self, op: Op, *more: Op) -> None:
         self.output = op.outputs[0]

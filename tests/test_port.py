@@ -1,0 +1,195 @@
+"""`tpu-compat port` and `tpu_compat.port`, on small programs."""
+
+import ast
+import re
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+from generated.worker import train_port
+from support import (
+    QUICKSTART,
+    ROOT,
+    Spec,
+    X,
+    Y,
+    assert_same,
+    batches,
+    command,
+    descend,
+    descend_in_numpy,
+    estimator,
+    events,
+    python,
+    regression,
+    rows,
+    variables,
+)
+
+import tpu_compat
+from tpu_compat import Task
+from tpu_compat.errors import ConversionError, InputFileError
+from tpu_compat.porting.api import port
+from tpu_compat.porting.code.expressions import invoke
+from tpu_compat.porting.lifting import table
+
+EXAMPLE = ROOT / "examples" / "quickstart_port"
+OWN_FILES = ("model.py", "inputs.py", "train.py")
+OF_TF1 = r"compat\.v1|tpu_compat|tf_keras|tensorflow_estimator|tensorflow\.python|GraphDef"
+
+
+def task_of(model_fn, input_fn=None):
+    return Task.from_model_fn(model_fn, input_fn or rows(), batch_size=8)
+
+
+def test_the_example_is_what_the_command_writes(tmp_path):
+    """To renew it, see docs/development.md."""
+    done = command("port", "--out", tmp_path, "--steps", 3, QUICKSTART)
+    assert done.stdout.startswith("SAME") and "It trains as the original does" in done.stdout
+    for name in (*OWN_FILES, "parity.py", "mapping.json"):
+        assert (tmp_path / name).read_text() == (EXAMPLE / name).read_text(), name
+    assert not any(re.search(OF_TF1, (tmp_path / name).read_text()) for name in OWN_FILES)
+    with np.load(tmp_path / "arrays.npz") as new, np.load(EXAMPLE / "arrays.npz") as old:
+        assert all(np.array_equal(new[name], old[name]) for name in {*old, *new})
+    rules = ["--isolated", "--no-cache", "--line-length=100", "--select=E,F,W,B,UP"]
+    subprocess.run([sys.executable, "-m", "ruff", "check", *rules, tmp_path], check=True)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/port.md"])
+def test_the_manual_quotes_the_example(page):
+    quoted = re.findall(r"```py\n# (\S+\.py)\n(.*?)```", (ROOT / page).read_text(), re.S)
+    assert quoted
+    for name, text in quoted:
+        lines = {line.strip() for line in (ROOT / name).read_text().splitlines()}
+        assert {line.strip() for line in text.splitlines()} <= {*lines, "..."}
+
+
+@pytest.mark.slow
+def test_an_edited_port_is_compared_again(tmp_path):
+    shutil.copytree(EXAMPLE, tmp_path, dirs_exist_ok=True)
+    words = ["parity", "--steps", 3, "--port", tmp_path / "parity.py", QUICKSTART]
+    assert command(*words).stdout.startswith("SAME")
+    model = tmp_path / "model.py"
+    model.write_text(model.read_text().replace("epsilon=0.001", "epsilon=0.01"))
+    assert "forward" in command(*words, status=1).stdout.partition("First difference")[2]
+
+
+@pytest.mark.slow
+def test_the_example_trains_resumes_and_exports(tmp_path):
+    python(EXAMPLE / "train.py", "--model_dir", tmp_path, "--max_steps", 100, "--eval_steps", 0)
+    printed = python(EXAMPLE / "train.py", "--model_dir", tmp_path).stdout
+    assert re.findall(r"step (\d+)", printed) == ["200"]
+    assert float(re.search(r"accuracy (\S+)", printed)[1]) > 0.8
+    assert sorted(step for step, _ in events(tmp_path)["learning_rate"]) == [100, 200]
+    loaded = tf.compat.v2.saved_model.load(str(tmp_path / "export"))
+    served = loaded.serve(4 * np.eye(3, 8, dtype="f"))
+    assert np.argmax(served["probabilities"], 1).tolist() == [0, 1, 2]
+
+
+def test_a_folder_with_files_is_left_alone(tmp_path):
+    (tmp_path / "model.py").write_text("mine")
+    with pytest.raises(InputFileError, match="overwrite=True"):
+        tpu_compat.port(task_of(regression()), tmp_path)
+    assert "--overwrite" in command("port", "--out", tmp_path, QUICKSTART, status=2).stderr
+    assert [(each.name, each.read_text()) for each in tmp_path.iterdir()] == [("model.py", "mine")]
+
+
+def test_what_cannot_be_written_is_refused_by_line_and_nothing_is_lost(tmp_path):
+    def forward(features, training):
+        with tf.get_default_graph().gradient_override_map({"Sign": "Tanh"}):
+            return tf.sign(tf.layers.dense(features, 1)[:, 0])
+
+    (tmp_path / "model.py").write_text("mine")
+    with pytest.raises(ConversionError, match=r"test_port.py:\d+: .*gradient"):
+        tpu_compat.port(task_of(regression(forward)), tmp_path, overwrite=True)
+    assert (tmp_path / "model.py").read_text() == "mine"
+
+
+@pytest.mark.slow
+def test_text_stays_text_and_hooks_are_listed(tmp_path):
+    text = "\"\"\"'''{0}\\\n\"]); raise SystemExit('ran') #"
+
+    class Watcher(tf.train.SessionRunHook):
+        def begin(self):
+            pass
+
+    def input_fn(params):
+        return rows()(params).map(lambda x, y: ({text: x, "word": tf.fill([8], text)}, y))
+
+    def model_fn(features, labels, mode):
+        known = tf.cast(tf.equal(features["word"], text), tf.float32)
+        weight = tf.get_variable("import/os.system", initializer=tf.zeros([3]))
+        guess = known * tf.linalg.matvec(features[text], weight)
+        if mode == "infer":
+            return Spec(mode, {text: guess})
+        loss = tf.reduce_mean(tf.square(guess - labels))
+        if mode == "eval":
+            return Spec(mode, loss=loss, eval_metric_ops={text: tf.metrics.mean(guess)})
+        return Spec(mode, loss=loss, train_op=descend(loss), training_hooks=[Watcher()])
+
+    (tmp_path / "notes.txt").write_text("mine")
+    result = tpu_compat.port(task_of(model_fn, input_fn), tmp_path, steps=2, overwrite=True)
+    assert result.ok, result.verdict()
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+    for name in OWN_FILES:
+        nodes = list(ast.walk(ast.parse((tmp_path / name).read_text())))
+        assert text in [node.value for node in nodes if isinstance(node, ast.Constant)]
+        assert "SystemExit" not in [node.id for node in nodes if isinstance(node, ast.Name)]
+    assert re.search(r"test_port.py:\d+: the hook Watcher", (tmp_path / "README.md").read_text())
+    trained = train_port(tmp_path, str(tmp_path / "run"), 5)["import/os.system"]
+    np.testing.assert_allclose(trained, descend_in_numpy(batches(5))[0], 1e-5)
+
+
+def test_a_wrong_rule_leaves_the_port_unproven(tmp_path, monkeypatch):
+    def forward(features, training):
+        return tf.tanh(tf.layers.dense(features, 1)[:, 0])
+
+    def wrong(lift, op):
+        return invoke("tf.sigmoid", lift.value(op.inputs[0]))
+
+    monkeypatch.setitem(table.FOR_OPS, "Tanh", [wrong])
+    result = port(task_of(regression(forward)), tmp_path, steps=2)
+    assert not result.ok and "UNPROVEN: it first differs at step" in result.verdict()
+    assert "## Not proven" in (tmp_path / "README.md").read_text()
+    assert "tf.sigmoid" in (tmp_path / "model.py").read_text()
+
+
+@pytest.mark.slow
+def test_a_list_of_layers_is_saved_and_a_straight_through_gradient_is_kept(tmp_path):
+    def forward(features, training):
+        for _ in range(3):
+            features = tf.layers.dense(features, 3, tf.tanh)
+        with tf.get_default_graph().gradient_override_map({"Sign": "Identity"}):
+            return tf.sign(features[:, 0])
+
+    def train_op(loss):
+        return tf.train.MomentumOptimizer(0.1, 0.9).minimize(loss, tf.train.get_global_step())
+
+    model_fn, old = regression(forward, train_op), tmp_path / "old"
+    estimator(model_fn, old, "legacy").train(rows(), steps=2)
+    result = port(task_of(model_fn), tmp_path / "port", checkpoint=old, steps=2)
+    assert result.ok and "for layer in" in (result.folder / "model.py").read_text()
+    estimator(model_fn, old, "legacy").train(rows(), steps=2).train(rows(), steps=2)
+    train_port(result.folder, str(tmp_path / "run"), 4)
+    assert_same(train_port(result.folder, str(tmp_path / "run"), 6), variables(old))
+
+
+@pytest.mark.slow
+def test_a_computation_of_a_session_program(tmp_path):
+    def on_device(x, y):
+        guess = tf.layers.dense(x, 1, use_bias=False, kernel_initializer=tf.zeros_initializer())
+        loss = tf.reduce_mean(tf.square(guess[:, 0] - y))
+        optimizer = tf.tpu.CrossShardOptimizer(tf.train.GradientDescentOptimizer(0.1))
+        return loss, optimizer.minimize(loss, tf.train.get_or_create_global_step())
+
+    def input_fn(params):
+        return tf.data.Dataset.from_tensor_slices((X, Y)).batch(params["batch_size"], True)
+
+    task = Task.from_computation(on_device, input_fn, batch_size=8)
+    result = tpu_compat.port(task, tmp_path, steps=3)
+    assert result.ok, result.verdict()
+    trained = train_port(tmp_path, str(tmp_path / "run"), 6)["dense/kernel"]
+    np.testing.assert_allclose(trained[:, 0], descend_in_numpy(batches(6))[0], 1e-5)
