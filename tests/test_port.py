@@ -78,6 +78,12 @@ def test_an_edited_port_is_compared_again(tmp_path):
 
 
 @pytest.mark.slow
+def test_it_is_proven_on_replicas(tmp_path):
+    done = command("port", "--out", tmp_path, "--steps", 2, "--replicas", 2, QUICKSTART, "--use_tpu")
+    assert "on 2 replicas" in done.stdout.splitlines()[0]
+
+
+@pytest.mark.slow
 def test_the_example_trains_resumes_and_exports(tmp_path):
     python(EXAMPLE / "train.py", "--model_dir", tmp_path, "--max_steps", 100, "--eval_steps", 0)
     printed = python(EXAMPLE / "train.py", "--model_dir", tmp_path).stdout

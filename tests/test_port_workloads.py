@@ -82,7 +82,7 @@ def trained(request, tmp_path_factory):
     start_from_recording(name, folder / "original")
     words = ["--backend", "legacy", "--replicas", 4, script, "--model_dir", folder / "original"]
     result = json.loads(command("run", *words).stdout.splitlines()[-1])
-    port = ported(script, name, folder, "--replicas", 4)
+    port = ported(script, name, folder, "--replicas", 1)
     python("train.py", "--model_dir=run", "--cpu_replicas=4", "--eval_steps=0", cwd=port)
     return OnReplicas(name, port, folder / "original", result)
 
@@ -112,7 +112,8 @@ def takes_the_steps_of_the_stand_in(trained):
     assert differing(recorded(trained.name, 0), found, recorded(trained.name, 8))  # on one replica
 
     features = first_features(*tpu_compat.import_port(trained.port, ["model", "inputs"]))
-    [served] = tf.saved_model.load(trained.port / "run" / "export").serve(features).values()
+    exported = tf.saved_model.load(trained.port / "run" / "export")
+    [served] = exported.serve(features).values()
     np.testing.assert_allclose(served[:3], trained.result["predictions"], RTOL, ATOL)
 
 

@@ -67,6 +67,9 @@ class Specializer:
             # Unlowered, a loop finishes one iteration's writes before it starts the next.
             for attribute in ("_class", "_lower_using_switch_merge"):
                 node.attr.pop(attribute, None)
+            if node.op.startswith("FusedBatchNorm"):
+                # In such a loop, oneDNN's fusion with a ReLU fails with "Missing 0-th output".
+                internals.graphs.hide_node_from_grappler(node)
             node.op = (
                 self._specialize(node.op)
                 if node.op in self._library

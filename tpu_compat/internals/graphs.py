@@ -16,6 +16,7 @@ from tpu_compat import internals, patching
 from tpu_compat.types import (
     Element,
     Graph,
+    NodeDef,
     Op,
     Tensor,
     Variable,
@@ -98,6 +99,10 @@ def replace_input(op: Op, index: int, tensor: Tensor) -> None:
 def hide_from_grappler(op: Op) -> None:
     """Grappler then keeps the op, with the value that it has now."""
     op._set_attr(_PRESERVED, tf.compat.v1.AttrValue(b=True))
+
+
+def hide_node_from_grappler(node: NodeDef) -> None:
+    node.attr[_PRESERVED].b = True
 
 
 def set_text(op: Op, attribute: str, value: bytes) -> None:

@@ -129,9 +129,12 @@ def _summed(lift: Lifter, op: Op) -> Statement | None:
     groups = lift.static(op.inputs[1])
     if groups is None or len(groups) != 1:
         return None
-    return Statement(
-        invoke("sum_over_replicas", lift.value(op.inputs[0])), hint="total", tag=SUMMED
-    )
+    value = lift.value(op.inputs[0])
+    if lift.is_backward(op):
+        return Statement(invoke("sum_over_replicas", value), hint="total", tag=SUMMED)
+    # Only this one can be differentiated.
+    summed = code("tf.distribute.get_replica_context().all_reduce('SUM', {})", value)
+    return Statement(summed, hint="total", tag=SUMMED)
 
 
 @call_rule("clip_ops.clip_by_global_norm")
