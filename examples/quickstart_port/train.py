@@ -41,11 +41,10 @@ def compute_loss(labels, outputs):
     )
 
 
-class Trainer(tf.Module):
+class Trainer:
     """A model with all that its training keeps from one step to the next."""
 
     def __init__(self, model):
-        super().__init__()
         self.model = model
         weights = model.trainable_weights
         self.global_step = tf.Variable(0, dtype=tf.int64, trainable=False)
@@ -67,6 +66,14 @@ class Trainer(tf.Module):
         self.optimizer.apply(gradients, weights)
         self.global_step.assign_add(1)
         return loss
+
+    def checkpoint(self):
+        """Variable by variable, since tf.train.Checkpoint misses what Keras keeps in a list."""
+        state = {**vars(self), "model": {each.path: each.value for each in self.model.weights}}
+        for name, part in state.items():
+            if isinstance(part, keras.optimizers.Optimizer):
+                state[name] = [each.value for each in part.variables]
+        return tf.train.Checkpoint(state=state)
 
 
 class Evaluator:
@@ -129,7 +136,7 @@ def training_loop(strategy, trainer):
 
 def train(strategy, trainer, model_dir, max_steps, from_scratch=False):
     """Go on from the newest checkpoint in `model_dir`, or else from the ported one."""
-    checkpoint = tf.train.Checkpoint(trainer=trainer)
+    checkpoint = trainer.checkpoint()
     manager = tf.train.CheckpointManager(checkpoint, model_dir, max_to_keep=CHECKPOINTS_KEPT)
     if manager.latest_checkpoint:
         checkpoint.restore(manager.latest_checkpoint).assert_existing_objects_matched()
