@@ -73,7 +73,7 @@ def _read_project(arguments: argparse.Namespace) -> _Result:
             first.setdefault(each.message.rpartition(": ")[2], each)
     notes = list(first.values())
     errors = [each for each in findings if each.severity == "error"]
-    summary = f"{count} files read: {len(errors)} errors, {len(findings) - len(errors)} warnings."
+    summary = f"{count} file{'s' * (count != 1)} read: {len(errors)} errors, {len(findings) - len(errors)} warnings."
     content = {"files": count, "findings": _records(findings), "notes": _records(notes)}
     if not arguments.entry:
         return _Result(not errors, [*map(_line, [*findings, *notes]), summary], content)

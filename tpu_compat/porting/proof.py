@@ -22,6 +22,7 @@ _ALONE = """\
 import os, runpy, sys
 sys.modules.update(dict.fromkeys(["tpu_compat", "tf_keras", "tensorflow_estimator", "tf_slim"]))
 del sys.argv[0]
+sys.path += sys.argv.pop(0).split(os.pathsep)
 sys.path[0] = os.path.dirname(sys.argv[0])
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
@@ -45,20 +46,20 @@ def run_alone(folder: Path, last_step: int, evaluates: bool, replicas: int) -> s
     environment = {
         k: v for k, v in os.environ.items() if k not in ("TF_USE_LEGACY_KERAS", "TF_CONFIG")
     }
-    # A port may import the project's own Python for its input.
-    environment |= {"KERAS_BACKEND": "tensorflow", "PYTHONPATH": os.pathsep.join(sys.path)}
+    environment["KERAS_BACKEND"] = "tensorflow"
+    # A port may import the project's own Python for its input. That comes last, to hide nothing.
+    start = [
+        sys.executable,
+        "-B",
+        "-c",
+        _ALONE,
+        os.pathsep.join(sys.path),
+        str(folder / "train.py"),
+    ]
     with tempfile.TemporaryDirectory() as scratch:
         flags = [f"--model_dir={scratch}", f"--max_steps={last_step}", f"--cpu_replicas={replicas}"]
         done = subprocess.run(
-            [
-                sys.executable,
-                "-B",
-                "-c",
-                _ALONE,
-                folder / "train.py",
-                *flags,
-                *["--eval_steps=1"] * evaluates,
-            ],
+            [*start, *flags, *["--eval_steps=1"] * evaluates],
             env=environment,
             capture_output=True,
             text=True,

@@ -41,7 +41,9 @@ def _kind(node: Node) -> Hashable:
     call = node.code
     assert isinstance(call, Invoke)
     names = tuple(name for name, _ in call.keywords)
-    return node.place.file, node.place.line, node.cases, node.width, len(call.args), names
+    assert isinstance(call.callee, Part)
+    where = node.place.file, node.place.line, call.callee.member.hint
+    return where, node.cases, node.width, len(call.args), names
 
 
 def roll(unit: Unit, passes: dict[Member, Source | None]) -> None:
@@ -60,10 +62,18 @@ def roll(unit: Unit, passes: dict[Member, Source | None]) -> None:
             rows.append([node])
     block.nodes = []
     moved: dict[Expr, Expr] = {}
-    for row in rows:
+    for row in (part for each in rows for part in _worth_a_loop(each, unit)):
         block.nodes.append(_loop(row, unit, passes) if row[1:] else row[0])
         moved[Ref(row[-1])] = Ref(block.nodes[-1])
     rewrite_block(block, dataflow.replacing(moved))
+
+
+def _worth_a_loop(row: list[Node], unit: Unit) -> list[list[Node]]:
+    """Two unlike stock layers read better under a name each."""
+    first, last = (_layer_of(node, unit) for node in (row[0], row[-1]))
+    if len(row) == 2 and first and last and first.kind == "layer" and first.args != last.args:
+        return [[node] for node in row]
+    return [row]
 
 
 def _is_fresh(
