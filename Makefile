@@ -66,7 +66,8 @@ test-tpu:
 	    .venv-tpu/bin/python -m pytest -m tpu tests/test_replicas.py
 
 # BENCH="--workloads mlp --rounds 1" takes a part.
-bench: $(VENV)/.test-tools
+bench: $(VENV)/.test-tools .venv-tf1/.installed
+	.venv-tf1/bin/python -m pip install -q --no-deps $$(grep '^bert' tests/requirements-no-deps.txt)
 	scripts/offline $(BIN)/python benchmarks/speed/run.py $(BENCH)
 
 # mypy and import-linter cannot follow package_dir, so they are shown the package as it is installed.

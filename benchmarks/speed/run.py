@@ -14,27 +14,44 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-# Steps that take a few seconds: for training on legacy, on modern and in a port, and for the other modes.
-STEPS = {
-    "mlp": (2000, 40000, 4000, 3000),
-    "cnn": (100, 200, 100, 300),
-    "bert": (100, 100, 20, 100),
-    "lstm": (200, 300, 200, 500),
-    "wide": (500, 500, 10, 1000),
-    "mlp-plain": (2000, 20000, 0, 0),
+
+class Length(NamedTuple):
+    """What takes a few seconds."""
+
+    steps: int  # under a Session
+    modern_steps: int
+    batches: int  # to predict
+
+
+WORKLOADS = {
+    "mlp": Length(3000, 60000, 5000),
+    "cnn": Length(400, 600, 600),
+    "bert": Length(100, 100, 100),
+    "lstm": Length(300, 600, 600),
+    "wide": Length(600, 1200, 1500),
+    "conv1d": Length(200, 200, 400),
+    "attention": Length(200, 300, 400),
+    "softmax": Length(200, 300, 400),
+    "depthwise": Length(100, 100, 200),
+    "mlp-plain": Length(3000, 40000, 5000),
 }
-Results = dict[tuple[str, str], list[dict[str, float]]]
+CONTESTANTS = ("tf1", "legacy", "modern", "jit=False", "port", "floor")
+HAND_PORTED = ("mlp", "cnn", "bert", "lstm", "wide")
+DEPTHS = (2, 24)
+TF1 = os.environ.get("TF1_PYTHON", Path(__file__).parents[2] / ".venv-tf1" / "bin" / "python")
+Figures = dict[str, float]
+Results = dict[tuple[str, str], list[Figures]]
 
 
-def measure(*call: Any) -> dict[str, float]:
+def measure(*call: Any) -> Figures:
+    python = TF1 if "tf1" in call else sys.executable
     with tempfile.TemporaryDirectory() as scratch:
         done = subprocess.run(
-            [sys.executable, Path(__file__).with_name("measure.py"), json.dumps(call)],
+            [python, Path(__file__).with_name("measure.py"), json.dumps(call)],
             env={**os.environ, "TMPDIR": scratch},
             capture_output=True,
             text=True,
@@ -45,102 +62,102 @@ def measure(*call: Any) -> dict[str, float]:
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def best_keras_setting(workload: str) -> tuple[int, bool]:
-    steps = STEPS[workload][2]
-    settings = [(size, jit) for size in (1, min(steps // 2, 100)) for jit in (False, True)]
-    return max(settings, key=lambda s: measure("port", "fit", workload, steps // 2, *s)["train"])
+def take_turn(workload: str, who: str, ports: Path, more: bool) -> Figures:
+    length = WORKLOADS[workload]
+    if who == "keras":
+        return _best_fit(workload) if workload in HAND_PORTED else {}
+    if who in ("port", "floor") and workload.endswith("-plain"):
+        return {}
+    if who == "floor":
+        return measure("floor", workload)
+    if who == "port":
+        if not (ports / workload).exists():
+            measure("write_port", workload, str(ports / workload))
+        return measure("generated", str(ports / workload), length.steps)
+    if who == "jit=False":
+        return measure("backend", workload, who, min(length.modern_steps, 3 * length.steps), 0)
+    steps = length.modern_steps if who == "modern" else length.steps
+    return measure("backend", workload, who, steps, length.batches, more and who != "tf1")
 
 
-def compare(workloads: Sequence[str], rounds: int, scratch: Path) -> None:
-    for name in (each for each in workloads if STEPS[each][2]):
-        measure("write_port", name, str(scratch / name))
-    settings = {name: best_keras_setting(name) for name in workloads if STEPS[name][2]}
+def _best_fit(workload: str) -> Figures:
+    """Keras's fit goes over a whole embedding table at each step."""
+    steps = 10 if workload == "wide" else WORKLOADS[workload].steps
+    settings = [(size, jit) for size in (1, min(steps, 100)) for jit in (False, True)]
+    found = (measure("keras_fit", workload, steps, *each) for each in settings)
+    return max(found, key=lambda figures: figures["train"])
+
+
+def run(arguments: argparse.Namespace, ports: Path) -> Results:
     results: Results = collections.defaultdict(list)
-    for _ in range(rounds):
-        for name in workloads:
-            legacy, modern, port, other = STEPS[name]
-            results[name, "legacy"].append(measure("backend", name, "legacy", legacy, other))
-            results[name, "modern"].append(measure("backend", name, "modern", modern, other))
-            if port:
-                results[name, "port"].append(measure("generated", str(scratch / name), legacy))
-                results[name, "keras"].append(measure("port", "fit", name, port, *settings[name]))
-                results[name, "tape"].append(measure("port", "tape_loop", name, port))
-            if name == "bert":
-                results[name, "floor"].append(measure("port", "bert_floor", 50))
-    everyone = ("legacy", "modern", "port", "keras", "tape")
-    for title, key, columns in (
-        ("Training, steps a second", "train", everyone),
-        ("evaluate, batches a second", "evaluate", everyone[:2]),
-        ("predict, batches a second", "predict", everyone[:2]),
-        (
-            "Single-example predict with `reuse_model=True`, calls a second",
-            "predict_one",
-            everyone[:2],
-        ),
-        ("Seconds to the first step", "first_step", everyone),
-        ("Seconds for 101 steps, from the start of the process", "short_run", everyone[:2]),
-        ("Seconds for 101 steps, in train() alone", "train_call", everyone[:2]),
-        ("Peak memory in training, MiB", "peak", everyone),
+    for _ in range(arguments.rounds):
+        for name in arguments.workloads:
+            for who in arguments.contestants:
+                results[name, who].append(take_turn(name, who, ports, arguments.more))
+        for depth in arguments.depths:
+            for who in {*CONTESTANTS[:3]} & {*arguments.contestants}:
+                results[f"bert, {depth} layers", who].append(measure("start_up", who, depth))
+    return results
+
+
+def report(results: Results) -> None:
+    def over(*others: str) -> Callable[[Figures], float]:
+        return lambda row: row["modern"] / max(row[each] for each in others)
+
+    sessions, ratio = ("tf1", "legacy", "modern"), {"modern / legacy": over("legacy")}
+    faster = {"modern / the faster": over("tf1", "legacy")}
+    print_table(results, "Training, steps a second", "train", sessions, faster)
+    choices = {
+        "modern / jit=False": over("jit=False"),
+        "floor / modern": lambda r: r["floor"] / r["modern"],
+    }
+    print_table(results, "Training, steps a second", "train", ("jit=False", "floor"), choices)
+    ported = {"port / legacy": lambda row: row["port"] / row["legacy"]}
+    print_table(results, "Training, steps a second", "train", ("port", "keras"), ported)
+    for title, key in (
+        ("Seconds to the first step", "first_step"),
+        ("predict, batches a second", "predict"),
+        ("Peak memory in training, MiB", "peak"),
+        ("evaluate, batches a second", "evaluate"),
+        ("Single-example predict with `reuse_model=True`, calls a second", "predict_one"),
     ):
-        rows = (_row(results, name, key, columns) for name in workloads)
-        print_table([title, *columns, "modern / legacy"], filter(None, rows))
-    print("Keras's best (steps_per_execution, jit_compile):", settings)
-    if "bert" in workloads:
-        floor, modern = (_median(results["bert", who], "train") for who in ("floor", "modern"))
-        print(
-            f"BERT's step on modern takes {floor / modern:.1f} times as long as its matrix products."
-        )
+        print_table(results, title, key, sessions, ratio)
 
 
-def scaling(workloads: Sequence[str]) -> None:
-    """Single runs: memory over ten times the steps, start-up by depth, and --help."""
-    lengths = {name: STEPS[name][1] // 2 for name in workloads if STEPS[name][2]}
-    print_table(
-        ["Modern's peak memory, MiB", "N", "N steps", "10 N steps"],
-        (
-            [name, n, *(f"{measure('memory', name, k * n)['peak']:.0f}" for k in (1, 10))]
-            for name, n in lengths.items()
-        ),
-    )
-    depths = (2, 6, 12, 24) if "bert" in workloads else ()
-    print_table(
-        ["Seconds to the first step, by BERT's layers", *depths],
-        (
-            [who, *(f"{measure('start_up', who, d)['first_step']:.1f}" for d in depths)]
-            for who in ("legacy", "modern")
-        ),
-    )
-    began = time.perf_counter()
-    subprocess.run(
-        [Path(sys.executable).with_name("tpu-compat"), "--help"], capture_output=True, check=True
-    )
-    print(f"tpu-compat --help takes {time.perf_counter() - began:.2f} s.")
-
-
-def print_table(header: Sequence[Any], rows: Iterable[Sequence[Any]]) -> None:
-    lines = [header, ["---"] * len(header), *rows]
-    print(
-        "", *("| " + " | ".join(map(str, line)) + " |" for line in lines), "", sep="\n", flush=True
-    )
-
-
-def _row(results: Results, name: str, key: str, columns: Sequence[str]) -> list[str] | None:
+def print_table(
+    results: Results,
+    title: str,
+    key: str,
+    columns: Sequence[str],
+    ratios: dict[str, Callable[[Figures], float]],
+) -> None:
     """Medians, each with half the range of its rounds."""
-    if key not in results[name, "legacy"][0]:
-        return None
-    cells = []
-    for who in columns:
-        values = [found[key] for found in results[name, who]]
-        middle = statistics.median(values or [1])
-        cells.append(
-            f"{_short(middle)} ±{(max(values) - min(values)) / 2 / middle:.0%}" if values else ""
-        )
-    ratio = _median(results[name, "modern"], key) / _median(results[name, "legacy"], key)
-    return [name, *cells, _short(ratio)]
+    rounds: dict[str, dict[str, list[float]]] = collections.defaultdict(dict)
+    for (name, who), found in results.items():
+        if key in found[0]:
+            rounds[name][who] = [each[key] for each in found]
+    columns = [who for who in columns if any(who in row for row in rounds.values())]
+    rows = [name for name, row in rounds.items() if row.keys() & columns]
+    header = [title, *(who.replace("tf1", "TF 1.15") for who in columns), *ratios]
+    lines = [header, ["---"] * len(header)]
+    for name in rows:
+        medians = {who: statistics.median(values) for who, values in rounds[name].items()}
+        cells = [_cell(rounds[name].get(who, [])) for who in columns]
+        lines.append([name, *cells, *(_ratio(each, medians) for each in ratios.values())])
+    if rows:
+        print(*("| " + " | ".join(line) + " |" for line in lines), "", sep="\n")
 
 
-def _median(rounds: Sequence[dict[str, float]], key: str) -> float:
-    return statistics.median(found[key] for found in rounds)
+def _cell(values: Sequence[float]) -> str:
+    middle = statistics.median(values or [1])
+    return f"{_short(middle)} ±{(max(values) - min(values)) / 2 / middle:.0%}" if values else ""
+
+
+def _ratio(formula: Callable[[Figures], float], medians: Figures) -> str:
+    try:
+        return _short(formula(medians))
+    except KeyError:
+        return ""
 
 
 def _short(value: float) -> str:
@@ -149,12 +166,14 @@ def _short(value: float) -> str:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=STEPS, default=list(STEPS))
+    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument(
+        "--contestants", nargs="+", choices=[*CONTESTANTS, "keras"], default=CONTESTANTS
+    )
+    parser.add_argument(
+        "--depths", nargs="*", type=int, default=DEPTHS, help="of BERT, for start-up"
+    )
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", choices=["compare", "scaling"], help="default: both")
-    arguments = parser.parse_args()
-    if arguments.only != "scaling":
-        with tempfile.TemporaryDirectory() as folder:
-            compare(arguments.workloads, arguments.rounds, Path(folder))
-    if arguments.only != "compare":
-        scaling(arguments.workloads)
+    parser.add_argument("--more", action="store_true", help="also evaluate, and single examples")
+    with tempfile.TemporaryDirectory() as folder:
+        report(run(parser.parse_args(), Path(folder)))

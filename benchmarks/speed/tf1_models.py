@@ -1,11 +1,11 @@
-"""The benchmark's models, as a TF1 project would have them. Import after tpu_compat.install()."""
+"""The benchmark's models, as a TF1 project would have them. They also run on TF 1.15."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import tensorflow.compat.v1 as tf
-from data import BERT, LSTM, WIDE
+from data import BERT, CLASSES, LSTM, WIDE
 
 
 def mlp(features: Any, training: bool) -> Any:
@@ -41,6 +41,34 @@ def wide(features: Any, training: bool) -> Any:
     return tf.layers.dense(tf.layers.dense(tf.layers.flatten(rows), 64, tf.nn.relu), 2)
 
 
+def conv1d(features: Any, training: bool) -> Any:
+    for width in (5, 3, 3):
+        features = tf.layers.conv1d(features, 64, width, padding="same", activation=tf.nn.relu)
+    return tf.layers.dense(tf.reduce_max(features, 1), 2)
+
+
+def attention(features: Any, training: bool) -> Any:
+    for layer in range(2):
+        kernels = [tf.get_variable(f"{name}_{layer}", [64, 4, 16]) for name in "qkvo"]
+        query, key, value = (tf.einsum("btd,dhk->bthk", features, each) for each in kernels[:3])
+        weights = tf.nn.softmax(tf.einsum("bthk,bshk->bhts", query, key) / 4)
+        mixed = tf.einsum("bhts,bshk->bthk", weights, value)
+        features += tf.einsum("bthk,dhk->btd", mixed, kernels[3])
+    return tf.layers.dense(tf.reduce_mean(features, 1), 2)
+
+
+def softmax(features: Any, training: bool) -> Any:
+    return tf.layers.dense(tf.layers.dense(features, 128, tf.tanh), CLASSES)
+
+
+def depthwise(features: Any, training: bool) -> Any:
+    features = tf.layers.conv2d(features, 16, 3, padding="same")
+    for filters, stride in ((32, 1), (64, 2), (64, 1)):
+        features = tf.layers.separable_conv2d(features, filters, 3, stride, "same", use_bias=False)
+        features = tf.nn.relu6(tf.layers.batch_normalization(features, training=training))
+    return tf.layers.dense(tf.reduce_mean(features, [1, 2]), 2)
+
+
 def _train_op(workload: str, loss: Any) -> Any:
     if workload == "bert":
         from bert import optimization
@@ -70,4 +98,7 @@ def plain_model_fn(features: Any, labels: Any, mode: str, params: dict[str, Any]
     return model_fn(features, labels, mode, params).as_estimator_spec()
 
 
-MODELS = {model.__name__: model for model in (mlp, cnn, bert, lstm, wide)}
+MODELS = {
+    model.__name__: model
+    for model in (mlp, cnn, bert, lstm, wide, conv1d, attention, softmax, depthwise)
+}
