@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import tensorflow as tf
 
-from tpu_compat import log, storage
+from tpu_compat import log, scopes, storage
 from tpu_compat.checkpoints import state
 from tpu_compat.modern.callbacks import lock, model_dir
 from tpu_compat.modern.callbacks.stopping import StopAfterCount
@@ -43,7 +43,8 @@ def train(make_run: Callable[[str | None], Run], strategy: Strategy, config: Tra
         if strategies.is_multi_worker(strategy) and config.steps_per_call.steps is None:
             # All tasks must end their calls at the same steps, whatever their clocks say.
             config = dataclasses.replace(config, steps_per_call=StepsPerCall(1, fixed=True))
-        run = make_run(checkpoint)
+        with scopes.rare_collections():
+            run = make_run(checkpoint)
         plan = run.plan_training(config)
         callbacks = training_callbacks(run, plan)
         controller = Controller(callbacks, run.global_step, config.steps_per_call)
@@ -96,10 +97,12 @@ def predict(run: Run) -> Iterator[Nest]:
                     raise
 
 
-def predict_from(run: GraphRun, batches: Iterator[Nest]) -> Iterator[Nest]:
-    """Predict on other input with an open run that has no hooks, and leave it open."""
+def predict_from(
+    run: GraphRun, batches: Iterator[Nest] | None = None, may_read_ahead: bool = False
+) -> Iterator[Nest]:
+    """Predict with an open run that has no hooks, on other batches or its own, and leave it open."""
     with closing([]):
-        yield from _predictions(lambda call: run.predict_next(batches, call), [])
+        yield from run.predictions(batches, may_read_ahead)
 
 
 def _predictions(
@@ -129,10 +132,11 @@ def _begun(run: Run, callbacks: Sequence[Callback]) -> Iterator[None]:
 
 
 def _open(run: Run, again: bool, checkpoint: str | None) -> None:
-    if again:
-        run.restart(checkpoint)
-    else:
-        run.open()
+    with scopes.rare_collections():
+        if again:
+            run.restart(checkpoint)
+        else:
+            run.open()
 
 
 def _until_done(

@@ -33,8 +33,9 @@ class Loop:
     def run(self, count: int, stop_at: int = NEVER) -> Outcome:
         """Take up to `count` steps. At the end of input, raises OutOfRangeError between steps."""
         with scopes.eager():
-            self.calls.prepare()
             if not self._announced:
+                with scopes.rare_collections():
+                    self.calls.prepare()
                 self._announced = True
                 activity = _ACTIVITIES[self.step.program.mode]
                 log.once(f"{activity} with jit={self.step.jit}: {self.describe()}")

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 from tpu_compat import internals, log, scopes
-from tpu_compat.modern.xla import malloc, tuning
+from tpu_compat.modern import read_ahead
+from tpu_compat.modern.xla import malloc, rebuild, tuning
 from tpu_compat.modern.xla.compiled_step import XlaMode
-from tpu_compat.types import Jit, Nest, Strategy, Tensor
+from tpu_compat.types import Dataset, Jit, Nest, Strategy, Tensor
+
+_FEW_ROWS = 32
+_SMALL_AHEAD = 16  # batches
 
 
 def xla_mode(strategy: Strategy, jit: Jit, spec: Nest) -> XlaMode:
@@ -17,46 +24,118 @@ def xla_mode(strategy: Strategy, jit: Jit, spec: Nest) -> XlaMode:
     return tuning.mode_for(jit) if tuning.is_tunable(strategy, spec) else XlaMode.PLAIN
 
 
+class _Tuned(NamedTuple):
+    """The function for batches of the usual shapes, which takes flat tensors."""
+
+    shapes: list[tuple[int, ...]]
+    call: Callable[[list[Tensor]], Nest]
+    is_small: bool
+
+
 class Predictor:
     """A function of a batch, tuned for the shape of the first one."""
 
     def __init__(
-        self, function: Callable[[Nest], Nest], spec: Nest, strategy: Strategy, jit: Jit
+        self,
+        function: Callable[[Nest], Nest],
+        spec: Nest,
+        strategy: Strategy,
+        jit: Jit,
+        has_few_ops: bool = False,
     ) -> None:
+        """Only with `has_few_ops` is it worth a trace to find out whether the model is small."""
+        self._has_few_ops = has_few_ops
         self._mode = xla_mode(strategy, jit, spec)
         self._tuner = tuning.ShapeTuner(function, spec, self._mode)
-        self._usual: tuple[list[tuple[int, ...]], Callable[[list[Tensor]], Nest]] | None = None
+        self._usual: _Tuned | None = None
         if self._mode is XlaMode.PLAIN:
             log.once(f"predict with jit={jit}: {tuning.describe_untuned(strategy, jit)}")
 
     def on_next(self, batches: Iterator[Nest]) -> Nest:
         """Raises StopIteration at the end of input."""
         with scopes.eager():
-            batch = next(batches)
-            if self._mode is not XlaMode.PLAIN:
-                tensors = tf.nest.flatten(batch)
-                shapes = [internals.eager.shape_tuple(tensor) for tensor in tensors]
-                self._usual = self._usual or (shapes, self._tuned_for(batch))
-                usual_shapes, tuned = self._usual
-                if shapes == usual_shapes:
-                    return tuned(tensors)
-            return self._tuner.general.traced(batch)
+            return self._job_for(next(batches))()
 
-    def _tuned_for(self, batch: Nest) -> Callable[[list[Tensor]], Nest]:
-        """It takes flat tensors: matching them to a signature takes longer than a small model."""
+    def on_each(self, batches: Iterator[Nest], ahead: bool) -> Iterator[list[np.ndarray]]:
+        """With `ahead`, later batches are computed meanwhile. The first never waits for them."""
+        jobs = (functools.partial(_as_arrays, job) for job in self._jobs(batches))
+        for job in jobs:
+            yield job()
+            # A small model is done before another thread has woken.
+            if ahead and not (self._usual and self._usual.is_small):
+                yield from read_ahead.results_of(jobs)
+
+    def ahead_in(self, dataset: Dataset) -> Iterator[list[np.ndarray]]:
+        """A small model runs inside the pipeline: a call from Python would take longer than it does."""
+        with scopes.eager():
+            is_small = self._is_small_on(dataset.element_spec)
+            if is_small:
+                log.once("predict with jit=auto: no XLA")
+                step = self._tuner.general.traced
+                dataset = dataset.map(lambda *batch: tuple(step(batch)), 2, deterministic=True)
+            batches = internals.datasets.flat_batches(
+                dataset.prefetch(_SMALL_AHEAD if is_small else 2)
+            )
+        if not is_small:
+            yield from self.on_each(batches, True)
+        while is_small:
+            with scopes.eager():
+                if (values := next(batches, None)) is None:
+                    return
+            yield [value.numpy() for value in values]
+
+    def _is_small_on(self, spec: Sequence[tf.TensorSpec]) -> bool:
+        """It is judged by a batch of a few rows, if their number is open."""
+        if self._mode is XlaMode.PLAIN or not self._has_few_ops:
+            return False
+        shapes = [[_FEW_ROWS if size is None else size for size in each.shape] for each in spec]
+        fixed = tuple(tf.TensorSpec(shape, each.dtype) for shape, each in zip(shapes, spec))
+        try:
+            return self._tuner.tuned_for(fixed).is_small()
+        except ValueError:  # the model takes only batches of another size
+            return False
+
+    def _jobs(self, batches: Iterator[Nest]) -> Iterator[Callable[[], Nest]]:
+        while True:
+            with scopes.eager():
+                if (batch := next(batches, None)) is None:
+                    return
+                job = self._job_for(batch)
+            yield job
+
+    def _job_for(self, batch: Nest) -> Callable[[], Nest]:
+        """Whatever must be traced is traced now, so any thread may do the rest."""
+        if self._mode is not XlaMode.PLAIN:
+            tensors = tf.nest.flatten(batch)
+            shapes = [internals.eager.shape_tuple(tensor) for tensor in tensors]
+            self._usual = self._usual or self._tuned_for(batch, shapes)
+            if shapes == self._usual.shapes:
+                return functools.partial(self._usual.call, tensors)
+        return functools.partial(_eagerly, self._tuner.general.traced, batch)
+
+    def _tuned_for(self, batch: Nest, shapes: list[tuple[int, ...]]) -> _Tuned:
         spec = tf.nest.map_structure(tf.type_spec_from_value, batch)
         tuned = self._tuner.tuned_for(spec)
         log.once(f"predict with jit=auto: {tuned.describe()}")
         function = tuned.traced
         if tuned.regions:
             function = tf.function(lambda b: tuned(b), autograph=False).get_concrete_function(spec)
+        is_small = tuned.is_small()
         # Waking the thread pool takes longer than a small model, too.
-        executor = "SINGLE_THREADED_EXECUTOR" if tuned.is_small() else ""
+        run = internals.eager.flat_caller(function, "SINGLE_THREADED_EXECUTOR" if is_small else "")
 
         def call(tensors: list[Tensor]) -> Nest:
-            if tuned.regions:
+            if not is_small:
                 malloc.keep_freed()
-            with tf.experimental.function_executor_type(executor):
-                return internals.eager.call_flat(function, tensors)
+            return rebuild.structured(function, run(tensors))
 
-        return call
+        return _Tuned(shapes, call, is_small)
+
+
+def _as_arrays(job: Callable[[], Sequence[Tensor]]) -> list[np.ndarray]:
+    return [value.numpy() for value in job()]
+
+
+def _eagerly(function: Callable[[Nest], Nest], batch: Nest) -> Nest:
+    with scopes.eager():
+        return function(batch)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
+from tpu_compat import internals
 from tpu_compat.modern.input import stacks
 from tpu_compat.modern.repeat import INDEX, Outcome, StepResult, repeat
 from tpu_compat.modern.step import ReplicatedStep
@@ -37,7 +38,8 @@ class StackedCalls:
 
     def prepare(self) -> None:
         stack = self.feed.current()
-        self._is_usual(stack.rows[stack.used :][:1])
+        if self._is_usual(stack.rows[stack.used :][:1])[0]:
+            _ = self._usual_loop
 
     def xla_mode(self, batch: Nest) -> XlaMode:
         leaves = tf.nest.flatten(batch)
@@ -52,7 +54,7 @@ class StackedCalls:
             alike = int(np.argmax(usual != usual[0])) or len(usual)
             bounds = tf.constant([stack.used, alike, taken, stop_at], tf.int64)
             if usual[0]:
-                end = self._usual_loop(bounds, *self._in_usual_shape(stack))
+                [end] = self._call_usual_loop([bounds, *self._in_usual_shape(stack)])
             else:
                 end = self._general_loop(bounds, tf.constant(stack.rows), *stack.tensors)
             steps, loss, more, *fault = end.numpy().tolist()
@@ -64,6 +66,8 @@ class StackedCalls:
     def _is_usual(self, rows: np.ndarray) -> np.ndarray:
         if self._usual_rows is None:
             self._usual_rows = rows[0].tolist()
+        if not self.feed.open:
+            return np.ones(len(rows), bool)
         return (rows == np.array(self._usual_rows, int)).all(
             axis=1
         ) & self.compiled.has_fixed_shapes
@@ -71,16 +75,24 @@ class StackedCalls:
     def _in_usual_shape(self, stack: stacks.Stack) -> Sequence[Tensor]:
         """The last stack is short, and one with a large batch in it is padded too far."""
         fitted = []
-        for tensor, spec in zip(stack.tensors, self._usual_loop.structured_input_signature[0][1:]):
-            if tensor.shape != spec.shape:
-                tensor = tensor[:, : spec.shape[1]] if spec.shape.rank > 1 else tensor
-                tensor = tf.gather(tensor, np.minimum(np.arange(spec.shape[0]), len(tensor) - 1))
+        for tensor, shape in zip(stack.tensors, self._usual_shapes):
+            if internals.eager.shape_tuple(tensor) != shape:
+                tensor = tensor[:, : shape[1]] if shape[1:] else tensor
+                tensor = tf.gather(tensor, np.minimum(np.arange(shape[0]), len(tensor) - 1))
             fitted.append(tensor)
         return fitted
 
     @functools.cached_property
     def _usual_loop(self) -> ConcreteFunction:
         return self.compiled.whole_loop or self._loop_for(self.compiled, whole=False)
+
+    @functools.cached_property
+    def _usual_shapes(self) -> list[tuple[int, ...]]:
+        return [tuple(spec.shape) for spec in self._usual_loop.structured_input_signature[0][1:]]
+
+    @functools.cached_property
+    def _call_usual_loop(self) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+        return internals.eager.flat_caller(self._usual_loop)
 
     def _loop_for(self, compiled: CompiledStep, whole: bool) -> ConcreteFunction:
         def stacked_steps(bounds: Tensor, *stacked: Tensor) -> Tensor:

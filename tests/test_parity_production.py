@@ -55,12 +55,12 @@ def test_a_loop_that_runs_past_its_last_step_is_found():
 
 
 def test_a_fault_in_the_predictor_alone_is_found():
-    on_next = predictor.Predictor.on_next
+    construct = predictor.Predictor.__init__
 
-    def scaled(self, batches):
-        return [1.01 * value for value in on_next(self, batches)]
+    def scaled(self, function, *more):
+        construct(self, lambda batch: [1.01 * value for value in function(batch)], *more)
 
-    with mock.patch.object(predictor.Predictor, "on_next", scaled):
+    with mock.patch.object(predictor.Predictor, "__init__", scaled):
         report = tpu_compat.compare(task(), steps=1)
     assert report.stages["predictions"].result == "same"
     assert report.first_difference.name == "guess of batch 0"

@@ -7,10 +7,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 from collections.abc import Iterator
 
 from tpu_compat import internals, patching
 from tpu_compat.types import Graph
+
+_RARELY = 200_000  # new objects between two collections
 
 
 def eager() -> contextlib.AbstractContextManager[None]:
@@ -50,6 +53,20 @@ def building(graph: Graph) -> Iterator[None]:
     """Make `graph` the default graph, as it is while TF1 code runs under an Estimator."""
     with internals.context.graph_mode(), graph.as_default():
         yield
+
+
+@contextlib.contextmanager
+def rare_collections() -> Iterator[None]:
+    """For building a graph: its objects all stay, and the collector would walk them again and again."""
+    usual = gc.get_threshold()
+    if not 0 < usual[0] < _RARELY:
+        yield
+        return
+    gc.set_threshold(_RARELY)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def control_flow_v2() -> contextlib.AbstractContextManager[None]:

@@ -71,11 +71,11 @@ def _traffic(ids: np.ndarray) -> Callable[[], None]:
 
 
 def _rate(step: Callable[..., Any], inputs: list[list[Any]]) -> float:
-    function = step.get_concrete_function(inputs)
+    call = internals.eager.flat_caller(step.get_concrete_function(inputs))
     flat = [each for values in inputs for each in values if tf.is_tensor(each)]
-    internals.eager.call_flat(function, flat)
+    call(flat)
     began, calls = time.perf_counter(), 0
     while (spent := time.perf_counter() - began) < 1:
-        internals.eager.call_flat(function, flat)
+        call(flat)
         calls += 1
     return calls / spent

@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from tpu_compat import scopes
+from tpu_compat import internals, scopes
+from tpu_compat.graph import pipelines
 from tpu_compat.graph.blame import blaming
 from tpu_compat.graph.captured import CapturedGraph
-from tpu_compat.modern import predictor
+from tpu_compat.modern import predictor, read_ahead
 from tpu_compat.modern.captured import training
 from tpu_compat.modern.captured.fetches import FetchPlanner, by_name
 from tpu_compat.modern.captured.hooks import HookCallback
@@ -23,6 +24,7 @@ from tpu_compat.modern.captured.state import GraphState
 from tpu_compat.modern.captured.step import GraphStep
 from tpu_compat.modern.config import TrainConfig
 from tpu_compat.modern.controller import LoopCall
+from tpu_compat.modern.distribute import strategies
 from tpu_compat.modern.input import feeds
 from tpu_compat.modern.loop import Loop
 from tpu_compat.modern.run import TrainingPlan, UserHooks
@@ -32,6 +34,7 @@ from tpu_compat.types import Element, Hook, Jit, Listener, Nest, Strategy, Tenso
 
 # TF1's loops keep their tensors in these, which are freed only when a call ends.
 _KEPT_FOR_A_CALL = ("TensorArrayV3", "StackV2")
+_FEW_OPS = 300
 
 
 class GraphRun:
@@ -52,6 +55,7 @@ class GraphRun:
         self._jit, self.checkpoint = jit, checkpoint
         self._given_hooks, self._listeners = hooks, listeners
         runtime = GraphRuntime(captured.graph, strategy, pinning=jit is not True)
+        runtime.tunes = jit == "auto" and strategies.is_one_cpu(strategy)
         self.input = GraphInput(captured, runtime, most_steps)
         self.state = GraphState(captured, runtime, self.input)
         self.step = GraphStep(captured, runtime)
@@ -81,7 +85,7 @@ class GraphRun:
 
     def global_step(self) -> int:
         with scopes.eager():
-            return int(self.state.read_global_step())
+            return int(internals.eager.numpy_view(self.state.read_global_step()))
 
     def advance(self, call: LoopCall) -> None:
         """What the call fetches is fetched in the last of its steps."""
@@ -116,11 +120,23 @@ class GraphRun:
         values = self.state.session.run_with(self.single_steps.predict, wanted, call.feeds)
         call.predictions, call.results = values["predictions"], values["hooks"]
 
-    def predict_next(self, batches: Iterator[Nest], call: LoopCall) -> None:
-        """As predict_batch, but faster, on other input. For one replica and no hooks."""
+    def predictions(self, batches: Iterator[Nest] | None, may_read_ahead: bool) -> Iterator[Nest]:
+        """As predict_batch, but faster, on these batches or its own. For one replica and no hooks."""
         tuned, assemble = self._predictor
-        with blaming(self.captured.graph):
-            call.predictions = assemble([value.numpy() for value in tuned.on_next(batches)])
+        if batches is None:
+            may_read_ahead = not any(map(pipelines.has_effects, self.captured.inputs.datasets))
+        ahead = may_read_ahead and self._can_read_ahead
+        if batches is None and ahead:
+            results = tuned.ahead_in(self.input.dataset(0))
+        else:
+            own = batches or internals.datasets.flat_batches(self.input.dataset(0))
+            results = tuned.on_each(own, ahead)
+        with blaming(self.captured.graph), contextlib.suppress(tf.errors.OutOfRangeError):
+            yield from map(assemble, results)
+
+    @functools.cached_property
+    def _can_read_ahead(self) -> bool:
+        return self.state.runtime.tunes and read_ahead.is_unobservable(self.step.order)
 
     def metrics(self) -> dict[str, Nest]:
         return self.state.session.run(self.captured.metrics)
@@ -164,7 +180,10 @@ class GraphRun:
             )
             return only
 
-        return predictor.Predictor(predict, self.input.spec, self.strategy, self._jit), assemble
+        is_short = len(self.step.order) < _FEW_OPS
+        return predictor.Predictor(
+            predict, self.input.spec, self.strategy, self._jit, is_short
+        ), assemble
 
     def _forget_traces(self) -> None:
         self.input.restart()

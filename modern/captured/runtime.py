@@ -7,7 +7,7 @@ import functools
 import sys
 import threading
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import tensorflow as tf
 from numpy.typing import ArrayLike
@@ -19,6 +19,7 @@ from tpu_compat.graph.blame import blaming, origin
 from tpu_compat.graph.imported import flow
 from tpu_compat.graph.imported.flow_replay import FlowReplay
 from tpu_compat.graph.replay import Replay, add_functions_of, copy_op
+from tpu_compat.modern.captured import sparse_updates
 from tpu_compat.modern.captured.pins import Pins
 from tpu_compat.modern.captured.random_streams import Streams
 from tpu_compat.modern.distribute import collectives, strategies
@@ -37,7 +38,9 @@ class GraphRuntime:
         self.graph = graph
         self.strategy = strategy
         self.pins = Pins(strategy, pinning)
+        self.tunes = False  # whether an op may be rebuilt as faster ones that round otherwise
         self.variables: dict[Op, Variable] = {}
+        self._is_bookkeeping = False
         self._flow = flow.Flow() if flow.is_in(graph) else None
         self._streams = Streams([])
         self._handles: dict[Op, Tensor] = {}
@@ -119,7 +122,19 @@ class GraphRuntime:
                     self._slices[key] = self._trace(elements, list(feeds))
                 function = self._slices[key]
             fed = map(self.graph.get_tensor_by_name, feeds)
-            return function(*[tf.convert_to_tensor(feeds[t.name], t.dtype) for t in fed])[:-1]
+            values = [tf.convert_to_tensor(feeds[t.name], t.dtype) for t in fed]
+            if self._is_bookkeeping:
+                return internals.eager.flat_caller(function, optimized=False)(values)[:-1]
+            return function(*values)[:-1]
+
+    @contextlib.contextmanager
+    def bookkeeping(self) -> Iterator[None]:
+        """For restoring and saving, which take less time than Grappler would take over them."""
+        self._is_bookkeeping = True
+        try:
+            yield
+        finally:
+            self._is_bookkeeping = False
 
     def close(self) -> None:
         with scopes.eager():
@@ -165,6 +180,8 @@ class GraphRuntime:
             return self._streams.draw(
                 op, inputs, state, strategies.replica_id() if on_replica else 0
             )
+        if on_replica and self.tunes and sparse_updates.gains(op):
+            return sparse_updates.adagrad(inputs)
         if on_replica and op.type in collectives.OPS:
             return collectives.rebuild(op, inputs, self.strategy)
         return None

@@ -62,7 +62,7 @@ class GraphSession(internals.session.SessionInterface):  # type: ignore[name-def
     ) -> tuple[list[Tensor], Callable[[Sequence[np.ndarray]], Nest]]:
         """The tensors behind `fetches`, and what turns their values into run()'s result."""
         handler = internals.sessions.fetch_handler(self._graph, fetches, {})
-        return handler.fetches(), functools.partial(self._results, handler)
+        return handler.fetches(), functools.partial(handler.build_results, self)
 
     def _results(self, handler: Any, values: Sequence[np.ndarray]) -> Nest:
         with scopes.building(self._graph):  # a variable may be a key, and has a hash only there

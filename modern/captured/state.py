@@ -55,7 +55,8 @@ class GraphState:
                     scaffold.init_fn(self.session)
                 return
             try:
-                scaffold.saver.restore(self.session, checkpoint)
+                with self.runtime.bookkeeping():
+                    scaffold.saver.restore(self.session, checkpoint)
             except storage.TRANSIENT:
                 raise
             except tf.errors.OpError:
@@ -78,7 +79,7 @@ class GraphState:
         return self.runtime.read(self._global_step)
 
     def write_checkpoint(self, prefix: str, with_graph: bool) -> None:
-        with scopes.building(self.captured.graph):
+        with scopes.building(self.captured.graph), self.runtime.bookkeeping():
             saver = self.captured.scaffold.saver
             saver.save(self.session, prefix, write_meta_graph=with_graph, write_state=False)
 
@@ -103,7 +104,8 @@ class GraphState:
         return self.runtime.run(elements, feeds)
 
     def _require_initialized(self, scaffold: Scaffold) -> None:
-        missing = self.session.run(scaffold.ready_op)
+        with self.runtime.bookkeeping():
+            missing = self.session.run(scaffold.ready_op)
         if missing is not None and len(missing):
             names = ", ".join(map(tf.compat.as_str, missing))
             raise RuntimeError(

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import types
 from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tpu_compat import internals, scopes
+from tpu_compat import internals, patching, scopes
 from tpu_compat.graph.captured import CapturedGraph
 from tpu_compat.modern.callbacks.summaries import Events
 from tpu_compat.modern.captured.state import GraphState
@@ -100,6 +101,9 @@ def _write_graph(graph: Graph, config: TrainConfig) -> None:
     """For TensorBoard, and for tools that expect graph.pbtxt."""
     graph_def = graph.as_graph_def(add_shapes=True)
     if config.save_graph:
-        internals.graph_io.write_graph(graph_def, config.model_dir, "graph.pbtxt")
+        # Printing it in Python, as write_graph would, takes as long as building it did.
+        printer = types.SimpleNamespace(MessageToString=lambda message, **unused: str(message))
+        with patching.scoped(internals.graph_io, "text_format", printer):
+            internals.graph_io.write_graph(graph_def, config.model_dir, "graph.pbtxt")
     event = tf1.Event(graph_def=graph_def.SerializeToString())
     Events(config.model_dir).writer.add_event(event)

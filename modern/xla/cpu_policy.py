@@ -6,6 +6,7 @@ whose errors it would drop, nor 16-bit floats, whose roundings it would skip.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection
 
 import tensorflow as tf
@@ -20,7 +21,7 @@ PLUMBING = {
 }
 SHAPES = {"Shape", "ShapeN", "Size", "Rank"}
 CONVOLUTIONS = {"Conv2D", "Conv2DBackpropFilter", "Conv2DBackpropInput"}
-PRODUCTS = {"MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", *CONVOLUTIONS}
+PRODUCTS = {"MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum", *CONVOLUTIONS}
 # Its check of the labels has to be made again around it.
 CHECKED = "SparseSoftmaxCrossEntropyWithLogits"
 
@@ -108,11 +109,29 @@ def _is_the_usual_kind(op: Op) -> bool:
         return op.inputs[0].shape[1:].is_fully_defined()
     if op.type == "ResourceApplyAdam":
         return not op.get_attr("use_nesterov")
+    if op.type == "Einsum":
+        return _is_plain_product(op)
     if op.type in CONVOLUTIONS:
         return _is_plain_convolution(op)
     if op.type in ("MaxPool", "MaxPoolGrad"):
         return _tiles_its_input(op)
     return not op.type.startswith("FusedBatchNorm") or op.get_attr("data_format") == b"NHWC"
+
+
+def _is_plain_product(op: Op) -> bool:
+    """Of two float tensors, with no diagonal and no broadcasting."""
+    terms = re.split(",|->", op.get_attr("equation").decode())
+    is_plain = all(len(set(term)) == len(term) for term in terms)  # an ellipsis repeats its dot
+    return is_plain and len(op.inputs) == 2 and op.outputs[0].dtype.is_floating
+
+
+def is_fused_anyway(op: Op) -> bool:
+    """oneDNN does a dense layer's bias in the pass that does its product."""
+    return op.type == "BiasAdd" and op.inputs[0].op.type == "MatMul"
+
+
+def is_convolution(op: Op) -> bool:
+    return op.type.startswith(("Conv", "DepthwiseConv"))
 
 
 def _is_plain_convolution(op: Op) -> bool:

@@ -54,7 +54,15 @@ class Region:
         specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in self.inputs]
         compiled = tf.function(region, jit_compile=True, autograph=False)
         function = compiled.get_concrete_function(*specs)
-        self.function = function if lowers(function) else None
+        self.function = function if all(map(_is_surely_taken, ops)) or lowers(function) else None
+
+
+def _is_surely_taken(op: Op) -> bool:
+    """XLA refuses only loops and their lists, and shapes that it cannot work out."""
+    tensors = (each for each in (*op.inputs, *op.outputs) if each.dtype != tf.resource)
+    return op.type in cpu_policy.OPS and all(
+        each.dtype != tf.variant and cpu_policy.has_shape(each) for each in tensors
+    )
 
 
 def lowers(function: ConcreteFunction) -> bool:
@@ -102,7 +110,7 @@ def with_regions(
             bad, label = bad_label(op, *replay([op.inputs[1]]))
             tf.raw_ops.Assert(condition=~bad, data=[label_error(op), label], name=op.name)
     with tf.control_dependencies(replay.ops(graph.control_outputs)):
-        return _structured(function, [tf.identity(value) for value in replay(graph.outputs)])
+        return structured(function, [tf.identity(value) for value in replay(graph.outputs)])
 
 
 def whole(step: StepAnalysis, arguments: Sequence[Tensor]) -> tuple[Nest, dict[str, Tensor]]:
@@ -111,7 +119,7 @@ def whole(step: StepAnalysis, arguments: Sequence[Tensor]) -> tuple[Nest, dict[s
     built = copy_for_xla(
         step, list(step.needs), dict(zip((t.name for t in graph.inputs), arguments))
     )
-    return _structured(step.function, [built[tensor.name] for tensor in graph.outputs]), built
+    return structured(step.function, [built[tensor.name] for tensor in graph.outputs]), built
 
 
 def bad_label(op: Op, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -191,8 +199,11 @@ def _last_call() -> Op:
     return next(op for op in reversed(ops) if op.type.endswith("PartitionedCall"))
 
 
-def _structured(function: ConcreteFunction, values: Sequence[Tensor]) -> Nest:
+def structured(function: ConcreteFunction, values: Sequence[Tensor]) -> Nest:
+    """The function's flat results, in the form that it returns them."""
     form, given = function.graph.structured_outputs, iter(values)
+    if type(form) is list and len(form) == len(values) and all(map(tf.is_symbolic_tensor, form)):
+        return list(values)
     leaves = tf.nest.flatten(form, expand_composites=True)
     filled = [None if leaf is None else next(given) for leaf in leaves]
     return tf.nest.pack_sequence_as(form, filled, expand_composites=True)

@@ -53,6 +53,18 @@ class StepAnalysis:
                 calls = while_loops.op_count(op) if op.type in while_loops.LOOPS else 0
                 self._sizes[op] = max(_LARGE, calls * _ONE_OP)
 
+        self._leave_images_together()
+
+    def _leave_images_together(self) -> None:
+        """oneDNN fuses a convolution with what follows it, and taking turns with XLA undoes that."""
+        convolutions = [op for op in self.needs if cpu_policy.is_convolution(op)]
+        only_forward = not any("Backprop" in op.type for op in convolutions)  # it then fuses most
+        left = (op for op in convolutions if only_forward or op not in self.eligible)
+        if any(self._sizes[op] >= _LARGE for op in left):
+            images = {self._sizes[op] for op in convolutions}
+            images |= {t.shape.num_elements() or 0 for op in convolutions for t in op.outputs}
+            self.eligible -= {op for op in self.eligible if self._sizes[op] in images}
+
     @property
     def has_loops(self) -> bool:
         return any(
@@ -118,5 +130,6 @@ class StepAnalysis:
             if op.type not in cpu_policy.PLUMBING
             and op.type not in cpu_policy.PRODUCTS
             and not while_loops.is_on_lists(op)
+            and not cpu_policy.is_fused_anyway(op)
         ]
         return len(fused) > 1 and sum(fused) >= _WORTH_A_CALL

@@ -7,6 +7,7 @@ import dataclasses
 import logging
 from collections.abc import Callable, Iterator
 from types import CodeType
+from typing import NamedTuple
 
 import tensorflow.compat.v1 as tf
 
@@ -17,11 +18,18 @@ from tpu_compat.capture.inputs import CalledInput
 from tpu_compat.checkpoints import state
 from tpu_compat.frontend import array_inputs
 from tpu_compat.frontend.model_digest import digest_of
-from tpu_compat.graph import random_ops, walk
+from tpu_compat.graph import pipelines, random_ops, walk
 from tpu_compat.graph.captured import CapturedGraph, Inputs
 from tpu_compat.modern import GraphRun, GraphRuntime
 from tpu_compat.notes import Notes
 from tpu_compat.types import Estimator, InputFn, Nest, Tensor
+
+
+class _Batches(NamedTuple):
+    """An input's flattened batches."""
+
+    iterator: Iterator[tuple[Tensor, ...]]
+    may_read_ahead: bool
 
 
 @dataclasses.dataclass
@@ -85,7 +93,7 @@ def predictions(
         source = _call_input_fn(estimator, loaded, input_fn)
         with _batches_for(estimator, loaded, source) as batches:
             if batches is not None:
-                yield from modern.predict_from(loaded.run, batches)
+                yield from modern.predict_from(loaded.run, *batches)
                 return
     captured = capture(source)
     keepable = version is not None and can_keep(captured)
@@ -93,13 +101,13 @@ def predictions(
     if loaded and digest and digest == loaded.digest:
         with _fresh_batches(loaded, captured.inputs) as batches:
             if batches is not None:
-                yield from modern.predict_from(loaded.run, batches)
+                yield from modern.predict_from(loaded.run, *batches)
                 return
     run = make_run(captured)
     if digest or (trusted and keepable):
         run.open()
         _CacheNotes.update(estimator, model=LoadedModel(version, run, digest))
-        yield from modern.predict_from(run, internals.datasets.flat_batches(run.input.dataset(0)))
+        yield from modern.predict_from(run)
         return
     if trusted:
         log.once(
@@ -133,7 +141,7 @@ def _call_input_fn(estimator: Estimator, loaded: LoadedModel, input_fn: InputFn)
 @contextlib.contextmanager
 def _batches_for(
     estimator: Estimator, loaded: LoadedModel, called: CalledInput
-) -> Iterator[Iterator[tuple[Tensor, ...]] | None]:
+) -> Iterator[_Batches | None]:
     """The new input's batches, or None if they do not fit the loaded model."""
     captured = loaded.run.captured
     form = _form(captured.inputs, captured.features)
@@ -141,7 +149,7 @@ def _batches_for(
         spec = called.result.element_spec
         features = spec[0] if isinstance(spec, list | tuple) and len(spec) == 2 else spec
         fits = (tf.nest.flatten(spec), features) == form
-        yield array_inputs.batches_of(called.result) if fits else None
+        yield _Batches(array_inputs.batches_of(called.result), True) if fits else None
         return
     with model_scope.estimator_graph(estimator, called.graph):
         model_scope.add_global_step(estimator, "infer")
@@ -152,9 +160,7 @@ def _batches_for(
 
 
 @contextlib.contextmanager
-def _fresh_batches(
-    loaded: LoadedModel, inputs: Inputs
-) -> Iterator[Iterator[tuple[Tensor, ...]] | None]:
+def _fresh_batches(loaded: LoadedModel, inputs: Inputs) -> Iterator[_Batches | None]:
     """Those of a newer graph's input, or None if it reads a variable, which nothing has loaded."""
     graph, pipeline = inputs.datasets[0].graph, set(walk.ancestors(inputs.datasets))
     if any(op.type in walk.VARIABLE_OPS for op in pipeline):
@@ -171,7 +177,8 @@ def _fresh_batches(
         with scopes.eager():
             (variant,) = runtime.run(inputs.datasets)
             dataset = internals.datasets.from_variant(variant, inputs.tensors)
-        yield internals.datasets.flat_batches(dataset)
+        ahead = not any(map(pipelines.has_effects, inputs.datasets))
+        yield _Batches(internals.datasets.flat_batches(dataset), ahead)
 
 
 def _form(inputs: Inputs, features: Nest) -> tuple[list[tf.TypeSpec], Nest]:

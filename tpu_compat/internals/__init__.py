@@ -51,6 +51,7 @@ _MODULES = {
     "dataset_ops": "tensorflow.python.data.ops.dataset_ops",
     "deprecation": "tensorflow.python.util.deprecation",
     "evaluation": "tensorflow.python.training.evaluation",
+    "execute": "tensorflow.python.eager.execute",
     "func_graph": "tensorflow.python.framework.func_graph",
     "function_def_to_graph": "tensorflow.python.framework.function_def_to_graph",
     "function_utils": "tensorflow.python.util.function_utils",

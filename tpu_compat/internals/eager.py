@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,6 @@ import tensorflow as tf
 from tpu_compat import internals, patching
 from tpu_compat.types import (
     ConcreteFunction,
-    Nest,
     Tensor,
 )
 
@@ -27,9 +26,29 @@ def shape_tuple(tensor: Tensor) -> tuple[int, ...]:
     return tensor._shape_tuple()
 
 
-def call_flat(function: ConcreteFunction, tensors: list[Tensor]) -> Nest:
-    """Call it on flattened arguments, without matching them to its signature."""
-    return function._call_flat(tensors, function.captured_inputs)
+def flat_caller(
+    function: ConcreteFunction, executor: str = "", optimized: bool = True
+) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+    """Calls it eagerly on flat tensors, with no tape. The usual call takes longer than a small step.
+
+    Unless `optimized`, Grappler passes it over.
+    """
+    context, name, count = (
+        internals.context.context(),
+        function.name.decode(),
+        len(function.outputs),
+    )
+    config = tf.compat.v1.ConfigProto.FromString(
+        context.function_call_options.config_proto_serialized
+    )
+    config.graph_options.rewrite_options.disable_meta_optimizer |= not optimized
+    attributes = ("executor_type", executor, "config_proto", config.SerializeToString())
+
+    def call(tensors: Sequence[Tensor]) -> list[Tensor]:
+        inputs = [*tensors, *function.captured_inputs]
+        return internals.execute.execute(name, count, inputs, attributes, context) or []
+
+    return call
 
 
 def default_summary_writer() -> tf.summary.SummaryWriter | None:

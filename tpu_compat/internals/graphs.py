@@ -35,6 +35,11 @@ def is_stateful(op: Op) -> bool:
     return op._is_stateful
 
 
+def is_stateful_type(graph: Graph, op_type: str) -> bool:
+    """A call of a library function, which goes by that one's name, is as stateful as its nodes."""
+    return op_type not in functions(graph) and graph.op_def_for_type(op_type).is_stateful
+
+
 def in_tf1_control_flow(place: Op | Graph) -> bool:
     """Whether an op lies in a Switch-and-Merge cond or loop, or a graph is building one."""
     return place._control_flow_context is not None or is_marked_in_tf1_control_flow(place)

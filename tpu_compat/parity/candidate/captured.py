@@ -289,8 +289,6 @@ def _predictions(run: GraphRun, watch: Callback) -> Generator[Arrays, None, None
             stack.callback(run.close)
             run.open()
             watch.start(0)
-            batches = modern.predict_from(
-                run, internals.datasets.flat_batches(run.input.dataset(0))
-            )
+            batches = modern.predict_from(run)
         for batch in batches:
             yield model_end.by_prediction_name(batch)

@@ -1,0 +1,40 @@
+"""Writes an embedding's Adagrad step as whole-tensor ops, where TensorFlow's kernel goes row by row."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from tpu_compat.types import Op, Tensor
+
+# In elements of the table. A smaller one stays in the cache, and its step is short anyway.
+_LARGE = 1 << 18
+
+
+def gains(op: Op) -> bool:
+    """The optimizer's Unique sees to it that no row comes twice."""
+    if op.type != "ResourceSparseApplyAdagrad" or op.get_attr("T") != tf.float32:
+        return False
+    table, _, _, _, rows = op.inputs
+    return (
+        op.get_attr("update_slots")
+        and not op.get_attr("use_locking")
+        and (rows.op.type, rows.value_index) == ("Unique", 0)
+        and table.op.type == "VarHandleOp"
+        and (tf.TensorShape(table.op.get_attr("shape")).num_elements() or 0) >= _LARGE
+    )
+
+
+def adagrad(inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Returns a tensor that waits for the writes."""
+    table, accumulator, rate, gradient, rows = inputs
+    old = tf.raw_ops.ResourceGather(resource=accumulator, indices=rows, dtype=tf.float32)
+    total = old + tf.square(gradient)
+    change = rate * gradient * tf.math.rsqrt(total)
+    writes = [
+        tf.raw_ops.ResourceScatterUpdate(resource=accumulator, indices=rows, updates=total),
+        tf.raw_ops.ResourceScatterSub(resource=table, indices=rows, updates=change),
+    ]
+    with tf.control_dependencies(writes):
+        return [tf.identity(rate)]
