@@ -20,12 +20,17 @@ _ONLY_READING = re.compile(
     "VarHandleOp|ReadVariableOp|VariableShape|ResourceGather|HashTable|LookupTable(Find|Size)"
     "|Assert|CheckNumerics|If|While|Case|StatefulPartitionedCall"
 )
+# Some of these count as stateless.
+_OUTSIDE = re.compile("PyFunc|File")
 
 
 def is_unobservable(order: Iterable[Op]) -> bool:
     """Whether nobody could tell when, or how often, these ops ran."""
     return all(
-        _ONLY_READING.match(node.op) or not internals.graphs.is_stateful_type(op.graph, node.op)
+        not _OUTSIDE.search(node.op)
+        and (
+            _ONLY_READING.match(node.op) or not internals.graphs.is_stateful_type(op.graph, node.op)
+        )
         for op in order
         if op.type != "Const"
         for node in walk.nodes_of(op)

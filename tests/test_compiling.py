@@ -12,6 +12,7 @@ import tf_keras
 from support import Spec, assert_same, estimator, regression, rows, train_on_both, variables
 
 import tpu_compat
+from tpu_compat.modern.captured import sparse_updates
 from tpu_compat.modern.xla import cpu_policy, malloc, rebuild, while_loops
 from tpu_compat.modern.xla.compiled_step import CompiledStep, XlaMode
 
@@ -269,3 +270,44 @@ def test_freed_memory_is_kept_only_during_the_call_and_never_against_the_users_s
         with mock.patch.object(malloc, "_is_ours_to_tune", return_value=True):
             estimator(classifier(convolutional), tmp_path, "modern").train(images(), steps=1)
     assert [call.args[0] for call in changed.call_args_list] == [malloc._KEEPING, malloc._USUAL]
+
+
+def test_a_large_embedding_takes_adagrads_steps(tmp_path):
+    ids = np.array([[3, 7, 3], [7, 39999, 0]])
+
+    def model_fn(features, mode):
+        table = tf.get_variable("table", [40000, 8], initializer=tf.ones_initializer())
+        loss = tf.nn.l2_loss(tf.gather(table, features))
+        update = tf.train.AdagradOptimizer(0.5).minimize(loss, tf.train.get_global_step())
+        return Spec(mode, loss=loss, train_op=update)
+
+    with mock.patch.object(sparse_updates, "adagrad", wraps=sparse_updates.adagrad) as rewritten:
+        estimator(model_fn, tmp_path, "modern").train(
+            lambda: tf.data.Dataset.from_tensor_slices(ids).repeat(), steps=4
+        )
+    table, total = np.ones((40000, 8)), np.full((40000, 8), 0.1)
+    for batch in [*ids, *ids]:
+        gradient = np.bincount(batch, minlength=40000)[:, None] * table
+        total += gradient**2
+        table -= 0.5 * gradient / np.sqrt(total)
+    assert rewritten.called
+    assert_same(variables(tmp_path), {"table": table, "table/Adagrad": total, "global_step": 4})
+
+
+def test_einsum_is_compiled_with_what_lies_around_it(capsys):
+    def attention(x, training):
+        x = tf.tanh(tf.einsum("bth,hd->btd", x[..., 0], tf.get_variable("in", [24, 256])))
+        weights = tf.nn.softmax(tf.einsum("btd,bsd->bts", x, x) / 16)
+        return tf.tanh(tf.einsum("bts,bsd->btd", weights, x) * 2 + x)
+
+    train_on_both(classifier(attention), images(fixed=True), steps=3)
+    assert said(capsys).endswith("in 1 part")
+
+
+def test_activations_stay_with_a_convolution_that_xla_does_not_take(capsys):
+    def wide_kernel(x, training):
+        x = tf.layers.conv2d(x, 16, 5, 1, "same")
+        return convolutional(tf.tanh(x), training, tf.nn.softplus)
+
+    train_on_both(classifier(wide_kernel), images(fixed=True), steps=2)
+    assert said(capsys).endswith("no XLA")

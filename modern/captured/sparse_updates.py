@@ -29,12 +29,16 @@ def gains(op: Op) -> bool:
 def adagrad(inputs: Sequence[Tensor]) -> list[Tensor]:
     """Returns a tensor that waits for the writes."""
     table, accumulator, rate, gradient, rows = inputs
-    old = tf.raw_ops.ResourceGather(resource=accumulator, indices=rows, dtype=tf.float32)
-    total = old + tf.square(gradient)
-    change = rate * gradient * tf.math.rsqrt(total)
+    old_total, old = (
+        tf.raw_ops.ResourceGather(resource=each, indices=rows, dtype=tf.float32)
+        for each in (accumulator, table)
+    )
+    total = old_total + tf.square(gradient)
+    new = old - rate * gradient * tf.math.rsqrt(total)
+    # ResourceScatterSub takes a lock for each row.
     writes = [
-        tf.raw_ops.ResourceScatterUpdate(resource=accumulator, indices=rows, updates=total),
-        tf.raw_ops.ResourceScatterSub(resource=table, indices=rows, updates=change),
+        tf.raw_ops.ResourceScatterUpdate(resource=each, indices=rows, updates=values)
+        for each, values in ((accumulator, total), (table, new))
     ]
     with tf.control_dependencies(writes):
         return [tf.identity(rate)]

@@ -10,11 +10,8 @@ import tensorflow as tf
 
 from tpu_compat import internals
 from tpu_compat.modern.xla import cpu_policy, rebuild
-from tpu_compat.modern.xla.regions import StepAnalysis
+from tpu_compat.modern.xla.regions import SHORT_STEP, StepAnalysis
 from tpu_compat.types import ConcreteFunction, Nest, Tensor
-
-# Compiling more small ops than this takes longer than a short run does.
-_MOST_OPS_IN_A_LOOP = 200
 
 
 class XlaMode(enum.Enum):
@@ -95,7 +92,7 @@ class CompiledStep:
             not self.regions
             and len(step.eligible) == len(step.needs)
             and not step.has_loops
-            and step.count() <= _MOST_OPS_IN_A_LOOP
+            and step.count() <= SHORT_STEP
             # Inside a loop, XLA runs them many times slower.
             and not any(op.type in cpu_policy.CONVOLUTIONS for op in step.needs)
         )

@@ -17,6 +17,8 @@ _LARGE = 1 << 15
 _WORTH_A_CALL = 1 << 19
 # As many elements as take the time that calling an op does.
 _ONE_OP = 1 << 9
+# Compiling more small ops than this takes longer than a short run does.
+SHORT_STEP = 200
 
 
 class StepAnalysis:
@@ -104,9 +106,12 @@ class StepAnalysis:
         return [regions[stage] for stage in sorted(regions)]
 
     def regions_that_gain(self) -> list[list[Op]]:
-        return [region for region in map(self._trimmed, self.all_regions()) if self._gains(region)]
+        """In a short step, the small ops around a region join it: they compile in little time."""
+        large = 0 if self.count() <= SHORT_STEP else _LARGE
+        stages = (each for each in self.all_regions() if self._gains(self._trimmed(each, _LARGE)))
+        return [self._trimmed(stage, large) for stage in stages]
 
-    def _trimmed(self, stage: list[Op]) -> list[Op]:
+    def _trimmed(self, stage: list[Op], large: int) -> list[Op]:
         """The large ops and what lies between them. Schedules and small updates stay outside."""
         members = set(stage)
         after_large: set[Op] = set()
@@ -115,11 +120,11 @@ class StepAnalysis:
                 user for user in op.outputs[0].consumers() if user in self.needs
             )
             # XLA would hand out a copy of the variable, where TensorFlow's read makes none.
-            if (self._sizes[op] >= _LARGE and not shared) or self.needs[op] & after_large:
+            if (self._sizes[op] >= large and not shared) or self.needs[op] & after_large:
                 after_large.add(op)
         before_large: set[Op] = set()
         for op in reversed(stage):
-            if op in before_large or self._sizes[op] >= _LARGE:
+            if op in before_large or self._sizes[op] >= large:
                 before_large |= {op, *self.needs[op]}
         return [op for op in stage if op in after_large and op in before_large]
 
