@@ -93,10 +93,10 @@ def test_a_repeated_predict_loads_anew_exactly_when_something_has_changed(tmp_pa
     assert translate() == ([0, 10], True)
     translate.vocabulary.write_text("b\na\n")
     assert translate() == ([10, 0], True)
-    assert translate() == ([10, 0], False)
+    assert [translate() for _ in range(8)] == [([10, 0], False)] * 8
     translate.estimator.train(translate.input_fn, steps=1)
     assert translate() == ([10, 0], True)
-    assert translate.calls == 6
+    assert translate.calls == 13
 
 
 def test_reuse_model_skips_the_model_fn(tmp_path, capsys):

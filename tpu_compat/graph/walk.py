@@ -168,7 +168,7 @@ def handle_of(variable: Variable) -> Tensor:
 def called_functions(node: NodeDef) -> list[str]:
     """Names of the library functions in a NodeDef's attributes."""
     names = []
-    for value in node.attr.values():
+    for _, value in sorted(node.attr.items()):
         kind = value.WhichOneof("value")
         if kind == "func":
             names.append(value.func.name)
