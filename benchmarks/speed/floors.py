@@ -28,7 +28,7 @@ def steps_a_second(workload: str) -> float:
         spec = estimators.tf1_models.model_fn(*given, "train", {"workload": workload})
         ops = list(_heavy_ops(walk.ancestors([spec.train_op])))
     with scopes.eager():
-        inputs = [[_stand_in(each, len(labels)) for each in op.inputs] for op in ops]
+        inputs = [[_stand_in(op, each, len(labels)) for each in op.inputs] for op in ops]
         traffic = _traffic(features) if workload == "wide" else lambda: None
 
         def step(inputs: list[list[Any]]) -> list[Tensor]:
@@ -53,9 +53,9 @@ def _heavy_ops(ops: list[Op]) -> Iterator[Op]:
             yield from [*_heavy_ops(body)] * data.LSTM["length"]
 
 
-def _stand_in(tensor: Tensor, rows: int) -> Any:
-    if tensor.dtype.is_integer:  # the shape of a convolution's input
-        return tuple(internals.tensor_util.try_evaluate_constant(tensor).tolist())
+def _stand_in(op: Op, tensor: Tensor, rows: int) -> Any:
+    if tensor.dtype.is_integer:  # a convolution's gradient is told its own shape
+        return tuple(op.outputs[0].shape.as_list())
     return tf.random.normal([size or rows for size in tensor.shape.as_list()])
 
 
