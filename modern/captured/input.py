@@ -32,7 +32,7 @@ class GraphInput:
         inputs, strategy = self._captured.inputs, self._strategy
         if not inputs.datasets:
             return stacks.feed_for(strategy, self.spec, feeds.PulledFeed(strategy, self._pull))
-        ahead = not any(map(pipelines.has_effects, inputs.datasets))
+        ahead = pipelines.may_read_ahead(inputs.datasets)
         if strategy.num_replicas_in_sync > 1:
             return feeds.DatasetFeed.consecutive(strategy, self.dataset, ahead)
         dataset = functools.partial(self.dataset, 0)

@@ -124,7 +124,7 @@ class GraphRun:
         """As predict_batch, but faster, on these batches or its own. For one replica and no hooks."""
         tuned, assemble = self._predictor
         if batches is None:
-            may_read_ahead = not any(map(pipelines.has_effects, self.captured.inputs.datasets))
+            may_read_ahead = pipelines.may_read_ahead(self.captured.inputs.datasets)
         ahead = may_read_ahead and self._can_read_ahead
         if batches is None and ahead:
             results = tuned.ahead_in(self.input.dataset(0))

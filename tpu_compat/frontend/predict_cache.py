@@ -177,7 +177,7 @@ def _fresh_batches(loaded: LoadedModel, inputs: Inputs) -> Iterator[_Batches | N
         with scopes.eager():
             (variant,) = runtime.run(inputs.datasets)
             dataset = internals.datasets.from_variant(variant, inputs.tensors)
-        ahead = not any(map(pipelines.has_effects, inputs.datasets))
+        ahead = pipelines.may_read_ahead(inputs.datasets)
         yield _Batches(internals.datasets.flat_batches(dataset), ahead)
 
 

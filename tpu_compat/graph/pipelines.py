@@ -65,6 +65,10 @@ def has_effects(variant: Tensor) -> bool:
     return any(_OBSERVABLE.search(node.op) for node in _nodes_of(walk.ancestors([variant])))
 
 
+def may_read_ahead(variants: Iterable[Tensor]) -> bool:
+    return not any(map(has_effects, variants))
+
+
 def is_observable(dataset: Dataset) -> bool:
     """The same, of an eager dataset. A part that cannot be looked into counts as such."""
     if internals.datasets.is_opaque(dataset):
