@@ -27,6 +27,7 @@ from support import (
     regression,
     rows,
     variables,
+    write,
 )
 
 import tpu_compat
@@ -201,3 +202,30 @@ def test_a_computation_of_a_session_program(tmp_path):
     assert result.ok, result.verdict()
     trained = train_port(tmp_path, str(tmp_path / "run"), 6)["dense/kernel"]
     np.testing.assert_allclose(trained[:, 0], descend_in_numpy(batches(6))[0], 1e-5)
+
+
+@pytest.mark.slow
+def test_listeners_and_settings_that_are_not_ported_are_listed(tmp_path):
+    script = write(
+        tmp_path / "train.py",
+        """
+        import tensorflow as tf
+
+        class Uploader(tf.train.CheckpointSaverListener):
+            def after_save(self, session, step):
+                pass
+
+        def model_fn(features, mode):
+            guess = tf.layers.dense(features, 1)
+            loss = tf.reduce_mean(tf.square(guess))
+            update = tf.train.GradientDescentOptimizer(0.1).minimize(loss, tf.train.get_global_step())
+            return tf.estimator.EstimatorSpec(mode, guess, loss, update)
+
+        config = tf.estimator.RunConfig(keep_checkpoint_every_n_hours=2)
+        tf.estimator.Estimator(model_fn, config=config).train(
+            lambda: tf.data.Dataset.from_tensors([[1.0, 2.0]]).repeat(), steps=2, saving_listeners=[Uploader()])
+        """,
+    )
+    said = command("port", "--out", tmp_path / "port", "--steps", 1, script).stdout
+    assert "train.py:5: the saving listener Uploader is not ported" in said
+    assert "keep_checkpoint_every_n_hours is not ported" in said and "save_summary" not in said

@@ -83,6 +83,7 @@ def _port(arguments: argparse.Namespace) -> Port:
             training.get("max_steps"),
             training.get("steps"),
             training.get("hooks") or (),
+            training.get("saving_listeners") or (),
         )
         modern = dataclasses.replace(options_of(estimator), backend="modern", jit=False)
         origin = os.path.basename(words[bool(arguments.module)])

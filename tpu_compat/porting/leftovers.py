@@ -14,23 +14,36 @@ from tpu_compat.graph import walk
 from tpu_compat.graph.blame import users_frames
 from tpu_compat.porting.capturing import TracedMode
 from tpu_compat.porting.lifting.holdings import Holdings, Leftover
-from tpu_compat.types import Hook
+from tpu_compat.types import Hook, Listener
 
 # The port's own loop does their work.
 _COVERED = ("ExamplesPerSecondHook", "StepCounterHook", "NanTensorHook")
+_UNPORTED_SETTINGS = {
+    "keep_checkpoint_every_n_hours": 10000,
+    "save_summary_steps": 100,
+    "train_distribute": None,
+    "eval_distribute": None,
+}
 
 
-def note_hooks(hooks: Sequence[Hook], holdings: Holdings) -> None:
+def note_hooks(hooks: Sequence[Hook | Listener], holdings: Holdings, kind: str = "hook") -> None:
     for hook in hooks:
         name, where = type(hook).__name__, ""
         with contextlib.suppress(OSError, TypeError, StopIteration):
             method = next(v for v in vars(type(hook)).values() if inspect.isfunction(v)).__code__
             if users_frames([traceback.FrameSummary(method.co_filename, 0, "")]):
                 where = f"{os.path.basename(method.co_filename)}:{method.co_firstlineno}"
-        what = "the host_call" if name == "_OutfeedHostCallHook" else f"the hook {name}"
+        what = "the host_call" if name == "_OutfeedHostCallHook" else f"the {kind} {name}"
         leftover = Leftover(where, f"{what} is not ported. Its work belongs in train() of train.py")
         if name not in _COVERED and leftover not in holdings.leftovers:
             holdings.leftovers.append(leftover)
+
+
+def note_config(config: tf.estimator.RunConfig, holdings: Holdings) -> None:
+    """Those of its settings that train.py has no constant for, where they are not the defaults."""
+    for name, default in _UNPORTED_SETTINGS.items():
+        if getattr(config, name) not in (default, None):
+            holdings.leave(None, f"the RunConfig's {name} is not ported")
 
 
 def note_mode(traced: TracedMode, holdings: Holdings) -> None:

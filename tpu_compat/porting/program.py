@@ -39,7 +39,7 @@ from tpu_compat.porting.shaping.classes import Classes
 from tpu_compat.porting.shaping.regions import EVAL, PREDICT, TRAIN, Regions
 from tpu_compat.porting.shaping.units import Held, Outliner
 from tpu_compat.porting.tracing.records import Call, Place, Setting, leaves
-from tpu_compat.types import Hook
+from tpu_compat.types import Hook, Listener
 
 _LABELS = {EVAL: "EVAL", PREDICT: "PREDICT"}
 
@@ -53,6 +53,7 @@ class Original:
     max_steps: int | None = None
     added_steps: int | None = None
     hooks: Sequence[Hook] = ()
+    listeners: Sequence[Listener] = ()
 
 
 @dataclasses.dataclass
@@ -93,6 +94,8 @@ def read(original: Original, reserved: frozenset[str], plain: bool) -> Program:
     traced, is_open = _trace(source, holdings, not plain)
     _describe(traced, holdings)
     leftovers.note_hooks(original.hooks, holdings)
+    leftovers.note_hooks(original.listeners, holdings, "saving listener")
+    leftovers.note_config(source.estimator.config, holdings)
     blocks, gaps = _lift_modes(traced, holdings)
     pipelines = _lift_inputs(source, blocks, holdings)
     whole, loss, predictions = _merge(blocks, traced)
