@@ -12,11 +12,12 @@ import tensorflow as tf
 from tpu_compat import internals, log, scopes
 from tpu_compat.modern import read_ahead
 from tpu_compat.modern.xla import malloc, rebuild, tuning
-from tpu_compat.modern.xla.compiled_step import XlaMode
-from tpu_compat.types import Dataset, Jit, Nest, Strategy, Tensor
+from tpu_compat.modern.xla.compiled_step import CompiledStep, XlaMode
+from tpu_compat.types import ConcreteFunction, Dataset, Jit, Nest, Strategy, Tensor
 
 _FEW_ROWS = 32
 _SMALL_AHEAD = 16  # batches
+_LARGE_RESULT = 1 << 18  # bytes
 
 
 def xla_mode(strategy: Strategy, jit: Jit, spec: Nest) -> XlaMode:
@@ -28,8 +29,25 @@ class _Tuned(NamedTuple):
     """The function for batches of the usual shapes, which takes flat tensors."""
 
     shapes: list[tuple[int, ...]]
-    call: Callable[[list[Tensor]], Nest]
+    function: ConcreteFunction
+    run: Callable[[list[Tensor]], list[Tensor]]
     is_small: bool
+    large: dict[int, Tensor]  # the shape of each large result, by its place
+
+    def tensors(self, batch: list[Tensor]) -> Nest:
+        return rebuild.structured(self.function, self._results(batch))
+
+    def arrays(self, batch: list[Tensor]) -> list[np.ndarray]:
+        return [
+            internals.eager.numpy_view(value) if at in self.large else value.numpy()
+            for at, value in enumerate(self._results(batch))
+        ]
+
+    def _results(self, batch: list[Tensor]) -> list[Tensor]:
+        # Large results that the caller holds on to would keep the heap growing.
+        if not self.is_small and not self.large:
+            malloc.keep_freed()
+        return self.run([*batch, *self.large.values()])
 
 
 class Predictor:
@@ -47,6 +65,7 @@ class Predictor:
         self._has_few_ops = has_few_ops
         self._mode = xla_mode(strategy, jit, spec)
         self._tuner = tuning.ShapeTuner(function, spec, self._mode)
+        self._steps: dict[tuple[tf.TensorSpec, ...], CompiledStep] = {}
         self._usual: _Tuned | None = None
         if self._mode is XlaMode.PLAIN:
             log.once(f"predict with jit={jit}: {tuning.describe_untuned(strategy, jit)}")
@@ -54,11 +73,11 @@ class Predictor:
     def on_next(self, batches: Iterator[Nest]) -> Nest:
         """Raises StopIteration at the end of input."""
         with scopes.eager():
-            return self._job_for(next(batches))()
+            return self._job_for(next(batches), False)()
 
     def on_each(self, batches: Iterator[Nest], ahead: bool) -> Iterator[list[np.ndarray]]:
         """With `ahead`, later batches are computed meanwhile. The first never waits for them."""
-        jobs = (functools.partial(_as_arrays, job) for job in self._jobs(batches))
+        jobs = self._jobs(batches)
         for job in jobs:
             yield job()
             # A small model is done before another thread has woken.
@@ -91,49 +110,73 @@ class Predictor:
         shapes = [[_FEW_ROWS if size is None else size for size in each.shape] for each in spec]
         fixed = tuple(tf.TensorSpec(shape, each.dtype) for shape, each in zip(shapes, spec))
         try:
-            return self._tuner.tuned_for(fixed).is_small()
+            return _is_small(self._step_for(fixed))
         except ValueError:  # the model takes only batches of another size
             return False
+
+    def _step_for(self, spec: Nest) -> CompiledStep:
+        leaves = tuple(tf.nest.flatten(spec))
+        if leaves not in self._steps:
+            self._steps[leaves] = self._tuner.tuned_for(spec)
+        return self._steps[leaves]
 
     def _jobs(self, batches: Iterator[Nest]) -> Iterator[Callable[[], Nest]]:
         while True:
             with scopes.eager():
                 if (batch := next(batches, None)) is None:
                     return
-                job = self._job_for(batch)
+                job = self._job_for(batch, True)
             yield job
 
-    def _job_for(self, batch: Nest) -> Callable[[], Nest]:
+    def _job_for(self, batch: Nest, as_arrays: bool) -> Callable[[], Nest]:
         """Whatever must be traced is traced now, so any thread may do the rest."""
         if self._mode is not XlaMode.PLAIN:
             tensors = tf.nest.flatten(batch)
             shapes = [internals.eager.shape_tuple(tensor) for tensor in tensors]
             self._usual = self._usual or self._tuned_for(batch, shapes)
-            if shapes == self._usual.shapes:
-                return functools.partial(self._usual.call, tensors)
-        return functools.partial(_eagerly, self._tuner.general.traced, batch)
+            if shapes == (usual := self._usual).shapes:
+                return functools.partial(usual.arrays if as_arrays else usual.tensors, tensors)
+        job = functools.partial(_eagerly, self._tuner.general.traced, batch)
+        return (lambda: [value.numpy() for value in job()]) if as_arrays else job
 
     def _tuned_for(self, batch: Nest, shapes: list[tuple[int, ...]]) -> _Tuned:
         spec = tf.nest.map_structure(tf.type_spec_from_value, batch)
-        tuned = self._tuner.tuned_for(spec)
+        tuned = self._step_for(spec)
         log.once(f"predict with jit=auto: {tuned.describe()}")
         function = tuned.traced
-        if tuned.regions:
-            function = tf.function(lambda b: tuned(b), autograph=False).get_concrete_function(spec)
-        is_small = tuned.is_small()
+        large = {at: each for at, each in enumerate(function.outputs) if _is_large(each)}
+        sizes = {at: tf.constant(each.shape.as_list(), tf.int64) for at, each in large.items()}
+
+        def predict(batch: Nest, sizes: dict[int, Tensor]) -> Nest:
+            flat = tf.nest.flatten(tuned(batch), expand_composites=True)
+            results = [each for each in flat if each is not None]
+            for at, size in sizes.items():
+                results[at] = _own(results[at], size)
+            return rebuild.structured(tuned.traced, results)
+
+        if tuned.regions or large:
+            function = tf.function(predict, autograph=False).get_concrete_function(spec, sizes)
+        is_small = _is_small(tuned)
         # Waking the thread pool takes longer than a small model, too.
         run = internals.eager.flat_caller(function, "SINGLE_THREADED_EXECUTOR" if is_small else "")
-
-        def call(tensors: list[Tensor]) -> Nest:
-            if not is_small:
-                malloc.keep_freed()
-            return rebuild.structured(function, run(tensors))
-
-        return _Tuned(shapes, call, is_small)
+        return _Tuned(shapes, function, run, is_small, sizes)
 
 
-def _as_arrays(job: Callable[[], Sequence[Tensor]]) -> list[np.ndarray]:
-    return [value.numpy() for value in job()]
+def _is_small(step: CompiledStep) -> bool:
+    return step.is_small() and not any(map(_is_large, step.traced.outputs))
+
+
+def _is_large(result: Tensor) -> bool:
+    size = result.shape.num_elements() or 0
+    return result.dtype.is_numeric and size * result.dtype.size >= _LARGE_RESULT
+
+
+def _own(result: Tensor, shape: Tensor) -> Tensor:
+    """Memory that the caller may write to. It is a copy only if something else holds it too.
+
+    Since `shape` is an argument, the op is neither folded nor merged with another result's.
+    """
+    return tf.raw_ops.Snapshot(input=tf.reshape(result, shape))
 
 
 def _eagerly(function: Callable[[Nest], Nest], batch: Nest) -> Nest:

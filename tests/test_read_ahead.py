@@ -89,3 +89,26 @@ def test_python_is_called_only_for_the_batches_that_are_asked_for(place, tmp_pat
     assert len(list(itertools.islice(rows, 6))) == 6
     rows.close()
     assert seen == [*range(6)]
+
+
+def test_large_results_are_the_callers_to_change(tmp_path):
+    """They are handed over without a copy, unless something else holds them too."""
+    wide = np.arange(80000, dtype=np.float32).reshape(2, -1)
+
+    def model_fn(features, mode):
+        variable = tf.get_variable("wide", initializer=wide)
+        found = {"input": features, "variable": tf.identity(variable), "fixed": tf.constant(wide)}
+        found.update(once=tf.abs(features), twice=tf.abs(features), folded=tf.abs(wide))
+        found.update(flat=tf.reshape(tf.abs(features), [-1]), flat_fixed=tf.constant(wide.ravel()))
+        count = tf.train.get_global_step().assign_add(1)
+        return Spec(mode, found, loss=tf.zeros([]), train_op=count)
+
+    def batches():
+        return tf.data.Dataset.from_tensors(wide).cache().repeat(6)
+
+    trainer = estimator(model_fn, tmp_path, "modern").train(batches, steps=1)
+    for batch in trainer.predict(batches, yield_single_examples=False):
+        for values in batch.values():
+            assert not values.flags.owndata
+            np.testing.assert_array_equal(values.ravel(), wide.ravel())
+            values[:] = -1
