@@ -46,10 +46,11 @@ class EventFile:
     def get_logdir(self) -> str:
         return self._folder
 
-    def add_event(self, event: tf.compat.v1.Event) -> None:
+    def add_event(self, event: tf.compat.v1.Event, pause: float = 0) -> None:
+        """Within `pause` seconds of the last write, it waits for a later event or for flush()."""
         with self._lock:
             self._waiting.append(event.SerializeToString())
-            if time.monotonic() >= self._written_at + self._pause:
+            if time.monotonic() >= self._written_at + max(pause, self._pause):
                 self.flush()
 
     def flush(self) -> None:

@@ -14,6 +14,8 @@ from tpu_compat.modern.controller import Callback, LoopCall
 from tpu_compat.types import Nest, Tensor
 
 tf1 = tf.compat.v1
+# In seconds. A write takes as long as dozens of small steps.
+_FREQUENT, _SECONDS_BETWEEN_WRITES = 0.1, 1.0
 
 
 class _Discard:
@@ -28,10 +30,19 @@ class Events:
 
     def __init__(self, folder: str | None) -> None:
         self.writer = _Discard() if folder is None else event_file.writer_for(folder)
+        self._last: dict[tuple[str, ...], float] = {}
 
     def scalars(self, step: int, **values: float) -> None:
+        """Those that come many times a second are written together. Flush the writer in the end."""
         entries = [tf1.Summary.Value(tag=tag, simple_value=v) for tag, v in values.items()]
-        self.writer.add_summary(tf1.Summary(value=entries), step)
+        now, file = time.time(), self.writer.event_writer
+        event = tf1.Event(wall_time=now, step=step, summary=tf1.Summary(value=entries))
+        is_frequent = now - self._last.get(tuple(values), 0) < _FREQUENT
+        self._last[tuple(values)] = now
+        if is_frequent and isinstance(file, event_file.EventFile):
+            file.add_event(event, _SECONDS_BETWEEN_WRITES)
+        else:
+            self.writer.add_event(event)
 
 
 class Summaries(Callback):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 
@@ -157,7 +158,8 @@ class Stacks(feeds.Feed):
                     else [tf.zeros([tf.shape(tensors[0])[0], 0], tf.int32), *tensors]
                 )
 
-        return tf.function(fetch, autograph=False).get_concrete_function()
+        function = tf.function(fetch, autograph=False).get_concrete_function()
+        return functools.partial(internals.eager.flat_caller(function), [])
 
     def _stacked(self, dataset: Dataset, size: int) -> Dataset:
         dataset = dataset.skip(self._fetched) if self._fetched else dataset
