@@ -84,7 +84,8 @@ class StackedCalls:
 
     @functools.cached_property
     def _usual_loop(self) -> ConcreteFunction:
-        return self.compiled.whole_loop or self._loop_for(self.compiled, whole=False)
+        whole = self.compiled.whole_loop
+        return whole.function if whole else self._loop_for(self.compiled, whole=False)
 
     @functools.cached_property
     def _usual_shapes(self) -> list[tuple[int, ...]]:
@@ -92,7 +93,8 @@ class StackedCalls:
 
     @functools.cached_property
     def _call_usual_loop(self) -> Callable[[Sequence[Tensor]], list[Tensor]]:
-        return internals.eager.flat_caller(self._usual_loop)
+        call, whole = internals.eager.flat_caller(self._usual_loop), self.compiled.whole_loop
+        return (lambda tensors: call([*tensors, *whole.captured])) if whole else call
 
     def _loop_for(self, compiled: CompiledStep, whole: bool) -> ConcreteFunction:
         def stacked_steps(bounds: Tensor, *stacked: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Small models, and helpers that many tests share."""
 
 import contextlib
+import functools
 import glob
 import io
 import json
@@ -81,6 +82,16 @@ def batches(count, size=8):
 def estimator(model_fn, folder, backend, config=None, **keywords):
     run_config = tf.estimator.RunConfig(str(folder), **{"tf_random_seed": 1, **(config or {})})
     return tpu_compat.Estimator(model_fn, config=run_config, backend=backend, **keywords)
+
+
+@contextlib.contextmanager
+def compiling_with(**replaced):
+    """Replace functions of the XLA rebuild. Nothing compiled with or without them is reused by the other."""
+    from tpu_compat.modern.xla import rebuild, reuse
+
+    own = mock.patch.object(reuse, "_slot", functools.cache(reuse._slot.__wrapped__))
+    with own, mock.patch.multiple(rebuild, **replaced):
+        yield
 
 
 def variables(checkpoint):

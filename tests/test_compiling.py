@@ -9,10 +9,19 @@ import pytest
 import tensorflow.compat.v1 as tf
 import tensorflow.compat.v2 as tf2
 import tf_keras
-from support import Spec, assert_same, estimator, regression, rows, train_on_both, variables
+from support import (
+    Spec,
+    assert_same,
+    compiling_with,
+    estimator,
+    regression,
+    rows,
+    train_on_both,
+    variables,
+)
 
 import tpu_compat
-from tpu_compat.modern.captured import sparse_updates
+from tpu_compat.modern.captured import embeddings
 from tpu_compat.modern.xla import cpu_policy, malloc, rebuild, while_loops
 from tpu_compat.modern.xla.compiled_step import CompiledStep, XlaMode
 
@@ -172,7 +181,7 @@ def test_a_quotient_is_rounded_down_as_on_legacy(divisor, capsys):
 
 @pytest.mark.parametrize("body", [small, convolutional])
 def test_what_xla_refuses_runs_plain(body, capsys):
-    with mock.patch.object(rebuild, "lowers", return_value=False):
+    with compiling_with(lowers=lambda *given: False):
         train_on_both(classifier(body), images(), steps=2)
     assert said(capsys).endswith("no XLA")
 
@@ -246,7 +255,7 @@ def convolutional_task(activation):
 
 def test_parity_takes_the_compiled_path_and_catches_a_fault_in_it():
     unpool = rebuild._unpool
-    with mock.patch.object(rebuild, "_unpool", lambda *given: 1.1 * unpool(*given)):
+    with compiling_with(_unpool=lambda *given: 1.1 * unpool(*given)):
         report = tpu_compat.compare(convolutional_task(tf.tanh), steps=1)
     first = report.first_difference
     assert (first.step, first.stage) == (0, "gradients") and "jit=False" in first.cause
@@ -281,7 +290,7 @@ def test_a_large_embedding_takes_adagrads_steps(tmp_path):
         update = tf.train.AdagradOptimizer(0.5).minimize(loss, tf.train.get_global_step())
         return Spec(mode, loss=loss, train_op=update)
 
-    with mock.patch.object(sparse_updates, "adagrad", wraps=sparse_updates.adagrad) as rewritten:
+    with mock.patch.object(embeddings, "_adagrad", wraps=embeddings._adagrad) as rewritten:
         estimator(model_fn, tmp_path, "modern").train(
             lambda: tf.data.Dataset.from_tensor_slices(ids).repeat(), steps=4
         )
@@ -292,6 +301,30 @@ def test_a_large_embedding_takes_adagrads_steps(tmp_path):
         table -= 0.5 * gradient / np.sqrt(total)
     assert rewritten.called
     assert_same(variables(tmp_path), {"table": table, "table/Adagrad": total, "global_step": 4})
+
+
+def test_a_large_embedding_that_is_updated_whole_is_gathered_before_its_update(tmp_path):
+    def model_fn(features, mode):
+        table = tf.get_variable("table", [40000, 8], initializer=tf.ones_initializer())
+        loss = tf.nn.l2_loss(tf.gather(table, features))
+        dense = tf.convert_to_tensor(tf.gradients(loss, table)[0])
+        rule = tf.train.GradientDescentOptimizer(0.5)
+        update = rule.apply_gradients([(dense, table)], tf.train.get_global_step())
+        return Spec(mode, loss=loss, train_op=update)
+
+    def train(ids):
+        trainer = estimator(model_fn, tmp_path, "modern")
+        trainer.train(lambda: tf.data.Dataset.from_tensor_slices(ids).batch(2))
+
+    raw_ops = embeddings.tf.raw_ops
+    with mock.patch.object(raw_ops, "GatherV2", wraps=raw_ops.GatherV2) as rewritten:
+        train([3, 7, 7, 39999])
+    expected = np.ones((40000, 8))
+    expected[[3, 7, 39999]] = [[0.5], [0.25], [0.5]]
+    assert rewritten.called
+    assert_same(variables(tmp_path), {"table": expected, "global_step": 2})
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"40000 is not in \[0, 40000\)"):
+        train([1, 40000])
 
 
 def test_einsum_is_compiled_with_what_lies_around_it(capsys):

@@ -7,7 +7,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 import tf_keras
 from models import original, port
-from support import regression, rows
+from support import compiling_with, regression, rows
 
 import tpu_compat
 from tpu_compat.modern import predictor, stacked_calls
@@ -122,7 +122,7 @@ def under_xla(op_type, change):
         first, *others = inputs or [None]
         return for_xla(op, [change(first), *others] if op.type == op_type else inputs, step)
 
-    return mock.patch.object(rebuild, "_for_xla", changed)
+    return compiling_with(_for_xla=changed)
 
 
 @pytest.mark.xla

@@ -19,7 +19,7 @@ from tpu_compat.graph.blame import blaming, origin
 from tpu_compat.graph.imported import flow
 from tpu_compat.graph.imported.flow_replay import FlowReplay
 from tpu_compat.graph.replay import Replay, add_functions_of, copy_op
-from tpu_compat.modern.captured import sparse_updates
+from tpu_compat.modern.captured import embeddings
 from tpu_compat.modern.captured.pins import Pins
 from tpu_compat.modern.captured.random_streams import Streams
 from tpu_compat.modern.distribute import collectives, strategies
@@ -180,8 +180,8 @@ class GraphRuntime:
             return self._streams.draw(
                 op, inputs, state, strategies.replica_id() if on_replica else 0
             )
-        if on_replica and self.tunes and sparse_updates.gains(op):
-            return sparse_updates.adagrad(inputs)
+        if on_replica and self.tunes and (outputs := embeddings.faster(op, inputs)):
+            return outputs
         if on_replica and op.type in collectives.OPS:
             return collectives.rebuild(op, inputs, self.strategy)
         return None

@@ -5,11 +5,13 @@ from __future__ import annotations
 import enum
 import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 
 from tpu_compat import internals
-from tpu_compat.modern.xla import cpu_policy, rebuild
+from tpu_compat.graph import digests
+from tpu_compat.modern.xla import cpu_policy, rebuild, reuse
 from tpu_compat.modern.xla.regions import SHORT_STEP, StepAnalysis
 from tpu_compat.types import ConcreteFunction, Nest, Tensor
 
@@ -22,6 +24,13 @@ class XlaMode(enum.Enum):
     PLAIN = "nothing"
 
 
+class WholeLoop(NamedTuple):
+    """An XLA function that other runs may share, and this run's variables, to follow its arguments."""
+
+    function: ConcreteFunction
+    captured: list[Tensor]
+
+
 class CompiledStep:
     """A traced step, with its regions compiled as `mode` says, or else its whole loop."""
 
@@ -29,7 +38,7 @@ class CompiledStep:
         with internals.graphs.compilable_loops():
             self.traced = tf.function(function, autograph=False).get_concrete_function(*specs)
         self.regions: list[rebuild.Region] = []
-        self.whole_loop: ConcreteFunction | None = None
+        self.whole_loop: WholeLoop | None = None
         self._asked = mode
         if mode is XlaMode.PLAIN:
             return
@@ -65,7 +74,9 @@ class CompiledStep:
         """For a small step, the calls of its ops cost more than the ops, so all of it is compiled."""
         if self.is_small():
             loop = trace_loop()
-            self.whole_loop = loop if rebuild.lowers(loop) else None
+            digest = digests.of_function(loop)
+            if shared := reuse.function_for(digest, lambda: loop if rebuild.lowers(loop) else None):
+                self.whole_loop = WholeLoop(shared, internals.eager.take_captures(loop))
 
     def __call__(self, *arguments: Nest) -> Nest:
         """Take the step, in a function that is being traced and is not itself compiled."""

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tpu_compat import internals, log
 from tpu_compat.graph.replay import Replay
-from tpu_compat.modern.xla import arithmetic, cpu_policy
+from tpu_compat.modern.xla import arithmetic, cpu_policy, draws, reuse
 from tpu_compat.modern.xla.regions import StepAnalysis
 from tpu_compat.types import ConcreteFunction, Nest, Op, Tensor
 
@@ -30,9 +30,8 @@ class Region:
             for tensor in op.inputs
             if tensor.op not in inside and tensor.op not in step.constants
         }
-        self.inputs = [
-            t for t in taken.values() if t.dtype != tf.resource and not cpu_policy.is_scratch(t)
-        ]
+        self.inputs = [tensor for tensor in taken.values() if not cpu_policy.is_scratch(tensor)]
+        self.inputs.sort(key=lambda tensor: tensor.dtype == tf.resource)
         self.outputs = [
             tensor
             for op in ops
@@ -46,15 +45,26 @@ class Region:
         crossing = [t for t in (*taken.values(), *self.outputs) if t.op.type != "Placeholder"]
         if any(tensor.dtype in (tf.variant, tf.resource) for tensor in crossing):
             return
+        digest = step.signatures.of_region(ops, self.inputs, self.outputs)
+        self.function = reuse.function_for(digest, lambda: self._trace(step))
+
+    def _trace(self, step: StepAnalysis) -> ConcreteFunction | None:
+        """Variables are arguments too, so that it serves for any like them."""
 
         def region(*values: Tensor) -> list[Tensor]:
-            built = copy_for_xla(step, ops, dict(zip((t.name for t in self.inputs), values)))
+            for source, value in zip(self.inputs, values):
+                if source.dtype == tf.resource:
+                    internals.handle_data_util.copy_handle_data(source, value)
+            built = copy_for_xla(step, self.ops, dict(zip((t.name for t in self.inputs), values)))
             return [built[tensor.name] for tensor in self.outputs]
 
         specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in self.inputs]
         compiled = tf.function(region, jit_compile=True, autograph=False)
         function = compiled.get_concrete_function(*specs)
-        self.function = function if all(map(_is_surely_taken, ops)) or lowers(function) else None
+        if all(map(_is_surely_taken, self.ops)):
+            return function
+        handles = [step.captured[t.name] for t in self.inputs if t.dtype == tf.resource]
+        return function if lowers(function, handles) else None
 
 
 def _is_surely_taken(op: Op) -> bool:
@@ -65,9 +75,13 @@ def _is_surely_taken(op: Op) -> bool:
     )
 
 
-def lowers(function: ConcreteFunction) -> bool:
-    """Whether XLA accepts a concrete function. It is asked before any step depends on it."""
+def lowers(function: ConcreteFunction, handles: Sequence[Tensor] = ()) -> bool:
+    """Whether XLA accepts a concrete function. It is asked before any step depends on it.
+
+    `handles` are the variables for its last arguments. TensorFlow would crash on a spec of one.
+    """
     specs = tf.nest.flatten(function.structured_input_signature)
+    specs = specs[: len(specs) - len(handles)]
     if not all(spec.shape.is_fully_defined() for spec in specs):
         return False
     try:
@@ -77,7 +91,7 @@ def lowers(function: ConcreteFunction) -> bool:
                 platform_name=None,
                 function_name=function.name,
                 flat_args=specs,
-                captured_inputs=function.captured_inputs,
+                captured_inputs=[*handles, *function.captured_inputs],
                 stage="hlo_serialized",
             )
     except (ValueError, tf.errors.OpError) as error:
@@ -97,7 +111,7 @@ def with_regions(
     for op in step.constants:
         if op.type in cpu_policy.SHAPES:
             given.update(zip((tensor.name for tensor in op.outputs), _known_shapes(op)))
-    replay = Replay(given)
+    replay = Replay(given, draws.faster)
     for region in regions:
         inside = set(region.ops)
         before = {other: None for op in region.ops for other in step.needs[op] - inside}
@@ -137,17 +151,14 @@ def copy_for_xla(
 ) -> dict[str, Tensor]:
     """Copy `ops` with the constants that they use. A tf.function keeps their writes in order."""
     function = step.function
-    captured = dict(
-        zip((t.name for t in function.graph.internal_captures), function.captured_inputs)
-    )
 
     class Built(dict[str, Tensor]):
         """Builds a constant when it is first asked for."""
 
         def __missing__(self, name: str) -> Tensor:
             tensor = function.graph.get_tensor_by_name(name)
-            if name in captured:
-                self[name] = tf.compat.v1.get_default_graph().capture(captured[name])
+            if name in step.captured:
+                self[name] = tf.compat.v1.get_default_graph().capture(step.captured[name])
             elif cpu_policy.is_scratch(tensor):
                 self[name] = tf.zeros([])
             else:

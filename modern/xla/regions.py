@@ -7,8 +7,10 @@ from collections.abc import Iterable
 
 import tensorflow as tf
 
+from tpu_compat import internals
 from tpu_compat.graph import walk
-from tpu_compat.modern.xla import cpu_policy, while_loops
+from tpu_compat.modern.xla import cpu_policy, repeats, while_loops
+from tpu_compat.modern.xla.reuse import Signatures
 from tpu_compat.types import ConcreteFunction, Op
 
 # In elements. An op on less costs microseconds to run and tens of milliseconds to compile.
@@ -27,7 +29,12 @@ class StepAnalysis:
     def __init__(self, function: ConcreteFunction, with_loops: bool = False) -> None:
         self.function = function
         graph = function.graph
+        self.captured = {
+            inner.name: outer
+            for inner, outer in zip(graph.internal_captures, function.captured_inputs)
+        }
         self.constants: set[Op] = set()
+        self.signatures = Signatures(self.constants)
         self.eligible: set[Op] = set()
         # For each op but constants and arguments, in order: those of them that it waits for.
         self.needs: dict[Op, set[Op]] = {}
@@ -69,9 +76,7 @@ class StepAnalysis:
 
     @property
     def has_loops(self) -> bool:
-        return any(
-            op.type in while_loops.LOOPS or while_loops.is_on_lists(op) for op in self.eligible
-        )
+        return any(map(_is_recurrent, self.eligible))
 
     def count(self, ops: Iterable[Op] | None = None) -> int:
         """How many of `ops`, or of all, compute something."""
@@ -107,9 +112,30 @@ class StepAnalysis:
 
     def regions_that_gain(self) -> list[list[Op]]:
         """In a short step, the small ops around a region join it: they compile in little time."""
-        large = 0 if self.count() <= SHORT_STEP else _LARGE
-        stages = (each for each in self.all_regions() if self._gains(self._trimmed(each, _LARGE)))
-        return [self._trimmed(stage, large) for stage in stages]
+        stages = [each for each in self.all_regions() if self._gains(self._trimmed(each, _LARGE))]
+        if self.count() <= SHORT_STEP:
+            return [self._trimmed(stage, 0) for stage in stages]
+        return [block for stage in stages for block in self._blocks(stage)]
+
+    def _blocks(self, stage: list[Op]) -> list[list[Op]]:
+        """Cut where it repeats. A repeated block is compiled once, so its small ops may stay in."""
+        if any(map(_is_recurrent, stage)):  # a list cannot pass from one region to the next
+            return [self._trimmed(stage, _LARGE)]
+        ops = self._as_written(stage)
+        work = [self._sizes[op] * (op.type not in cpu_policy.PLUMBING) for op in ops]
+        spans = repeats.spans([self.signatures.of_op(op) for op in ops], work, _WORTH_A_CALL)
+        blocks = [
+            self._trimmed(ops[s.start : s.stop], 0 if s.is_repeated else _LARGE) for s in spans
+        ]
+        return [block for block in blocks if self._gains(block)]
+
+    def _as_written(self, stage: list[Op]) -> list[Op]:
+        """In the order of the user's graph, where a layer's ops lie together, as far as they can."""
+        turns: dict[Op, int] = {}
+        for op in stage:
+            own = internals.graphs.original_position(op) or 0
+            turns[op] = max([own, *(turns.get(other, 0) for other in self.needs[op])])
+        return sorted(stage, key=lambda op: (turns[op], internals.graphs.position(op)))
 
     def _trimmed(self, stage: list[Op], large: int) -> list[Op]:
         """The large ops and what lies between them. Schedules and small updates stay outside."""
@@ -138,3 +164,7 @@ class StepAnalysis:
             and not cpu_policy.is_fused_anyway(op)
         ]
         return len(fused) > 1 and sum(fused) >= _WORTH_A_CALL
+
+
+def _is_recurrent(op: Op) -> bool:
+    return op.type in while_loops.LOOPS or while_loops.is_on_lists(op)

@@ -6,16 +6,16 @@ Names of ops and functions are left out: they count up from one call to the next
 from __future__ import annotations
 
 import hashlib
+import itertools
 import re
-from collections.abc import Iterable, Iterator
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tpu_compat import internals
-from tpu_compat.graph import random_ops, walk
+from tpu_compat.graph import digests, random_ops, walk
 from tpu_compat.graph.captured import CapturedGraph
-from tpu_compat.types import Graph, NodeDef, Op
+from tpu_compat.types import Op
 
 _VOCABULARY = "InitializeTableFromTextFileV2"
 # These may give something else at each load. That holds in the predictions too, where Grappler
@@ -48,49 +48,13 @@ def digest_of(captured: CapturedGraph) -> bytes | None:
     places = {name: str(index) for index, name in enumerate([*batch, *(op.name for op in order)])}
     parts = [
         tf.nest.map_structure(lambda _: None, captured.predictions),
-        [_place(root.name, places) for root in roots],
+        [digests.place(root.name, places) for root in roots],
         [(tensor.dtype, tensor.shape) for tensor in captured.inputs.tensors],
         [internals.variables.stored_as(each) for each in graph.get_collection("variables")],
         files,
     ]
-    digest = hashlib.sha256(repr(parts).encode())
-    for part in _described(graph, (op.node_def for op in order), places):
-        digest.update(hashlib.sha256(part).digest())
-    return digest.digest()
-
-
-def _described(graph: Graph, nodes: Iterable[NodeDef], places: dict[str, str]) -> Iterator[bytes]:
-    """Each node's type, inputs and attributes, with a function's body in place of its name."""
-    for node in nodes:
-        library = internals.graphs.functions(graph)
-        called = [name for name in (node.op, *walk.called_functions(node)) if name in library]
-        yield repr(
-            [node.op not in library and node.op, [_place(name, places) for name in node.input]]
-        ).encode()
-        for key, value in sorted(node.attr.items()):
-            if key == "shared_name" and node.op != "VarHandleOp":
-                yield places.setdefault(
-                    f"shared {value.s or node.name!r}", str(len(places))
-                ).encode()
-            elif key not in ("_class", "_gradient_op_type") and not (
-                value.HasField("func") or value.list.func
-            ):
-                yield key.encode() + value.SerializeToString(deterministic=True)
-        for name in called:
-            body = library[name].definition
-            names = [each.name for each in (*body.signature.input_arg, *body.node_def)]
-            inner = {name: str(index) for index, name in enumerate(names)}
-            yield from _described(graph, body.node_def, inner)
-            yield repr(
-                [_place(body.ret[out.name], inner) for out in body.signature.output_arg]
-            ).encode()
-
-
-def _place(tensor: str, places: dict[str, str]) -> str:
-    """An input's name, with its op's place in the order where the op's name was."""
-    name, _, output = tensor.lstrip("^").partition(":")
-    whole = places.get(f"{name}:{output or 0}")  # a tensor of the batch
-    return "^" * tensor.startswith("^") + (whole or f"{places.get(name, name)}:{output or 0}")
+    described = digests.described(graph, (op.node_def for op in order), places)
+    return digests.joined(itertools.chain([repr(parts).encode()], described))
 
 
 def _file_digest(initializer: Op) -> bytes | None:

@@ -136,6 +136,7 @@ def copy_op(op: Op, inputs: Sequence[Tensor], **changed: Any) -> Op:
     copy = internals.graphs.create_op(
         graph, op.type, inputs, [out.dtype for out in op.outputs], name=op.name, attrs=attributes
     )
+    internals.graphs.note_original(copy, op)
     for source, value in zip(op.outputs, copy.outputs):
         if source.dtype in (tf.variant, tf.resource):
             internals.handle_data_util.copy_handle_data(source, value)

@@ -20,6 +20,8 @@ INPUT_OPS = ("IteratorGetNext", "QueueDequeue", "ReaderRead")
 _READS = ("ReadVariableOp", "ResourceGather", "ResourceGatherNd")
 _NEITHER = ("Identity", "IdentityN", "VariableShape", "VarIsInitializedOp", "ZerosLike")
 _INTO_TF1_FLOW = ("Switch", "Enter")
+# TensorFlow lists more edges than these by their addresses, which differ from run to run.
+_EDGES_IN_ORDER = 8
 
 
 def op_of(element: Element) -> Op:
@@ -48,7 +50,10 @@ def elements(structure: Nest) -> list[Element]:
 def needs(op: Op, given: Collection[str] = ()) -> list[Op]:
     """The ops that must run before `op`, when the tensors named in `given` are fed."""
     earlier = [tensor.op for tensor in op.inputs if tensor.name not in given]
-    for control in op.control_inputs:
+    controls = op.control_inputs
+    if len(earlier) + len(controls) > _EDGES_IN_ORDER:
+        controls = sorted(controls, key=internals.graphs.position)
+    for control in controls:
         if not control.outputs or any(out.name not in given for out in control.outputs):
             earlier.append(control)
     return earlier

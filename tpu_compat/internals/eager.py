@@ -51,6 +51,19 @@ def flat_caller(
     return call
 
 
+def atomic(function: ConcreteFunction) -> Any:
+    """As a graph's library holds it, with a `definition`."""
+    return function._inference_function
+
+
+def take_captures(function: ConcreteFunction) -> list[Tensor]:
+    """The function lets go of them. From then on, flat_caller must be given them as arguments."""
+    captured = list(function.captured_inputs)
+    function.set_external_captures([])
+    _let_go(function.graph.function_captures)
+    return captured
+
+
 def default_summary_writer() -> tf.summary.SummaryWriter | None:
     return internals.summary_ops_v2._summary_state.writer
 
@@ -91,8 +104,12 @@ def release(resources: Iterable[Tensor]) -> None:
     wanted = set(map(id, resources))
     for captures in list(_captures) if wanted else ():
         if not wanted.isdisjoint(map(id, list(captures.by_val_external.values()))):
-            captures.clear()
-            captures._cached_by_val_capture_tuples = []
+            _let_go(captures)
+
+
+def _let_go(captures: Any) -> None:
+    captures.clear()
+    captures._cached_by_val_capture_tuples = []
 
 
 def noisy_starts() -> list[tuple[type, str]]:

@@ -23,12 +23,22 @@ from tpu_compat.types import (
 )
 
 _PRESERVED = "_grappler_do_not_remove"
+_ORIGINAL = "__original_position__"
 _ENCLOSED = "__in_tf1_control_flow__"
 
 
 def position(op: Op) -> int:
     """Ops are numbered in the order in which they were built."""
     return op._id
+
+
+def note_original(copy: Op, original: Op) -> None:
+    setattr(copy, _ORIGINAL, position(original))
+
+
+def original_position(op: Op) -> int | None:
+    """That of the op of which this one is a copy."""
+    return getattr(op, _ORIGINAL, None)
 
 
 def is_stateful(op: Op) -> bool:
