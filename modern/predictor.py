@@ -133,29 +133,31 @@ class Predictor:
         if self._mode is not XlaMode.PLAIN:
             tensors = tf.nest.flatten(batch)
             shapes = [internals.eager.shape_tuple(tensor) for tensor in tensors]
-            self._usual = self._usual or self._tuned_for(batch, shapes)
+            self._usual = self._usual or self._tuned_for(batch, shapes, as_arrays)
             if shapes == (usual := self._usual).shapes:
                 return functools.partial(usual.arrays if as_arrays else usual.tensors, tensors)
         job = functools.partial(_eagerly, self._tuner.general.traced, batch)
         return (lambda: [value.numpy() for value in job()]) if as_arrays else job
 
-    def _tuned_for(self, batch: Nest, shapes: list[tuple[int, ...]]) -> _Tuned:
+    def _tuned_for(self, batch: Nest, shapes: list[tuple[int, ...]], as_arrays: bool) -> _Tuned:
         spec = tf.nest.map_structure(tf.type_spec_from_value, batch)
         tuned = self._step_for(spec)
         log.once(f"predict with jit=auto: {tuned.describe()}")
         function = tuned.traced
-        large = {at: each for at, each in enumerate(function.outputs) if _is_large(each)}
+        large = {
+            at: each for at, each in enumerate(function.outputs) if as_arrays and _is_large(each)
+        }
         sizes = {at: tf.constant(each.shape.as_list(), tf.int64) for at, each in large.items()}
 
         def predict(batch: Nest, sizes: dict[int, Tensor]) -> Nest:
-            flat = tf.nest.flatten(tuned(batch), expand_composites=True)
-            results = [each for each in flat if each is not None]
-            for at, size in sizes.items():
-                results[at] = _own(results[at], size)
-            return rebuild.structured(tuned.traced, results)
+            results = tuned(batch)
+            if not sizes:
+                return results
+            return [_own(t, sizes[at]) if at in sizes else t for at, t in enumerate(results)]
 
         if tuned.regions or large:
-            function = tf.function(predict, autograph=False).get_concrete_function(spec, sizes)
+            unknown = dict.fromkeys(sizes, tf.TensorSpec([None], tf.int64))
+            function = tf.function(predict, autograph=False).get_concrete_function(spec, unknown)
         is_small = _is_small(tuned)
         # Waking the thread pool takes longer than a small model, too.
         run = internals.eager.flat_caller(function, "SINGLE_THREADED_EXECUTOR" if is_small else "")
@@ -174,7 +176,8 @@ def _is_large(result: Tensor) -> bool:
 def _own(result: Tensor, shape: Tensor) -> Tensor:
     """Memory that the caller may write to. It is a copy only if something else holds it too.
 
-    Since `shape` is an argument, the op is neither folded nor merged with another result's.
+    With nothing known of `shape`, not even its length, the op can be neither folded into a constant
+    nor merged with another result's.
     """
     return tf.raw_ops.Snapshot(input=tf.reshape(result, shape))
 

@@ -146,3 +146,9 @@ def test_repeated_predict_calls_input_fn_once_each_time(make, reuse, tmp_path):
     for question in questions:
         found = [p["guess"] for p in trainer.predict(lambda: make(next(waiting)))]
         np.testing.assert_allclose(found, question @ variables(tmp_path)["w"], 1e-5)
+
+
+def test_scalars_that_come_faster_than_they_are_written_all_reach_the_file(tmp_path):
+    config = dict(save_summary_steps=1, log_step_count_steps=None)
+    estimator(regression(), tmp_path, "modern", config).train(rows(), steps=40)
+    assert [step for step, _ in events(tmp_path)["loss"]] == list(range(1, 41))
