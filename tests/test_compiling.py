@@ -248,6 +248,24 @@ def test_ops_that_xla_may_take_give_tensorflows_results():
     assert_same(*results, 1e-4, 1e-4)
 
 
+def test_convolutions_over_few_channels_give_tensorflows_results():
+    image = tf.constant(RNG.randn(2, 5, 6, 3), tf.float32)
+    kernels = [tf.constant(RNG.randn(*size, 3, 4), tf.float32) for size in [(3, 3), (2, 3), (1, 2)]]
+
+    def step(image, kernels):
+        with tf.GradientTape(persistent=True) as tape:
+            tape.watch(kernels)
+            paddings = "SAME", "VALID", [[0, 0], [2, 0], [0, 1], [0, 0]]
+            found = [tf.sin(tf.nn.conv2d(image, k, 1, p)) for k in kernels for p in paddings]
+        return [*found, *(tape.gradient(y, kernels[at // 3]) for at, y in enumerate(found))]
+
+    specs = tf.nest.map_structure(tf.TensorSpec.from_tensor, [image, kernels])
+    choice = CompiledStep(step, specs, XlaMode.WHOLE)
+    assert {"Conv2D", "Conv2DBackpropFilter"} <= choice.compiled_types
+    found = tf.function(lambda *given: choice(*given))(image, kernels)
+    assert_same(dict(enumerate(found)), dict(enumerate(step(image, kernels))), 1e-5, 1e-4)
+
+
 def convolutional_task(activation):
     model_fn = classifier(lambda x, training: convolutional(x, training, activation))
     return tpu_compat.Task.from_model_fn(model_fn, images(), batch_size=16)

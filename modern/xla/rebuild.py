@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tpu_compat import internals, log
 from tpu_compat.graph.replay import Replay
-from tpu_compat.modern.xla import arithmetic, cpu_policy, draws, reuse
+from tpu_compat.modern.xla import arithmetic, convolutions, cpu_policy, draws, reuse
 from tpu_compat.modern.xla.regions import StepAnalysis
 from tpu_compat.types import ConcreteFunction, Nest, Op, Tensor
 
@@ -181,7 +181,7 @@ def copy_for_xla(
 def _for_xla(op: Op, inputs: list[Tensor], step: StepAnalysis) -> Sequence[Tensor]:
     if op.type == "MaxPoolGrad":
         return [_unpool(*inputs)]
-    return arithmetic.copy(op, inputs, step.constants)
+    return convolutions.as_product(op, inputs) or arithmetic.copy(op, inputs, step.constants)
 
 
 def _unpool(image: Tensor, pooled: Tensor, gradient: Tensor) -> Tensor:
