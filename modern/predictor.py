@@ -144,9 +144,9 @@ class Predictor:
         tuned = self._step_for(spec)
         log.once(f"predict with jit=auto: {tuned.describe()}")
         function = tuned.traced
-        large = {
-            at: each for at, each in enumerate(function.outputs) if as_arrays and _is_large(each)
-        }
+        # A trace that serves other shapes too is not wrapped: its seeded kernels would start again.
+        handed_over = function.outputs if as_arrays and tuned.has_fixed_shapes else []
+        large = {at: each for at, each in enumerate(handed_over) if _is_large(each)}
         sizes = {at: tf.constant(each.shape.as_list(), tf.int64) for at, each in large.items()}
 
         def predict(batch: Nest, sizes: dict[int, Tensor]) -> Nest:

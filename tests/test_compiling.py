@@ -266,6 +266,20 @@ def test_convolutions_over_few_channels_give_tensorflows_results():
     assert_same(dict(enumerate(found)), dict(enumerate(step(image, kernels))), 1e-5, 1e-4)
 
 
+def test_constants_in_a_region_may_be_of_any_kind_and_depth():
+    image, kernel = RNG.randn(1, 6, 6, 1).astype("f"), RNG.randn(3, 3, 1, 1).astype("f")
+
+    def step(x):
+        dilated, total = tf.nn.conv2d(image, kernel, 1, "SAME", dilations=2), tf.constant(0.0)
+        for _ in range(400):
+            total += 1.0
+        return x * dilated + total
+
+    choice = CompiledStep(step, [tf.TensorSpec(image.shape)], XlaMode.WHOLE)
+    assert choice.regions
+    np.testing.assert_allclose(tf.function(lambda x: choice(x))(image), step(image), 1e-6)
+
+
 def convolutional_task(activation):
     model_fn = classifier(lambda x, training: convolutional(x, training, activation))
     return tpu_compat.Task.from_model_fn(model_fn, images(), batch_size=16)

@@ -12,6 +12,7 @@ from collections.abc import Collection
 import tensorflow as tf
 
 from tpu_compat import internals
+from tpu_compat.graph import walk
 from tpu_compat.types import Op, Tensor
 
 # They compute nothing.
@@ -70,6 +71,15 @@ def is_constant(op: Op, constants: Collection[Op]) -> bool:
     ):
         return False
     return all(t.op in constants for t in op.inputs) and all(t.dtype in TYPES for t in op.outputs)
+
+
+def after_its_constants(op: Op, constants: Collection[Op], done: Collection[Op]) -> list[Op]:
+    """The constants that `op` is computed from, each after its own, and then `op`."""
+
+    def earlier(each: Op) -> list[Op]:
+        return [] if each.type in SHAPES else [t.op for t in each.inputs if t.op in constants]
+
+    return walk.in_order([op], earlier, done)
 
 
 def is_eligible(op: Op, constants: Collection[Op], eligible: Collection[Op]) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tpu_compat import internals, log
-from tpu_compat.graph.replay import Replay
+from tpu_compat.graph.replay import Replay, copy_op
 from tpu_compat.modern.xla import arithmetic, convolutions, cpu_policy, draws, reuse
 from tpu_compat.modern.xla.regions import StepAnalysis
 from tpu_compat.types import ConcreteFunction, Nest, Op, Tensor
@@ -162,7 +162,8 @@ def copy_for_xla(
             elif cpu_policy.is_scratch(tensor):
                 self[name] = tf.zeros([])
             else:
-                build(tensor.op)
+                for op in cpu_policy.after_its_constants(tensor.op, step.constants, done):
+                    build(op)
             return self[name]
 
     def build(op: Op) -> None:
@@ -171,14 +172,18 @@ def copy_for_xla(
         else:
             outputs = _for_xla(op, [built[tensor.name] for tensor in op.inputs], step)
         built.update(zip((tensor.name for tensor in op.outputs), outputs))
+        done.add(op)
 
     built = Built(given)
+    done: set[Op] = set()
     for op in ops:
         build(op)
     return built
 
 
 def _for_xla(op: Op, inputs: list[Tensor], step: StepAnalysis) -> Sequence[Tensor]:
+    if op in step.constants:  # it may be of any kind, which the rewrites below do not allow for
+        return copy_op(op, inputs).outputs
     if op.type == "MaxPoolGrad":
         return [_unpool(*inputs)]
     return convolutions.as_product(op, inputs) or arithmetic.copy(op, inputs, step.constants)

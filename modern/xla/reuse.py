@@ -36,14 +36,11 @@ class Signatures:
 
     def of_op(self, op: Op) -> bytes:
         """With the shapes of its inputs, and the values of those that are constant."""
-        if op not in self._known:
-            by_value = op.type not in cpu_policy.SHAPES
-            inputs = [
-                self._constant(t) if by_value and t.op in self._constants else _form(t)
-                for t in op.inputs
-            ]
-            kind = digests.kind_of(op.graph, op.node_def, {})
-            self._known[op] = digests.joined([*kind, *inputs, *map(_form, op.outputs)])
+        for each in cpu_policy.after_its_constants(op, self._constants, self._known):
+            describe = _form if each.type in cpu_policy.SHAPES else self._input
+            kind = digests.kind_of(each.graph, each.node_def, {})
+            parts = [*kind, *map(describe, each.inputs), *map(_form, each.outputs)]
+            self._known[each] = digests.joined(parts)
         return self._known[op]
 
     def of_region(
@@ -56,8 +53,10 @@ class Signatures:
         ]
         return digests.joined([repr(wiring).encode(), *map(_form, inputs), *map(self.of_op, ops)])
 
-    def _constant(self, tensor: Tensor) -> bytes:
-        return self.of_op(tensor.op) + str(tensor.value_index).encode()
+    def _input(self, tensor: Tensor) -> bytes:
+        if tensor.op not in self._constants:
+            return _form(tensor)
+        return self._known[tensor.op] + str(tensor.value_index).encode()
 
 
 def _form(tensor: Tensor) -> bytes:
