@@ -9,7 +9,7 @@ import tensorflow.compat.v1 as tf
 import tensorflow.compat.v2 as tf2
 from support import Spec, compiling_with, estimator, train_on_both, variables
 
-from tpu_compat.modern.xla import draws, rebuild, repeats
+from tpu_compat.modern.xla import draws, rebuild, repeats, reuse
 from tpu_compat.modern.xla.compiled_step import CompiledStep, XlaMode
 
 pytestmark = pytest.mark.xla
@@ -145,3 +145,11 @@ def test_only_draws_without_a_seed_use_it_and_all_are_independent(seed, tmp_path
     np.testing.assert_allclose(np.var(found, 1), 3, atol=0.12)
     expected = np.eye(4) if seed is None else np.tile(np.eye(2), (2, 2))
     np.testing.assert_allclose(np.corrcoef(found), expected, atol=0.03)
+
+
+def test_a_function_taken_for_local_variables_is_not_assumed_for_remote_ones():
+    here, there = (mock.Mock(device=f"/job:{job}/device:CPU:0") for job in ("localhost", "worker"))
+    taken = mock.sentinel.function
+    assert reuse.function_for(b"by device", [here], lambda: taken) is taken
+    assert reuse.function_for(b"by device", [here], lambda: None) is taken
+    assert reuse.function_for(b"by device", [there], lambda: None) is None

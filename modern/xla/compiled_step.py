@@ -75,7 +75,10 @@ class CompiledStep:
         if self.is_small():
             loop = trace_loop()
             digest = digests.of_function(loop)
-            if shared := reuse.function_for(digest, lambda: loop if rebuild.lowers(loop) else None):
+            shared = reuse.function_for(
+                digest, loop.captured_inputs, lambda: loop if rebuild.lowers(loop) else None
+            )
+            if shared:
                 self.whole_loop = WholeLoop(shared, internals.eager.take_captures(loop))
 
     def __call__(self, *arguments: Nest) -> Nest:

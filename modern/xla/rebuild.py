@@ -46,9 +46,10 @@ class Region:
         if any(tensor.dtype in (tf.variant, tf.resource) for tensor in crossing):
             return
         digest = step.signatures.of_region(ops, self.inputs, self.outputs)
-        self.function = reuse.function_for(digest, lambda: self._trace(step))
+        handles = [step.captured[t.name] for t in self.inputs if t.dtype == tf.resource]
+        self.function = reuse.function_for(digest, handles, lambda: self._trace(step, handles))
 
-    def _trace(self, step: StepAnalysis) -> ConcreteFunction | None:
+    def _trace(self, step: StepAnalysis, handles: Sequence[Tensor]) -> ConcreteFunction | None:
         """Variables are arguments too, so that it serves for any like them."""
 
         def region(*values: Tensor) -> list[Tensor]:
@@ -61,10 +62,8 @@ class Region:
         specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in self.inputs]
         compiled = tf.function(region, jit_compile=True, autograph=False)
         function = compiled.get_concrete_function(*specs)
-        if all(map(_is_surely_taken, self.ops)):
-            return function
-        handles = [step.captured[t.name] for t in self.inputs if t.dtype == tf.resource]
-        return function if lowers(function, handles) else None
+        is_taken = all(map(_is_surely_taken, self.ops)) or lowers(function, handles)
+        return function if is_taken else None
 
 
 def _is_surely_taken(op: Op) -> bool:

@@ -14,16 +14,19 @@ from tpu_compat.types import ConcreteFunction, Op, Tensor
 
 
 def function_for(
-    digest: bytes, make: Callable[[], ConcreteFunction | None]
+    digest: bytes, handles: Sequence[Tensor], make: Callable[[], ConcreteFunction | None]
 ) -> ConcreteFunction | None:
-    """What `make` gave for this digest before, or else now. It must hold no variable."""
-    slot = _slot(digest)
+    """What `make` gave for this digest before, or else now. It must hold no variable.
+
+    `handles` are those that it will be given. Whether XLA takes it depends on where they lie.
+    """
+    slot = _slot(digest, frozenset(handle.device for handle in handles))
     slot[0] = slot[0] or make()
     return slot[0]
 
 
 @functools.lru_cache(maxsize=64)
-def _slot(digest: bytes) -> list[ConcreteFunction | None]:
+def _slot(digest: bytes, devices: frozenset[str]) -> list[ConcreteFunction | None]:
     return [None]
 
 
