@@ -8,7 +8,6 @@ from tpu_compat.modern.callbacks import event_file
 from tpu_compat.modern.callbacks.summaries import write_metrics
 from tpu_compat.modern.captured.hooks import HookCallback
 from tpu_compat.modern.captured.run import GraphRun
-from tpu_compat.modern.captured.runtime import GraphRuntime
 from tpu_compat.modern.captured.session import GraphSession
 from tpu_compat.modern.config import StepsPerCall, TrainConfig
 from tpu_compat.modern.controller import Callback, LoopCall
@@ -18,6 +17,7 @@ from tpu_compat.modern.engine import evaluate, predict, predict_from, train
 from tpu_compat.modern.loop import Loop
 from tpu_compat.modern.native.custom_run import run_class
 from tpu_compat.modern.native.run import TaskRun
+from tpu_compat.modern.replay.runtime import GraphRuntime
 from tpu_compat.modern.xla.compiled_step import CompiledStep, XlaMode
 
 __all__ = [

@@ -13,7 +13,7 @@ from tpu_compat.modern.repeat import INDEX, NEVER, Outcome, StepResult, repeat
 from tpu_compat.modern.stacked_calls import StackedCalls
 from tpu_compat.modern.step import ReplicatedStep
 from tpu_compat.modern.xla import malloc, tuning
-from tpu_compat.modern.xla.compiled_step import CompiledStep, XlaMode
+from tpu_compat.modern.xla.compiled_step import CompiledStep, Outline, XlaMode
 from tpu_compat.types import ConcreteFunction, Nest, Tensor
 
 _ACTIVITIES = {"train": "train", "eval": "evaluate", "infer": "predict"}
@@ -39,9 +39,15 @@ class Loop:
                 self._announced = True
                 activity = _ACTIVITIES[self.step.program.mode]
                 log.once(f"{activity} with jit={self.step.jit}: {self.describe()}")
-            if self.calls.compiled and self.calls.compiled.regions:
+            if self.calls.outline and self.calls.outline.frees_much:
                 malloc.keep_freed()
             return self.calls.run(count, stop_at)
+
+    def keep_trace(self) -> None:
+        """For later runs. Call it at the end, while the step's variables are still there."""
+        if self._announced and isinstance(self.calls, StackedCalls):
+            with scopes.eager():
+                self.calls.keep_trace()
 
     def xla_mode(self, batch: Nest) -> XlaMode:
         """How much of the step on `batch` jit="auto" gives to XLA."""
@@ -49,11 +55,11 @@ class Loop:
 
     def compiled_types(self) -> set[str]:
         """The ops that jit="auto" gives to XLA."""
-        return self.calls.compiled.compiled_types if self.calls.compiled else set()
+        return set(self.calls.outline.compiled_types) if self.calls.outline else set()
 
     def describe(self) -> str:
-        if self.calls.compiled and self.step.jit == "auto":
-            return self.calls.compiled.describe()
+        if self.calls.outline and self.step.jit == "auto":
+            return self.calls.outline.description
         return tuning.describe_untuned(self.step.strategy, self.step.jit)
 
 
@@ -71,6 +77,10 @@ class FedCalls:
         return CompiledStep(
             self._step.loss_of_step, [self._spec, INDEX], tuning.mode_for(self._step.jit)
         )
+
+    @functools.cached_property
+    def outline(self) -> Outline | None:
+        return self.compiled.outline() if self.compiled else None
 
     @functools.cached_property
     def traced(self) -> ConcreteFunction:

@@ -11,13 +11,12 @@ import tensorflow as tf
 
 from tpu_compat import internals, log, scopes
 from tpu_compat.modern import read_ahead
-from tpu_compat.modern.xla import malloc, rebuild, tuning
+from tpu_compat.modern.xla import large_results, malloc, rebuild, tuning
 from tpu_compat.modern.xla.compiled_step import CompiledStep, XlaMode
 from tpu_compat.types import ConcreteFunction, Dataset, Jit, Nest, Strategy, Tensor
 
 _FEW_ROWS = 32
 _SMALL_AHEAD = 16  # batches
-_LARGE_RESULT = 1 << 18  # bytes
 
 
 def xla_mode(strategy: Strategy, jit: Jit, spec: Nest) -> XlaMode:
@@ -145,19 +144,9 @@ class Predictor:
         log.once(f"predict with jit=auto: {tuned.describe()}")
         function = tuned.traced
         # A trace that serves other shapes too is not wrapped: its seeded kernels would start again.
-        handed_over = function.outputs if as_arrays and tuned.has_fixed_shapes else []
-        large = {at: each for at, each in enumerate(handed_over) if _is_large(each)}
-        sizes = {at: tf.constant(each.shape.as_list(), tf.int64) for at, each in large.items()}
-
-        def predict(batch: Nest, sizes: dict[int, Tensor]) -> Nest:
-            results = tuned(batch)
-            if not sizes:
-                return results
-            return [_own(t, sizes[at]) if at in sizes else t for at, t in enumerate(results)]
-
-        if tuned.regions or large:
-            unknown = dict.fromkeys(sizes, tf.TensorSpec([None], tf.int64))
-            function = tf.function(predict, autograph=False).get_concrete_function(spec, unknown)
+        sizes = large_results.shapes_in(function) if as_arrays and tuned.has_fixed_shapes else {}
+        if tuned.regions or sizes:
+            function = large_results.handing_over(tuned, spec, sizes)
         is_small = _is_small(tuned)
         # Waking the thread pool takes longer than a small model, too.
         run = internals.eager.flat_caller(function, "SINGLE_THREADED_EXECUTOR" if is_small else "")
@@ -165,21 +154,7 @@ class Predictor:
 
 
 def _is_small(step: CompiledStep) -> bool:
-    return step.is_small() and not any(map(_is_large, step.traced.outputs))
-
-
-def _is_large(result: Tensor) -> bool:
-    size = result.shape.num_elements() or 0
-    return result.dtype.is_numeric and size * result.dtype.size >= _LARGE_RESULT
-
-
-def _own(result: Tensor, shape: Tensor) -> Tensor:
-    """Memory that the caller may write to. It is a copy only if something else holds it too.
-
-    With nothing known of `shape`, not even its length, the op can be neither folded into a constant
-    nor merged with another result's.
-    """
-    return tf.raw_ops.Snapshot(input=tf.reshape(result, shape))
+    return step.is_small() and not any(map(large_results.is_large, step.traced.outputs))
 
 
 def _eagerly(function: Callable[[Nest], Nest], batch: Nest) -> Nest:

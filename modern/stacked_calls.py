@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from tpu_compat import internals
+from tpu_compat.modern import kept_loops
 from tpu_compat.modern.input import stacks
 from tpu_compat.modern.repeat import INDEX, Outcome, StepResult, repeat
 from tpu_compat.modern.step import ReplicatedStep
-from tpu_compat.modern.xla import cpu_policy, rebuild, tuning
-from tpu_compat.modern.xla.compiled_step import CompiledStep, XlaMode
+from tpu_compat.modern.xla import rebuild, tuning
+from tpu_compat.modern.xla.compiled_step import CompiledStep, Outline, XlaMode
 from tpu_compat.types import ConcreteFunction, Nest, Op, Tensor
 
 
@@ -28,7 +29,23 @@ class StackedCalls:
         self._usual_rows: list[int] | None = None
 
     @functools.cached_property
-    def compiled(self) -> CompiledStep:
+    def outline(self) -> Outline:
+        return self._kept.outline if self._kept else self._compiled.outline()
+
+    def keep_trace(self) -> None:
+        if "_usual_loop" in vars(self) and not self._kept:
+            kept_loops.keep(self._form, self._step.program.identify(), self._usual_loop)
+
+    @functools.cached_property
+    def _kept(self) -> kept_loops.TracedLoop | None:
+        return kept_loops.find(self._form, self._step.program.identify)
+
+    @property
+    def _form(self) -> Hashable:
+        return repr((self.feed.spec, self.feed.size, self._usual_rows, self._step.jit))
+
+    @functools.cached_property
+    def _compiled(self) -> CompiledStep:
         leaves = tf.nest.flatten(self.feed.spec)
         for at, rows in zip(self.feed.open, self._usual_rows or ()):
             leaves[at] = tf.TensorSpec([rows, *leaves[at].shape[1:]], leaves[at].dtype)
@@ -44,7 +61,7 @@ class StackedCalls:
     def xla_mode(self, batch: Nest) -> XlaMode:
         leaves = tf.nest.flatten(batch)
         rows = [leaves[at].shape[0] for at in self.feed.open]
-        return self.compiled.mode if self._is_usual(np.array([rows]))[0] else XlaMode.PLAIN
+        return self.outline.mode if self._is_usual(np.array([rows]))[0] else XlaMode.PLAIN
 
     def run(self, count: int, stop_at: int) -> Outcome:
         taken, loss, more = 0, 0.0, True
@@ -68,9 +85,8 @@ class StackedCalls:
             self._usual_rows = rows[0].tolist()
         if not self.feed.open:
             return np.ones(len(rows), bool)
-        return (rows == np.array(self._usual_rows, int)).all(
-            axis=1
-        ) & self.compiled.has_fixed_shapes
+        as_usual = (rows == np.array(self._usual_rows, int)).all(axis=1)
+        return as_usual & self.outline.has_fixed_shapes
 
     def _in_usual_shape(self, stack: stacks.Stack) -> Sequence[Tensor]:
         """The last stack is short, and one with a large batch in it is padded too far."""
@@ -83,18 +99,25 @@ class StackedCalls:
         return fitted
 
     @functools.cached_property
-    def _usual_loop(self) -> ConcreteFunction:
-        whole = self.compiled.whole_loop
-        return whole.function if whole else self._loop_for(self.compiled, whole=False)
+    def _usual_loop(self) -> kept_loops.TracedLoop:
+        if self._kept:
+            return self._kept
+        if whole := self._compiled.whole_loop:
+            return kept_loops.TracedLoop(*whole, self.outline)
+        function = self._loop_for(self._compiled, whole=False)
+        captured = internals.eager.take_captures(function)
+        return kept_loops.TracedLoop(function, captured, self.outline)
 
     @functools.cached_property
     def _usual_shapes(self) -> list[tuple[int, ...]]:
-        return [tuple(spec.shape) for spec in self._usual_loop.structured_input_signature[0][1:]]
+        (_, *stacked), _ = self._usual_loop.function.structured_input_signature
+        return [tuple(spec.shape) for spec in stacked]
 
     @functools.cached_property
     def _call_usual_loop(self) -> Callable[[Sequence[Tensor]], list[Tensor]]:
-        call, whole = internals.eager.flat_caller(self._usual_loop), self.compiled.whole_loop
-        return (lambda tensors: call([*tensors, *whole.captured])) if whole else call
+        loop = self._usual_loop
+        call = internals.eager.flat_caller(loop.function)
+        return lambda tensors: call([*tensors, *loop.captured])
 
     def _loop_for(self, compiled: CompiledStep, whole: bool) -> ConcreteFunction:
         def stacked_steps(bounds: Tensor, *stacked: Tensor) -> Tensor:
@@ -105,7 +128,7 @@ class StackedCalls:
                         compiled(tf.nest.pack_sequence_as(self.feed.spec, batch), index)
                     )
                 loss, tensors = rebuild.whole(compiled.step, [*batch, index])
-                return StepResult(loss, _first_bad_label(self._checked(compiled), tensors))
+                return StepResult(loss, _first_bad_label(compiled.checked, tensors))
 
             return self._steps(step, bounds)
 
@@ -146,14 +169,9 @@ class StackedCalls:
         )
         return tf.concat([tf.cast(tf.reshape(each, [-1]), tf.float64) for each in end], 0)
 
-    @staticmethod
-    def _checked(compiled: CompiledStep) -> list[Op]:
-        return [op for op in compiled.step.needs if op.type == cpu_policy.CHECKED]
-
     def _raise_for(self, number: int, label: int) -> None:
         if number:
-            op = self._checked(self.compiled)[number - 1]
-            message = f"{{{{node {op.name}}}}} {rebuild.label_error(op)} {label}"
+            message = f"{self.outline.label_errors[number - 1]} {label}"
             raise tf.errors.InvalidArgumentError(None, None, message)
 
 

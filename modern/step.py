@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tpu_compat import scopes
 from tpu_compat.modern.distribute import strategies
+from tpu_compat.modern.kept_loops import StepIdentity
 from tpu_compat.types import Jit, Nest, Strategy, Tensor, Variable
 
 _Result = TypeVar("_Result")
@@ -42,6 +43,8 @@ class Program:
     per_replica: list[tuple[Variable, tf.VariableAggregation]] = dataclasses.field(
         default_factory=list
     )
+    # With an identity, the step's trace may serve a later run.
+    identify: Callable[[], StepIdentity | None] = lambda: None
 
 
 class ReplicatedStep:

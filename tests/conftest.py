@@ -14,6 +14,7 @@ import tpu_compat  # noqa: E402
 tpu_compat.install()
 
 from tpu_compat import devices, log, options  # noqa: E402
+from tpu_compat.modern import kept_loops  # noqa: E402
 from tpu_compat.tf1.names import removed_python_names, wheel_files  # noqa: E402
 
 if wheel_files.root() is None:
@@ -34,6 +35,7 @@ def fresh_process_state(request):
     options.process_defaults.clear()
     options._absl_flags.clear()
     log._said.clear()
+    kept_loops._kept.clear()  # some were traced with a planted fault
     gc.collect()
     gc.freeze()
 

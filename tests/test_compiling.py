@@ -21,7 +21,7 @@ from support import (
 )
 
 import tpu_compat
-from tpu_compat.modern.captured import embeddings
+from tpu_compat.modern.replay import embeddings
 from tpu_compat.modern.xla import cpu_policy, malloc, rebuild, while_loops
 from tpu_compat.modern.xla.compiled_step import CompiledStep, XlaMode
 

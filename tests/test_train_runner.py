@@ -74,7 +74,7 @@ def test_runners_on_one_server_are_isolated_or_share():
     assert [steps_after() for _ in range(2)] == [2, 2]
     program = f"""
 import conftest, support, tpu_compat
-from tpu_compat.modern.captured.runtime import GraphRuntime
+from tpu_compat.modern.replay.runtime import GraphRuntime
 distribute = GraphRuntime.distribute
 GraphRuntime.distribute = lambda self, step: (distribute(self, step), print([v.device for v in self.variables.values()]))
 runner = tpu_compat.TrainRunner(2, 4, "modern", master={server.target!r})

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tpu_compat import internals, log
 from tpu_compat.graph import walk
 from tpu_compat.graph.captured import CapturedGraph
-from tpu_compat.modern.captured.random_streams import hidden_streams
+from tpu_compat.modern.replay.random_streams import hidden_streams
 from tpu_compat.types import Element, Op, Tensor
 
 

@@ -10,8 +10,8 @@ import tensorflow as tf
 from tpu_compat import internals, scopes
 from tpu_compat.graph import pipelines, walk
 from tpu_compat.graph.captured import CapturedGraph
-from tpu_compat.modern.captured.runtime import GraphRuntime
 from tpu_compat.modern.input import feeds, stacks
+from tpu_compat.modern.replay.runtime import GraphRuntime
 from tpu_compat.types import ConcreteFunction, Dataset, Element, Nest, Tensor
 
 

@@ -18,7 +18,6 @@ from tpu_compat.modern.captured import training
 from tpu_compat.modern.captured.fetches import FetchPlanner, by_name
 from tpu_compat.modern.captured.hooks import HookCallback
 from tpu_compat.modern.captured.input import GraphInput
-from tpu_compat.modern.captured.runtime import GraphRuntime
 from tpu_compat.modern.captured.single_steps import SingleSteps
 from tpu_compat.modern.captured.state import GraphState
 from tpu_compat.modern.captured.step import GraphStep
@@ -27,6 +26,7 @@ from tpu_compat.modern.controller import LoopCall
 from tpu_compat.modern.distribute import strategies
 from tpu_compat.modern.input import feeds
 from tpu_compat.modern.loop import Loop
+from tpu_compat.modern.replay.runtime import GraphRuntime
 from tpu_compat.modern.run import TrainingPlan, UserHooks
 from tpu_compat.modern.step import ReplicatedStep
 from tpu_compat.modern.xla.compiled_step import XlaMode
@@ -80,8 +80,12 @@ class GraphRun:
         self.state.open(checkpoint, self.step.order)
 
     def close(self) -> None:
-        self._forget_traces()
-        self.state.close()
+        try:
+            if "loop" in vars(self):
+                self.loop.keep_trace()
+        finally:
+            self._forget_traces()
+            self.state.close()
 
     def global_step(self) -> int:
         with scopes.eager():

@@ -15,9 +15,9 @@ from tpu_compat.errors import UnsupportedError
 from tpu_compat.graph.captured import CapturedGraph
 from tpu_compat.modern.captured.fetches import by_name
 from tpu_compat.modern.captured.input import GraphInput
-from tpu_compat.modern.captured.runtime import GraphRuntime
 from tpu_compat.modern.captured.session import GraphSession
 from tpu_compat.modern.distribute import strategies
+from tpu_compat.modern.replay.runtime import GraphRuntime
 from tpu_compat.types import Element, Op, Scaffold, Tensor
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 
@@ -13,8 +14,9 @@ from tpu_compat.graph import gradients, walk
 from tpu_compat.graph.captured import CapturedGraph, Reduction, Replication
 from tpu_compat.graph.gradients import GradientCall
 from tpu_compat.graph.replay import Replay
-from tpu_compat.modern.captured.runtime import GraphRuntime, refuse_reference
+from tpu_compat.modern.captured import identity
 from tpu_compat.modern.distribute import collectives, strategies
+from tpu_compat.modern.replay.runtime import GraphRuntime, refuse_reference
 from tpu_compat.modern.step import Program, StepOutput
 from tpu_compat.types import Element, Gradient, Nest, Op, Tensor, Variable
 
@@ -67,6 +69,9 @@ class GraphStep:
                 for op, aggregation in self._replication.per_replica.items()
                 if op in self._runtime.variables
             ],
+            identify=functools.cache(
+                lambda: identity.of_step(self._captured, self.order, self._runtime)
+            ),
         )
 
     def __call__(

@@ -12,8 +12,8 @@ from tpu_compat.graph import walk
 from tpu_compat.graph.gradients import parts
 from tpu_compat.graph.ordering import order_accesses
 from tpu_compat.internals.keras import tf_variable
-from tpu_compat.modern.captured.runtime import GraphRuntime
 from tpu_compat.modern.distribute import strategies
+from tpu_compat.modern.replay.runtime import GraphRuntime
 from tpu_compat.optimizers.tf1_optimizers import rate_of, unwrapped
 from tpu_compat.optimizers.update import UpdateFacts
 from tpu_compat.types import Gradient, Op, Strategy, Tensor, Tf1Optimizer, Variable, Weight

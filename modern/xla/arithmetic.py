@@ -6,6 +6,7 @@ variance as E[x²] - E[x]². Each of these can turn a zero or an epsilon into a 
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Collection, Sequence
 
@@ -43,8 +44,10 @@ def copy(op: Op, inputs: list[Tensor], constants: Collection[Op]) -> Sequence[Te
 
 def _opaque(value: Tensor) -> Tensor:
     """The same value, which no rewrite sees through. XLA's own barrier would also stop fusion."""
-    same = tf.raw_ops.Equal(x=value, y=value)
-    return tf.raw_ops.SelectV2(condition=same, t=value, e=math.nan)
+    # Built directly: there is one for most ops, and the usual call takes three times as long.
+    create = functools.partial(internals.graphs.create_op, value.graph)
+    [same] = create("Equal", [value, value], [tf.bool]).outputs
+    return create("SelectV2", [same, value, tf.constant(math.nan)], [tf.float32]).outputs[0]
 
 
 def _quotient(dividend: Tensor, divisor: Tensor) -> Tensor:

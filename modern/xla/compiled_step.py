@@ -13,7 +13,7 @@ from tpu_compat import internals
 from tpu_compat.graph import digests
 from tpu_compat.modern.xla import cpu_policy, rebuild, reuse
 from tpu_compat.modern.xla.regions import SHORT_STEP, StepAnalysis
-from tpu_compat.types import ConcreteFunction, Nest, Tensor
+from tpu_compat.types import ConcreteFunction, Nest, Op, Tensor
 
 
 class XlaMode(enum.Enum):
@@ -22,6 +22,17 @@ class XlaMode(enum.Enum):
     WHOLE = "all that it can take"
     PARTS = "the parts that gain by it"
     PLAIN = "nothing"
+
+
+class Outline(NamedTuple):
+    """What a running loop has to know of its step, without the step's graph."""
+
+    mode: XlaMode
+    description: str
+    compiled_types: frozenset[str]
+    has_fixed_shapes: bool
+    frees_much: bool  # whether it frees large buffers, which the next step takes again
+    label_errors: Sequence[str]  # in a whole loop, for each op that checks its labels
 
 
 class WholeLoop(NamedTuple):
@@ -64,6 +75,23 @@ class CompiledStep:
     def compiled_types(self) -> set[str]:
         groups = [self.step.needs] if self.whole_loop else [each.ops for each in self.regions]
         return {op.type for ops in groups for op in ops} - cpu_policy.PLUMBING
+
+    @property
+    def checked(self) -> list[Op]:
+        """The ops whose check of their labels a whole loop has to make itself."""
+        return [op for op in self.step.needs if op.type == cpu_policy.CHECKED]
+
+    def outline(self) -> Outline:
+        checked = self.checked if self.whole_loop else []
+        tuned_in_parts = self._asked is not XlaMode.PLAIN and not self.whole_loop
+        return Outline(
+            self.mode,
+            self.describe(),
+            frozenset(self.compiled_types),
+            self.has_fixed_shapes,
+            tuned_in_parts and (bool(self.regions) or self.step.has_large_tensors),
+            [f"{{{{node {op.name}}}}} {rebuild.label_error(op)}" for op in checked],
+        )
 
     @functools.cached_property
     def has_fixed_shapes(self) -> bool:

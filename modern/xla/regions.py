@@ -78,6 +78,10 @@ class StepAnalysis:
     def has_loops(self) -> bool:
         return any(map(_is_recurrent, self.eligible))
 
+    @property
+    def has_large_tensors(self) -> bool:
+        return any(size >= _LARGE for size in self._sizes.values())
+
     def count(self, ops: Iterable[Op] | None = None) -> int:
         """How many of `ops`, or of all, compute something."""
         return sum(

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-import re
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -18,9 +17,6 @@ from tpu_compat.graph.captured import CapturedGraph
 from tpu_compat.types import Op
 
 _VOCABULARY = "InitializeTableFromTextFileV2"
-# These may give something else at each load. That holds in the predictions too, where Grappler
-# turns the reading of a fixed file into a constant.
-_UNREPEATABLE = re.compile("File|Dataset|Restore|PyFunc|Remap|Timestamp|ImmutableConst")
 
 
 def digest_of(captured: CapturedGraph) -> bytes | None:
@@ -39,7 +35,8 @@ def digest_of(captured: CapturedGraph) -> bytes | None:
     batch = [tensor.name for tensor in captured.inputs.tensors]
     ops = [*initializers, *walk.ancestors(walk.elements(captured.predictions), batch)]
     nodes = (node for op in ops if op.type != _VOCABULARY for node in walk.nodes_of(op))
-    if None in files or any(_UNREPEATABLE.search(n.op) or random_ops.has_stream(n) for n in nodes):
+    varies = any(digests.UNREPEATABLE.search(n.op) or random_ops.has_stream(n) for n in nodes)
+    if varies or None in files:
         return None
     savers = filter(None, [scaffold.saver, *graph.get_collection(tf.GraphKeys.SAVERS)])
     restores = [graph.as_graph_element(s.saver_def.restore_op_name) for s in savers if s.saver_def]

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tpu_compat import internals
 from tpu_compat.graph import walk
 from tpu_compat.types import ConcreteFunction, Graph, NodeDef
+
+# Ops that may give something else in each run, though their digests are equal. That holds in a step
+# too, where Grappler turns the reading of a fixed file into a constant.
+UNREPEATABLE = re.compile("File|Dataset|Restore|PyFunc|Remap|Timestamp|ImmutableConst")
 
 
 def joined(parts: Iterable[bytes]) -> bytes:

@@ -154,9 +154,5 @@ def _callable_from_eager(function: Any) -> Any:
     if isinstance(function, internals.atomic_function.AtomicFunction):
         return function
     if function not in _eager_twins:
-        definition, context = function.definition, internals.context.context()
-        context.add_function_def(definition)  # counted, and the twin's end takes one off
-        _eager_twins[function] = internals.atomic_function.AtomicFunction(
-            definition.signature.name, context, function_type=None
-        )
+        _eager_twins[function] = internals.eager.registered(function.definition)
     return _eager_twins[function]

@@ -33,20 +33,38 @@ def flat_caller(
 
     Unless `optimized`, Grappler passes it over.
     """
-    context, name, count = (
-        internals.context.context(),
-        function.name.decode(),
-        len(function.outputs),
+    call = _caller(atomic(function), len(function.outputs), executor, optimized)
+    return lambda tensors: call([*tensors, *function.captured_inputs])
+
+
+def definition_caller(
+    definition: Any, optimized: bool
+) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+    """As flat_caller, for a FunctionDef."""
+    return _caller(registered(definition), len(definition.signature.output_arg), "", optimized)
+
+
+def registered(definition: Any) -> Any:
+    """Eager TensorFlow knows the FunctionDef for as long as the result lives."""
+    context = internals.context.context()
+    context.add_function_def(definition)  # counted, and the result's end takes one off
+    return internals.atomic_function.AtomicFunction(
+        definition.signature.name, context, function_type=None
     )
+
+
+def _caller(
+    function: Any, count: int, executor: str, optimized: bool
+) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+    context = internals.context.context()
     config = tf.compat.v1.ConfigProto.FromString(
         context.function_call_options.config_proto_serialized
     )
     config.graph_options.rewrite_options.disable_meta_optimizer |= not optimized
     attributes = ("executor_type", executor, "config_proto", config.SerializeToString())
 
-    def call(tensors: Sequence[Tensor]) -> list[Tensor]:
-        inputs = [*tensors, *function.captured_inputs]
-        return internals.execute.execute(name, count, inputs, attributes, context) or []
+    def call(inputs: Sequence[Tensor]) -> list[Tensor]:
+        return internals.execute.execute(function.name, count, inputs, attributes, context) or []
 
     return call
 

@@ -172,6 +172,23 @@ def as_attribute(function: Callable[..., Sequence[Tensor]], like: Sequence[Tenso
     return tf.compat.v1.AttrValue(func={"name": util.create_new_tf_function(graph)})
 
 
+def as_function_def(
+    body: Sequence[Op], inputs: Sequence[Tensor], outputs: Sequence[Tensor], effects: Sequence[Op]
+) -> Any:
+    """A FunctionDef of some ops of a graph, under a new name. It always runs its `effects`."""
+    c_api, name = internals.c_api, f"whole_slice_{internals.ops.uid()}"
+    ends = ([tensor._as_tf_output() for tensor in each] for each in (inputs, outputs))
+    ops, kept = ([op._c_op for op in each] for each in (body, effects))
+    with body[0].graph._c_graph.get() as graph:
+        made = c_api.TF_GraphToFunction_wrapper(
+            graph, name, False, ops, *ends, [], kept, [], None, ""
+        )
+    owner = internals.c_api_util.ScopedTFFunction(made, name)
+    with owner.get() as function, internals.c_api_util.tf_buffer() as buffer:
+        c_api.TF_FunctionToFunctionDef(function, buffer)
+        return internals.function_pb2.FunctionDef.FromString(c_api.TF_GetBuffer(buffer))
+
+
 def watch_new_ops(op_types: Collection[str], watcher: Callable[[Op], None]) -> None:
     """From now on, `watcher` is shown each op of these types, in any graph or function."""
     create = tf.Graph._create_op_internal

@@ -7,7 +7,7 @@ import functools
 import sys
 import threading
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 from numpy.typing import ArrayLike
@@ -19,11 +19,13 @@ from tpu_compat.graph.blame import blaming, origin
 from tpu_compat.graph.imported import flow
 from tpu_compat.graph.imported.flow_replay import FlowReplay
 from tpu_compat.graph.replay import Replay, add_functions_of, copy_op
-from tpu_compat.modern.captured import embeddings
-from tpu_compat.modern.captured.pins import Pins
-from tpu_compat.modern.captured.random_streams import Streams
 from tpu_compat.modern.distribute import collectives, strategies
-from tpu_compat.types import ConcreteFunction, Element, Graph, Op, Strategy, Tensor, Variable
+from tpu_compat.modern.replay import embeddings, whole_slices
+from tpu_compat.modern.replay.pins import Pins
+from tpu_compat.modern.replay.random_streams import Streams
+from tpu_compat.types import Element, Graph, Op, Strategy, Tensor, Variable
+
+_Slice = Callable[[Sequence[Tensor]], list[Tensor]]
 
 
 class GraphRuntime:
@@ -44,7 +46,7 @@ class GraphRuntime:
         self._flow = flow.Flow() if flow.is_in(graph) else None
         self._streams = Streams([])
         self._handles: dict[Op, Tensor] = {}
-        self._slices: dict[tuple[tuple[str, ...], ...], ConcreteFunction] = {}
+        self._slices: dict[tuple[tuple[str, ...], ...], _Slice] = {}
         self._prefix = uuid.uuid4().hex
         self._lock = threading.RLock()  # queue runners call from their own threads
 
@@ -91,6 +93,23 @@ class GraphRuntime:
                     self._handles[op] = self._create(op)
             return self._handles[op]
 
+    def runs_simply(self, ops: Sequence[Op]) -> bool:
+        """Whether all run on one CPU device, and no cond or loop came in with an imported graph."""
+        is_pinned = any(map(self.pins.of, ops))
+        return strategies.is_one_cpu(self.strategy) and not is_pinned and not self._flow
+
+    def holds_stream_of(self, op: Op) -> bool:
+        """Whether `op` is a seeded draw whose state is kept here, and not in its kernel."""
+        return op in self._streams.states
+
+    def handles_among(self, ops: Sequence[Op]) -> dict[Op, Tensor]:
+        """All that a replay of `ops` captures, on one device."""
+        return {
+            op: self._streams.states[op].handle if self.holds_stream_of(op) else self.handle(op)
+            for op in ops
+            if self.holds_stream_of(op) or _makes_resource(op)
+        }
+
     def replay(self, given: Mapping[str, Tensor], on_replica: bool = False) -> Replay:
         rewrite = functools.partial(self._rewrite, on_replica=on_replica)
         replay = FlowReplay(self._flow, given, rewrite) if self._flow else Replay(given, rewrite)
@@ -117,15 +136,12 @@ class GraphRuntime:
         feeds = feeds or {}
         key = (tuple(element.name for element in elements), tuple(feeds))
         with scopes.eager(), blaming(self.graph):
+            fed = [self.graph.get_tensor_by_name(name) for name in feeds]
             with self._lock:
                 if key not in self._slices:
-                    self._slices[key] = self._trace(elements, list(feeds))
+                    self._slices[key] = self._slice(elements, fed)
                 function = self._slices[key]
-            fed = map(self.graph.get_tensor_by_name, feeds)
-            values = [tf.convert_to_tensor(feeds[t.name], t.dtype) for t in fed]
-            if self._is_bookkeeping:
-                return internals.eager.flat_caller(function, optimized=False)(values)[:-1]
-            return function(*values)[:-1]
+            return function([tf.convert_to_tensor(feeds[t.name], t.dtype) for t in fed])
 
     @contextlib.contextmanager
     def bookkeeping(self) -> Iterator[None]:
@@ -154,20 +170,34 @@ class GraphRuntime:
             if not sys.is_finalizing() and tf.executing_eagerly():
                 self.close()
 
-    def _trace(self, elements: Sequence[Element], fed: list[str]) -> ConcreteFunction:
-        order = walk.ancestors(elements, fed)
+    def _slice(self, elements: Sequence[Element], fed: Sequence[Tensor]) -> _Slice:
+        order = walk.ancestors(elements, [tensor.name for tensor in fed])
+        for op in order:
+            refuse_reference(op)
+        is_copied = self.runs_simply(order) and not any(map(self.holds_stream_of, order))
+        if is_copied and whole_slices.is_plain(order, elements, fed):
+            optimized = not self._is_bookkeeping
+            return whole_slices.function_of(order, elements, fed, self.handle, optimized)
+        return self._trace(order, elements, fed)
+
+    def _trace(
+        self, order: Sequence[Op], elements: Sequence[Element], fed: Sequence[Tensor]
+    ) -> _Slice:
         changed = [self.variables[op] for op in walk.written_by(order) if op in self.variables]
 
         def graph_slice(*values: Tensor) -> list[Tensor]:
-            results = self.run_on_host(elements, dict(zip(fed, values)))
+            results = self.run_on_host(elements, {t.name: value for t, value in zip(fed, values)})
             for first, *others in map(strategies.copies, changed):
                 for other in others:
                     other.assign(first.read_value())
             return results
 
-        tensors = map(self.graph.get_tensor_by_name, fed)
-        specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors]
-        return tf.function(graph_slice, autograph=False).get_concrete_function(*specs)
+        specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in fed]
+        function = tf.function(graph_slice, autograph=False).get_concrete_function(*specs)
+        if self._is_bookkeeping:
+            call = internals.eager.flat_caller(function, optimized=False)
+            return lambda values: call(values)[:-1]
+        return lambda values: function(*values)[:-1]
 
     def _rewrite(self, op: Op, inputs: list[Tensor], on_replica: bool) -> Sequence[Tensor] | None:
         if op in self.variables:
@@ -175,7 +205,7 @@ class GraphRuntime:
         refuse_reference(op)
         if _makes_resource(op):
             return [self.handle(op)]
-        if op in self._streams.states:
+        if self.holds_stream_of(op):
             state = self._bind(self._streams.states[op], on_replica)
             return self._streams.draw(
                 op, inputs, state, strategies.replica_id() if on_replica else 0
