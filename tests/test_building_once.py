@@ -151,14 +151,16 @@ def test_only_a_slice_without_a_race_is_taken_whole():
         v = tf.get_variable("v", initializer=1.0, use_resource=True)
         fed = tf.placeholder(tf.float32, [])
         read, write = v.read_value(), v.assign(fed, read_value=False)
-        both = tf.split(tf.stack([read, read + 1]), 2)
+        with tf.control_dependencies([fed, v.op]):
+            both = tf.split(tf.stack([read, read + 1]), 2)
     runtime = GraphRuntime(graph, strategies.local(1, 0))
     session = GraphSession(graph, runtime.run)
     with spying(whole_slices, "function_of") as whole:
         session.run(write, {fed: 2.0})
-        assert session.run([read, read, both]) == [2, 2, [2, 3]]
+        assert session.run([read, read, both], {fed: 0.0}) == [2, 2, [2, 3]]
         assert whole.call_count == 2
         assert session.run([read, write], {fed: 4.0}) == [2, None]
-        assert session.run(both, {both[0]: [9.0]}) == [9, 5]
+        assert session.run(both, {both[0]: [9.0], fed: 0.0}) == [9, 5]
+        assert session.run([]) == []
         assert whole.call_count == 2
     runtime.close()

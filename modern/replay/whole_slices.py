@@ -27,7 +27,8 @@ def is_plain(order: Sequence[Op], elements: Sequence[Element], fed: Sequence[Ten
     body = {op for op in order if op.type != "VarHandleOp"}
     uses = collections.Counter(t.op for op in body for t in op.inputs if t.dtype == tf.resource)
     return (
-        all(walk.op_of(element) in body for element in elements)
+        bool(elements)
+        and all(walk.op_of(element) in body for element in elements)
         and all(len(tensor.op.outputs) == 1 and tensor.op not in body for tensor in fed)
         and all(map(_is_plain_op, body))
         and all(uses[variable] == 1 for variable in walk.written_by(body))
@@ -39,7 +40,7 @@ def _is_plain_op(op: Op) -> bool:
         (op.type in _PLAIN_EFFECTS or not internals.graphs.is_stateful(op))
         and not op.type.startswith("Placeholder")
         and not any(each.dtype in (tf.resource, tf.variant) for each in op.outputs)
-        and not walk.calls_functions(op)
+        and not walk.functions_below(op.graph, op.node_def)
     )
 
 

@@ -195,15 +195,11 @@ def functions_below(graph: Graph, node: NodeDef) -> dict[str, Any]:
     return by_name
 
 
-def calls_functions(op: Op) -> bool:
-    """Whether it is a cond, a loop or a call."""
-    is_function = op.type in internals.graphs.functions(op.graph)
-    return is_function or op.type.endswith(("If", "While", "Case", "Call"))
-
-
 def inner_nodes(op: Op) -> Iterator[NodeDef]:
     """The NodeDefs inside the branches, loop bodies and functions that `op` calls."""
-    if calls_functions(op):
+    if op.type in internals.graphs.functions(op.graph) or op.type.endswith(
+        ("If", "While", "Case", "Call")
+    ):
         for function in functions_below(op.graph, op.node_def).values():
             yield from function.definition.node_def
 
