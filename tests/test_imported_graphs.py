@@ -85,6 +85,9 @@ def test_a_branch_that_is_not_taken_has_no_value(backend, tmp_path):
 @pytest.mark.skipif(not tf1_python(), reason="needs a real TF 1.15")
 def test_the_stored_results_are_tf_1_15s(tmp_path, monkeypatch):
     monkeypatch.delenv("TF2_BEHAVIOR")  # Importing TensorFlow 2 sets it, and 1.15 obeys.
+    # Outside training, 1.15's fused batch norm leaves its batch statistics unwritten, and a NaN
+    # that happens to lie there reaches the moving averages. This makes glibc hand out zeros.
+    monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.perturb=255:glibc.malloc.tcache_count=0")
     program = ROOT / "tests" / "programs" / "imported_graphs.py"
     subprocess.run([tf1_python(), program, tmp_path], check=True, capture_output=True)
     assert_same(json.loads((tmp_path / "imported_graphs-tf1.15.json").read_text()), ON_TF1)
