@@ -294,6 +294,7 @@ def test_parity_takes_the_compiled_path_and_catches_a_fault_in_it():
     assert "one step at a time, compiled by the rules of training" in report.summary()
 
 
+@pytest.mark.slow
 def test_parity_says_so_if_its_own_step_could_not_be_compiled():
     with mock.patch(
         "tpu_compat.parity.candidate.xla_probe.CompiledStep",

@@ -114,6 +114,7 @@ def native(original, name, flavour=keras):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gru", "partitioned"])
 def test_parity_compares_gradients_and_slots_through_a_layout(name):
     original = task_of(LAYERS[name][0])

@@ -55,6 +55,7 @@ def test_only_known_start_up_lines_are_held_back(capfd):
     assert capfd.readouterr().err == kept
 
 
+@pytest.mark.slow
 def test_parity_and_convert_show_progress(tmp_path):
     said = command("parity", "--steps", 1, "--jit", "off", QUICKSTART).stderr
     assert re.search("(?s)comparing training.*comparing evaluation.*comparing prediction", said)

@@ -60,6 +60,7 @@ def test_a_swapped_model_may_look_words_up_and_its_loss_may_take_features(flavou
     tpu_compat.assert_parity(task, task.replace(model=keras_tagger(flavour), loss=masked_loss), 1)
 
 
+@pytest.mark.slow
 def test_a_mask_among_the_outputs_is_no_alarm_and_hides_none(tmp_path):
     task = tagger()
     parts = dict(loss=masked_loss, optimizer=lambda: keras.optimizers.SGD(0.1))
@@ -94,6 +95,7 @@ def sgd_port(activation="tanh", **options):
     )
 
 
+@pytest.mark.slow
 def test_clipping_that_never_acts_in_the_compared_steps_is_tried():
     clipping = descending(clip=lambda gradients: tf.clip_by_global_norm(gradients, 50.0)[0])
     assert "clips to 50" in first_difference(clipping, sgd_port()).cause
@@ -102,6 +104,7 @@ def test_clipping_that_never_acts_in_the_compared_steps_is_tried():
     assert "also agree for a gradient norm" in str(report)
 
 
+@pytest.mark.slow
 def test_clipping_that_cannot_be_tried_is_listed():
     report = tpu_compat.compare(descending(), sgd_port(clipnorm=50.0), 1, replicas=2)
     assert any(item.startswith("clipping") for item in report.not_compared)

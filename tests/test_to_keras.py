@@ -135,6 +135,7 @@ def test_names_and_dropout(version):
         assert tpu_compat.from_keras_3_name(tpu_compat.to_keras_3_name(name)) == name
 
 
+@pytest.mark.slow
 def test_fit_evaluate_predict_and_summary_under_a_strategy(version, capsys):
     with two_cpus().scope():
         model = convert(version)

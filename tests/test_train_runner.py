@@ -48,6 +48,7 @@ def test_a_train_op_that_does_nothing_still_reads_the_input(backend):
     assert train(TrainRunner(2, 10, backend=backend), model_fn, counting)["global_step"] == 3
 
 
+@pytest.mark.slow
 def test_language_model_example_is_the_same_everywhere(tmp_path):
     example = runpy.run_path(str(ROOT / "examples" / "language_model.py"))
     parts = example["model_fn"], example["input_fn"], example["PARAMS"]
@@ -64,6 +65,7 @@ def test_language_model_example_is_the_same_everywhere(tmp_path):
         assert_same(other, found[0], 1e-3, 1e-4)
 
 
+@pytest.mark.slow
 def test_runners_on_one_server_are_isolated_or_share():
     server = tf.distribute.Server({"worker": ["127.0.0.1:0"]})
 

@@ -72,6 +72,7 @@ def test_a_slot_that_never_moved_is_caught():
 
 @pytest.mark.xla
 @pytest.mark.parametrize("workload", NAMES)
+@pytest.mark.parametrize("backend", [pytest.param("legacy", marks=pytest.mark.slow), "modern"])
 def test_matches_tf_1_15(workload, backend, tmp_path):
     result, found = train(workload, tmp_path / "run", [(backend, 8)])
     assert not differing(recorded(workload, 0), found, recorded(workload, 8))
