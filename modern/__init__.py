@@ -16,7 +16,7 @@ from tpu_compat.modern.distribute.collectives import left_apart
 from tpu_compat.modern.engine import evaluate, predict, predict_from, train
 from tpu_compat.modern.loop import Loop
 from tpu_compat.modern.native.custom_run import run_class
-from tpu_compat.modern.native.run import TaskRun
+from tpu_compat.modern.native.run import Pass, TaskRun
 from tpu_compat.modern.replay.runtime import GraphRuntime
 from tpu_compat.modern.xla.compiled_step import CompiledStep, XlaMode
 
@@ -29,6 +29,7 @@ __all__ = [
     "HookCallback",
     "Loop",
     "LoopCall",
+    "Pass",
     "StepsPerCall",
     "TaskRun",
     "run_class",

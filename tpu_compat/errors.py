@@ -65,6 +65,10 @@ class PairingError(ConversionError):
         self.finding = name, detail, cause
 
 
+class CompilerCrashError(TpuCompatError, RuntimeError):
+    """`port` itself failed. The message says where its draft and its traceback were kept."""
+
+
 class ComparisonError(TpuCompatError, ValueError):
     """The two sides of a parity run could not be compared."""
 

@@ -9,6 +9,7 @@ import collections
 import copy
 import dataclasses
 import os
+import random
 import runpy
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -35,6 +36,18 @@ class Request:
     def call(self) -> str:
         """As `--at` names it."""
         return "export" if self.arguments.get("exports") else CALLS[_MODES.index(self.mode)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Invocation:
+    """How a script was started, so that another interpreter can start it too."""
+
+    argv: Sequence[str]  # the script and its arguments, or "-m", a module and its arguments
+    at: str | None = None
+    params: Mapping[str, Any] | None = None
+    # As they were before the script could change them.
+    folder: str = dataclasses.field(default_factory=os.getcwd)
+    environment: Mapping[str, str] = dataclasses.field(default_factory=lambda: dict(os.environ))
 
 
 @dataclasses.dataclass
@@ -83,6 +96,14 @@ def prepare_process(target: str, words: Sequence[str], by_module: bool) -> None:
     """Set sys.argv and sys.path for a script's path, or for a module's name."""
     sys.path[0] = os.getcwd() if by_module else os.path.dirname(os.path.realpath(target))
     sys.argv = [target, *words]
+
+
+def seed_python() -> None:
+    """Data or weights that a script draws without a seed are then the same in each process."""
+    import numpy as np
+
+    random.seed(0)
+    np.random.seed(0)
 
 
 def run_as_main(target: str, by_module: bool) -> None:

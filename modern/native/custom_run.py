@@ -11,6 +11,7 @@ import tensorflow as tf
 from tpu_compat import patching, scopes
 from tpu_compat.checkpoints import state
 from tpu_compat.errors import UnsupportedError
+from tpu_compat.graph import gradients
 from tpu_compat.internals.keras import tf_variable
 from tpu_compat.modern.native.metrics import Scored
 from tpu_compat.modern.native.run import Impose, Pass, TaskRun
@@ -49,6 +50,12 @@ class CustomRun(TaskRun):
             with scopes.eager():
                 self.load({name: values[source] for name, source in sources.items()})
 
+    def restore_own_start(self) -> int:
+        """As a written port's train.py does. Returns the global step."""
+        prefix = custom_loop.stored_start(self.task)
+        self._built.trainer.checkpoint().read(prefix).expect_partial()
+        return self.global_step()
+
     def load(self, values: Mapping[str, np.ndarray]) -> None:
         self._built.load(values)
 
@@ -71,7 +78,7 @@ class CustomRun(TaskRun):
             flat, keys = tf.nest.flatten(result), []
             for source, each in zip(tf.nest.flatten(sources), flat):
                 name = names.get(id(source), "") * (each is not None)
-                keys.append(f"{name} (again)" if name in taken else name)
+                keys.append(name and gradients.nth_name(name, taken))
             own = {key: each for key, each in zip(keys, flat) if key}
             taken.update(own)
             given = impose(own) if impose and own else own

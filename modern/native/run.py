@@ -71,6 +71,13 @@ class TaskRun:
         self._seed = seed
         self._lacks_mapping = ""  # the model_dir, until the first save
         self._build(checkpoint)
+        self._seed_replicas_apart()
+
+    def _seed_replicas_apart(self) -> None:
+        """Keras 3 mirrors a layer's seed state, and all replicas would then drop the same units."""
+        for seed in (each for each in self.model.variables if each.name == "seed_generator_state"):
+            for replica, copy in enumerate(strategies.copies(tf_variable(seed))):
+                copy.assign_add(tf.constant([replica, 0], copy.dtype))
 
     def _build(self, checkpoint: str | None) -> None:
         task, mode = self.task, self.mode
@@ -110,6 +117,7 @@ class TaskRun:
         self.checkpoint = checkpoint
         with scopes.eager():
             self._build(checkpoint)
+            self._seed_replicas_apart()
         self.open()
 
     def close(self) -> None:

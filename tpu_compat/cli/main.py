@@ -66,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     run = command("run", "Run a script unedited.")
     run.add_argument("--backend", choices=["legacy", "modern"], help="default: modern")
 
-    parity = command("parity", "Compare the backends. Exit 0: same, 1: different, 2: no result.")
+    parity = command("parity", "Compare the backends. Exit 0: same, 1: different, 2: incomplete.")
     parity.add_argument("--steps", type=_positive, help="how many to compare (default: 20)")
 
     parity.add_argument(
@@ -104,6 +104,9 @@ def _parser() -> argparse.ArgumentParser:
     port.add_argument("--overwrite", action="store_true", help="even if it has files in it")
     port.add_argument("--checkpoint", metavar="PATH", help="default: the model_dir's newest")
     port.add_argument("--steps", type=_positive, help="how many to compare (default: 20)")
+    port.add_argument(
+        "--tf1", action="store_true", help="prove it against real TF 1.15; see `setup --tf1`"
+    )
 
     check = command("check", "List what will not run in a file or folder. Exit 1 if anything.")
     check.add_argument(

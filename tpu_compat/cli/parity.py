@@ -5,24 +5,20 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
-import json
 import os
 import runpy
 import shlex
 import shutil
-import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
-import tpu_compat
 from tpu_compat.cli import script
-from tpu_compat.errors import ComparisonError, InputFileError
-from tpu_compat.notebooks import as_python
+from tpu_compat.errors import InputFileError
 from tpu_compat.parity import real_tf1
-from tpu_compat.scripts import Request
+from tpu_compat.parity.elsewhere import Elsewhere
+from tpu_compat.scripts import Invocation, Request
 
 if TYPE_CHECKING:
     from tpu_compat.parity.reference.messages import Sink
@@ -51,7 +47,7 @@ def main(arguments: argparse.Namespace) -> int:
         script.report(error)
         print("tpu_compat: could not compare.", file=sys.stderr)
         return NO_RESULT
-    return SAME if report.ok else DIFFERENT
+    return SAME if report.ok else DIFFERENT if report.first_difference else NO_RESULT
 
 
 def _check(arguments: argparse.Namespace) -> None:
@@ -77,13 +73,11 @@ def _check(arguments: argparse.Namespace) -> None:
             f"There is no recording at {arguments.against}. Make one with --record."
         )
     if arguments.tf1:
-        arguments.legacy_python = str(real_tf1.python())
+        real_tf1.python()
     if arguments.legacy_python and not shutil.which(arguments.legacy_python):
         raise InputFileError(
             f"--legacy-python: {arguments.legacy_python} is not a program that can run."
         )
-    if arguments.legacy_python and arguments.at == "export":
-        raise InputFileError("--at export has no input for another interpreter. Use --at predict.")
     if arguments.port:
         path, _, name = arguments.port.partition(".py:")
         arguments.port = Path(path + ".py" * bool(name)).resolve(), name or "port"
@@ -96,7 +90,7 @@ def _check(arguments: argparse.Namespace) -> None:
 
 
 def _compare(arguments: argparse.Namespace) -> Report:
-    folder, environment = os.getcwd(), dict(os.environ)
+    program = script.invocation(arguments)
 
     def compare(request: Request) -> Report:
         from tpu_compat.frontend.dispatch import options_of
@@ -111,33 +105,38 @@ def _compare(arguments: argparse.Namespace) -> Report:
                     "model_dir": stack.enter_context(tempfile.TemporaryDirectory()),
                     "tf_random_seed": request.estimator.config.tf_random_seed,
                 }
-                port = _load_port(request, *arguments.port)
+                original, port = _load_port(request, *arguments.port)
+                one_input_fn = port.input_fn is original.input_fn and not arguments.against
                 modern = dataclasses.replace(options, backend="modern")
-                comparison = comparison_with(port, modern, None, port.keeps("model"), True, config)
+                comparison = comparison_with(
+                    port, modern, None, port.keeps("model"), True, config, one_input_fn
+                )
             else:
                 hooks = request.arguments["hooks"] or ()
                 candidates = wiring.graph_candidates(
                     request.estimator, request.input_fn, options, hooks, request.mode
                 )
-                comparison = Comparison(candidates, same_graph=wiring.shares_streams(options))
+                comparison = Comparison(
+                    candidates, None, wiring.shares_streams(options), False, not arguments.against
+                )
             stack.callback(comparison.close)
             if arguments.against:
                 wiring.play(arguments.against, comparison)
-            elif arguments.legacy_python:
-                with _recording_elsewhere(arguments, folder, environment) as pipe:
+            elif arguments.legacy_python or arguments.tf1:
+                with _recording_elsewhere(arguments, program) as pipe:
                     wiring.play(pipe, comparison)
             else:
                 _run_reference(request, arguments, comparison)
         report = comparison.report()
-        report.script = shlex.join([*["-m"] * bool(arguments.module), *words])
+        report.script = shlex.join(program.argv)
         report.checkpoint = "" if arguments.against else _checkpoint(request, arguments) or ""
         return report
 
-    words = [*(arguments.module or ()), *arguments.script]
     return script.intercept(arguments, compare)
 
 
-def _load_port(request: Request, path: Path, name: str) -> Task:
+def _load_port(request: Request, path: Path, name: str) -> tuple[Task, Task]:
+    """The original, and its port."""
     from tpu_compat import scopes
     from tpu_compat.task.definition import Task
     from tpu_compat.task.requests import task_of
@@ -158,7 +157,7 @@ def _load_port(request: Request, path: Path, name: str) -> Task:
         raise InputFileError(
             f"{name}() must return a Task, as original.replace does, got {port!r}."
         )
-    return port
+    return original, port
 
 
 def _checkpoint(request: Request, arguments: argparse.Namespace) -> str | None:
@@ -172,8 +171,8 @@ def _record(arguments: argparse.Namespace) -> None:
     draft = arguments.record + ".part"
     try:
         with open(draft, "wb") as file:
-            if arguments.legacy_python:
-                with _recording_elsewhere(arguments, os.getcwd(), dict(os.environ)) as pipe:
+            if arguments.legacy_python or arguments.tf1:
+                with _recording_elsewhere(arguments, script.invocation(arguments)) as pipe:
                     shutil.copyfileobj(pipe, file)
             else:
                 from tpu_compat.parity.reference.recording import Writer
@@ -189,73 +188,25 @@ def _record(arguments: argparse.Namespace) -> None:
 def _run_reference(request: Request, arguments: argparse.Namespace, sink: Sink) -> None:
     from tpu_compat.frontend.dispatch import options_of
     from tpu_compat.parity import wiring
-    from tpu_compat.parity.reference import recorder
+    from tpu_compat.parity.reference.plan import Plan
 
     estimator, checkpoint = request.estimator, _checkpoint(request, arguments)
     for_a_port = bool(arguments.port or arguments.record)
-    plan = recorder.Plan.for_request(
-        request, arguments.steps, checkpoint, arguments.start_step, for_a_port
-    )
+    plan = Plan.for_request(request, arguments.steps, checkpoint, arguments.start_step, for_a_port)
     wiring.record_on_legacy(estimator, request.input_fn, plan, options_of(estimator), sink)
 
 
-@contextlib.contextmanager
 def _recording_elsewhere(
-    arguments: argparse.Namespace, folder: str, environment: dict[str, str]
-) -> Iterator[BinaryIO]:
-    """Start the recorder in the old interpreter. Yields a pipe, so that nothing piles up on disk."""
-    words = ["--steps", str(arguments.steps)]
+    arguments: argparse.Namespace, program: Invocation
+) -> contextlib.AbstractContextManager[BinaryIO]:
+    checkpoint = None
     if arguments.checkpoint:
         from tpu_compat.checkpoints import state
 
-        words += ["--checkpoint", state.locate(arguments.checkpoint)]
-    if arguments.start_step is not None:
-        words += ["--start-step", str(arguments.start_step)]
-    words += ["--at", arguments.at] if arguments.at else []
-    words += ["--params", json.dumps(arguments.params)] if arguments.params else []
-    reader, writer = os.pipe()
-    with tempfile.TemporaryDirectory() as links:
-        words += _program(arguments, folder, Path(links))
-        # This package alone: our site-packages would shadow the old environment's own.
-        Path(links, "tpu_compat").symlink_to(Path(tpu_compat.__file__).parent)
-        path = os.pathsep.join(filter(None, [links, environment.get("PYTHONPATH")]))
-        # Whatever has imported TensorFlow 2 hands this on, and it makes 1.15 behave as 2 does.
-        environment = {k: v for k, v in environment.items() if k != "TF2_BEHAVIOR"}
-        command = [arguments.legacy_python, "-B", "-m", "tpu_compat.parity.old_environment"]
-        child = subprocess.Popen(
-            [*command, "--out", f"/dev/fd/{writer}", *words],
-            cwd=folder,
-            env={**environment, "PYTHONPATH": path},
-            stdout=sys.stderr,
-            pass_fds=[writer],
-        )
-        os.close(writer)
-        try:
-            with open(reader, "rb") as pipe:
-                yield pipe
-            failed = child.wait()
-        except InputFileError:
-            failed = True
-        finally:
-            child.kill()
-            child.wait()
-    if failed:
-        advice = f" {real_tf1.how_to_add_packages()}" if arguments.tf1 else ""
-        raise ComparisonError(
-            f"The reference failed under {arguments.legacy_python}; its error is above.{advice}"
-        )
-
-
-def _program(arguments: argparse.Namespace, folder: str, scratch: Path) -> list[str]:
-    """What the old interpreter runs. It has no IPython, so a notebook becomes a script."""
-    if arguments.module:
-        return ["-m", *arguments.module, *arguments.script]
-    path = Path(folder, arguments.script[0])
-    if not (cells := script.cells_of(path)):
-        return arguments.script
-    flat = scratch / "notebook-cells.py"
-    flat.write_text(as_python.script(cells, path), "utf-8")
-    return [str(flat), *arguments.script[1:]]
+        checkpoint = state.locate(arguments.checkpoint)
+    return Elsewhere(arguments.legacy_python, program).recording(
+        steps=arguments.steps, checkpoint=checkpoint, start_step=arguments.start_step
+    )
 
 
 def _show(report: Report, arguments: argparse.Namespace) -> None:

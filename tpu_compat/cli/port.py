@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING
 
 from tpu_compat.cli import script
 from tpu_compat.errors import InputFileError
+from tpu_compat.parity import real_tf1
+from tpu_compat.parity.elsewhere import Elsewhere
 from tpu_compat.scripts import Request
 
 if TYPE_CHECKING:
@@ -32,10 +34,8 @@ def main(arguments: argparse.Namespace) -> int:
         script.report(error)
         print("tpu_compat: nothing was written.", file=sys.stderr)
         return NOT_WRITTEN
-    from tpu_compat.porting.api import table_of
-
     if result.report is not None:
-        print(table_of(result.report))
+        print(result.report.summary())
     for each in result.leftovers:
         print(f"Left for a person: {each}")
     print(f"Wrote {shown}. {result.verdict()}")
@@ -46,7 +46,12 @@ def _port(arguments: argparse.Namespace) -> Port:
     from tpu_compat.porting.folders import checked_folder
 
     folder = checked_folder(arguments.out, arguments.overwrite, "--overwrite")
-    words = [*["-m"] * bool(arguments.module), *(arguments.module or ()), *arguments.script]
+    program = script.invocation(arguments)
+    words, old = program.argv, Elsewhere(None, program) if arguments.tf1 else None
+    if old and arguments.replicas:
+        raise InputFileError("--replicas has no effect with --tf1. Drop one of them.")
+    if old:
+        real_tf1.python()
     if not arguments.module and Path(words[0]).resolve().parent == folder:
         raise InputFileError(f"{arguments.out} holds the script itself. Name another folder.")
     given = {name: getattr(arguments, name) for name in ("checkpoint", "at", "replicas")}
@@ -58,6 +63,7 @@ def _port(arguments: argparse.Namespace) -> Port:
             "parity",
             "--port",
             os.path.join(arguments.out, "parity.py"),
+            *["--tf1"] * arguments.tf1,
             *options,
             *words,
         ]
@@ -89,7 +95,7 @@ def _port(arguments: argparse.Namespace) -> Port:
         origin = os.path.basename(words[bool(arguments.module)])
         steps = arguments.steps or api.DEFAULT_STEPS
         return api.run(
-            api.Job(original, batch_size_of(request), steps, modern, origin, command), folder
+            api.Job(original, batch_size_of(request), steps, modern, origin, command, old), folder
         )
 
     return script.intercept(arguments, write)

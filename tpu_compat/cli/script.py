@@ -57,6 +57,8 @@ def run(arguments: argparse.Namespace) -> None:
         from tpu_compat.modern import cluster
 
         cluster.from_environment(chosen)  # must come before the first TensorFlow operation
+    if arguments.command in ("parity", "port"):
+        scripts.seed_python()
     if cells:
         from tpu_compat.cli import notebook
 
@@ -115,6 +117,12 @@ def intercept(
     return scripts.first_request(lambda: run(arguments), arm, with_params, at, otherwise)
 
 
+def invocation(arguments: argparse.Namespace) -> scripts.Invocation:
+    """Ask before the script runs."""
+    words = [*["-m"] * bool(arguments.module), *(arguments.module or ()), *arguments.script]
+    return scripts.Invocation(words, arguments.at, arguments.params)
+
+
 def _require_params(request: Request) -> None:
     from tpu_compat import internals
 
@@ -132,7 +140,7 @@ def task_from(
 
     from tpu_compat import scopes
     from tpu_compat.frontend.install import ensure_installed
-    from tpu_compat.task.requests import task_of
+    from tpu_compat.task import requests
     from tpu_compat.tf1.dialect import import_hook
 
     if isinstance(argv, str | os.PathLike) or not argv:
@@ -144,6 +152,7 @@ def task_from(
     arguments = argparse.Namespace(
         command="from_script", api="auto", module=module, script=script, at=at, params=params
     )
+    started = invocation(arguments)
     ensure_installed()
     import_hook.expect_port(caller)
     for name in _scripts_flags & set(flags.FLAGS):
@@ -151,7 +160,9 @@ def task_from(
     known, own_argv, own_path = set(flags.FLAGS), sys.argv, sys.path[0]
     try:
         with scopes.building(tf.Graph()):
-            return intercept(arguments, task_of)
+            task = intercept(arguments, requests.task_of)
+        requests.INVOCATIONS[task] = started
+        return task
     finally:
         _scripts_flags.update(set(flags.FLAGS) - known)
         # Its folder stays on the path, for the imports inside its functions.

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import tensorflow.compat.v1 as tf
@@ -15,6 +15,8 @@ import tensorflow.compat.v2 as tf2
 
 from tpu_compat import internals
 from tpu_compat.types import Gradient, Graph, Nest, Op, Tensor, Variable
+
+_AGAIN = " (again)"
 
 
 @dataclasses.dataclass
@@ -41,15 +43,9 @@ def noting_gradients() -> Iterator[list[GradientCall]]:
         *args: Any,
         **kwargs: Any,
     ) -> list[Gradient]:
-        targets, sources = _as_list(ys), _as_variables(_as_list(xs), graph)
-        if (
-            grad_ys is not None
-            or tf.get_default_graph() is not graph
-            or internals.graphs.in_tf1_control_flow(graph)
-            or not all(isinstance(x, tf2.Variable) for x in sources)
-            or not all(isinstance(y, tf.Tensor) and y.dtype.is_floating for y in targets)
-        ):
+        if not is_noted(graph, ys, xs, grad_ys):
             return differentiate(ys, xs, grad_ys, *args, **kwargs)
+        targets, sources = _as_list(ys), as_variables(_as_list(xs), graph)
         with tf.name_scope("cut"):
             seeds = [tf.ones_like(y) for y in targets]
         gradients = differentiate(targets, sources, seeds, *args, **kwargs)
@@ -61,6 +57,29 @@ def noting_gradients() -> Iterator[list[GradientCall]]:
 
     with internals.graphs.intercept_gradients(noted):
         yield calls
+
+
+def is_noted(graph: Graph, ys: Nest, xs: Nest, grad_ys: Nest) -> bool:
+    """Whether this call is a plain one: by variables alone, and outside any cond or loop."""
+    return (
+        grad_ys is None
+        and tf.get_default_graph() is graph
+        and not internals.graphs.in_tf1_control_flow(graph)
+        and all(isinstance(x, tf2.Variable) for x in as_variables(_as_list(xs), graph))
+        and all(isinstance(y, tf.Tensor) and y.dtype.is_floating for y in _as_list(ys))
+    )
+
+
+def nth_name(variable: str, taken: Container[str]) -> str:
+    """The name for a variable's next gradient: `w`, `w (again)`, `w (again) (again)` and so on."""
+    while variable in taken:
+        variable += _AGAIN
+    return variable
+
+
+def variable_of(name: str) -> str:
+    """The inverse of nth_name."""
+    return name.partition(_AGAIN)[0]
 
 
 def used_by(calls: Iterable[GradientCall], order: Iterable[Op]) -> list[GradientCall]:
@@ -108,7 +127,7 @@ def _as_list(value: Nest) -> list[Tensor]:
     return list(value) if isinstance(value, (list, tuple)) else [value]
 
 
-def _as_variables(sources: list[Tensor], graph: Graph) -> list[Tensor | Variable]:
+def as_variables(sources: list[Tensor], graph: Graph) -> list[Tensor | Variable]:
     """A TF 1.15 optimizer names a reference variable by its tensor."""
     if not any(isinstance(x, tf.Tensor) and x.op.type == "VariableV2" for x in sources):
         return sources

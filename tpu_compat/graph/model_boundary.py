@@ -116,7 +116,9 @@ def find_state_updates(
 
 def is_visible(op: Op) -> bool:
     """Whether a Session can fetch its outputs: it cannot reach into a TF1 cond or loop."""
-    return op.graph.is_fetchable(op) and not internals.graphs.is_marked_in_tf1_control_flow(op)
+    graphs = internals.graphs
+    is_inside = graphs.in_tf1_loop(op) or graphs.is_marked_in_tf1_control_flow(op)
+    return op.graph.is_fetchable(op) and not is_inside
 
 
 def likely_outputs(loss: Tensor, lineage: Lineage) -> list[Tensor]:

@@ -6,36 +6,21 @@ This module also runs on Python 3.7 with TF 1.15, for the parity recorder.
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
 
 from tpu_compat import internals
 from tpu_compat.graph import walk
 from tpu_compat.types import NodeDef, Op
 
-
-class Draw(NamedTuple):
-    """An op whose one output is a function of its arguments and its stream alone."""
-
-    # Recordings hold this name. None: its numbers cannot be handed to another implementation.
-    distribution: str | None = None
-    # The op that gives the same numbers from a Philox state that it is handed.
-    stateless: str | None = None
-
-
+# The ops whose one output is a function of their arguments and their stream alone, each with the
+# op, if any, that gives the same numbers from a Philox state that it is handed.
 DRAWS = {
-    "RandomUniform": Draw("RandomUniform", "StatelessRandomUniformV2"),
-    "RandomUniformInt": Draw("RandomUniformInt", "StatelessRandomUniformIntV2"),
-    "RandomStandardNormal": Draw("RandomNormal", "StatelessRandomNormalV2"),
-    "TruncatedNormal": Draw("TruncatedNormal", "StatelessTruncatedNormalV2"),
-    "ParameterizedTruncatedNormal": Draw(),
-    "RandomShuffle": Draw(),
-    "Multinomial": Draw(),
-}
-_DISTRIBUTIONS = {
-    name: draw.distribution
-    for op_type, draw in DRAWS.items()
-    if draw.stateless
-    for name in (op_type, draw.stateless, draw.stateless[: -len("V2")])
+    "RandomUniform": "StatelessRandomUniformV2",
+    "RandomUniformInt": "StatelessRandomUniformIntV2",
+    "RandomStandardNormal": "StatelessRandomNormalV2",
+    "TruncatedNormal": "StatelessTruncatedNormalV2",
+    "ParameterizedTruncatedNormal": None,
+    "RandomShuffle": None,
+    "Multinomial": None,
 }
 _RANDOM = re.compile(r"Random|Multinomial|Sampler|TruncatedNormal|SampleDistorted")
 
@@ -49,13 +34,8 @@ def is_candidate_sampler(op_type: str) -> bool:
     return "Sampler" in op_type
 
 
-def distribution(op_type: str) -> str | None:
-    """For an op, stateless or not, whose output can be replaced by another's of that distribution."""
-    return _DISTRIBUTIONS.get(op_type)
-
-
 def stateless_twin(op_type: str) -> str | None:
-    return DRAWS.get(op_type, Draw()).stateless
+    return DRAWS.get(op_type)
 
 
 def has_stream(node: NodeDef) -> bool:

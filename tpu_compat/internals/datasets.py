@@ -1,4 +1,7 @@
-"""Private parts of tf.data."""
+"""Private parts of tf.data.
+
+This module also runs on Python 3.7 with TF 1.15, for the parity recorder.
+"""
 
 from __future__ import annotations
 
@@ -45,7 +48,8 @@ def options_of(dataset: Dataset) -> tf.data.Options:
         return dataset._options_attr
     ops, todo = {}, [dataset._variant_tensor.op]
     while todo:
-        if (op := todo.pop()) not in ops:
+        op = todo.pop()
+        if op not in ops:
             ops[op] = op._id
             todo += [each.op for each in op.inputs if each.dtype == tf.variant]
     options = tf.data.Options()
@@ -111,3 +115,37 @@ def intercept_iterators(handler: Callable[..., Any]) -> Iterator[None]:
                 patching.intercepted(internals.dataset_ops.DatasetV1, name, handler)
             )
         yield
+
+
+def feeds(earlier: Dataset, later: Dataset) -> bool:
+    """Whether `later` is `earlier`, or is made from it."""
+    if earlier._variant_tensor is later._variant_tensor:
+        return True
+    return any(feeds(earlier, source) for source in later._inputs())
+
+
+def parallel_calls() -> list[tuple[type, str]]:
+    """The methods that make a transformation which may work on many elements at once."""
+    module = internals.dataset_ops
+    return [
+        (module.DatasetV2, "map"),
+        (module.DatasetV2, "interleave"),
+        (module.DatasetV1, "map"),
+        (module.DatasetV1, "map_with_legacy_function"),
+        (internals.batching._MapAndBatchDataset, "__init__"),
+        (internals.data_readers.ParallelInterleaveDataset, "__init__"),
+    ]
+
+
+def fused_shuffle() -> tuple[object, str]:
+    """Where shuffle_and_repeat finds its class."""
+    return internals.shuffle_ops, "_ShuffleAndRepeatDataset"
+
+
+def seeded_with(seed: int) -> contextlib.AbstractContextManager[None]:
+    """Datasets that are built meanwhile get this seed, whatever the graph's own."""
+
+    def seeds(*unused: object) -> list[Tensor]:
+        return [tf.constant(seed, tf.int64)] * 2
+
+    return patching.intercepted(internals.data_seeds, "get_seed", seeds)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -136,3 +137,12 @@ def noisy_starts() -> list[tuple[type, str]]:
         (internals.context.Context, "_initialize_physical_devices"),
         (internals.multi_device_iterator.OwnedMultiDeviceIterator, "__init__"),
     ]
+
+
+def replacing_results(replace: Callable[[str, Any], Any]) -> AbstractContextManager[None]:
+    """For a while, each eager op of this thread gives `replace(its type, its result)`."""
+
+    def execute(run: Callable[..., Any], context: object, op_type: str, *args: Any) -> Any:
+        return replace(op_type, run(context, op_type, *args))
+
+    return patching.intercepted(internals.pywrap_tfe, "TFE_Py_FastPathExecute", execute)

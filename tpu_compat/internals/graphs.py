@@ -55,6 +55,12 @@ def in_tf1_control_flow(place: Op | Graph) -> bool:
     return place._control_flow_context is not None or is_marked_in_tf1_control_flow(place)
 
 
+def in_tf1_loop(op: Op) -> bool:
+    """Whether a tf.while_loop of Switch and Merge ops holds it. That includes the loop's Enter ops."""
+    context = op._control_flow_context
+    return context is not None and context.GetWhileContext() is not None
+
+
 def is_marked_in_tf1_control_flow(place: Op | Graph) -> bool:
     return hasattr(place, _ENCLOSED)
 
@@ -376,3 +382,33 @@ def graph_of_function(graph: Graph, name: str) -> Graph:
     with graph.as_default():
         definition = functions(graph)[name].definition
         return internals.function_def_to_graph.function_def_to_graph(definition)
+
+
+class _WithOutputs:
+    """An op, as the generated function that built it sees it, with other outputs."""
+
+    def __init__(self, op: Op, outputs: Sequence[Tensor]) -> None:
+        self._op, self.outputs = op, list(outputs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._op, name)
+
+
+def replacing_outputs(
+    replace: Callable[[Op], Sequence[Tensor] | None],
+) -> AbstractContextManager[None]:
+    """For a while, whoever builds an op in this thread gets what `replace` makes of it, if anything."""
+
+    def build(apply: Callable[..., tuple[Any, ...]], *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        structure, stateful, op, *outputs = built = apply(*args, **kwargs)
+        others = replace(op)
+        if others is None:
+            return built
+        if outputs:
+            return structure, stateful, op, list(others)
+        return structure, stateful, _WithOutputs(op, others)  # up to TensorFlow 2.0
+
+    library = internals.op_def_library
+    return patching.intercepted(
+        getattr(library, "OpDefLibrary", library), "_apply_op_helper", build
+    )

@@ -13,11 +13,11 @@ from typing import Any
 from tpu_compat import devices
 from tpu_compat.checkpoints import mappings, state
 from tpu_compat.options import Options
-from tpu_compat.parity import wiring
+from tpu_compat.parity import elsewhere, wiring
 from tpu_compat.parity.candidate.native import NativeCandidate
 from tpu_compat.parity.candidate.protocol import Candidate
 from tpu_compat.parity.judge.comparison import Comparison
-from tpu_compat.parity.reference import recorder
+from tpu_compat.parity.reference.plan import Plan
 from tpu_compat.parity.report import Report
 from tpu_compat.task import custom_loop
 from tpu_compat.task.definition import Task
@@ -39,6 +39,7 @@ def compare(
     replicas: int | None = None,
     jit: Jit | None = None,
     seed: int | None = None,
+    tf1: bool = False,
 ) -> Report:
     """Train `reference` on legacy and `candidate` on modern, and find the first difference.
 
@@ -51,10 +52,13 @@ def compare(
       planned_steps: how far to compare the learning rates. Default: a million steps.
       mapping: as for load_tf1_weights, where the variables do not pair by themselves.
       replicas, jit: as for Trainer.
-      seed: for the reference's initial values and random draws.
+      seed: for the reference's initial values.
+      tf1: run the reference on real TF 1.15, which `tpu-compat setup --tf1` installs. It must come
+        from Task.from_script, or from functions at the top level of a file.
 
     Raises:
-      ComparisonError: if nothing could be compared. A difference is no error; see the report.
+      ComparisonError: if nothing could be compared. A difference is no error, and nor is a stage
+        that was left out; see the report's `ok`.
     """
     recorded = isinstance(reference, str | os.PathLike)
     if not recorded:
@@ -66,6 +70,7 @@ def compare(
         start_step=start_step,
         planned_steps=planned_steps,
         seed=seed,
+        tf1=tf1 or None,
     )
     if recorded and (given := [name for name, value in fixed.items() if value is not None]):
         raise ValueError(f"{given[0]} was fixed when the recording was made. Drop it.")
@@ -81,17 +86,29 @@ def compare(
         and reference.keeps("model")
         and candidate.model_fn is reference.model_fn
     )
+    one_input_fn = isinstance(reference, Task) and all(
+        getattr(reference, part) == getattr(candidate, part) for part in ("input_fn", "batch_size")
+    )
+    old = (
+        elsewhere.on_tf1(reference, options.replicas)
+        if isinstance(reference, Task) and tf1
+        else None
+    )
+    count = steps or _DEFAULT_STEPS
     with tempfile.TemporaryDirectory() as unused:
         config = dict(model_dir=unused, tf_random_seed=seed)
-        comparison = comparison_with(candidate, options, mapping, same_graph, is_port, config)
+        comparison = comparison_with(
+            candidate, options, mapping, same_graph, is_port, config, one_input_fn
+        )
         with contextlib.closing(comparison):
             if not isinstance(reference, Task):
                 wiring.play(reference, comparison)
+            elif old:
+                given = {**fixed, "steps": count, "checkpoint": prefix, "tf1": None}
+                with old.recording(**given) as pipe:
+                    wiring.play(pipe, comparison)
             else:
-                count = steps or _DEFAULT_STEPS
-                plan = recorder.Plan(
-                    "train", count, prefix, start_step, planned_steps, large_step=is_port
-                )
+                plan = Plan("train", count, prefix, start_step, planned_steps, for_port=is_port)
                 estimator = _as_estimator(reference, options, prefix, **config)
                 input_fn = as_input_fn(reference.input_fn)
                 wiring.record_on_legacy(estimator, input_fn, plan, options, comparison)
@@ -107,6 +124,7 @@ def comparison_with(
     same_graph: bool,
     is_port: bool,
     config: Mapping[str, Any],
+    one_input_fn: bool = False,
 ) -> Comparison:
     """`config` is for the RunConfig of a candidate that still has a model_fn."""
     candidates: Callable[[str], Candidate]
@@ -121,7 +139,7 @@ def comparison_with(
         estimator = _as_estimator(candidate, options, compared=True, **config)
         candidates = wiring.graph_candidates(estimator, as_input_fn(candidate.input_fn), options)
     same_streams = same_graph and wiring.shares_streams(options)
-    return Comparison(candidates, mappings.read(mapping), same_streams, is_port)
+    return Comparison(candidates, mappings.read(mapping), same_streams, is_port, one_input_fn)
 
 
 def _as_estimator(*args: Any, **kwargs: Any) -> Estimator:
@@ -137,7 +155,7 @@ def assert_parity(
     steps: int | None = None,
     **options: Any,
 ) -> Report:
-    """compare(), for pytest and absltest: raises AssertionError with the summary if they differ."""
+    """compare(), for pytest and absltest: raises AssertionError with the summary unless it is ok."""
     __tracebackhide__ = True
     report = compare(reference, candidate, steps, **options)
     if not report.ok:

@@ -5,6 +5,7 @@ This module also runs on Python 3.7, for the recorder.
 
 from __future__ import annotations
 
+import functools
 import tempfile
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -36,6 +37,25 @@ class Computed(_Base):  # type: ignore[valid-type, misc]
 
     def __len__(self) -> int:
         return len(self._names)
+
+
+def in_groups(
+    tensors: Mapping[str, Any], fetch: Callable[[list[str]], Mapping[str, Any]]
+) -> Mapping[str, Any]:
+    """The tensors' values, of which `fetch` is asked for ROOM at a time, as they are read."""
+    groups: dict[str, int] = {}
+    total = 0
+    for name, tensor in tensors.items():
+        total += (tensor.shape.num_elements() or 0) * 4
+        groups[name] = total // ROOM
+
+    @functools.lru_cache(maxsize=1)
+    def fetched(group: int) -> Mapping[str, Any]:
+        return fetch([name for name in groups if groups[name] == group])
+
+    return (
+        fetched(0) if total < ROOM else Computed(groups, lambda name: fetched(groups[name])[name])
+    )
 
 
 def stored(values: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:

@@ -15,8 +15,8 @@ from tpu_compat.checkpoints import keras_weights
 from tpu_compat.errors import ConversionError
 from tpu_compat.options import Options
 from tpu_compat.parity import tolerance, wiring
-from tpu_compat.parity.reference import recorder
 from tpu_compat.parity.reference.messages import Message
+from tpu_compat.parity.reference.plan import Plan
 from tpu_compat.types import Estimator, InputFn, KerasModel
 
 _BATCHES = 2
@@ -94,7 +94,7 @@ def _compare(
                         outcome.beyond_rounding |= not rounded.ok
 
     names = (*model.runner.bundle.slices["predict"].outputs.items(), *zip(draws, draws))
-    plan = recorder.Plan(mode, _BATCHES, checkpoint, tensors=names)
+    plan = Plan(mode, _BATCHES, checkpoint, tensors=names)
     with on_cpu(estimator):
         wiring.record_on_legacy(estimator, input_fn, plan, Options(), take)
     return outcome

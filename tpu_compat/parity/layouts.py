@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from tpu_compat.checkpoints.views import View
+from tpu_compat.graph.gradients import variable_of
 from tpu_compat.parity import arrays
 from tpu_compat.parity.candidate.protocol import as_rows, dense
 from tpu_compat.parity.reference.messages import Message
@@ -30,14 +31,20 @@ def relaid(message: Message, view: View) -> Message:
 
 
 def _gradients(stored: Gradients, view: View) -> Gradients:
-    made = [name for name, layout in view.made.items() if stored.keys() >= {*layout.names}]
-    hidden = set(view.sources(made))
+    agains = {name.removeprefix(variable_of(name)) for name in stored}
+    made = {
+        name + again: (layout.without_offset(), again)
+        for name, layout in view.made.items()
+        for again in sorted(agains)
+        if all(each + again in stored for each in layout.names)
+    }
+    hidden = {each + again for layout, again in made.values() for each in layout.names}
 
     def gradient(name: str) -> list[np.ndarray]:
-        if name not in view.made:
+        if name not in made:
             return stored[name]
-        layout = view.made[name].without_offset()
-        whole = layout.apply(lambda each: dense(stored[each], view.stored[each]))
-        return as_rows([whole]) if len(stored[layout.names[0]]) == 2 else [whole]
+        layout, again = made[name]
+        whole = layout.apply(lambda each: dense(stored[each + again], view.stored[each]))
+        return as_rows([whole]) if len(stored[layout.names[0] + again]) == 2 else [whole]
 
     return arrays.Computed([*(name for name in stored if name not in hidden), *made], gradient)

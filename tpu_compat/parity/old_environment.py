@@ -26,14 +26,17 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--checkpoint")
     parser.add_argument("--start-step", type=int)
+    for name in ("--planned-steps", "--seed"):
+        parser.add_argument(name, type=int)
+    parser.add_argument("--functions", type=json.loads, help="a Task's, in place of a script")
+    parser.add_argument("--as-task", help="for compare(): keep only the model_fn and input_fn")
     parser.add_argument("--at", choices=scripts.CALLS[:3])
     parser.add_argument("--params", type=json.loads, default={})
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER)
     parser.add_argument("script", nargs=argparse.REMAINDER)
     arguments = parser.parse_args()
-    if not (arguments.module or arguments.script):
+    if not (arguments.module or arguments.script or arguments.functions):
         parser.error("name a script, or -m and a module")
-    target, *words = (arguments.module or []) + arguments.script
     try:
         import tensorflow.compat.v1 as tf
 
@@ -42,9 +45,14 @@ def main() -> None:
         sys.exit(
             f"{sys.executable} needs a TensorFlow from 1.15 to 2.15, with tf.estimator: {error}"
         )
-    from tpu_compat.parity.reference import recorder, recording
+    from tpu_compat.parity.reference import recorder, recording, task_functions
+    from tpu_compat.parity.reference.plan import Plan
 
     def run_script() -> None:
+        scripts.seed_python()
+        if arguments.functions:
+            return task_functions.train(**arguments.functions)
+        target, *words = (arguments.module or []) + arguments.script
         scripts.prepare_process(target, words, bool(arguments.module))
         scripts.run_as_main(target, bool(arguments.module))
 
@@ -55,9 +63,14 @@ def main() -> None:
         scripts.add_params(estimator, arguments.params)
         given = arguments.checkpoint or request.arguments.get("checkpoint_path")
         checkpoint = given or estimator.latest_checkpoint()
-        plan = recorder.Plan.for_request(
-            request, arguments.steps, checkpoint, arguments.start_step, large_step=True
+        plan = Plan.for_request(
+            request, arguments.steps, checkpoint, arguments.start_step, for_port=True
         )
+        if arguments.as_task:  # which trains, and has no hooks, model_dir or end of its own
+            estimator._config = estimator._config.replace(tf_random_seed=arguments.seed)
+            estimator._warm_start_settings = None
+            given = arguments.checkpoint, arguments.start_step, arguments.planned_steps
+            plan = Plan("train", arguments.steps, *given, for_port=True)
         with open(arguments.out, "wb") as file:
             recorder.record(estimator, request.input_fn, plan, recording.Writer(file))
 

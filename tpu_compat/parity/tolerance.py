@@ -103,6 +103,17 @@ def measure(
     return _gap(reference, actual, where, worst, largest)
 
 
+def other_form(reference: ArrayLike, candidate: ArrayLike, exact: bool = True) -> Gap | None:
+    """How their types or shapes differ. Unless `exact`, shapes and the widths of integers may."""
+    one, other = np.asarray(reference), np.asarray(candidate)
+    kinds = {one.dtype.kind, other.dtype.kind}
+    if one.dtype != other.dtype and not (kinds <= {*"OSU"} or kinds <= {*"iu"} and not exact):
+        return Gap(np.inf, np.inf, f"dtype {one.dtype.name} against {other.dtype.name}")
+    if exact and one.shape != other.shape:
+        return Gap(np.inf, np.inf, f"shape {one.shape} against {other.shape}")
+    return None
+
+
 def _gap(reference: np.ndarray, actual: np.ndarray, at: int, excess: float, largest: float) -> Gap:
     index = [int(i) for i in np.unravel_index(at, reference.shape)] if reference.ndim else []
     values = [

@@ -15,11 +15,12 @@ from tpu_compat.parity.candidate.captured import GraphCandidate
 from tpu_compat.parity.candidate.protocol import Candidate
 from tpu_compat.parity.reference import recorder, recording
 from tpu_compat.parity.reference.messages import Sink
+from tpu_compat.parity.reference.plan import Plan
 from tpu_compat.types import Estimator, Hook, InputFn
 
 
 def record_on_legacy(
-    estimator: Estimator, input_fn: InputFn, plan: recorder.Plan, options: Options, sink: Sink
+    estimator: Estimator, input_fn: InputFn, plan: Plan, options: Options, sink: Sink
 ) -> None:
     own = EstimatorNotes.of(estimator).options
     EstimatorNotes.update(estimator, options=Options("legacy", options.replicas, jit=False))

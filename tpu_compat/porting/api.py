@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-import io
 import re
 import tempfile
 from pathlib import Path
 
 import tensorflow as tf
-from rich.console import Console
 
 from tpu_compat import devices, log, scopes
 from tpu_compat.capture.modes import ModelSource
 from tpu_compat.checkpoints import state
-from tpu_compat.errors import brief
+from tpu_compat.errors import ConversionError, brief
 from tpu_compat.frontend.install import ensure_installed
 from tpu_compat.options import Options
+from tpu_compat.parity import elsewhere
+from tpu_compat.parity.elsewhere import Elsewhere
 from tpu_compat.parity.report import Report, terminal
-from tpu_compat.porting import folders, program, proof, writing
+from tpu_compat.porting import crashes, folders, program, proof, writing
 from tpu_compat.porting.files import modules
 from tpu_compat.porting.program import Original
 from tpu_compat.task.definition import Task
@@ -37,28 +37,33 @@ class Port:
       report: the comparison with the original, unless that could not be run.
       doubts: why it is unproven, where the report does not say.
       leftovers: what the original does and the port does not, each with its file and line.
+      fallback: what it lacks of the most readable port, and why.
     """
 
     folder: Path
     report: Report | None
     doubts: list[str]
     leftovers: list[str]
+    fallback: str = ""
 
     @property
     def ok(self) -> bool:
         """Whether the port is proven to train as the original does."""
         return self.report is not None and self.report.ok and not self.doubts
 
+    def faults(self) -> list[str]:
+        """Why it is unproven."""
+        found = []
+        if self.report is not None and (first := self.report.first_difference):
+            found.append(f"it first differs at step {first.step}, in {first.stage}: {first.name}")
+        elif self.report is not None and self.report.left_out:
+            found.append(f"could not compare {terminal.left_out_line(self.report)}")
+        return [*found, *self.doubts]
+
     def verdict(self) -> str:
-        if self.ok:
-            return "It trains as the original does, and train.py runs without tpu_compat."
-        first = None if self.report is None else self.report.first_difference
-        parting = (
-            [f"it first differs at step {first.step}, in {first.stage}: {first.name}"]
-            if first
-            else []
-        )
-        return f"It is UNPROVEN: {'; '.join([*parting, *self.doubts])}."
+        proven = "It trains as the original does, and train.py runs without tpu_compat."
+        said = proven if self.ok else f"It is UNPROVEN: {'; '.join(self.faults())}."
+        return f"{said} {self.fallback}." if self.fallback else said
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +76,7 @@ class Job:
     options: Options
     origin: str = ""
     command: str = 'tpu_compat.compare(original, runpy.run_path("parity.py")["port"](original))'
+    elsewhere: Elsewhere | None = None  # where the original runs, if not on legacy
 
 
 def port(
@@ -81,6 +87,7 @@ def port(
     steps: int = DEFAULT_STEPS,
     replicas: int | None = None,
     overwrite: bool = False,
+    tf1: bool = False,
 ) -> Port:
     """Write a TF1 task as Keras 3 source with its own training loop, and compare the two.
 
@@ -91,9 +98,11 @@ def port(
       steps: how many steps to compare.
       replicas: compare on so many CPU replicas, with the arithmetic of a TPU.
       overwrite: write into a folder that has files in it.
+      tf1: prove it against real TF 1.15, as `compare` does.
 
     Raises:
       ConversionError: if it cannot be written. A difference is no error; see the result's `ok`.
+      CompilerCrashError: for a bug of ours.
     """
     if not isinstance(task, Task) or not all(map(task.keeps, ("model", "loss", "optimizer"))):
         raise TypeError(
@@ -102,6 +111,7 @@ def port(
     if steps < 1:
         raise ValueError(f"steps must be at least 1, got {steps}.")
     folder = folders.checked_folder(out, overwrite, "overwrite=True")
+    old = elsewhere.on_tf1(task, replicas) if tf1 else None
     ensure_installed()
     from tpu_compat.frontend.task_estimator import as_estimator
 
@@ -112,7 +122,8 @@ def port(
         source = ModelSource(
             as_estimator(task, options, prefix, model_dir=unused), as_input_fn(task.input_fn)
         )
-        return run(Job(Original(source, prefix), task.batch_size, steps, options), folder)
+        job = Job(Original(source, prefix), task.batch_size, steps, options, elsewhere=old)
+        return run(job, folder)
 
 
 def run(job: Job, folder: Path) -> Port:
@@ -125,43 +136,48 @@ def run(job: Job, folder: Path) -> Port:
 
 def _best_attempt(job: Job, scratch: Path) -> Port:
     """Stock layers and an open batch size rest on more assumptions than the bare ops do."""
-    first: Port | Exception
+    first: Port | ConversionError
     try:
-        first = _attempt(job, scratch / "readable", plain=False)
-        if first.report is not None and first.report.ok:
+        first = _attempt(job, scratch / "readable")
+        if first.report is not None and not first.report.first_difference:
             return first
-    except Exception as error:
-        first = error
-    why = first.verdict() if isinstance(first, Port) else brief(first)
-    log.logger.info(f"trying again without stock layers, and with a fixed batch size. {why}")
+        why = f"failed its proof ({'; '.join(first.faults())})"
+    except ConversionError as refusal:
+        first, why = refusal, f"could not be written ({str(refusal).rstrip('.')})"
+    log.logger.info(f"trying again without stock layers, since the readable version {why}")
     try:
-        if (second := _attempt(job, scratch / "plain", plain=True)).ok or not isinstance(
-            first, Port
-        ):
+        second = _attempt(job, scratch / "plain", fallback=why)
+        if second.ok or not isinstance(first, Port):
             return second
-    except Exception as error:
-        log.logger.debug(f"that failed too: {brief(error)}")
+    except ConversionError as refusal:
+        log.logger.info(f"that cannot be written either: {refusal}")
     if isinstance(first, Port):
         return first
     raise first
 
 
-def _attempt(job: Job, draft: Path, plain: bool) -> Port:
+def _attempt(job: Job, draft: Path, fallback: str = "") -> Port:
+    """With `fallback`, the reason for it, the plain version is written."""
     draft.mkdir()
-    log.logger.info("reading the model_fn and its input")
-    with scopes.building(tf.Graph()):
-        read = program.read(job.original, modules.reserved(), plain)
-    log.logger.info("writing the port")
-    sums_by_itself = writing.write_sources(read, draft)
-    task = writing.load_task(draft, job.batch_size)
-    writing.write_checkpoint(read, job.original, task, draft)
+    with crashes.reported(draft):
+        log.logger.info("reading the model_fn and its input")
+        with scopes.building(tf.Graph()):
+            read = program.read(job.original, modules.reserved(), plain=bool(fallback))
+        log.logger.info("writing the port")
+        sums_by_itself = writing.write_sources(read, draft)
+        task = writing.load_task(draft, job.batch_size)
+        writing.write_checkpoint(read, job.original, task, draft)
     result = Port(draft, None, [*read.gaps], [*read.gaps, *map(str, read.holdings.leftovers)])
+    if fallback:
+        result.fallback = f"{_cost_of_plain(draft)}, because the readable one {fallback}"
+    elif read.needs_batch_size:
+        result.fallback = f"Its batch size is fixed, because without one {read.needs_batch_size}"
     files, evaluates = [*read.holdings.files], read.regions.evaluation is not None
     last_step = int(read.holdings.counters.get("global_step", 0)) + 2
     replicas = 1 if read.fixed_batch else job.options.replicas or 1
     del read  # a large model is about to be loaded several times more
     try:
-        result.report = proof.compare(job.original, task, job.steps, job.options)
+        result.report = proof.compare(job.original, task, job.steps, job.options, job.elsewhere)
     except Exception as error:
         result.doubts.append(f"it could not be compared: {brief(error)}")
     if result.ok:
@@ -172,12 +188,12 @@ def _attempt(job: Job, draft: Path, plain: bool) -> Port:
     return result
 
 
-def table_of(report: Report) -> str:
-    shown = io.StringIO()
-    Console(file=shown, width=100, color_system=None).print(
-        terminal.renderable(report), soft_wrap=True
+def _cost_of_plain(draft: Path) -> str:
+    raw = sum(path.read_text("utf-8").count("tf.raw_ops.") for path in draft.glob("*.py"))
+    return (
+        f"This is the plain version, with no stock layers or optimizer, {raw} calls of raw ops and "
+        "a fixed batch size"
     )
-    return "\n".join(line.rstrip() for line in shown.getvalue().splitlines())
 
 
 def _as_text(text: str) -> str:
@@ -200,7 +216,7 @@ def _write_readme(job: Job, result: Port, sums_by_itself: bool, files: list[str]
         data=[name for name in folders.DATA if (result.folder / name).exists()],
         proven=result.ok,
         verdict=_as_text(result.verdict()),
-        table=table_of(result.report) if result.report is not None else "",
+        table=result.report.summary() if result.report is not None else "",
         command=job.command,
         leftovers=map(_as_text, result.leftovers),
         replicas=f"{replicas} Each keeps its own batch statistics, and the first one's are saved.",

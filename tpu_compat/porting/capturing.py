@@ -16,8 +16,10 @@ from tpu_compat.capture import model_scope
 from tpu_compat.capture.model_fn import ModelFnCall
 from tpu_compat.capture.modes import ModelSource, capture_mode, placeholder_like
 from tpu_compat.capture.tpu_use import on_cpu, runs_on_tpu
+from tpu_compat.errors import TpuCompatError
 from tpu_compat.graph.lineage import named_leaves
 from tpu_compat.internals import estimator_lib
+from tpu_compat.parity.reference import model_end
 from tpu_compat.porting import rules
 from tpu_compat.porting.code.expressions import Block, Expr, code, invoke
 from tpu_compat.porting.lifting import table
@@ -38,6 +40,10 @@ class TracedMode:
     starts: list[tuple[Variable, Tensor | None]]  # each variable, with its own initial value
 
 
+class ModelFnError(TpuCompatError, ValueError):
+    """The original itself does not build in some mode."""
+
+
 def trace_mode(source: ModelSource, mode: str, open_batch: bool) -> TracedMode:
     tracer, starts = Tracer(table.FOR_CALLS), []
 
@@ -53,9 +59,17 @@ def trace_mode(source: ModelSource, mode: str, open_batch: bool) -> TracedMode:
         _entering(lambda: functions.recording(tracer)),
     ]
     make_input = functools.partial(placeholder_like, open_batch=open_batch)
-    call = capture_mode(source, mode, make_input=make_input, ordered=True, observers=observers)
+    build = functools.partial(capture_mode, source, mode, make_input=make_input, ordered=True)
+    try:
+        call = build(observers=observers)
+    except Exception:
+        try:
+            build(observers=[_as_on_its_tpu(runs_on_tpu(source.estimator, mode))])
+        except Exception as error:
+            raise ModelFnError(model_end.located(error)) from error
+        raise  # it builds without the tracer, so the fault is ours
     if call.spec.mode != mode:
-        raise ValueError(f"it returns a spec for mode {call.spec.mode!r}")
+        raise ModelFnError(f"a spec for mode {call.spec.mode!r}")
     made = {id(variable) for variable, _ in starts}
     earlier = [(v, v.initial_value) for v in call.variables.values() if id(v) not in made]
     return TracedMode(call, tracer.trace, earlier + starts)

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from tpu_compat import internals, log
+from tpu_compat import internals
 from tpu_compat.capture.modes import ModelSource
 from tpu_compat.checkpoints import counters, state
 from tpu_compat.errors import ConversionError, brief
@@ -73,6 +73,7 @@ class Program:
     served: dict[str, str]  # the weights that PREDICT restores from other variables
     settings: dict[str, object]  # constants of train.py
     fixed_batch: bool
+    needs_batch_size: str  # how the model_fn fails with an open one, if it does
     # What the port lacks, and the original has. It is then never called the same.
     gaps: list[str]
 
@@ -91,7 +92,7 @@ def read(original: Original, reserved: frozenset[str], plain: bool) -> Program:
         else {}
     )
     holdings = Holdings(counts, uses_keras=not plain, reserved=reserved)
-    traced, is_open = _trace(source, holdings, not plain)
+    traced, needs_batch_size = _trace(source, holdings, not plain)
     _describe(traced, holdings)
     leftovers.note_hooks(original.hooks, holdings)
     leftovers.note_hooks(original.listeners, holdings, "saving listener")
@@ -131,35 +132,32 @@ def read(original: Original, reserved: frozenset[str], plain: bool) -> Program:
         ],
         _served(traced),
         _settings(original, counts),
-        has_batch_size or not is_open,
+        has_batch_size or plain or bool(needs_batch_size),
+        needs_batch_size,
         gaps,
     )
 
 
 def _trace(
     source: ModelSource, holdings: Holdings, open_batch: bool
-) -> tuple[dict[str, TracedMode], bool]:
-    """The batch size is left open, unless a mode builds only with it."""
+) -> tuple[dict[str, TracedMode], str]:
+    """Each mode that builds. If one does so only with a fixed batch size, also how it fails without."""
     traced = {}
     for mode in (TRAIN, EVAL, PREDICT):
         for is_open in dict.fromkeys([open_batch, False]):
             try:
                 traced[mode] = capturing.trace_mode(source, mode, is_open)
-            except Exception as error:
+            except capturing.ModelFnError as error:
                 failure = error
                 continue
             if is_open != open_batch:
-                log.logger.info(f"the model needs its batch size: {model_end.located(failure)}")
-                return _trace(source, holdings, False)
+                return _trace(source, holdings, False)[0], f"the model_fn fails with {failure}"
             break
         else:
             if mode == TRAIN:
-                raise failure
-            holdings.leave(
-                None,
-                f"{_LABELS[mode]} is not ported, since it fails with {model_end.located(failure)}",
-            )
-    return traced, open_batch
+                raise capturing.ModelFnError(f"TRAIN fails with {failure}") from failure
+            holdings.leave(None, f"{_LABELS[mode]} is not ported, since it fails with {failure}")
+    return traced, ""
 
 
 def _describe(traced: Mapping[str, TracedMode], holdings: Holdings) -> None:

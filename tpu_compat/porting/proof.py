@@ -12,7 +12,8 @@ from pathlib import Path
 from tpu_compat.options import Options
 from tpu_compat.parity import wiring
 from tpu_compat.parity.api import comparison_with
-from tpu_compat.parity.reference import recorder
+from tpu_compat.parity.elsewhere import Elsewhere
+from tpu_compat.parity.reference.plan import Plan
 from tpu_compat.parity.report import Report
 from tpu_compat.porting.program import Original
 from tpu_compat.task.definition import Task
@@ -28,14 +29,18 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
-def compare(original: Original, task: Task, steps: int, options: Options) -> Report:
+def compare(
+    original: Original, task: Task, steps: int, options: Options, elsewhere: Elsewhere | None
+) -> Report:
     source, limits = original.source, (original.max_steps, original.added_steps)
-    plan = recorder.Plan(
-        "train", steps, original.checkpoint, None, *limits, original.hooks, large_step=True
-    )
+    plan = Plan("train", steps, original.checkpoint, None, *limits, original.hooks, for_port=True)
     comparison = comparison_with(task, options, None, False, True, {})
     with contextlib.closing(comparison):
-        wiring.record_on_legacy(source.estimator, source.input_fn, plan, options, comparison)
+        if elsewhere:
+            with elsewhere.recording(steps=steps, checkpoint=original.checkpoint) as pipe:
+                wiring.play(pipe, comparison)
+        else:
+            wiring.record_on_legacy(source.estimator, source.input_fn, plan, options, comparison)
     report = comparison.report()
     report.checkpoint = original.checkpoint or ""
     return report

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -60,6 +61,14 @@ def unnamed(task: Task) -> WeightMapping:
     return WeightMapping(
         {w: each for w, each in mapping.layouts.items() if w not in named}, mapping.shapes
     )
+
+
+def stored_start(task: Task) -> str | None:
+    """The checkpoint that a written port begins at. It lies beside the port's mapping."""
+    if task.loop is None or not isinstance(task.mapping, str | os.PathLike):
+        return None
+    prefix = os.path.join(os.path.dirname(task.mapping), "checkpoint", "training")
+    return prefix if os.path.exists(f"{prefix}.index") else None
 
 
 def build(task: Task, seed: int | None, training: bool = True) -> Built:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +15,7 @@ from tpu_compat.capture.notes import EstimatorNotes
 from tpu_compat.capture.tpu_use import on_cpu
 from tpu_compat.errors import InputFileError, abbreviate
 from tpu_compat.internals import estimator_lib
-from tpu_compat.scripts import Request, with_entries
+from tpu_compat.scripts import Invocation, Request, with_entries
 from tpu_compat.task.definition import Task
 from tpu_compat.task.signatures import call_with_named
 from tpu_compat.types import Dataset, EstimatorSpec, InputFn, Nest, Params
@@ -22,6 +23,8 @@ from tpu_compat.types import Dataset, EstimatorSpec, InputFn, Nest, Params
 # What a TPUEstimator adds to params, as the one that runs a Task does.
 _ADDED = ("batch_size", "use_tpu", "context")
 _ROWS, _LENGTH = 2, 8
+# Of each Task that from_script made.
+INVOCATIONS: weakref.WeakKeyDictionary[Task, Invocation] = weakref.WeakKeyDictionary()
 
 
 def task_of(request: Request) -> Task:

@@ -1,4 +1,7 @@
-"""Calls users' functions with the arguments that they name."""
+"""Calls users' functions with the arguments that they name.
+
+This module also runs on Python 3.7 with TF 1.15, for the parity recorder.
+"""
 
 from __future__ import annotations
 

@@ -17,22 +17,39 @@ from tpu_compat.capture.notes import GraphNotes
 from tpu_compat.checkpoints.pairing.keras_layers import Structure
 from tpu_compat.frontend import placement, predict_cache
 from tpu_compat.frontend.on_modern import capture_training
-from tpu_compat.graph import walk
+from tpu_compat.graph import gradients, walk
 from tpu_compat.graph.lineage import input_leaves
+from tpu_compat.internals import estimator_lib
 from tpu_compat.modern import Callback, GraphRun, HookCallback, LoopCall
 from tpu_compat.options import Options
+from tpu_compat.parity import arrays
+from tpu_compat.parity.candidate import compiled_draws
 from tpu_compat.parity.candidate.production import Production, attach
 from tpu_compat.parity.candidate.protocol import Given, as_rows, dense
 from tpu_compat.parity.candidate.xla_probe import Step, Trace, XlaProbe
-from tpu_compat.parity.reference import determinism, model_end, probes
-from tpu_compat.parity.reference.messages import Arrays, Facts, ReplicaStep
-from tpu_compat.types import Element, Estimator, Hook, InputFn, Nest, Tensor, Variable
+from tpu_compat.parity.draws import sites
+from tpu_compat.parity.reference import determinism, initialisers, input_survey, model_end, probes
+from tpu_compat.parity.reference.input_conditions import InputConditions
+from tpu_compat.parity.reference.messages import Arrays, Drawn, Facts, ReplicaStep
+from tpu_compat.parity.reference.model_taps import ModelTaps
+from tpu_compat.types import (
+    Element,
+    Estimator,
+    EstimatorSpec,
+    Hook,
+    InputFn,
+    ModelFn,
+    Nest,
+    Op,
+    Tensor,
+    Variable,
+)
 
 
 class GraphCandidate:
     """The Candidate for a model_fn: a GraphRun, stepped with feeds and further fetches."""
 
-    is_graph = True
+    is_graph, is_whole, stores_start = True, True, False
     structure: Structure | None = None
 
     def __init__(
@@ -46,7 +63,10 @@ class GraphCandidate:
         self._estimator, self._input_fn, self._mode = estimator, input_fn, mode
         self._options = options
         self._given_hooks = determinism.hooks_with_effects(hooks)
-        self._run, shuffles = self._fresh_run(most_steps=1)
+        self.open_input = input_survey.of_estimator(estimator, input_fn, mode)
+        self._taps = ModelTaps(mode)
+        self.draws = self._taps.draws
+        self._run, conditions = self._fresh_run(1, self._taps)
         captured, guide = self._run.captured, None
         if mode == "train":
             with self._seeded():
@@ -62,12 +82,23 @@ class GraphCandidate:
         self.facts: Facts = {
             **self._probes.facts,
             "variables": probes.describe_variables(captured.graph),
-            "shuffles": shuffles,
+            "shuffles": conditions.shuffles,
+            "inner_gradients": self._taps.gradients.variables,
         }
-        self.draws_repeat = not self.facts["hidden_draws"] or (
-            self._run.strategy.num_replicas_in_sync == 1 and options.jit is not True
-        )
+        self._compiled_draws: list[Op] = []
+        if options.jit is True:
+            self._hand_draws_over()
         self._hooks = self._start([*hooks, *captured.chief_hooks, *captured.hooks])
+
+    def start(self, step: int) -> tuple[Arrays, bool]:
+        return arrays.stored(arrays.Computed(self._variables, self.read)), False
+
+    def initial_values(self) -> Arrays:
+        with initialisers.of(self._run.captured.graph, self._variables) as starts:
+            return arrays.stored(starts.values(keyed=True))
+
+    def drawn(self) -> list[Drawn]:
+        return self._drawn if self._compiled_draws else self.draws.drawn()
 
     def read(self, name: str) -> np.ndarray:
         return _read(self._run, self._variables[name])
@@ -102,14 +133,13 @@ class GraphCandidate:
         trace: Trace | None = self.xla.tracers.get(self.xla.mode)
         if trace and self.facts["hidden_draws"]:
             trace = self._for_all_shapes
-        results = self._step(self._wanted, given, call, trace)
-        self._run.replicated.broadcast_replica_0()
+        results = self._whole_step(given, call, trace)
         for hook in self._hooks:
             hook.after(call)
         return results
 
     def step_again(self, given: Sequence[Given], trace: Trace | None = None) -> list[ReplicaStep]:
-        return self._step(self._wanted, given, LoopCall(0, 1, feeds=self._call.feeds), trace)
+        return self._whole_step(given, LoopCall(0, 1, feeds=self._call.feeds), trace)
 
     def predictions(self, replicas: Sequence[ReplicaStep]) -> Arrays:
         if not self._run.for_tpu:
@@ -121,7 +151,8 @@ class GraphCandidate:
         }
 
     def production(self, most_steps: int) -> Production:
-        run, _ = self._fresh_run(most_steps)
+        taps = ModelTaps(self._mode, gradients=False)
+        run, _ = self._fresh_run(most_steps, taps)
         captured = run.captured
         variables = probes.variables_of(captured.graph)
         # What a hook asks for decides how the steps are run, so only those with effects stay.
@@ -140,6 +171,7 @@ class GraphCandidate:
             load,
             lambda: {name: _read(run, variable) for name, variable in variables.items()},
             lambda watch: _predictions(run, watch),
+            taps.draws,
         )
 
     def fingerprints(self, given: Given) -> list[np.ndarray]:
@@ -175,16 +207,21 @@ class GraphCandidate:
         config = estimator._config.replace(tf_random_seed=determinism.seed_of(estimator))
         return patching.scoped(estimator, "_config", config)
 
-    def _fresh_run(self, most_steps: int) -> tuple[GraphRun, int]:
-        """The run, and how many shuffles its input asked for."""
-        strategy = placement.strategy_for(self._estimator, self._mode, self._options)
-        with self._seeded(), determinism.without_host_call(), determinism.unshuffled() as shuffles:
+    def _fresh_run(self, most_steps: int, taps: ModelTaps) -> tuple[GraphRun, InputConditions]:
+        estimator, conditions = self._estimator, InputConditions()
+        strategy = placement.strategy_for(estimator, self._mode, self._options)
+        with contextlib.ExitStack() as stack:
+            for context in (self._seeded(), determinism.without_host_call(), conditions.building()):
+                stack.enter_context(context)
+            for owner in (type(estimator), estimator_lib.tpu_estimator._ModelFnWrapper):
+                call = _untapped if self._options.jit is True else taps.call
+                stack.enter_context(patching.intercepted(owner, "_call_model_fn", call))
             if self._mode == "train":
-                captured = capture_training(self._estimator, self._input_fn, strategy, False)
+                captured = capture_training(estimator, self._input_fn, strategy, warm_start=True)
             else:
-                captured = capture(self._estimator, self._input_fn, self._mode, warm_start=False)
+                captured = capture(estimator, self._input_fn, self._mode, warm_start=False)
         jit = self._options.jit or False
-        return GraphRun(captured, strategy, jit, most_steps=most_steps), len(shuffles)
+        return GraphRun(captured, strategy, jit, most_steps=most_steps), conditions
 
     def _find_probes(self, mode: str, guide: model_end.Guide | None) -> probes.Probes:
         captured, roots = self._run.captured, self._run.step.roots
@@ -210,6 +247,26 @@ class GraphCandidate:
         for hook, state in zip(hooks, reference_state):
             vars(hook).update(state)
         return callbacks
+
+    def _hand_draws_over(self) -> None:
+        order = sorted(self._run.step.order, key=internals.graphs.position)
+        pipeline = set(walk.ancestors(self._inputs.values()))
+        ops = [op for op in order if op not in pipeline]
+        self._compiled_draws = [*filter(compiled_draws.can_be_handed, ops)]
+        self._wanted["draws"] = [op.outputs[0] for op in self._compiled_draws]
+        self.facts["hidden_draws"] = compiled_draws.out_of_reach(ops)
+        self.facts["compiles_draws"] = True
+
+    def _whole_step(
+        self, given: Sequence[Given], call: LoopCall, trace: Trace | None
+    ) -> list[ReplicaStep]:
+        self._taps.gradients.clear()
+        results = self._step(self._wanted, given, call, trace)
+        self._taps.gradients.add_to(results[0])
+        self._run.replicated.broadcast_replica_0()
+        if self._compiled_draws:
+            self._drawn = compiled_draws.described(self._compiled_draws, results)
+        return results
 
     def _step(
         self, wanted: Nest, given: Sequence[Given], call: LoopCall, trace: Trace | None = None
@@ -256,11 +313,11 @@ class GraphCandidate:
     def _to_feed(self, given: Given) -> Iterator[tuple[Tensor, np.ndarray]]:
         fetches = self._probes.fetches
         yield from ((self._inputs[path], value) for path, value in given.inputs.items())
-        yield from zip(fetches["draws"], given.draws)
+        yield from ((self._compiled_draws[at].outputs[0], v) for at, v in given.draws.items())
         for name, parts in given.gradients.items():
             own = fetches["gradients"].get(name, [])
             if len(own) == 1:
-                parts = [dense(parts, self._variables[name.split(" ")[0]].shape.as_list())]
+                parts = [dense(parts, self._variables[gradients.variable_of(name)].shape.as_list())]
             yield from zip(own, as_rows(parts) if len(own) == 2 else parts)
 
 
@@ -271,6 +328,11 @@ class _NeverStopping(HookCallback):
         requested = call.stop_requested
         super().after(call)
         call.stop_requested = requested
+
+
+def _untapped(model_fn: ModelFn, *args: Any, **kwargs: Any) -> EstimatorSpec:
+    with sites.suspended():
+        return model_fn(*args, **kwargs)
 
 
 def _read(run: GraphRun, variable: Variable) -> np.ndarray:

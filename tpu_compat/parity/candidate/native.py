@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -12,32 +11,45 @@ import tensorflow as tf
 
 from tpu_compat import internals, modern
 from tpu_compat.checkpoints.pairing.keras_layers import Structure
-from tpu_compat.graph import gradients, random_ops, walk
+from tpu_compat.graph import gradients, pipelines, walk
 from tpu_compat.graph.lineage import input_leaves, named_leaves
 from tpu_compat.modern import Callback, TaskRun, strategies
 from tpu_compat.optimizers.keras_update import KerasUpdate
 from tpu_compat.options import Options
+from tpu_compat.parity import arrays
+from tpu_compat.parity.candidate import compiled_draws
 from tpu_compat.parity.candidate.production import Production, attach
 from tpu_compat.parity.candidate.protocol import Given
 from tpu_compat.parity.candidate.xla_probe import Step, Trace, XlaProbe
-from tpu_compat.parity.reference import determinism, probes
-from tpu_compat.parity.reference.messages import Arrays, Facts, ReplicaStep
-from tpu_compat.task import keras_parts
+from tpu_compat.parity.draws import numbers, sites
+from tpu_compat.parity.draws.sites import FixedSites, Sites
+from tpu_compat.parity.reference import determinism, late, probes
+from tpu_compat.parity.reference.input_conditions import InputConditions
+from tpu_compat.parity.reference.input_survey import Opened
+from tpu_compat.parity.reference.messages import Arrays, Drawn, Facts, ReplicaStep
+from tpu_compat.task import custom_loop, keras_parts
 from tpu_compat.task.definition import Task
-from tpu_compat.types import Gradient, Graph, Nest, Tensor, Variable
+from tpu_compat.types import Gradient, Nest, Op, Tensor, Variable
+
+# The first index of the draws in an evaluator, which is traced apart from the replicas.
+_ON_HOST = 1 << 20
 
 
 class NativeCandidate:
-    """The Candidate for a native Task: a TaskRun, whose draws and gradients are replaced."""
+    """The Candidate for a native Task: a TaskRun, whose draws are keyed and gradients replaced."""
 
     is_graph = False
 
     def __init__(self, task: Task, mode: str, options: Options) -> None:
         self._fresh_run = functools.partial(_fresh_run, task, mode, options)
-        self._run, shuffles = self._fresh_run(most_steps=1)
+        self.open_input = functools.partial(_opened, task, mode)
+        self.is_whole = self.stores_start = custom_loop.stored_start(task) is not None
+        self._compiles = options.jit is True
+        self._run, conditions = self._fresh_run(most_steps=1)
         run = self._run
+        self.draws = self._with_keyed_draws(run)
+        self._compiled_draws: list[Op] = []
         self._traces: dict[Trace | None, Step] = {}
-        self.draws_repeat = True
         self._replicated = run.strategy.num_replicas_in_sync > 1
         self.xla = XlaProbe(run)
         self.structure: Structure | None = (
@@ -48,14 +60,36 @@ class NativeCandidate:
                 {"name": name, "shape": list(variable.shape), "trainable": name in run.trainable}
                 for name, variable in run.variables.items()
             ],
-            "shuffles": shuffles,
-            "draws": [],
+            "shuffles": conditions.shuffles,
+            "compiles_draws": self._compiles,
+            "turns": [],
             "hidden_draws": [],
         }
         if mode == "train":
             self.facts = {**self.facts, **run.update.facts(self._replicated)}
         else:
             self.facts["serves_averages"] = keras_parts.serves_averages(task, run.model)
+
+    def start(self, step: int) -> tuple[Arrays, bool]:
+        run = self._run
+        if self.stores_start and run.restore_own_start() != step:
+            return _values(self._fresh_run(most_steps=1)[0]), False
+        return _values(run), self.stores_start
+
+    def initial_values(self) -> Arrays:
+        def fixed(op_type: str, result: Tensor) -> Tensor:
+            if (kind := numbers.kind_of(op_type)) not in numbers.FLOAT_KINDS:
+                return result
+            dtype = result.dtype.as_numpy_dtype
+            return tf.constant(numbers.floats(str(kind), numbers.FIXED, result.shape, dtype))
+
+        # Keras runs an initialiser eagerly, or traces it, by where its layer is first called.
+        with internals.eager.replacing_results(fixed), FixedSites().building(initialisers=True):
+            run, _ = self._fresh_run(most_steps=1)
+        return _values(run)
+
+    def drawn(self) -> list[Drawn]:
+        return self._drawn if self._compiles else self.draws.drawn()
 
     def read(self, name: str) -> np.ndarray:
         return _read(self._run, name)
@@ -88,7 +122,9 @@ class NativeCandidate:
             [self._arguments(batch, each) for batch, each in zip(self._batches, given)]
         )
         self._run.replicated.broadcast_replica_0()
-        return tf.nest.map_structure(lambda value: internals.eager.numpy_view(value), replicas)
+        results = tf.nest.map_structure(lambda value: internals.eager.numpy_view(value), replicas)
+        self._drawn = compiled_draws.described(self._compiled_draws, results)
+        return results
 
     def predictions(self, replicas: Sequence[ReplicaStep]) -> Arrays:
         first, *others = (each["outputs"] for each in replicas)
@@ -104,16 +140,17 @@ class NativeCandidate:
             attach(run, watch)
             yield from map(_named, modern.predict(run))
 
-        return Production(
-            run, run.load, lambda: {name: _read(run, name) for name in run.variables}, predictions
-        )
+        def read() -> Arrays:
+            return {name: _read(run, name) for name in run.variables}
+
+        return Production(run, run.load, read, predictions, self._with_keyed_draws(run))
 
     def fingerprints(self, given: Given) -> list[np.ndarray]:
         @tf.function(autograph=False)
-        def forward(batch: Nest, draws: Sequence[Tensor]) -> list[Tensor]:
+        def forward(batch: Nest, draws: Mapping[int, Tensor]) -> list[Tensor]:
             graph = tf.compat.v1.get_default_graph()
             features = tf.nest.map_structure(tf.identity, keras_parts.unpack(batch)[0])
-            with self._taking(draws):
+            with compiled_draws.taking(draws) if self._compiles else self.draws.building():
                 keras_parts.call_model(self._run.task, self._run.model, features, training=True)
             tensors = [tensor for op in graph.get_operations() for tensor in op.outputs[:1]]
             return [probes.fingerprint(tensor) for tensor in tensors if tensor.dtype.is_floating]
@@ -155,8 +192,8 @@ class NativeCandidate:
             return tf.constant(np.asarray(value, leaf.dtype.as_numpy_dtype))
 
         swapped = tf.nest.map_structure(swap, batch, expand_composites=True)
-        gradients = {n: [*map(tf.convert_to_tensor, parts)] for n, parts in given.gradients.items()}
-        return swapped, [*map(tf.convert_to_tensor, given.draws)], gradients
+        imposed = {n: [*map(tf.convert_to_tensor, parts)] for n, parts in given.gradients.items()}
+        return swapped, {at: tf.constant(each) for at, each in given.draws.items()}, imposed
 
     @property
     def _is_ragged(self) -> bool:
@@ -180,84 +217,94 @@ class NativeCandidate:
             with tf.control_dependencies([gradients.parts(g)[0] for g in own.values()]):
                 late = tf.nest.map_structure(tf.identity, imposed)
             return {
-                n: _like(g, late[n], run.variables[n.removesuffix(" (again)")]) if n in late else g
+                n: _like(g, late[n], run.variables[gradients.variable_of(n)]) if n in late else g
                 for n, g in own.items()
             }
 
-        with self._taking(draws) as taken:
+        graph = tf.compat.v1.get_default_graph()
+        first = len(graph.get_operations())
+        with (
+            compiled_draws.taking(draws) if self._compiles else contextlib.nullcontext({}) as taken
+        ):
             if run.mode == "eval":
-                return {"sent": run.evaluation_step(batch).host_tensors, "draws": taken}
-            if run.mode == "infer":
-                return {"outputs": _named(run.predict_step(batch)), "draws": taken}
-            forward = run.training_step(batch, impose)
-        own = forward.gradients
+                result = {"sent": run.evaluation_step(batch).host_tensors}
+            elif run.mode == "infer":
+                result = {"outputs": _named(run.predict_step(batch))}
+            else:
+                result = self._training_results(run.training_step(batch, impose))
+        self._compiled_draws = [*taken]
+        self._note_facts(graph.get_operations()[first:])
+        return {**result, "draws": [*taken.values()]}
+
+    def _training_results(self, forward: modern.Pass) -> dict[str, Nest]:
+        run, own = self._run, forward.gradients
         raw = list(own.values())
         clipped = raw if self._replicated else run.update.clipped(raw)
         return {
             "outputs": _named(keras_parts.named_outputs(forward.outputs)),
             "loss": forward.loss,
             "penalty": forward.penalty,
-            "draws": taken,
             "gradients": {name: gradients.parts(gradient)[:2] for name, gradient in own.items()},
             "norms": [probes.gradient_norm(each or [tf.zeros([])]) for each in (raw, clipped)],
         }
 
-    @contextlib.contextmanager
-    def _taking(self, draws: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-        """Have the random ops built in this graph give the reference's draws, in order."""
-        graph = tf.compat.v1.get_default_graph()
-        first = len(graph.get_operations())
-        taken: list[Tensor] = []
-        kinds: list[str] = []
+    def _note_facts(self, ops: Sequence[Op]) -> None:
+        hidden = compiled_draws.out_of_reach if self._compiles else sites.unkeyed
+        self.facts["hidden_draws"] = hidden(ops)
+        self.facts["gelu"] = probes.gelu_forms([node for op in ops for node in walk.nodes_of(op)])
+        handles = [each.handle for each in strategies.copies(self._run.step_counter)]
+        captures = tf.compat.v1.get_default_graph().captures
+        counters = [inner.op for outer, inner in captures if any(outer is h for h in handles)]
+        self.facts["turns"] = late.turns(ops, counters)
 
-        def swap(
-            op_type: str,
-            inputs: Sequence[Tensor],
-            attributes: object,
-            outputs: Nest,
-            op_name: str | None = None,
-            graph: Graph | None = None,
-        ) -> Sequence[Tensor] | None:
-            kind = random_ops.distribution(op_type)
-            if kind is None or graph is not own_graph:
-                return None
-            if threading.get_ident() != thread:
-                return outputs  # replicas' threads share callbacks, and each gets the last result
-            own = value = outputs[0]
-            if len(taken) < len(draws):
-                given = tf.reshape(tf.cast(draws[len(taken)], own.dtype), [-1])
-                size = tf.size(own)
-                # Padded, so that a draw of another size falls back on the candidate's own numbers.
-                fitted = tf.reshape(
-                    tf.concat([given, tf.reshape(own, [-1])], 0)[:size], tf.shape(own)
-                )
-                value = tf.ensure_shape(tf.where(tf.size(given) == size, fitted, own), own.shape)
-            kinds.append(kind)
-            taken.append(value)
-            return [value]
+    def _with_keyed_draws(self, run: TaskRun) -> Sites:
+        """Each trace of the run's steps then counts its random ops alike."""
+        draws = Sites()
 
-        own_graph, thread = graph, threading.get_ident()
-        internals.op_callbacks.add_op_callback(swap)
-        try:
-            yield taken
-        finally:
-            internals.op_callbacks.remove_op_callback(swap)
-        self.facts["draws"] = kinds
-        built = graph.get_operations()[first:]
-        self.facts["hidden_draws"] = probes.hidden_draws(built)
-        self.facts["gelu"] = probes.gelu_forms([n for op in built for n in walk.nodes_of(op)])
-        # Such a stream may have no seed, and starts again with each trace.
-        self.draws_repeat = not any(map(random_ops.holds_stream, built))
+        def keyed(first: int, step: Callable[..., Nest], *args: Nest) -> Nest:
+            graph = tf.compat.v1.get_default_graph()
+            known = len(graph.get_operations())
+            with draws.building(first):
+                result = step(*args)
+            draws.adopt(graph.get_operations()[known:])
+            return result
+
+        steps = [(run, name, 0) for name in ("training_step", "evaluation_step", "predict_step")]
+        on_host = [(run.scores, "update", _ON_HOST)] if run.mode == "eval" else []
+        for owner, name, first in [] if self._compiles else [*steps, *on_host]:
+            setattr(owner, name, functools.partial(keyed, first, getattr(owner, name)))
+        return draws
 
 
-def _fresh_run(task: Task, mode: str, options: Options, most_steps: int) -> tuple[TaskRun, int]:
-    """The run, and how many shuffles its input asked for. The seed makes its layers' draws repeat."""
-    with determinism.unshuffled() as shuffles:
+def _fresh_run(
+    task: Task, mode: str, options: Options, most_steps: int
+) -> tuple[TaskRun, InputConditions]:
+    """The seed makes its layers' draws repeat."""
+    conditions = InputConditions()
+    with conditions.building():
         dataset = keras_parts.load_dataset(task, mode)
     strategy, jit = strategies.choose(options), options.jit or False
     kind = modern.run_class(task)
     run = kind(task, dataset, mode, strategy, jit, seed=determinism.SEED, most_steps=most_steps)
-    return run, len(shuffles)
+    return run, conditions
+
+
+@contextlib.contextmanager
+def _opened(task: Task, mode: str, conditions: InputConditions) -> Iterator[Opened]:
+    with conditions.building():
+        dataset = keras_parts.load_dataset(task, mode)
+
+    def batches() -> Generator[Arrays, None, None]:
+        for batch in pipelines.untuned(pipelines.as_written(dataset)):
+            leaves = input_leaves(*keras_parts.unpack(batch))
+            yield {path: value.numpy() for path, value in leaves.items()}
+
+    with contextlib.closing(batches()) as each:
+        yield Opened(each, int(dataset.cardinality()), not pipelines.is_observable(dataset))
+
+
+def _values(run: TaskRun) -> Arrays:
+    return arrays.stored(arrays.Computed(run.variables, functools.partial(_read, run)))
 
 
 def _read(run: TaskRun, name: str) -> np.ndarray:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from tpu_compat import modern
 from tpu_compat.modern import Callback, GraphRun, LoopCall, TaskRun
 from tpu_compat.parity import arrays
+from tpu_compat.parity.draws.sites import Sites
 from tpu_compat.parity.reference.messages import Arrays
 
 
@@ -32,6 +33,7 @@ class Production:
     read: Callable[[], Arrays]
     # Opens the run, calls its argument, and yields the predictions of each batch by name.
     predictions: Callable[[Callback], Generator[Arrays, None, None]]
+    draws: Sites
 
     def train(self, start: Arrays, steps: int, advance: int, last_step: int) -> Result:
         """Train as far as `steps` single steps did, which moved the global step by `advance`."""

@@ -10,7 +10,9 @@ import numpy as np
 from tpu_compat.checkpoints.pairing.keras_layers import Structure
 from tpu_compat.parity.candidate.production import Production
 from tpu_compat.parity.candidate.xla_probe import Trace, XlaProbe
-from tpu_compat.parity.reference.messages import Arrays, Facts, ReplicaStep
+from tpu_compat.parity.draws.sites import Sites
+from tpu_compat.parity.reference.input_survey import Opener
+from tpu_compat.parity.reference.messages import Arrays, Drawn, Facts, ReplicaStep
 from tpu_compat.types import Variable
 
 
@@ -18,20 +20,32 @@ class Given(NamedTuple):
     """What one replica of the candidate is handed from the reference's step."""
 
     inputs: Arrays  # by the candidate's paths
-    draws: Sequence[np.ndarray]
+    draws: Mapping[int, np.ndarray]  # by site, for a candidate that compiles its draws
     gradients: Mapping[str, Sequence[np.ndarray]]  # they replace the candidate's own in the update
 
 
 class Candidate(Protocol):
-    """One phase of the modern side. It takes each step with the reference's batch and draws."""
+    """One phase of the modern side. It takes each step with the reference's batch and keys."""
 
     facts: Facts  # complete after the first step
-    # Whether it is a TF1 graph, and so reports every output that the reference does.
-    is_graph: bool
+    is_graph: bool  # a TF1 graph
+    # Whether it stands for all of the reference, and so owes each of its predictions and metrics.
+    is_whole: bool
     structure: Structure | None  # of a Keras model
     xla: XlaProbe
-    # Whether a second run is sure to draw the same numbers. Known after the first step.
-    draws_repeat: bool
+    draws: Sites
+    # Whether it is a folder that `port` wrote, which begins at a checkpoint of its own.
+    stores_start: bool
+    open_input: Opener
+
+    def start(self, step: int) -> tuple[Arrays, bool]:
+        """What it begins with by itself, and whether that is its checkpoint, made at `step`."""
+
+    def initial_values(self) -> Arrays:
+        """What its initialisers give from fixed draws."""
+
+    def drawn(self) -> list[Drawn]:
+        """In the last step."""
 
     def read(self, name: str) -> np.ndarray: ...
 

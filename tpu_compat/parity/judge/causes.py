@@ -200,20 +200,22 @@ def of_state(name: str, change: Change) -> str | None:
     return None
 
 
+def is_among(fingerprint: np.ndarray, others: Sequence[np.ndarray]) -> bool:
+    allowed = 2e-5 * np.array([0, fingerprint[1], fingerprint[2], fingerprint[1]])
+    return bool((np.abs(np.reshape(others, (-1, 4)) - fingerprint) <= allowed).all(axis=1).any())
+
+
 def first_layer(
     points: Sequence[tuple[str, str, bool]],
     reference: Sequence[np.ndarray],
     candidate: Sequence[np.ndarray],
 ) -> tuple[str, str] | None:
     """(layer, where) of the first fingerprint of the reference's that the candidate lacks."""
-    actual = np.reshape(candidate, (-1, 4))
     prints = iter(reference)
     previous = None
     for layer, side, usable in points:
         if usable:
-            expected = next(prints)
-            allowed = 2e-5 * np.array([0, expected[1], expected[2], expected[1]])
-            if not (np.abs(actual - expected) <= allowed).all(axis=1).any():
+            if not is_among(next(prints), candidate):
                 if side == "out":
                     return layer, f"the first layer that differs is {layer}"
                 if previous is None:

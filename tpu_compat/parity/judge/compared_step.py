@@ -51,10 +51,9 @@ class ComparedStep:
 
 
 def total_gradient(replicas: Replicas, name: str, like: np.ndarray) -> np.ndarray:
-    if name not in replicas[0]["gradients"]:
-        return np.zeros_like(like)
-    parts = [dense(replica["gradients"][name], np.shape(like)) for replica in replicas]
-    return functools.reduce(np.add, parts)
+    found = (each["gradients"][name] for each in replicas if name in each["gradients"])
+    parts = [dense(each, np.shape(like)) for each in found]
+    return functools.reduce(np.add, parts) if parts else np.zeros_like(like)
 
 
 def gradient_gaps(pairs: Pairs, coarsest: str) -> dict[str, Gap]:

@@ -17,12 +17,14 @@ from tpu_compat.parity.judge.beyond import Served
 from tpu_compat.parity.judge.ledger import Ledger
 from tpu_compat.parity.judge.phase import Phase, Settings
 from tpu_compat.parity.judge.training_phase import TrainingPhase
+from tpu_compat.parity.reference.late import Turn
 from tpu_compat.parity.reference.messages import Message
 from tpu_compat.parity.report import Report
 
 _STAGE_OF = {"train": "forward", "eval": "metrics", "infer": "predictions"}
 _LABEL_OF = {"eval": "EVAL", "infer": "PREDICT"}
 _ACTIVITY_OF = {"train": "training", "eval": "evaluation", "infer": "prediction"}
+_TRAINED = ("start", "forward", "loss", "gradients", "update", "state", "late steps")
 _SECONDS_BETWEEN_LINES = 10
 # The first TensorFlow without Estimator. From it on, the reference runs on our legacy backend.
 _CURRENT = (2, 16)
@@ -37,18 +39,22 @@ class Comparison:
         mapping: WeightMapping | None = None,
         same_graph: bool = False,
         is_port: bool = False,
+        one_input_fn: bool = True,
     ) -> None:
         """`same_graph`: both sides build one model_fn, on one replica and without jit=True."""
         self._make_candidate = make_candidate
         self._mapping = mapping
         self._same_streams, self._is_port = same_graph, is_port
+        self._one_input_fn, self._needs_survey = one_input_fn, is_port
         self._served: Served | None = None
         self._ledger = Ledger(Report())
         self._phase: Phase | None = None
         self._modes: list[str] = []
-        self._said_at = 0.0
+        self._said_at, self._any_step = 0.0, False
 
-    def __call__(self, message: Message) -> None:
+    def __call__(self, message: Message) -> list[Turn] | None:
+        if message["kind"] == "late":
+            return self._phase.candidate.facts["turns"] if self._phase else []
         with scopes.eager():
             try:
                 self._take(message)
@@ -56,37 +62,27 @@ class Comparison:
                 self._ledger.fail("variables", *error.finding)
             except Exception as error:
                 # Once they have parted, or after the part that was asked for, a failure is a result.
-                if len(self._modes) <= 1 and self._ledger.report.first_difference is None:
+                is_early = len(self._modes) <= 1 and message["kind"] != "late step"
+                if is_early and not self._ledger.has_parted:
                     raise
                 self._give_up(message, error)
+        return None
 
     def report(self) -> Report:
         report = self._ledger.report
-        judged = ("loss", "update", "metrics", "predictions")
-        if report.first_difference is None and not any(report.stages[s].compared for s in judged):
-            why = "; ".join(report.not_compared) or "the input gave no batch"
-            raise ComparisonError(f"Nothing could be compared: {why}.")
+        if report.first_difference is None and not self._any_step:
+            raise ComparisonError("Nothing could be compared: the input gave no batch.")
         if self._is_port:
             report.reference = f"the original on {report.reference}"
             report.candidate = f"the port on {report.candidate}"
+        first = self._modes[0]
+        if first != "train":
+            for name in (*_TRAINED, *["metrics"] * (first == "infer")):
+                self._ledger.waive(name, f"it begins with {_LABEL_OF[first]}")
         for name, stage in report.stages.items():
-            stage.reason = "" if stage.compared else stage.reason or self._why_empty(name)
+            if not (stage.compared or stage.reason):
+                stage.reason = "they had parted" if report.first_difference else _why_empty(name)
         return report
-
-    def _why_empty(self, stage: str) -> str:
-        """For a stage that was not given up, and yet had nothing to compare."""
-        report, first = self._ledger.report, self._modes[0]
-        trained = stage in ("forward", "loss", "gradients", "update", "state")
-        if (trained and first != "train") or (stage == "metrics" and first == "infer"):
-            return f"it begins with {_LABEL_OF[first]}"
-        if stage == "state" and report.steps:
-            return "the model has none"
-        if report.first_difference:
-            return "they had parted"
-        return {
-            "inputs": "the two sides have no input in common",
-            "variables": "the model has none",
-        }.get(stage, "the input gave no batch")
 
     def close(self) -> None:
         phase, self._phase = self._phase, None
@@ -106,12 +102,22 @@ class Comparison:
             release = tuple(map(int, re.findall(r"\d+", message["tensorflow"])[:2]))
             self._ledger.report.both_current = release >= _CURRENT
             self._same_streams &= message["tensorflow"] == tf.__version__
+            self._needs_survey |= message["tensorflow"] != tf.__version__
         elif kind == "step" and phase:
             phase.step(message)
+            self._any_step = True
             if time.monotonic() >= self._said_at + _SECONDS_BETWEEN_LINES:
                 self._say(f"compared {phase.steps} steps of {_ACTIVITY_OF[self._mode]}")
         elif kind == "large step" and self._is_port and isinstance(phase, TrainingPhase):
             phase.large_step(message)
+        elif kind == "initialisers" and isinstance(phase, TrainingPhase):
+            phase.initialisers(message)
+        elif kind == "late step" and isinstance(phase, TrainingPhase):
+            phase.late_step(message)
+        elif kind == "late failure" and isinstance(phase, TrainingPhase):
+            phase.late_steps.failed(message["step"], message["why"])
+        elif kind == "survey" and phase:
+            phase.survey(message)
         elif kind == "result" and phase:
             phase.judge_metrics(message["metrics"])
         elif kind in ("phase", "skipped", "end"):
@@ -119,11 +125,9 @@ class Comparison:
             if kind == "phase":
                 self._begin_phase(message)
             elif kind == "skipped":
-                mode = message["mode"]
-                why = (
-                    f"on this input, the reference's {_LABEL_OF[mode]} fails with {message['why']}"
-                )
-                self._ledger.skip_stages([_STAGE_OF[mode]], why)
+                stage, label = _STAGE_OF[message["mode"]], _LABEL_OF[message["mode"]]
+                self._ledger.waive(stage, f"the reference's {label} fails")
+                self._ledger.skip(f"{stage}: on this input, {label} fails with {message['why']}")
 
     def _begin_phase(self, message: Message) -> None:
         self._mode = mode = message["mode"]
@@ -131,7 +135,12 @@ class Comparison:
         self._say(f"comparing {_ACTIVITY_OF[mode]}")
         kind = TrainingPhase if mode == "train" else Phase
         settings = Settings(
-            self._mapping, self._same_streams, not self._is_port, len(self._modes) == 1
+            self._mapping,
+            self._same_streams,
+            not self._is_port,
+            self._one_input_fn,
+            self._needs_survey,
+            len(self._modes) == 1,
         )
         self._phase = kind(self._ledger, message, lambda: self._make_candidate(mode), settings)
         if self._served:
@@ -144,7 +153,7 @@ class Comparison:
 
     def _finish_phase(self) -> None:
         if isinstance(self._phase, TrainingPhase):
-            if not self._phase.steps and self._ledger.report.first_difference is None:
+            if not self._phase.steps and not self._ledger.has_parted:
                 raise ComparisonError("Nothing could be compared: the input gave no batch.")
             self._served = self._phase.served()
         if self._phase:
@@ -153,8 +162,17 @@ class Comparison:
 
     def _give_up(self, message: Message, error: Exception) -> None:
         self.close()
-        if self._ledger.report.first_difference is None:
+        if not self._ledger.has_parted:
             detail = f"the reference runs, and the candidate fails with {brief(error)}"
             self._ledger.fail(_STAGE_OF[self._mode], self._mode, detail)
         else:
             self._ledger.skip(f"the rest of {self._mode}: the candidate failed ({brief(error)})")
+
+
+def _why_empty(stage: str) -> str:
+    """For a stage that was not given up, and yet had nothing to compare."""
+    return {
+        "inputs": "the two sides have no input in common",
+        "gradients": "no compared step took any. Compare more steps",
+        "metrics": "the two sides have no metric in common",
+    }.get(stage, "no step gave it anything")

@@ -10,6 +10,7 @@ from tpu_compat.parity.tolerance import Gap
 
 # Gives the cause, or (name, cause) where it can name a better place. Asked at most once.
 Explain = Callable[[], "str | tuple[str, str] | None"]
+_PLAIN_CAUSES = {"nan": "a value is NaN", "dtype": "another type: a cast is missing or added"}
 
 
 class Ledger:
@@ -21,6 +22,12 @@ class Ledger:
         self.global_step = 0
         self.paired_outputs: set[str] = set()  # the candidate's, once they have agreed
 
+    @property
+    def has_parted(self) -> bool:
+        """Whether the steps differ, so that what builds on them says nothing."""
+        first = self.report.first_difference
+        return first is not None and first.stage != "start"
+
     def enter(self, stage: str, name: str, gap: Gap, explain: Explain | None = None) -> bool:
         """Count one comparison. Returns whether the two agreed."""
         tally = self.report.stages[stage]
@@ -31,11 +38,9 @@ class Ledger:
             return True
         tally.different += 1
         first = self.report.first_difference
-        if first is None or (self.step, STAGES.index(stage)) < (
-            first.step,
-            STAGES.index(first.stage),
-        ):
-            cause = "a value is NaN" if "nan" in gap.detail.split() else explain and explain()
+        if first is None or _rank(self.step, stage) < _rank(first.step, first.stage):
+            plain = (cause for word, cause in _PLAIN_CAUSES.items() if word in gap.detail.split())
+            cause = next(plain, None) or (explain and explain())
             if isinstance(cause, tuple):
                 gap, (name, cause) = Gap(0, 0, f"{name}: {gap.detail}"), cause
             self.report.first_difference = Difference(
@@ -46,17 +51,28 @@ class Ledger:
     def fail(self, stage: str, name: str, detail: str, cause: str | None = None) -> None:
         self.enter(stage, name, Gap(math.inf, math.inf, detail), lambda: cause)
 
-    def skip_stages(self, stages: Sequence[str], why: str) -> None:
-        names = " and ".join(filter(None, [", ".join(stages[:-1]), stages[-1]]))
-        self.skip(f"{names}: {why}")
-        for name in stages:
-            stage = self.report.stages[name]
-            stage.reason = stage.reason or why
+    def leave_out(self, stages: Sequence[str], why: str) -> None:
+        """These could not be compared, or only in part. The verdict is then never SAME."""
+        for stage in map(self.report.stages.__getitem__, stages):
+            if not stage.is_left_out or not stage.reason:
+                stage.reason, stage.required = why, True
+
+    def waive(self, name: str, why: str) -> None:
+        """The reference has nothing of this stage."""
+        stage = self.report.stages[name]
+        if not stage.reason:
+            stage.reason, stage.required = why, False
 
     def note(self, what: str) -> None:
         if what not in self.report.notes:
             self.report.notes.append(what)
 
     def skip(self, what: str) -> None:
+        """A detail that lies outside what the stages promise."""
         if what not in self.report.not_compared:
             self.report.not_compared.append(what)
+
+
+def _rank(step: int, stage: str) -> tuple[bool, int, int]:
+    """Another start comes last: the steps are taken from the reference's, and show other faults."""
+    return stage == "start", step, STAGES.index(stage)

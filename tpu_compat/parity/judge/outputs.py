@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import numpy as np
 
 from tpu_compat.parity.candidate.protocol import Candidate
 from tpu_compat.parity.judge.ledger import Explain, Ledger
 from tpu_compat.parity.reference.messages import Facts, ReplicaStep
-from tpu_compat.parity.tolerance import Gap, measure
+from tpu_compat.parity.tolerance import Gap, measure, other_form
 
 
 def judge_outputs(
@@ -24,19 +26,16 @@ def judge_outputs(
     expected = {**reference.get("outputs", {}), **reference.get("tail", {})}
     actual = {**candidate.get("outputs", {}), **candidate.get("tail", {})}
     if not expected or not actual:
-        errors = (side.facts if expected else facts).get("guide_errors", [])
-        why = "; ".join(errors) if errors[1:] else "its outputs and its loss share no tensor"
-        ledger.skip_stages([stage], f"the model's end cannot be found: {why}")
         return
     closest: dict[str, tuple[str, Gap]] = {}
     for name, value in actual.items():
         alike = {
-            key: measure(other, value, coarsest=facts.get("coarsest", ""))
+            key: _gap(other, value, facts.get("coarsest", ""), stage)
             for key, other in expected.items()
             if key == name or (name not in expected and np.size(other) == np.size(value))
         }
         if alike:
-            closest[name] = min(alike.items(), key=lambda item: item[1].largest)
+            closest[name] = min(alike.items(), key=lambda item: (not item[1].ok, item[1].largest))
     agreeing = {name for name, (_, gap) in closest.items() if gap.ok}
     # A mask that both sides only hand through shows nothing of the model.
     inputs = reference["inputs"].values()
@@ -49,8 +48,7 @@ def judge_outputs(
             shown and name not in ledger.paired_outputs and (loss_agrees or stage != "forward")
         )
         if name not in expected and name not in agreeing and unsure:
-            why = f"the loss agrees, but the reference has no output like the candidate's {name}"
-            ledger.skip_stages([stage], why)
+            ledger.skip(f"the candidate's output {name}: the loss agrees, and it has no partner")
         elif name not in closest or (name not in expected and name not in agreeing and is_extra):
             ledger.skip(f"the candidate's output {name}: the reference has none like it")
         else:
@@ -58,7 +56,14 @@ def judge_outputs(
             judged += 1
     ledger.paired_outputs |= agreeing
     lacking = [n for n in reference["tail"] if n not in actual] if stage == "predictions" else []
-    if not (judged or unsure) or (lacking and side.is_graph):
+    if not (judged or unsure) or (lacking and side.is_whole):
         name = (lacking or list(expected))[0]
         detail = f"shape {np.shape(expected[name])}, and the candidate has no such output"
         ledger.fail(stage, name, detail)
+
+
+def _gap(expected: np.ndarray, actual: np.ndarray, coarsest: str, stage: str) -> Gap:
+    """A prediction's type and shape are what its reader gets. A loss takes what it is given."""
+    gap = measure(expected, actual, coarsest=coarsest)
+    form = other_form(expected, actual) if stage == "predictions" and gap.ok else None
+    return dataclasses.replace(form, largest=gap.largest) if form else gap

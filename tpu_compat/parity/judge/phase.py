@@ -3,32 +3,37 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import tensorflow as tf
 
 from tpu_compat.checkpoints.inventory import PairedVariables
 from tpu_compat.checkpoints.mappings import WeightMapping
-from tpu_compat.errors import ComparisonError
 from tpu_compat.optimizers import table
 from tpu_compat.parity import arrays
-from tpu_compat.parity.candidate.production import by_batch
+from tpu_compat.parity.candidate.production import Production, by_batch
 from tpu_compat.parity.candidate.protocol import Candidate, Given
-from tpu_compat.parity.judge import causes
-from tpu_compat.parity.judge.inputs import pair_inputs
+from tpu_compat.parity.judge.draws import Draws
+from tpu_compat.parity.judge.inputs import InputCheck
 from tpu_compat.parity.judge.ledger import Ledger
 from tpu_compat.parity.judge.outputs import judge_outputs
 from tpu_compat.parity.judge.production import ProductionCheck
 from tpu_compat.parity.judge.round_off import Nudge
 from tpu_compat.parity.layouts import relaid
 from tpu_compat.parity.reference.messages import Arrays, Facts, Message, ReplicaStep
-from tpu_compat.parity.tolerance import Gap, measure
+from tpu_compat.parity.tolerance import Gap, measure, other_form
 
 Replicas = Sequence[ReplicaStep]
 # How many batches the predictor is tried on. Their predictions are held until then.
 _PREDICTED_BATCHES = 3
+# Pairing one draw may send a cond another way, and so bring further draws to light.
+_PAIRING_ROUNDS = 6
+RECORD_AGAIN = "the recording is of version 1, which lacks it. Record again, with `parity --record`"
+_DEPEND_ON_DRAWS = {
+    "train": ["forward", "loss", "gradients"],
+    "eval": ["metrics"],
+    "infer": ["predictions"],
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +43,8 @@ class Settings:
     mapping: WeightMapping | None
     same_streams: bool  # seeded ops draw alike on both sides
     one_model_fn: bool  # both sides build the same graph
+    one_input_fn: bool
+    needs_survey: bool  # the two inputs are other code, or run on other TensorFlows
     leading: bool  # the first phase, whose inputs and variables are judged too
 
 
@@ -67,17 +74,19 @@ class Phase:
         )
         message = relaid(message, self.variables.view)
         self.first_values = message["variables"]
-        self._note_starting_slots(message["variables"])
+        self.before_loading()
         self.start = self.translate(message["variables"])
         self.candidate.load(self.start)
-        self.inputs_repeat = True
+        self.inputs = InputCheck(ledger, self.facts, self.candidate, settings.leading)
+        self.draws = Draws(self.facts, by_order=self.candidate.is_graph)
+        self._scout: Candidate | None = None
         self._predictions: list[Arrays] = []
         self.steps = 0
         self._replicated = False
         self.draws_pair = True
-        # Each maps the candidate's paths to the reference's.
-        self._input_pairs: dict[str, str] = {}
-        self._usable: dict[str, str] = {}
+
+    def before_loading(self) -> None:
+        """The last moment at which the candidate has its own values."""
 
     @property
     def sides(self) -> tuple[Facts, Candidate]:
@@ -115,39 +124,62 @@ class Phase:
             self._units = {step: np.float32(table.velocity_scale(last_rate))}
         return self._units[step]
 
-    def _note_starting_slots(self, reference: Arrays) -> None:
-        """Copying the state across would hide that TF1's RMSProp starts at 1 and Keras's at 0."""
-        slots = self.variables.reference.slots
-        for name, source in self.variables.pairs.items() if not self.facts["first_step"] else ():
-            if source in slots and "Average" not in source:
-                expected, actual = (
-                    np.ravel(reference[source])[:1],
-                    np.ravel(self.candidate.read(name))[:1],
-                )
-                if not np.array_equal(expected, actual):
-                    self.ledger.skip(
-                        f"the start of the {slots[source].slot} slots, which was copied across: {expected[0]:g} "
-                        f"in the reference, but {actual[0]:g} when the candidate runs alone"
-                    )
-
     def step(self, message: Message) -> None:
         replicas = message["replicas"]
         self._replicated = len(replicas) > 1
         if self._settings.leading:
             self.ledger.step = self.steps
-        batches = self.candidate_inputs(replicas)
+        self.draws.expect(message)
+        if self.mode == "eval" and self.draws.expects_any and not self._settings.same_streams:
+            self._send_scout(replicas)
+        self.candidate.draws.use(self.draws.choices)
+        batches = self.inputs.own_batches(replicas)
         if batches is None:
             return
-        if self._settings.leading:
-            self.judge_inputs(replicas, batches)
-        results = self.candidate.step([self.given(replica) for replica in replicas])
-        self.check_draws(replicas[0], results[0])
+        self.inputs.judge(replicas, batches)
+        if self._settings.leading and not self.steps:
+            self.judge_variables()
+        # An evaluation's step cannot be taken again, since its metrics have counted it.
+        undo = None if self.mode == "eval" else lambda: None
+        results = self.keyed_step(self.candidate, lambda: [*map(self.given, replicas)], undo)
+        self.check_draws(len(replicas))
+        self.draws.extend_script(self.candidate.drawn())
         if self.mode == "infer" and self.steps < _PREDICTED_BATCHES:
             self._predictions.append(self.candidate.predictions(results))
         if self.mode == "infer" and self.draws_pair:
             for reference, candidate in zip(replicas, results):
                 judge_outputs(self.ledger, "predictions", reference, candidate, self.sides)
         self.steps += 1
+
+    def keyed_step(
+        self,
+        candidate: Candidate,
+        given: Callable[[], Sequence[Given]],
+        undo: Callable[[], None] | None,
+    ) -> list[ReplicaStep]:
+        """Step, and after `undo` again, until each of its draws has had its partner's key."""
+        results = candidate.step(given())
+        for _ in range(_PAIRING_ROUNDS):
+            if not (undo and self.draws.learn(candidate.drawn())):
+                break
+            undo()
+            candidate.draws.use(self.draws.choices)
+            results = candidate.step_again(given(), candidate.xla.tracers.get(candidate.xla.mode))
+        return results
+
+    def _send_scout(self, replicas: Replicas) -> None:
+        """A second candidate finds out how the draws pair up."""
+        if self._scout is None:
+            self._scout = self._make_candidate()
+            self._scout.load(self.start)
+        inputs = InputCheck(self.ledger, self.facts, self._scout, judged=False)
+
+        def given() -> list[Given]:
+            return [self.given(each)._replace(inputs=inputs.given(each)) for each in replicas]
+
+        self._scout.draws.use(self.draws.choices)
+        if inputs.own_batches(replicas):
+            self.keyed_step(self._scout, given, lambda: None)
 
     def judge_metrics(self, reference: Arrays) -> None:
         if not self.draws_pair or not self.steps:
@@ -166,18 +198,22 @@ class Phase:
                 self.ledger.skip(
                     "the evaluation loss: TPUEstimator reports replica 0's, a Task the whole batch's"
                 )
+                if reference.keys() <= {"loss", "global_step"}:
+                    self.ledger.waive("metrics", "there is only replica 0's loss")
             elif partner is not None:
-                self.ledger.enter(
-                    "metrics", name, measure(value, candidate[partner], coarsest="float32")
-                )
-            elif self.candidate.is_graph:
+                gap = measure(value, candidate[partner], coarsest="float32")
+                is_whole = self.candidate.is_whole and gap.ok
+                form = other_form(value, candidate[partner]) if is_whole else None
+                self.ledger.enter("metrics", name, form or gap)
+            elif self.candidate.is_whole:
                 self.ledger.fail("metrics", name, "the candidate has no such metric")
             else:
                 self.ledger.skip(f"the metric {name}: the candidate has none of that name")
 
     def finish(self) -> None:
         """Judge what is left to judge once the reference has ended this phase."""
-        if not self.steps or self.ledger.report.first_difference:
+        self.finish_steps()
+        if not self.steps or self.ledger.has_parted:
             return
         candidate = self.candidate
         if self.mode == "infer":
@@ -189,7 +225,7 @@ class Phase:
 
             candidate.close()
             self.production_check("the predictor", steps, predict).run(
-                lambda: candidate.production(steps).predict(self.start, steps),
+                lambda: self.production(steps).predict(self.start, steps),
                 by_batch(self._predictions),
             )
         elif self._settings.leading:  # after a training, the same loop has been judged already
@@ -203,22 +239,53 @@ class Phase:
             stepwise = _numbers(candidate.metrics())
             candidate.close()
             self.production_check("the evaluation loop", self.steps, evaluate).run(
-                lambda: candidate.production(self.steps).evaluate(self.start, self.steps), stepwise
+                lambda: self.production(self.steps).evaluate(self.start, self.steps), stepwise
             )
+
+    def finish_steps(self) -> None:
+        settings, ledger = self._settings, self.ledger
+        if not self.steps or ledger.has_parted:
+            return
+        if self.draws_pair:
+            self.draws.judge_unpaired(ledger, _DEPEND_ON_DRAWS[self.mode][0])
+        if settings.leading and settings.needs_survey and not self.inputs.were_surveyed:
+            ledger.leave_out(["inputs"], RECORD_AGAIN)
+        elif settings.leading and not (settings.needs_survey or self.inputs.repeat):
+            ledger.skip("the input's values, which vary: both sides run one input_fn")
+
+    def survey(self, message: Message) -> None:
+        self.ledger.step, self.ledger.global_step = 0, self.facts["first_step"]
+        self.inputs.judge_survey(message, self._settings.one_input_fn)
+
+    def production(self, most_steps: int) -> Production:
+        """With the keys of the compared steps."""
+        production = self.candidate.production(most_steps)
+        production.draws.follow(self.draws.script)
+        return production
 
     def production_check(
         self, path: str, steps: int, restep: Callable[[Candidate, Nudge], Arrays]
     ) -> ProductionCheck:
         doubt = ""
-        if not self.inputs_repeat:
+        facts = self.candidate.facts
+        is_compiled = (
+            facts.get("compiles_draws") and self.draws.script and not self.candidate.is_graph
+        )
+        if not self.inputs.repeat:
             doubt = "the input is random, so two runs may not see the same batches"
-        elif not self.candidate.draws_repeat:
+        elif is_compiled or (facts["hidden_draws"] and not self._settings.same_streams):
             doubt = "the model draws numbers that a second run cannot be made to repeat"
+
+        def make_twin() -> Candidate:
+            twin = self._make_candidate()
+            twin.draws.follow(self.draws.script)
+            return twin
+
         return ProductionCheck(
             self.ledger,
             path,
             steps,
-            self._make_candidate,
+            make_twin,
             self.start,
             restep,
             self.facts.get("coarsest", ""),
@@ -229,113 +296,38 @@ class Phase:
     def close(self) -> None:
         self.start = self.first_values = {}
         self.candidate.close()
-
-    def candidate_inputs(self, replicas: Replicas) -> list[Arrays] | None:
-        try:
-            batches = self.candidate.next_inputs()
-        except (tf.errors.OutOfRangeError, StopIteration):
-            if self._settings.leading:
-                detail = "the candidate's input ends here, and the reference's goes on"
-                self.ledger.fail("inputs", "batch", detail, "a missing repeat(), or fewer examples")
-            return None
-        if len(batches) != len(replicas):
-            raise ComparisonError(
-                f"The reference ran on {len(replicas)} replicas and the candidate on {len(batches)}. "
-                "Give both the same number."
-            )
-        reference, candidate = replicas[0]["inputs"], batches[0]
-        if not self.steps:
-            self._input_pairs = pair_inputs(reference, candidate)
-        # What the reference cannot supply, or supplies in another shape, stays the candidate's own.
-        self._usable = {
-            path: source
-            for path, source in self._input_pairs.items()
-            if np.ndim(candidate[path]) == np.ndim(reference[source])
-        }
-        self.inputs_repeat &= all(
-            measure(replica["inputs"][source], batch[path]).ok
-            for replica, batch in zip(replicas, batches)
-            for path, source in self._input_pairs.items()
-        )
-        return batches
+        if self._scout:
+            self._scout.close()
 
     def given(self, reference: ReplicaStep) -> Given:
-        inputs = {path: reference["inputs"][source] for path, source in self._usable.items()}
-        return Given(inputs, reference["draws"], {})
+        numbers = self.draws.as_arrays() if self.candidate.facts.get("compiles_draws") else {}
+        return Given(self.inputs.given(reference), numbers, {})
 
-    def judge_inputs(
-        self, replicas: Replicas, batches: Sequence[Arrays], repeatable: bool = True
-    ) -> None:
-        """Judge the candidate's own batch, and at the first step whether the variables pair up."""
-        ledger = self.ledger
-        pairs = [
-            (source, replica["inputs"][source], batch[path])
-            for replica, batch in zip(replicas, batches)
-            for path, source in self._input_pairs.items()
-        ]
-        gaps = [measure(reference, candidate) for _, reference, candidate in pairs]
-        sizes_only = (self.facts["random_input"] or not repeatable) and not all(
-            gap.ok for gap in gaps
-        )
-        if sizes_only:
-            why = "the pipeline is random, so both ran on the reference's batches"
-            ledger.skip_stages(["inputs"], why)
-        for (name, reference, candidate), gap in zip(pairs, gaps):
-            if not sizes_only or np.shape(reference)[:1] != np.shape(candidate)[:1]:
-                ledger.enter(
-                    "inputs", name, gap, functools.partial(causes.of_inputs, reference, candidate)
-                )
-        if self.steps:
-            return
-        shuffles = bool(self.facts["shuffles"])
-        if (
-            self.mode == "train"
-            and shuffles != bool(self.candidate.facts["shuffles"])
-            and repeatable
-            and (shuffles or not self.facts["random_input"])  # a queue may do the shuffling
-        ):
-            side = "reference" if shuffles else "candidate"
-            ledger.fail("inputs", "shuffle", "the order of examples", f"only the {side} shuffles")
-        for path in batches[0].keys() - self._input_pairs.keys():
-            ledger.skip(f"the candidate's input {path}: the reference has nothing like it")
-        self._judge_variables()
-
-    def _judge_variables(self) -> None:
+    def judge_variables(self) -> None:
+        """Whether they pair up."""
         pairing = self.variables.pairing
         for name, source in self.variables.view.by_weight.items():
             self.ledger.enter("variables", source, Gap(0, 0))
             row = {"reference": source, "candidate": name, "matched_by": pairing.how[name]}
             self.ledger.report.pairing.append(row)
+        if not self.variables.reference.model:
+            self.ledger.waive("variables", "the model has none")
         for guess in pairing.assumed:
             self.ledger.note(f"The recording does not say, so it is assumed that {guess}")
         for problem in self.variables.problems(training=self.mode == "train"):
             self.ledger.fail("variables", *problem)
 
-    def check_draws(self, reference: ReplicaStep, candidate: ReplicaStep) -> None:
-        """Decide whether the stages that depend on random draws can be judged."""
-        hidden = self.facts["hidden_draws"] + self.candidate.facts["hidden_draws"]
-        expected, actual = reference["draws"], candidate["draws"]
-        taken = all(np.array_equal(np.ravel(a), np.ravel(b)) for a, b in zip(expected, actual))
-        if hidden and not self._settings.same_streams:
-            why = f"{hidden[0]} draws numbers that cannot be handed to the other side"
-        elif (
-            expected
-            and actual
-            and not (taken and self.facts["draws"] == self.candidate.facts["draws"])
-        ):
-            if taken and len(expected) != len(actual):
-                return  # one side has a dropout that the other lacks, which is a difference
-            why = "the two sides' random draws differ in kind or shape"
-        else:
-            return
-        self.draws_pair = False
-        stages = {"train": ["forward", "loss", "gradients", "state"], "eval": ["metrics"]}
-        self.ledger.skip_stages(stages.get(self.mode, ["predictions"]), why)
+    def check_draws(self, replicas: int) -> None:
+        """After a step: decide whether the stages that depend on random draws can be judged."""
+        self.draws.note(self.candidate.drawn())
+        if why := self.draws.obstacle(self.candidate.facts, self._settings.same_streams, replicas):
+            self.draws_pair = False
+            self.ledger.leave_out(_DEPEND_ON_DRAWS[self.mode], why)
 
 
 def step_alone(candidate: Candidate) -> list[ReplicaStep]:
-    """One step on the candidate's own batch, with its own draws."""
-    return candidate.step([Given({}, [], {}) for _ in candidate.next_inputs()])
+    """One step on the candidate's own batch."""
+    return candidate.step([Given(batch, {}, {}) for batch in candidate.next_inputs()])
 
 
 def _numbers(metrics: Arrays) -> Arrays:

@@ -72,6 +72,7 @@ class ProductionCheck:
             apart = arrays.Computed(differing, stepwise.__getitem__)
             if apart and self.doubt:
                 self._skip([*apart], self.doubt)
+                self.ledger.waive(_STAGE, "two runs differ by themselves")
                 return {name: gap for name, gap in gaps.items() if gap.ok}
             reached = round_off.within_reach(apart, produced, self._stepped)
         except (tf.errors.OutOfRangeError, StopIteration):
@@ -105,7 +106,8 @@ class ProductionCheck:
 
     def _fail(self, name: str, detail: str) -> None:
         if self.doubt:
-            self.ledger.skip_stages([_STAGE], f"{detail}, but {self.doubt}")
+            self.ledger.skip(f"{self.path}: {detail}, but {self.doubt}")
+            self.ledger.waive(_STAGE, "two runs differ by themselves")
         else:
             cause = f"a fault in {self.path}. Try jit=False, or the legacy backend"
             self.ledger.fail(_STAGE, name, detail, cause)

@@ -12,21 +12,23 @@ import numpy as np
 import tensorflow as tf
 
 from tpu_compat.errors import abbreviate
-from tpu_compat.modern import XlaMode
 from tpu_compat.parity import arrays
 from tpu_compat.parity.candidate.parking import Parking
-from tpu_compat.parity.candidate.protocol import Candidate
+from tpu_compat.parity.candidate.production import Result
+from tpu_compat.parity.candidate.protocol import Candidate, Given
 from tpu_compat.parity.judge import beyond, causes, update_causes
-from tpu_compat.parity.judge.compared_step import ComparedStep, Pairs, gradient_gaps, total_gradient
+from tpu_compat.parity.judge.compared_step import ComparedStep
+from tpu_compat.parity.judge.gradients import GradientCheck
+from tpu_compat.parity.judge.late_steps import LateSteps
 from tpu_compat.parity.judge.ledger import Ledger
 from tpu_compat.parity.judge.outputs import judge_outputs
-from tpu_compat.parity.judge.phase import Phase, Replicas, Settings, step_alone
-from tpu_compat.parity.judge.reruns import Reruns
+from tpu_compat.parity.judge.phase import RECORD_AGAIN, Phase, Replicas, Settings, step_alone
 from tpu_compat.parity.judge.round_off import Nudge
+from tpu_compat.parity.judge.start import StartCheck
 from tpu_compat.parity.layouts import relaid
 from tpu_compat.parity.reference import curves
-from tpu_compat.parity.reference.messages import Arrays, Message, ReplicaStep
-from tpu_compat.parity.tolerance import Gap, measure, peak
+from tpu_compat.parity.reference.messages import Arrays, Drawn, Message
+from tpu_compat.parity.tolerance import Gap, measure, other_form, peak
 
 
 class TrainingPhase(Phase):
@@ -43,72 +45,115 @@ class TrainingPhase(Phase):
         self._steps_to_get_here = 0
         self._before, self.first_values = self.first_values, {}
         self._clipping_seen = False
-        self._forms = {  # a zero of each variable's type, and its shape
-            name: (np.zeros([], np.asarray(value).dtype), np.shape(value))
-            for name, value in self._before.items()
-        }
         self._free.load(self.translate(self._before))
         self._free_parking = Parking(self._free)
         self._free_parking.park()
         self._coarsest = self.facts.get("coarsest", "")
-        self._reruns = Reruns(self.candidate, self.translate, self._coarsest)
+        self._gradients = GradientCheck(self, self._before)
+        self.late_steps = LateSteps(ledger, self.facts)
         report = ledger.report
         report.first_step = self.facts["first_step"]
         report.losses = {"reference": [], "candidate": [], "free_running": []}
 
+    def before_loading(self) -> None:
+        self._start_check: StartCheck | None = None
+        if "restored_step" in self.facts:
+            self._start_check = StartCheck(
+                self.candidate, self.variables, self.facts, self.first_values
+            )
+
+    def initialisers(self, message: Message) -> None:
+        check, self._start_check = self._start_check, None
+        if check:
+            self.ledger.global_step = self.facts["first_step"]
+            check.judge(self.ledger, message)
+
     def step(self, message: Message) -> None:
         message = relaid(message, self.variables.view)
         replicas, after = message["replicas"], message["variables"]
-        ledger = self.ledger
-        ledger.step, ledger.global_step = self.steps, int(self._before["global_step"])
-        self._parking.resume()
-        self.candidate.load(self.translate(self._before))
-        own = self.candidate_inputs(replicas)
+        self._begin_step(message, self.steps, self._before)
+        own = self.inputs.own_batches(replicas)
         self._parking.park()
         if own is None:
             return
         self._free_parking.resume()
+        self._free.draws.use(self.draws.choices)
         again = self._free.next_inputs()
         repeatable = all(np.array_equal(own[0][path], again[0][path]) for path in own[0])
-        self.inputs_repeat &= repeatable
-        self.judge_inputs(replicas, own, repeatable)
-        free_loss = self._free.step([self.given(replica) for replica in replicas])[0]["loss"]
+        self.inputs.judge(replicas, own, repeatable)
+        if not self.steps:
+            self.inputs.judge_shuffling()
+            self.judge_variables()
+        [free, *_] = self.keyed_step(
+            self._free,
+            lambda: [*map(self.given, replicas)],
+            lambda: self._free.load(self.translate(self._before)),
+        )
+        self.draws.extend_script(self._free.drawn())
         self._free_parking.park()
         self._parking.resume()
-        # With the reference's gradients in the update, an optimizer that magnifies round-off
-        # (Adam, on a gradient that is zero in exact arithmetic) raises no false alarm.
-        given = [
-            self.given(each)._replace(gradients=self._gradients_for(each)) for each in replicas
-        ]
-        results = self.candidate.step(given)
-        self.check_draws(replicas[0], results[0])
-        step = ComparedStep(
-            replicas, results, given, self._before, after, self.read_back(self.candidate, after)
-        )
-        if self.draws_pair:
-            self._judge_forward(step)
-            self._judge_loss(step)
-            self._judge_gradients(step)
-        self._parking.park()
-        self._judge_variables_after(step)
-        self._note_progress(step, float(np.reshape(free_loss, ())))
-        self._clipping_seen |= all(map(update_causes.has_clipped, step.sides))
+        step = self._compare(message, self._before, is_late=False)
+        self._note_progress(step, float(np.reshape(free["loss"], ())))
         self.steps += 1
         if after["global_step"] != self._before["global_step"]:
             self._steps_to_get_here = self.steps
         self._before = after
 
+    def late_step(self, message: Message) -> None:
+        """One step from the end of the ordinary ones, with the counters set to a later step."""
+        message, counters = relaid(message, self.variables.view), message["counters"]
+        at = int(counters["global_step"])
+        if not self.steps or self.ledger.has_parted:
+            return
+        if not all(map(_has_no_nan, message["variables"].values())):
+            return self.late_steps.failed(at, "a variable is NaN")
+        before = arrays.Computed(self._before, lambda n: counters.get(n, self._before[n]))
+        self._begin_step(message, at - self.facts["first_step"], before)
+        with contextlib.suppress(tf.errors.OutOfRangeError, StopIteration):
+            self.candidate.next_inputs()  # for its hooks. The batch is the reference's.
+        self._compare(message, before, is_late=True)
+        self.late_steps.took(at, agreed=not self.ledger.has_parted)
+
+    def _begin_step(self, message: Message, number: int, before: Arrays) -> None:
+        self.ledger.step, self.ledger.global_step = number, int(before["global_step"])
+        self._parking.resume()
+        self.candidate.load(self.translate(before))
+        self.draws.expect(message)
+        self.candidate.draws.use(self.draws.choices)
+
+    def _given_with_gradients(self, replicas: Replicas) -> list[Given]:
+        """An optimizer that magnifies round-off, as Adam does near zero, then raises no alarm."""
+        handed = self._gradients.handed_over
+        return [self.given(each)._replace(gradients=handed(each)) for each in replicas]
+
+    def _compare(self, message: Message, before: Arrays, is_late: bool) -> ComparedStep:
+        replicas, after = message["replicas"], message["variables"]
+        given = functools.partial(self._given_with_gradients, replicas)
+        self.candidate.draws.rekey(self.draws.choices)
+        results = self.keyed_step(
+            self.candidate, given, lambda: self.candidate.load(self.translate(before))
+        )
+        self.check_draws(len(replicas))
+        own = self.read_back(self.candidate, after)
+        step = ComparedStep(replicas, results, given(), before, after, own)
+        if self.draws_pair:
+            self._judge_forward(step)
+            self.draws.judge_loops(self.ledger, len(replicas))
+            self._judge_loss(step)
+            self._gradients.judge(step)
+        self._parking.park()
+        self._judge_variables_after(step, is_late)
+        self._clipping_seen |= all(map(update_causes.has_clipped, step.sides))
+        return step
+
     def large_step(self, message: Message) -> None:
         """One more update, from gradients that are large enough for any clipping to act."""
-        if not self.steps or self.ledger.report.first_difference:
+        if not self.steps or self.ledger.has_parted:
             return
         message = relaid(message, self.variables.view)
         [replica], after = message["replicas"], message["variables"]
-        self.ledger.step, self.ledger.global_step = self.steps, int(self._before["global_step"])
-        self._parking.resume()
-        self.candidate.load(self.translate(self._before))
-        given = self.given(replica)._replace(gradients=self._gradients_for(replica))
-        if not self.candidate.step_again([given])[0]["gradients"]:
+        self._begin_step(message, self.steps, self._before)
+        if not self.candidate.step_again(self._given_with_gradients([replica]))[0]["gradients"]:
             return
         own = self.read_back(self.candidate, after)
         self._parking.park()
@@ -124,18 +169,28 @@ class TrainingPhase(Phase):
                 gap = measure(after[source], own[name], self._before[source])
                 if not gap.ok:
                     self.ledger.enter("update", source, gap, lambda: cause)
-        if not self.ledger.report.first_difference:
+        if not self.ledger.has_parted:
             self.ledger.note(f"The updates also agree for a gradient norm of {raw:.2g}")
 
     def served(self) -> beyond.Served:
         return beyond.Served(self.variables, self._before)
 
     def finish(self) -> None:
+        ledger = self.ledger
+        ledger.step, ledger.global_step = 0, self.facts["first_step"]
+        self.finish_steps()
+        if "restored_step" not in self.facts:
+            ledger.leave_out(["start", "late steps"], RECORD_AGAIN)
+        elif not ledger.has_parted:
+            ordinary = range(self.facts["first_step"], int(self._before["global_step"]))
+            self.late_steps.finish(ordinary, self.candidate.facts["turns"])
+        if "state" not in map(self.variables.group_of, self.variables.pairs.values()):
+            ledger.waive("state", "the model has none")
         if self.steps:
             self._note_path()
             self._judge_beyond()
         self._judge_schedule()
-        if self.steps and not self.ledger.report.first_difference:
+        if self.steps and not ledger.has_parted:
             self._judge_production()
 
     def _judge_production(self) -> None:
@@ -158,12 +213,22 @@ class TrainingPhase(Phase):
 
         # Stacks of a third of the run, so that a call goes from one to the next.
         stack = max(2, steps // 3 + 1)
-        self.production_check("the training loop", steps, train).run(
-            lambda: candidate.production(stack).train(self.start, steps, advance, last), stepwise
-        )
+        drawn: list[Drawn] = []
+
+        def produce() -> Result:
+            production = self.production(stack)
+            result = production.train(self.start, steps, advance, last)
+            drawn.extend(production.draws.drawn())
+            return result
+
+        self.production_check("the training loop", steps, train).run(produce, stepwise)
+        if not self.ledger.has_parted:
+            self.draws.judge_independence(self.ledger, drawn)
+        if self.draws.script and candidate.facts.get("compiles_draws"):
+            self.ledger.skip("how independent the real draws are, since XLA makes them unseen")
 
     def _judge_beyond(self) -> None:
-        if self._settings.one_model_fn or self.ledger.report.first_difference:
+        if self._settings.one_model_fn or self.ledger.has_parted:
             return
         self.ledger.step, self.ledger.global_step = 0, self.facts["first_step"]
         beyond.gelu(self.ledger, self.facts, self.candidate.facts)
@@ -214,31 +279,22 @@ class TrainingPhase(Phase):
         super().close()
         self._free.close()
 
-    def _gradients_for(self, replica: ReplicaStep) -> Mapping[str, list[np.ndarray]]:
-        gradients = replica["gradients"]
-        sources = {
-            candidate_name + again: reference_name + again
-            for candidate_name, reference_name in self.variables.pairs.items()
-            for again in ("", " (again)")
-            if reference_name + again in gradients
-        }
-        return arrays.Computed(sources, lambda name: gradients[sources[name]])
-
     def _judge_forward(self, step: ComparedStep) -> None:
         def explain(replica: int) -> str | tuple[str, str] | None:
-            counts = [len(side[replica]["draws"]) for side in step.sides]
             layer = None
             with contextlib.suppress(tf.errors.OpError):
-                self.candidate.load(self.translate(self._before))
-                prints = self.candidate.fingerprints(step.given[replica])
+                prints = self._fingerprints(step, replica)
                 layer = causes.first_layer(
                     self.facts["layers"], step.reference[replica]["layers"], prints
                 )
             if layer and (doubt := self._doubt_about(layer[0])):
                 layer = layer[0], f"{layer[1]}; {doubt}"
-            if counts[0] == counts[1]:
+            if not (cause := self.draws.cause()):
+                if layer and self.draws.expects_any:
+                    return layer[
+                        0
+                    ], f"{layer[1]}. If it has dropout or noise, look at its rate and place"
                 return layer
-            cause = f"dropout or noise: the reference makes {counts[0]} random draws and the candidate {counts[1]}"
             return (layer[0], f"{cause}; {layer[1]}") if layer else cause
 
         if len(errors := self.facts.get("guide_errors", [])) == 1:
@@ -249,6 +305,25 @@ class TrainingPhase(Phase):
             if not index or "tail" in pair[0]:  # a MirroredStrategy shows its first replica's only
                 explained = functools.partial(explain, index)
                 judge_outputs(self.ledger, "forward", *pair, self.sides, explained, agree)
+        if not self.steps and not self.ledger.report.stages["forward"].compared:
+            self._judge_layers(step)
+
+    def _fingerprints(self, step: ComparedStep, replica: int) -> list[np.ndarray]:
+        self.candidate.load(self.translate(step.before))
+        return self.candidate.fingerprints(step.given[replica])
+
+    def _judge_layers(self, step: ComparedStep) -> None:
+        """Where no output of the model can be found, its layers' are looked for in the candidate."""
+        errors = "; ".join(self.facts.get("guide_errors", [])) or "the outputs do not pair up"
+        if not (expected := step.reference[0]["layers"]):
+            return self.ledger.waive("forward", "the model ends at its loss")
+        actual = self._fingerprints(step, 0)
+        for each in expected:
+            if causes.is_among(each, actual):
+                self.ledger.enter("forward", "a layer", Gap(0, 0))
+        if not self.ledger.report.stages["forward"].compared:
+            return self.ledger.leave_out(["forward"], f"the model's end cannot be found: {errors}")
+        self.ledger.note(f"The forward pass was compared by its layers' sums, since {errors}")
 
     def _doubt_about(self, layer: str) -> str | None:
         for weight, options in self.variables.pairing.ambiguous.items():
@@ -273,72 +348,13 @@ class TrainingPhase(Phase):
             ):
                 gap = dataclasses.replace(gap, excess=np.inf)
         self.ledger.enter(
-            "loss", "loss", gap, lambda: causes.of_loss(reference, candidate, step.factors())
+            "loss",
+            "loss",
+            gap,
+            lambda: self.draws.cause() or causes.of_loss(reference, candidate, step.factors()),
         )
 
-    def _judge_gradients(self, step: ComparedStep) -> None:
-        """The sums over the replicas, before any clipping."""
-        if not step.reference[0]["gradients"] or not step.candidate[0]["gradients"]:
-            why = "the train_op rests on no plain tf.gradients call outside a cond or loop"
-            self.ledger.skip_stages(["gradients"], why)
-            return
-        names = {
-            candidate_name + again: reference_name + again
-            for candidate_name, reference_name in self.variables.view.by_weight.items()
-            for again in ("", " (again)")
-        }
-
-        def paired(candidate: Replicas) -> Pairs:
-            partners = {
-                reference_name: candidate_name
-                for candidate_name, reference_name in names.items()
-                if reference_name in step.reference[0]["gradients"]
-                or candidate_name in candidate[0]["gradients"]
-            }
-
-            def pair(name: str) -> tuple[np.ndarray, np.ndarray]:
-                like = np.broadcast_to(*self._forms[name.removesuffix(" (again)")])
-                own = total_gradient(candidate, partners[name], like)
-                return total_gradient(step.reference, name, like), own
-
-            return arrays.Computed(partners, pair)
-
-        pairs = paired(step.candidate)
-        if _is_passed_over(step, pairs):
-            self.ledger.note("Gradients overflowed on both sides in a step that loss scaling skips")
-            return
-        gaps, by_xla = gradient_gaps(pairs, self._coarsest), False
-        noise = self._reruns.only_noise(step, pairs, gaps, paired)
-        if noise:
-            self.ledger.note(
-                f"The gradient of {noise[0]} is round-off on both sides: a change of the "
-                "weights' last bits moves it as far"
-            )
-            pairs = arrays.Computed(
-                [name for name in pairs if name not in noise], pairs.__getitem__
-            )
-            names = {own: name for own, name in names.items() if name not in noise}
-            gaps = {name: gaps[name] for name in pairs}
-        if self.candidate.xla.mode is not XlaMode.PLAIN and not all(
-            gap.ok for gap in gaps.values()
-        ):
-            plain = gradient_gaps(paired(self._reruns.again(step)), self._coarsest)
-            by_xla = all(gap.ok for gap in plain.values())
-            if by_xla and self._reruns.only_switches_differ(step, pairs, paired):
-                gaps = plain
-                self.ledger.report.gradients_without_xla.append(self.steps)
-
-        def explain(name: str) -> str | None:
-            if by_xla:
-                return "XLA: without it the gradients agree. Train with jit=False"
-            cause = causes.of_gradients(pairs, name, step.factors())
-            clipping = update_causes.clipping(self, step) if len(step.reference) > 1 else None
-            return "; and ".join(filter(None, [cause, clipping])) or None
-
-        for name, gap in gaps.items():
-            self.ledger.enter("gradients", name, gap, functools.partial(explain, name))
-
-    def _judge_variables_after(self, step: ComparedStep) -> None:
+    def _judge_variables_after(self, step: ComparedStep, is_late: bool) -> None:
         variables, ledger = self.variables, self.ledger
         partners = {reference: candidate for candidate, reference in variables.pairs.items()}
         changes = arrays.Computed(
@@ -347,7 +363,7 @@ class TrainingPhase(Phase):
                 step.before[name], step.reference_after[name], step.candidate_after[partners[name]]
             ),
         )
-        exact = bool(step.reference[0]["gradients"] and step.candidate[0]["gradients"])
+        exact = self._gradients.were_handed_over(step)
         # Unless the gradients were handed over, their round-off reaches the weights and slots.
         groups = {name: variables.group_of(name) for name in changes}
         peaks: dict[str, float] = {}
@@ -359,8 +375,13 @@ class TrainingPhase(Phase):
         for name in changes:
             if self.draws_pair or (exact and groups[name] != "state"):
                 rounded = (peaks[groups[name]], self._coarsest) if groups[name] in peaks else ()
-                gaps[name] = _measure_change(changes[name], *rounded)
-                ledger.report.errors.setdefault(name, []).append(gaps[name].excess)
+                gaps[name] = _measure_change(
+                    changes[name], name in variables.reference.model, *rounded
+                )
+                if not is_late:
+                    ledger.report.errors.setdefault(name, []).append(gaps[name].excess)
+            elif groups[name] == "state":
+                ledger.leave_out(["state"], ledger.report.stages["loss"].reason)
         for name, gap in gaps.items():
             if groups[name] == "state":
                 ledger.enter("state", name, gap, functools.partial(_state_cause, changes, name))
@@ -395,18 +416,15 @@ class TrainingPhase(Phase):
         report.drift.append(max(gaps, default=0.0))
 
 
-def _is_passed_over(step: ComparedStep, pairs: Pairs) -> bool:
-    """Dynamic loss scaling lets gradients overflow on purpose, and then leaves the weights alone."""
-    if not any("loss_scale" in name for name in step.reference_after):
-        return False
-    overflows = [[not np.isfinite(side).all() for side in pair] for pair in pairs.values()]
-    values = map(np.asarray, step.reference_after.values())
-    is_whole = all(np.isfinite(each).all() for each in values if each.dtype.kind == "f")
-    return is_whole and all(map(any, zip(*overflows))) and bool(overflows)
+def _has_no_nan(value: np.ndarray) -> bool:
+    return np.asarray(value).dtype.kind != "f" or not np.isnan(value).any()
 
 
-def _measure_change(change: causes.Change, stage_peak: float = 0.0, coarsest: str = "") -> Gap:
-    return measure(change.reference, change.candidate, change.before, stage_peak, coarsest)
+def _measure_change(
+    change: causes.Change, is_typed: bool, stage_peak: float = 0.0, coarsest: str = ""
+) -> Gap:
+    form = other_form(change.reference, change.candidate, exact=False) if is_typed else None
+    return form or measure(change.reference, change.candidate, change.before, stage_peak, coarsest)
 
 
 def _state_cause(changes: Mapping[str, causes.Change], name: str) -> str | None:

@@ -1,4 +1,4 @@
-"""The conditions of a parity run: a scratch model_dir, a seed, no shuffling, no side effects.
+"""The conditions of a parity run: a scratch model_dir, a seed, no side effects.
 
 This module also runs on Python 3.7 with TF 1.15, for the recorder.
 """
@@ -14,10 +14,9 @@ import tensorflow.compat.v1 as tf
 
 from tpu_compat import internals, patching
 from tpu_compat.checkpoints.counters import is_beta_power
-from tpu_compat.graph import gradients, random_ops, walk
+from tpu_compat.graph import gradients, walk
 from tpu_compat.internals import estimator_lib
 from tpu_compat.types import (
-    Dataset,
     Estimator,
     EstimatorSpec,
     Hook,
@@ -30,6 +29,7 @@ from tpu_compat.types import (
 # The length of the run, where nobody says.
 LONG_RUN = 1_000_000
 SEED = 1
+STEP = "global_step"
 # Hooks that only write, report or stop. A comparison runs without them.
 _BYSTANDERS = re.compile(
     r"CheckpointSaver|SummarySaver|StepCounter|Profiler|LoggingTensor|StopAt|StopOnPredicate"
@@ -38,7 +38,7 @@ _BYSTANDERS = re.compile(
 
 
 def seed_of(estimator: Estimator) -> int:
-    """With a seed, even the draws that cannot be handed over are the same on both backends."""
+    """With a seed, even the draws that cannot be keyed are the same on both backends."""
     seed = estimator._config.tf_random_seed
     return SEED if seed is None else seed
 
@@ -63,22 +63,6 @@ def redirected(estimator: Estimator, scratch: str) -> Iterator[None]:
         for name, value in changes.items():
             stack.enter_context(patching.scoped(estimator, name, value))
         yield
-
-
-@contextlib.contextmanager
-def unshuffled() -> Iterator[list[object]]:
-    """Make Dataset.shuffle a no-op, so that two pipelines can be compared batch by batch.
-
-    Yields the list of shuffles that were asked for.
-    """
-    asked: list[object] = []
-
-    def note(shuffle: object, dataset: Dataset, *args: Any, **kwargs: Any) -> Dataset:
-        asked.append(args)
-        return dataset
-
-    with patching.intercepted(internals.dataset_ops.DatasetV2, "shuffle", note):
-        yield asked
 
 
 def hooks_with_effects(hooks: Sequence[Hook]) -> list[Hook]:
@@ -123,36 +107,24 @@ def report_loss_first(loss: Tensor, calls: Sequence[gradients.GradientCall]) -> 
                 internals.graphs.add_control_input(cut, loss.op)
 
 
-def input_is_random(inputs: Mapping[str, Tensor]) -> bool:
-    """Whether the pipeline draws random numbers or lets threads decide its order."""
-    graph = walk.outermost(tf.get_default_graph())
-    pipeline = [op for op in graph.get_operations() if "Dataset" in op.type]
-    if graph.get_collection(tf.GraphKeys.QUEUE_RUNNERS):
-        return True
-    for op in [*pipeline, *walk.ancestors(inputs.values())]:
-        below = walk.functions_below(op.graph, op.node_def).values()
-        for node in [op.node_def, *(n for function in below for n in function.definition.node_def)]:
-            racing = "deterministic" in node.attr and node.attr["deterministic"].s == b"false"
-            if (
-                racing
-                or random_ops.is_random(node.op)
-                or re.search("Shuffle|ParallelInterleave", node.op)
-            ):
-                return True
-    return False
-
-
 def assign(session: Session, variable: Variable, value: float) -> None:
     """Works on a finalised graph."""
     for copy in getattr(variable, "values", [variable]):  # a MirroredStrategy's has several
         session.run(copy.initializer, {copy.initializer.inputs[1]: value})
 
 
-def jump_to(session: Session, variables: Mapping[str, Variable], step: int) -> None:
-    """Set the global step, and Adam's own clock with it."""
-    counter = tf.train.get_global_step()
-    now = int(session.run(counter))
-    for name, variable in variables.items():
-        if is_beta_power(name):
-            assign(session, variable, float(session.run(variable)) ** ((step + 1) / (now + 1)))
-    assign(session, counter, step)
+def counters_of(session: Session, variables: Mapping[str, Variable]) -> dict[str, float]:
+    """Adam's powers of beta, and the global step, as they stand."""
+    powers = {name: variable for name, variable in variables.items() if is_beta_power(name)}
+    return session.run({**powers, STEP: tf.train.get_global_step(session.graph)})
+
+
+def jump_to(
+    session: Session, variables: Mapping[str, Variable], known: Mapping[str, float], step: int
+) -> None:
+    """Set the global step, and Adam's own clock with it. `known` came from counters_of."""
+    for name in known.keys() - {STEP}:
+        assign(
+            session, variables[name], float(known[name]) ** ((step + 1) / (int(known[STEP]) + 1))
+        )
+    assign(session, tf.train.get_global_step(session.graph), step)

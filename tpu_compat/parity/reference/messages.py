@@ -12,6 +12,7 @@ import numpy as np
 
 from tpu_compat.checkpoints.inventory import Described
 from tpu_compat.optimizers.update import UpdateFacts
+from tpu_compat.parity.reference.late import Turn
 
 Arrays = Mapping[str, np.ndarray]
 Curve = list[list[float]]  # (step, rate) pairs, by rising step
@@ -22,10 +23,18 @@ class Facts(UpdateFacts, total=False):
 
     variables: list[Described]
     first_step: int
-    draws: list[str]  # the distribution of each random op whose output is handed over
-    hidden_draws: list[str]  # the names of those whose output cannot be
+    restored_step: int | None  # that of the checkpoint, if it starts from one
+    last_step: int  # of the planned run
+    end_is_planned: bool
+    turns: list[Turn]
+    draws: list[str]  # version 1 only: the type of each random op whose output it holds
+    hidden_draws: list[str]  # the names of the random ops that cannot be keyed
+    compiles_draws: bool  # a candidate's, under jit=True
     shuffles: int
-    random_input: bool
+    input_draws: int  # how many random ops the input has
+    random_input: bool  # queues, threads or Python may decide its batches
+    takes_gradients: bool
+    inner_gradients: list[str]  # the variables that get one in a cond or loop, or from a tape
     coarsest: str  # a 16-bit dtype that takes part, or ""
     layers: list[tuple[str, str, bool]]  # (layer, "in" or "out", whether it has a fingerprint)
     rate: Curve | None
@@ -36,11 +45,47 @@ class Facts(UpdateFacts, total=False):
     end_is_guessed: bool  # no predictions show it, so it was searched for from the loss
 
 
+class Drawn(TypedDict):
+    """What one random op did in a step, or in the survey of an input."""
+
+    site: int
+    name: str
+    kind: str
+    shape: list[int]
+    dtype: str
+    calls: int  # on all replicas, and in all turns of its loop
+    key: list[int] | None  # None: it gave its real numbers
+    real: list[int]  # a digest of each of its first real draws
+
+
+class InputStage(TypedDict, total=False):
+    """A shuffle, repeat, take or skip."""
+
+    name: str
+    count: int | None  # None if a tensor decides it
+    once: bool  # a shuffle that gives each epoch the same order
+
+
+class Survey(TypedDict):
+    """An input, read far past the compared steps with its shuffles on."""
+
+    batches: int
+    ended: bool
+    cardinality: int
+    repeats: bool  # whether a second reading gives the same
+    calls_python: bool
+    stages: list[InputStage]
+    drawn: list[Drawn]
+    dtypes: dict[str, str]
+    summaries: Arrays  # a row for each batch; input_survey.py names the columns
+    rows: Arrays  # a digest of each of the first examples
+
+
 class ReplicaStep(TypedDict, total=False):
     """What one replica saw and computed in one step."""
 
     inputs: Arrays
-    draws: list[np.ndarray]
+    draws: list[np.ndarray]  # in version 1, and from a candidate that compiles its draws
     outputs: Arrays  # where the model ends and the loss begins
     tail: Arrays  # the predictions
     real_rows: int  # of a TPU's padded predictions; the candidate's only
@@ -62,6 +107,14 @@ class Message(TypedDict, total=False):
     replicas: list[ReplicaStep]
     metrics: Arrays
     why: str
+    drawn: list[Drawn]
+    origins: dict[str, str]
+    survey: Survey
+    needs_hook: bool  # the survey failed as an input does that a hook feeds
+    planned: int  # how many batches the whole run takes
+    step: int
+    counters: Arrays  # what a late step starts from, where it differs from the ordinary steps' end
 
 
-Sink = Callable[[Message], None]
+# A live comparison answers "late" with the candidate's turns.
+Sink = Callable[[Message], "list[Turn] | None"]

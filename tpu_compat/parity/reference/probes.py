@@ -16,11 +16,12 @@ from tpu_compat import internals
 from tpu_compat.capture.notes import GraphNotes
 from tpu_compat.checkpoints import counters
 from tpu_compat.checkpoints.pairing import forget_bias
-from tpu_compat.graph import gradients, model_boundary, random_ops, walk
+from tpu_compat.graph import gradients, model_boundary, walk
 from tpu_compat.graph.lineage import Lineage
 from tpu_compat.graph.model_boundary import is_visible
 from tpu_compat.graph.ordering import without_waiting
-from tpu_compat.parity.reference import model_end
+from tpu_compat.parity.draws import sites
+from tpu_compat.parity.reference import inner_gradients, late, model_end
 from tpu_compat.parity.reference.model_end import Guide
 from tpu_compat.types import Element, Gradient, Graph, Nest, NodeDef, Op, Tensor, Variable
 
@@ -29,9 +30,8 @@ if TYPE_CHECKING:
     from tpu_compat.parity.reference.messages import Facts
 
 _RATE_ARGUMENTS = ("lr", "alpha")
-# What a MirroredStrategy adds to the names of a variable's further copies.
-_COPY = re.compile(r"/replica_\d+$")
-_REPLICA = re.compile(r"replica_(\d+)/")  # and to those of further replicas' ops
+# What a MirroredStrategy adds to the names of further replicas' ops.
+_REPLICA = re.compile(r"replica_(\d+)/")
 
 
 @dataclasses.dataclass
@@ -47,16 +47,6 @@ class Probes:
     seeds: list[Tensor] = dataclasses.field(default_factory=list)
 
 
-def hidden_draws(ops: Sequence[Op]) -> list[str]:
-    """Names of the ops whose random numbers cannot be handed over: samplers, loops, functions."""
-    return [
-        op.name
-        for op in ops
-        if (random_ops.is_random(op.type) and not _is_handed_over(op))
-        or any(random_ops.is_random(node.op) for node in walk.inner_nodes(op))
-    ]
-
-
 def find(
     inputs: Mapping[str, Tensor],
     roots: Sequence[Element],
@@ -68,14 +58,8 @@ def find(
     step = Lineage.trace(roots, inputs)
     in_order = sorted(_of_this_replica(step.order), key=internals.graphs.position)
     pipeline = set(walk.ancestors(inputs.values()))  # the step may wait for it, and no more
-    draws = [op.outputs[0] for op in in_order if _is_handed_over(op)]
-    probes = Probes(
-        {"inputs": dict(inputs), "draws": draws},
-        {
-            "draws": [str(random_ops.distribution(draw.op.type)) for draw in draws],
-            "hidden_draws": hidden_draws([op for op in in_order if op not in pipeline]),
-        },
-    )
+    hidden = sites.unkeyed([op for op in in_order if op not in pipeline])
+    probes = Probes({"inputs": dict(inputs)}, {"hidden_draws": hidden})
     dtypes = {tensor.dtype.name for op in step.order for tensor in op.outputs}
     probes.facts["coarsest"] = next(
         (name for name in ("bfloat16", "float16") if name in dtypes), ""
@@ -147,10 +131,6 @@ def _is_fed(op: Op) -> bool:
     return op.type.startswith("Placeholder") and op.outputs[0].dtype != tf.resource
 
 
-def _is_handed_over(op: Op) -> bool:
-    return bool(random_ops.distribution(op.type)) and is_visible(op)
-
-
 def _add_training_probes(
     probes: Probes,
     inputs: Mapping[str, Tensor],
@@ -174,13 +154,23 @@ def _add_training_probes(
         probes.boundary = [pair.in_predict.name for pair in pairs]
         probes.fetches["outputs"] = {pair.in_loss.op.name: pair.in_loss for pair in pairs}
         probes.fetches["tail"] = model_end.tail(guide.call, pairs, inputs)
-        _add_layers(probes, Lineage.trace([pair.in_loss for pair in pairs], inputs))
+        model = Lineage.trace([pair.in_loss for pair in pairs], inputs) if pairs else forward
+        _add_layers(probes, model)
+    elif guide:
+        _add_layers(probes, forward)
+    counters = [op for op in step.order if walk.variable_name(op) == "global_step"]
+    probes.facts["turns"] = late.turns(step.order, counters)
+    probes.facts["takes_gradients"] = any(
+        "Apply" in node.op or "gradients/" in node.name
+        for op in step.order
+        if op.type != "Const"
+        for node in walk.nodes_of(op)
+    )
     calls = gradients.used_by(calls, step.order)
     by_name = {}
     for call in calls:
         for variable, gradient in zip(call.variables, call.gradients):
-            name = _COPY.sub("", variable.op.name)
-            by_name[name + " (again)" if name in by_name else name] = gradient
+            by_name[gradients.nth_name(inner_gradients.name_of(variable), by_name)] = gradient
     probes.fetches["gradients"] = {name: gradients.parts(g)[:2] for name, g in by_name.items()}
     if by_name:
         raw = list(by_name.values())

@@ -1,17 +1,20 @@
 """The recording format: what a reference run did, as one stream that can be a file or a pipe.
 
 After a first line that names the format and its version, each message is a line of JSON followed
-by the raw little-endian bytes of its arrays. Nothing in it is executed or unpickled.
+by the raw little-endian bytes of its arrays, and from version 2 on by a CRC-32 of both. Nothing in
+it is executed or unpickled.
 
 This module also runs on Python 3.7, for the recorder.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import os
 import re
 import stat
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -22,7 +25,7 @@ from tpu_compat.errors import InputFileError
 if TYPE_CHECKING:
     from tpu_compat.parity.reference.messages import Message
 
-VERSION = 1
+VERSION = 2
 MAX_MESSAGE_BYTES = 16 << 20
 MAX_ARRAY_BYTES = 16 << 30
 _MAGIC = b"tpu-compat recording "
@@ -33,6 +36,9 @@ _REQUIRED: dict[str, dict[str, type]] = {
     "phase": {"mode": str, "facts": dict, "variables": dict},
     "step": {"replicas": list, "variables": dict},
     "large step": {"replicas": list, "variables": dict},
+    "initialisers": {"origins": dict, "variables": dict},
+    "late step": {"replicas": list, "variables": dict, "counters": dict},
+    "late failure": {"step": int, "why": str},
     "result": {"metrics": dict},
     "skipped": {"mode": str, "why": str},
 }
@@ -47,9 +53,11 @@ class Writer:
 
     def __call__(self, message: Message) -> None:
         blobs: list[Any] = []
-        self._file.write(json.dumps(_encode(message, blobs)).encode() + b"\n")
-        for blob in blobs:
+        checksum = 0
+        for blob in [json.dumps(_encode(message, blobs)).encode() + b"\n", *blobs]:
             self._file.write(blob)
+            checksum = zlib.crc32(blob, checksum)
+        self._file.write(checksum.to_bytes(4, "little"))
         self._file.flush()
 
 
@@ -60,13 +68,14 @@ def read(file: BinaryIO, name: str) -> Iterator[Message]:
         raise InputFileError(
             f"{name} is not a recording. Make one with `tpu-compat parity --record FILE SCRIPT`."
         )
-    if first != _MAGIC + b"%d\n" % VERSION:
+    versions = {_MAGIC + b"%d\n" % version: version for version in range(1, VERSION + 1)}
+    if first not in versions:
         if first.endswith(b"\r\n"):
             raise _broken(name, "its line ends were changed, as a text-mode transfer does")
         version = first[len(_MAGIC) :].decode(errors="replace").strip()
         raise InputFileError(
-            f"{name} has format version {version}, and this tpu_compat reads version {VERSION}. "
-            "Upgrade tpu_compat."
+            f"{name} has format version {version}, and this tpu_compat reads up to version "
+            f"{VERSION}. Upgrade tpu_compat."
         )
     while True:
         line = file.readline(MAX_MESSAGE_BYTES + 1)
@@ -75,7 +84,11 @@ def read(file: BinaryIO, name: str) -> Iterator[Message]:
         try:
             if not line.endswith(b"\n"):
                 raise EOFError
-            message = _decode(json.loads(line), file)
+            source = _Source(file, zlib.crc32(line))
+            message = _decode(json.loads(line), source)
+            checksum = source.checksum
+            if versions[first] > 1 and source.take(4) != checksum.to_bytes(4, "little"):
+                raise ValueError("a message does not match its checksum")
             kind = message["kind"]
             _check_form(message)
         except EOFError:
@@ -111,7 +124,7 @@ def _encode(value: Any, blobs: list[Any]) -> Any:
     return {_ARRAY: [name, array.shape]}
 
 
-def _decode(value: Any, file: BinaryIO) -> Any:
+def _decode(value: Any, file: _Source) -> Any:
     if isinstance(value, list):
         return [_decode(item, file) for item in value]
     if not isinstance(value, dict):
@@ -127,26 +140,34 @@ def _decode(value: Any, file: BinaryIO) -> Any:
             raise ValueError(f"an array has the shape {shape}")
         count *= size
     if name == "bytes":
-        lengths = np.frombuffer(_take(file, 8 * count), "<i8")
-        return np.array([_take(file, int(n)) for n in lengths], object).reshape(shape)
+        lengths = np.frombuffer(file.take(8 * count), "<i8")
+        return np.array([file.take(int(n)) for n in lengths], object).reshape(shape)
     if not re.fullmatch(r"bool|(u?int|b?float|complex)\d+", name):
         raise ValueError(f"it holds an array of type {name}")
     dtype = np.dtype("float32" if name == "bfloat16" else name).newbyteorder("<")
-    array = np.frombuffer(_take(file, count * dtype.itemsize), dtype).reshape(shape)
+    array = np.frombuffer(file.take(count * dtype.itemsize), dtype).reshape(shape)
     return array.astype(name, copy=False)
 
 
-def _take(file: BinaryIO, size: int) -> bytes:
-    if not 0 <= size <= MAX_ARRAY_BYTES:
-        raise ValueError(f"an array exceeds the limit of {MAX_ARRAY_BYTES >> 30} GiB")
-    if size > 1 << 20:
-        status = os.fstat(file.fileno())
-        if stat.S_ISREG(status.st_mode) and size > status.st_size:
+@dataclasses.dataclass
+class _Source:
+    """The bytes of one message's arrays."""
+
+    file: BinaryIO
+    checksum: int  # of what has been read
+
+    def take(self, size: int) -> bytes:
+        if not 0 <= size <= MAX_ARRAY_BYTES:
+            raise ValueError(f"an array exceeds the limit of {MAX_ARRAY_BYTES >> 30} GiB")
+        if size > 1 << 20:
+            status = os.fstat(self.file.fileno())
+            if stat.S_ISREG(status.st_mode) and size > status.st_size:
+                raise EOFError
+        data = self.file.read(size)
+        if len(data) < size:
             raise EOFError
-    data = file.read(size)
-    if len(data) < size:
-        raise EOFError
-    return data
+        self.checksum = zlib.crc32(data, self.checksum)
+        return data
 
 
 def _broken(name: str, why: str) -> InputFileError:

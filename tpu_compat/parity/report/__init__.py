@@ -25,7 +25,8 @@ class Report(Findings):
         return terminal.as_text(self)
 
     def to_json(self) -> str:
-        content = {"format_version": FORMAT_VERSION, "ok": self.ok, **dataclasses.asdict(self)}
+        content = {"format_version": FORMAT_VERSION, "ok": self.ok, "left_out": self.left_out}
+        content.update(dataclasses.asdict(self))
         return json.dumps(_finite(content), indent=1, allow_nan=False)
 
     def to_html(self) -> str:

@@ -7,11 +7,13 @@ import dataclasses
 STAGES = (
     "inputs",
     "variables",
+    "start",
     "forward",
     "loss",
     "gradients",
     "update",
     "state",
+    "late steps",
     "production",
     "metrics",
     "predictions",
@@ -38,11 +40,18 @@ class Stage:
     compared: int = 0
     different: int = 0
     largest: float = 0.0
-    reason: str = ""  # why nothing was compared
+    reason: str = ""  # why it was not compared, or only in part
+    required: bool = True  # False only if the reference has nothing of the kind
+
+    @property
+    def is_left_out(self) -> bool:
+        return self.required and bool(self.reason or not self.compared)
 
     @property
     def result(self) -> str:
-        return "DIFFERENT" if self.different else "same" if self.compared else "not compared"
+        if self.different or self.is_left_out:
+            return "DIFFERENT" if self.different else "NOT COMPARED"
+        return "does not apply" if not self.compared else "same in part" if self.reason else "same"
 
 
 @dataclasses.dataclass
@@ -81,8 +90,14 @@ class Findings:
     errors: dict[str, list[float]] = dataclasses.field(default_factory=dict)
 
     @property
+    def left_out(self) -> dict[str, str]:
+        """The required stages that were not compared, each with its reason."""
+        return {name: stage.reason for name, stage in self.stages.items() if stage.is_left_out}
+
+    @property
     def ok(self) -> bool:
-        return self.first_difference is None and any(s.compared for s in self.stages.values())
+        """Whether every required stage was compared, and agreed."""
+        return self.first_difference is None and not self.left_out
 
     def __bool__(self) -> bool:
         return self.ok

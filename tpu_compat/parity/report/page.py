@@ -38,6 +38,7 @@ def render(report: Findings) -> str:
     return environment.from_string(source).render(
         report=report,
         headline=terminal.headline(report),
+        left_out=terminal.left_out_line(report),
         scope=terminal.scope_line(report),
         method=terminal.method_lines(report),
         charts={"Loss": _chart(losses), "Learning rate": _chart(report.rates)},

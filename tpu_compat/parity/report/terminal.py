@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import io
 
 from rich import box
@@ -12,10 +13,12 @@ from rich.text import Text
 from tpu_compat.parity.report.findings import Findings
 
 _LISTED = 4
+_SHORT = 40
+_COUNTED_ONLY = ("variables", "late steps")
 
 
 def headline(report: Findings) -> str:
-    verdict = "SAME" if report.ok else "DIFFERENT"
+    verdict = "SAME" if report.ok else "DIFFERENT" if report.first_difference else "INCOMPLETE"
     cores = f" on {report.replicas} replicas" if report.replicas > 1 else ""
     steps = (
         f"{report.steps} steps from global step {report.first_step}"
@@ -23,6 +26,14 @@ def headline(report: Findings) -> str:
         else "no training"
     )
     return f"{verdict}: {report.reference} against {report.candidate}, {steps}{cores}"
+
+
+def left_out_line(report: Findings) -> str:
+    """What keeps a comparison that found no difference from being SAME."""
+    by_reason = collections.defaultdict(list)
+    for name, why in {} if report.first_difference else report.left_out.items():
+        by_reason[why].append(name)
+    return "; ".join(f"{', '.join(names)} ({why})" for why, names in by_reason.items())
 
 
 def scope_line(report: Findings) -> str:
@@ -57,10 +68,10 @@ def renderable(report: Findings) -> Group:
         "stage", "tensors", "largest difference", "result", box=box.SIMPLE_HEAD, show_edge=False
     )
     for name, stage in report.stages.items():
-        largest = f"{stage.largest:.2g}" if stage.compared and name != "variables" else ""
+        largest = f"{stage.largest:.2g}" if stage.compared and name not in _COUNTED_ONLY else ""
         # A longer reason stands below the table.
-        listed = any(stage.reason in item for item in report.not_compared)
-        result = stage.result + ("" if listed or not stage.reason else f": {stage.reason}")
+        is_short = 0 < len(stage.reason) <= _SHORT and not stage.different
+        result = stage.result + f": {stage.reason}" * is_short
         table.add_row(
             name,
             str(stage.compared or ""),
@@ -84,12 +95,11 @@ def renderable(report: Findings) -> Group:
         for p in report.pairing
         if p["reference"] != p["candidate"]
     ]
-    reasons = {stage.reason for stage in report.stages.values() if stage.reason}
-    whole = [item for item in report.not_compared if any(why in item for why in reasons)]
-    parts += _listed("Paired", renamed) + [Text(f"Not compared: {item}") for item in whole]
-    parts += _listed("Not compared", [item for item in report.not_compared if item not in whole])
+    parts += _listed("Paired", renamed) + _listed("Not compared", report.not_compared)
     if scope := scope_line(report):
         parts.append(Text(scope))
+    if left_out := left_out_line(report):
+        parts.append(Text(f"Could not compare: {left_out}.", "bold red"))
     return Group(*parts)
 
 

@@ -294,7 +294,8 @@ def _embedding(lift: Lifter, op: Op) -> Statement | None:
 
 @call_rule("nn_ops.dropout_v2")
 def _dropout(lift: Lifter, call: Call) -> Statement | None:
-    source, rate, noise = (call.arguments[name] for name in ("x", "rate", "noise_shape"))
+    names = ("x", "rate", "noise_shape", "seed")
+    source, rate, noise, seed = (call.arguments[name] for name in names)
     fixed = lift.static(rate) if tf.is_tensor(rate) else rate
     if fixed is None or noise is not None or not lift.is_portable(call.result):
         return None
@@ -303,9 +304,10 @@ def _dropout(lift: Lifter, call: Call) -> Statement | None:
     if origin is None and (kept := lift.place.source_of(1 - share, "keep_prob")):
         origin = Formula(share, "{} - {}", (Source(1.0), kept))
     key = DROPOUT, next(op.name for op in lift.ops_of(call) if op.type == "RandomUniform"), share
-    member = Member(
-        "layer", "keras.layers.Dropout", [Lit(share, "dropout_rate", origin)], hint=DROPOUT
-    )
+    # Two dropouts with one seed drop the same units, in Keras as in TF1.
+    seeded = {} if seed is None else {"seed": Lit(int(seed), "seed")}
+    given = [Lit(share, "dropout_rate", origin)]
+    member = Member("layer", "keras.layers.Dropout", given, seeded, hint=DROPOUT)
     member = lift.holdings.members.setdefault(key, member)
     dropped = invoke(Part(member), lift.argument(source), training=Lit(True))
     return Statement(dropped, hint="x", is_pinned=True, tag=DROPOUT)

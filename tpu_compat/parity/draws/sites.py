@@ -1,0 +1,283 @@
+"""Puts a switch behind each random op, which gives either its real numbers or those of a key.
+
+The op still runs, so one run also shows whether its real numbers repeat or are shared with another.
+
+This module also runs on Python 3.7 with TF 1.15, for the recorder.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import math
+import threading
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from tpu_compat import internals
+from tpu_compat.graph import random_ops, walk
+from tpu_compat.parity.draws import numbers
+from tpu_compat.parity.draws.numbers import Key
+from tpu_compat.types import NodeDef, Op, Tensor, Variable
+
+if TYPE_CHECKING:
+    from tpu_compat.parity.reference.messages import Drawn
+
+    # A key, or the numbers themselves, as a recording of version 1 holds them.
+    Choice = Key | np.ndarray | None
+
+# Every turn of a loop gets the same numbers, so one that draws until it succeeds may never end.
+MOST_CALLS = 20_000
+_KEPT_DIGESTS = 256
+_SCOPE = "keyed_draw"
+
+
+class _Building(threading.local):
+    """Whose ops this thread is building, innermost last."""
+
+    def __init__(self) -> None:
+        self.owners: list[Sites | None] = []
+
+
+_building = _Building()
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """One random op."""
+
+    index: int  # in the order of building
+    ordinal: int  # among those of its kind
+    kind: str
+    node: NodeDef
+
+
+class Sites:
+    """The random ops of one model or input. Each gives its real numbers until it has a key."""
+
+    in_input = False
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._choices: dict[int, Iterator[Choice]] = {}
+        self._log: dict[int, Drawn] = {}
+        self.built: list[Site] = []
+        self._most_calls = math.inf
+
+    @property
+    def is_building(self) -> bool:
+        """In this thread, and not suspended."""
+        return self in itertools.takewhile(
+            lambda each: each is not None, reversed(_building.owners)
+        )
+
+    @contextlib.contextmanager
+    def building(self, first: int = 0, initialisers: bool = False) -> Iterator[None]:
+        """Take over the random ops that this thread builds, and count them from `first`."""
+        built: list[Site] = []
+        self.built = built
+
+        def take(op: Op) -> Sequence[Tensor] | None:
+            return self._switched(op, built, first) if _building.owners[-1] is self else None
+
+        def create(make: Callable[..., Variable], **keywords: Any) -> Variable:
+            with _owned_by(self if initialisers else None):
+                return make(**keywords)
+
+        with _owned_by(self), internals.graphs.replacing_outputs(take):
+            with tf.variable_creator_scope(create):
+                yield
+
+    def adopt(self, ops: Iterable[Op]) -> None:
+        """Take over those that were imported or copied, by rewiring what reads them."""
+        for op in sorted(filter(_lacks_switch, ops), key=internals.graphs.position):
+            readers = [(each, out) for out in op.outputs for each in out.consumers()]
+            with op.graph.as_default(), tf.control_dependencies(None):
+                switched = self._switched(op, self.built)
+            for reader, out in readers if switched else ():
+                for at in (at for at, taken in enumerate(reader.inputs) if taken is out):
+                    internals.graphs.replace_input(reader, at, switched[out.value_index])  # type: ignore[index]
+
+    def use(self, choices: Mapping[int, Choice]) -> None:
+        """Begin a step, in which the site of each index gives these numbers."""
+        self._log, self._most_calls = {}, MOST_CALLS
+        self.rekey(choices)
+
+    def rekey(self, choices: Mapping[int, Choice]) -> None:
+        """For the rest of a step that has begun."""
+        self._choices = {index: itertools.repeat(choice) for index, choice in choices.items()}
+
+    def follow(self, script: Mapping[int, Sequence[tuple[Choice, int]]]) -> None:
+        """Begin many steps. Each site gives each choice so many times, and then keeps to its last."""
+        self._log, self._most_calls = {}, math.inf
+        self._choices = {
+            index: itertools.chain(
+                *itertools.starmap(itertools.repeat, parts), itertools.repeat(parts[-1][0])
+            )
+            for index, parts in script.items()
+        }
+
+    def key_by_step(self, step: int) -> None:
+        """Begin a step of the reference. An op that is handed its seed already has fixed numbers."""
+        own = (site.index for site in self.built if not site.node.op.startswith("Stateless"))
+        self.use({index: Key(index, step) for index in own})
+
+    def drawn(self) -> list[Drawn]:
+        """What was drawn since the step began."""
+        with self._lock:
+            return [self._log[index].copy() for index in sorted(self._log)]
+
+    def _choose(self, site: Site, entry: Drawn) -> Choice:
+        choices = self._choices.get(site.index)
+        return choices and next(choices)
+
+    def _switched(self, op: Op, built: list[Site], first: int = 0) -> list[Tensor] | None:
+        kind = _kind_of(op)
+        if kind is None:
+            return None
+        ordinal = sum(each.kind == kind for each in built)
+        built.append(Site(first + len(built), ordinal, kind, op.node_def))
+        named = {argument.name: t for argument, t in zip(op.op_def.input_arg, op.inputs)}
+        wanted = named if numbers.is_sampler(kind) else numbers.ARGUMENTS.get(kind, ())
+        with tf.name_scope(_SCOPE):
+            # In a model it has no state, so that it is pruned along with a draw that nothing reads.
+            outputs = tf.py_func(
+                _Switch(functools.partial(self._draw, built[-1]), len(op.outputs)),
+                [*op.outputs, *(named[name] for name in wanted)],
+                [out.dtype for out in op.outputs],
+                stateful=self.in_input,
+                name=_SCOPE,
+            )
+            # No constant, which would lie outside an imported loop.
+            shapes = [tf.raw_ops.Shape(input=old) for old in op.outputs]
+            shaped = [*map(tf.reshape, outputs, shapes)]
+        for new, old in zip(shaped, op.outputs):
+            new.set_shape(old.shape)
+        return shaped
+
+    def _draw(self, site: Site, real: list[np.ndarray], given: list[np.ndarray]) -> list[Any]:
+        first = real[0]
+        with self._lock:
+            if site.index not in self._log:
+                self._log[site.index] = entry_for(site.index, site.node.name, site.kind, first)
+            entry = self._log[site.index]
+            choice = self._choose(site, entry)
+            entry["calls"] += 1
+            entry["shape"] = min(entry["shape"], list(first.shape))
+            entry["key"] = list(choice) if isinstance(choice, Key) else None
+            if site.kind in numbers.FLOAT_KINDS and first.size:
+                if len(entry["real"]) < _KEPT_DIGESTS:
+                    entry["real"].append(zlib.crc32(first.reshape(-1)[:2].tobytes()))
+            if choice is None or entry["calls"] > self._most_calls:
+                return real
+        if not isinstance(choice, Key):
+            fits = choice.size == first.size
+            return [choice.astype(first.dtype).reshape(first.shape) if fits else first]
+        if numbers.is_sampler(site.kind):
+            with suspended():
+                return numbers.sampled(site.node, choice, given)
+        return [numbers.like(first, site.kind, choice, given)]
+
+
+class InputSites(Sites):
+    """A pipeline works ahead of the steps, so each op is keyed by the count of its own draws."""
+
+    in_input = True
+
+    def _choose(self, site: Site, entry: Drawn) -> Choice:
+        return Key(site.ordinal, entry["calls"])
+
+
+class FixedSites(Sites):
+    """For initialisers: all draws of floats have one key."""
+
+    def _choose(self, site: Site, entry: Drawn) -> Choice:
+        return numbers.FIXED if site.kind in numbers.FLOAT_KINDS else None
+
+
+@dataclasses.dataclass(eq=False)
+class _Switch:
+    """What a py_func calls: first come the op's real outputs, and then its arguments."""
+
+    draw: Callable[[list[np.ndarray], list[np.ndarray]], list[Any]]
+    outputs: int
+
+    def __call__(self, *values: Any) -> list[Any]:
+        arrays = [np.asarray(value) for value in values]
+        return self.draw(arrays[: self.outputs], arrays[self.outputs :])
+
+
+def entry_for(index: int, name: str, kind: str, drawn: np.ndarray, calls: int = 0) -> Drawn:
+    return {
+        "site": index,
+        "name": name,
+        "kind": kind,
+        "shape": list(np.shape(drawn)),
+        "dtype": np.asarray(drawn).dtype.name,
+        "calls": calls,
+        "key": None,
+        "real": [],
+    }
+
+
+def suspended() -> contextlib.AbstractContextManager[None]:
+    """Meanwhile, this thread's random ops stay as they are."""
+    return _owned_by(None)
+
+
+def unkeyed(ops: Sequence[Op]) -> list[str]:
+    """Names of the ops with a stream of their own that no switch follows, or that hold such a one."""
+
+    def is_unkeyed(op: Op) -> bool:
+        inner = list(walk.inner_nodes(op))
+        switched = {
+            ref.partition(":")[0] for node in inner if is_switch(node) for ref in node.input
+        }
+        if any(_draws(node) and node.name not in switched for node in inner):
+            return True
+        return internals.graphs.is_stateful(op) and _draws(op.node_def) and not _has_switch(op)
+
+    return [op.name for op in ops if is_unkeyed(op)]
+
+
+def _draws(node: NodeDef) -> bool:
+    if not random_ops.has_stream(node) or node.op.endswith("Dataset"):
+        return False
+    is_fixed = "deterministic" in node.attr and node.attr["deterministic"].b
+    return not (is_fixed or "Queue" in node.op or node.op.startswith("Cudnn"))
+
+
+def is_switch(node: NodeDef) -> bool:
+    return node.op.startswith("PyFunc") and _SCOPE in node.name
+
+
+def _has_switch(op: Op) -> bool:
+    return any(is_switch(reader.node_def) for reader in op.outputs[0].consumers())
+
+
+def _lacks_switch(op: Op) -> bool:
+    return bool(_kind_of(op)) and not (_has_switch(op) or internals.graphs.in_tf1_loop(op))
+
+
+def _kind_of(op: Op) -> str | None:
+    """A switch passes no gradient, and one does flow back into a gamma's learned shape."""
+    if op.type == "RandomGamma" and any(
+        map(walk.variable_name, walk.data_ancestors(op.inputs[1:]))
+    ):
+        return None
+    return numbers.kind_of(op.type)
+
+
+@contextlib.contextmanager
+def _owned_by(sites: Sites | None) -> Iterator[None]:
+    _building.owners.append(sites)
+    try:
+        yield
+    finally:
+        _building.owners.pop()
