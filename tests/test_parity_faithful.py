@@ -10,7 +10,7 @@ import tpu_compat
 from tpu_compat.options import Options
 from tpu_compat.parity import wiring
 from tpu_compat.parity.judge.comparison import Comparison
-from tpu_compat.parity.reference import recorder
+from tpu_compat.parity.reference.plan import Plan
 
 pytestmark = pytest.mark.slow
 
@@ -47,7 +47,7 @@ def test_workload_on_both_backends(workload, seed, tmp_path):
     request = first_request(WORKLOADS / workload / "train.py", "--model_dir", tmp_path)
     estimator, options = request.estimator, Options().resolved()
     estimator._config = estimator._config.replace(tf_random_seed=seed)
-    plan = recorder.Plan.for_request(request, 8, None, None)
+    plan = Plan.for_request(request, 8, None, None)
     comparison = Comparison(
         wiring.graph_candidates(estimator, request.input_fn, options, plan.hooks, "train"),
         None,

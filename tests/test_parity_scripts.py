@@ -12,7 +12,7 @@ import tpu_compat
 from tpu_compat.options import Options
 from tpu_compat.parity import wiring
 from tpu_compat.parity.judge.comparison import Comparison
-from tpu_compat.parity.reference import recorder
+from tpu_compat.parity.reference.plan import Plan
 
 pytestmark = pytest.mark.slow
 
@@ -58,7 +58,7 @@ def parity(folder, model, *words, status=0):
 def compared(estimator, mode="train", **options):
     options = Options(**options).resolved()
     comparison = Comparison(wiring.graph_candidates(estimator, rows(), options))
-    wiring.record_on_legacy(estimator, rows(), recorder.Plan(mode, 2), options, comparison)
+    wiring.record_on_legacy(estimator, rows(), Plan(mode, 2), options, comparison)
     report = comparison.report()
     assert report.ok, report.summary()
     assert all(bool(stage.reason) != bool(stage.compared) for stage in report.stages.values())

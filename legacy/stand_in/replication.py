@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow.compat.v1 as tf
@@ -16,15 +15,7 @@ from tpu_compat.graph import walk
 from tpu_compat.graph.ordering import order_accesses
 from tpu_compat.legacy.stand_in.cores import require_cores
 from tpu_compat.legacy.stand_in.specializer import Specializer
-from tpu_compat.notes import Notes
 from tpu_compat.types import Graph, Nest, Op, Tensor, Variable
-
-
-@dataclasses.dataclass(frozen=True)
-class _BodyNotes(Notes):
-    """Kept with the graph of a function's body."""
-
-    holds_a_step: bool = False
 
 
 def replicate(
@@ -69,7 +60,6 @@ def replicate(
         "replica", collections=internals.graphs.collections_of(graph)
     )
     body.is_control_flow_graph = True
-    _BodyNotes.update(body, holds_a_step=True)
     with internals.tpu_function.tpu_shard_context(replicas), device_code():
         specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in given[0]]
         internals.func_graph.func_graph_from_py_func(
@@ -93,7 +83,6 @@ def loop_body(body: Callable[..., Nest]) -> Callable[..., Nest]:
     """`body` with its races settled, and without the loop's name in its variables' names."""
 
     def ordered(*arguments: Any) -> Nest:
-        _BodyNotes.update(tf.get_default_graph(), holds_a_step=True)
         with tf.name_scope(None):
             outputs = body(*arguments)
         order_accesses(walk.elements(outputs))
@@ -117,8 +106,7 @@ def device_code() -> Iterator[None]:
     getter = tf.variable_scope(
         scope, custom_getter=model_scope.unpartitioned, auxiliary_name_scope=False
     )
-    seeds = internals.graphs.counting_seeds(_SeedCounts)
-    with model_scope.resource_variables(), tf.variable_creator_scope(constant_start), getter, seeds:
+    with model_scope.resource_variables(), tf.variable_creator_scope(constant_start), getter:
         yield
     summaries = graph.get_collection_ref(tf.GraphKeys.SUMMARIES)
     if inside := [summary for summary in summaries if summary.graph is not graph]:
@@ -126,26 +114,6 @@ def device_code() -> Iterator[None]:
         log.logger.warning(
             f"the summary {inside[0].op.name} is in device code, and is not written. Use a host_call."
         )
-
-
-class _SeedCounts:
-    """Numbers a step's random ops as if the step were built in the main graph, as it is on a CPU."""
-
-    def __init__(self, counts: MutableMapping[Graph, int]) -> None:
-        self._counts = counts
-
-    def setdefault(self, graph: Graph, start: int) -> int:
-        return self._counts.setdefault(self._owner(graph), start)
-
-    def __getitem__(self, graph: Graph) -> int:
-        return self._counts[self._owner(graph)]
-
-    def __setitem__(self, graph: Graph, count: int) -> None:
-        self._counts[self._owner(graph)] = count
-
-    @staticmethod
-    def _owner(graph: Graph) -> Graph:
-        return walk.outermost(graph) if _BodyNotes.of(graph).holds_a_step else graph
 
 
 def _run_replicas(

@@ -214,7 +214,7 @@ def _show(report: Report, arguments: argparse.Namespace) -> None:
 
     from tpu_compat.parity.report import terminal
 
-    Console().print(terminal.renderable(report), soft_wrap=True)
+    Console(width=terminal.WIDTH).print(terminal.renderable(report), soft_wrap=True)
     if arguments.json:
         Path(arguments.json).write_text(report.to_json() + "\n", "utf-8")
     if arguments.html:

@@ -46,7 +46,12 @@ def ensure_installed() -> None:
     if _installed:
         return
     _bind_tf_keras()
-    from tpu_compat.capture.as_tf1 import branch_summaries, reference_updates, variable_kinds
+    from tpu_compat.capture.as_tf1 import (
+        branch_summaries,
+        op_seeds,
+        reference_updates,
+        variable_kinds,
+    )
     from tpu_compat.graph import grappler, pipelines
     from tpu_compat.legacy.stand_in import routing
     from tpu_compat.tf1 import patches
@@ -61,6 +66,7 @@ def ensure_installed() -> None:
     pipelines.attach()
     variable_kinds.attach()
     branch_summaries.attach()
+    op_seeds.attach()
     reference_updates.attach()
     _installed = True
 

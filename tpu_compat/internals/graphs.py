@@ -282,10 +282,10 @@ def as_one_shard() -> AbstractContextManager[None]:
     return patching.scoped(internals.tpu_function.get_tpu_context(), "_number_of_shards", 1)
 
 
-def counting_seeds(wrap: Callable[[Any], object]) -> AbstractContextManager[None]:
-    """Replace the {graph: count} by which random ops get their seeds with `wrap` of it."""
+def count_seeds_with(wrap: Callable[[Any], object]) -> None:
+    """From now on, random ops get their seeds from `wrap` of TensorFlow's {graph: count}."""
     seeds = internals.random_seed
-    return patching.scoped(seeds, "_graph_to_seed_dict", wrap(seeds._graph_to_seed_dict))
+    patching.permanent(seeds, "_graph_to_seed_dict", wrap(seeds._graph_to_seed_dict))
 
 
 def intercept_gradients(handler: Callable[..., Any]) -> AbstractContextManager[None]:

@@ -126,7 +126,7 @@ class Comparison:
                 self._begin_phase(message)
             elif kind == "skipped":
                 stage, label = _STAGE_OF[message["mode"]], _LABEL_OF[message["mode"]]
-                self._ledger.waive(stage, f"the reference's {label} fails")
+                self._ledger.waive(stage, f"it has no {label}")
                 self._ledger.skip(f"{stage}: on this input, {label} fails with {message['why']}")
 
     def _begin_phase(self, message: Message) -> None:

@@ -14,9 +14,10 @@ import tensorflow.compat.v1 as tf
 
 from tpu_compat import internals, patching
 from tpu_compat.checkpoints.counters import is_beta_power
-from tpu_compat.graph import gradients, walk
+from tpu_compat.graph import gradients, model_boundary, walk
 from tpu_compat.internals import estimator_lib
 from tpu_compat.types import (
+    Element,
     Estimator,
     EstimatorSpec,
     Hook,
@@ -105,6 +106,25 @@ def report_loss_first(loss: Tensor, calls: Sequence[gradients.GradientCall]) -> 
         for cut in (gradients.parts(g)[0].op for call in calls for g in call.gradients):
             if cut not in before:
                 internals.graphs.add_control_input(cut, loss.op)
+
+
+def read_step_first(roots: Sequence[Element], inputs: Mapping[str, Tensor]) -> None:
+    """Have the global step's increment wait for those reads of it that need no batch.
+
+    In BERT's optimizer and its many copies, nothing orders the two, and TF 1.15 takes the learning
+    rate of this step or of the next by chance. Both backends read first.
+    """
+    step = tf.train.get_global_step()
+    order = [op for op in walk.ancestors(roots) if model_boundary.is_visible(op)]
+    handle = walk.handle_of(step)
+    # A reference variable's snapshot shares its memory, so the reading is done by what follows it.
+    views = [handle, *(op.outputs[0] for op in handle.consumers() if op.type == "Identity")]
+    users = [op for op in order if any(t is view for t in op.inputs for view in views)]
+    writes = [op for op in users if op.type.startswith("Assign") and op.inputs[0] is handle]
+    late = {*writes, *(tensor.op for tensor in inputs.values())}
+    for read in (op for op in users if late.isdisjoint(walk.ancestors([op]))):
+        for write in writes:
+            internals.graphs.add_control_input(write, read)
 
 
 def assign(session: Session, variable: Variable, value: float) -> None:

@@ -67,6 +67,8 @@ class TrainingHook(PhaseHook):
         # Further replicas' ops and variables have names that the guide does not know.
         guide = self._guide if first else None
         roots = walk.elements([spec.loss, spec.train_op])
+        if not tf.distribute.has_strategy() and not call.graph.building_function:
+            determinism.read_step_first(roots, call.inputs)
         found = probes.find(call.inputs, roots, spec.loss, call.gradient_calls, guide)
         self._train_op = spec.train_op
         if guide and not guide.errors:

@@ -12,8 +12,9 @@ from rich.text import Text
 
 from tpu_compat.parity.report.findings import Findings
 
+WIDTH = 100
 _LISTED = 4
-_SHORT = 40
+_SHORT = 36
 _COUNTED_ONLY = ("variables", "late steps")
 
 
@@ -95,6 +96,9 @@ def renderable(report: Findings) -> Group:
         for p in report.pairing
         if p["reference"] != p["candidate"]
     ]
+    for name, stage in report.stages.items():
+        if len(stage.reason) > _SHORT and (report.first_difference or not stage.is_left_out):
+            parts.append(Text(f"{stage.result.capitalize()}: {name}, since {stage.reason}"))
     parts += _listed("Paired", renamed) + _listed("Not compared", report.not_compared)
     if scope := scope_line(report):
         parts.append(Text(scope))
@@ -105,7 +109,7 @@ def renderable(report: Findings) -> Group:
 
 def as_text(report: Findings) -> str:
     text = io.StringIO()
-    Console(file=text, width=100, color_system=None).print(renderable(report), soft_wrap=True)
+    Console(file=text, width=WIDTH, color_system=None).print(renderable(report), soft_wrap=True)
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
