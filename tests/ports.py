@@ -100,12 +100,25 @@ def text(optimizer=lambda: train.AdagradOptimizer(0.1)):
     return Task.from_model_fn(model_fn, texts, batch_size=8)
 
 
-def text_port(k=tf_keras, clip=0.05, frozen=False, extra=False, stop=False, end=None, **parts):
+def text_port(
+    k=tf_keras,
+    clip=0.05,
+    frozen=False,
+    extra=False,
+    stop=False,
+    end=None,
+    start="glorot_uniform",
+    **parts,
+):
     def model():
         pool = k.layers.Lambda(
             lambda x: (tf.stop_gradient if stop else tf.identity)(tf.reduce_mean(x, 1))
         )
-        stack = [k.layers.Embedding(30, 4, trainable=not frozen), pool, k.layers.Dense(4, "relu")]
+        stack = [
+            k.layers.Embedding(30, 4, start, trainable=not frozen),
+            pool,
+            k.layers.Dense(4, "relu"),
+        ]
         return k.Sequential(
             [*stack, *([k.layers.PReLU()] if extra else []), k.layers.Dense(3, end)]
         )
@@ -163,19 +176,11 @@ FAITHFUL = {
     ),
     "mlp, optimizer swapped": lambda: (original(), original().replace(optimizer=keras_adam)),
     "native on both": lambda: (port(model=lambda: keras_model(dropout=0.3)), None),
-    "cnn": lambda: (cnn(), cnn_port()),
+    "cnn": lambda: (cnn(lambda: 0.1), cnn_port(boundary=10**7)),
     "text": lambda: (text(), text_port()),
     "text, ends in a softmax": lambda: (
         Task.from_model_fn(_with_softmax(text().model_fn), texts, batch_size=8),
         text_port(end="softmax", loss=lambda y, p: -tf.math.log(tf.gather(p, y, batch_dims=1))),
-    ),
-    "text, legacy RMSprop": lambda: (
-        text(lambda: train.RMSPropOptimizer(0.01, momentum=0.5)),
-        text_port(
-            optimizer=lambda: tf_keras.optimizers.legacy.RMSprop(
-                0.01, 0.9, 0.5, 1e-10, global_clipnorm=0.05
-            )
-        ),
     ),
 }
 
@@ -194,6 +199,12 @@ def _with_softmax(model_fn):
 
 def _mlp(**parts):
     return original(), port(**parts)
+
+
+def _rmsprop():
+    """Its steps are TF1's. Its mean square starts at 0, and TF1's at 1."""
+    rule = lambda: tf_keras.optimizers.legacy.RMSprop(0.01, 0.9, 0.5, 1e-10, global_clipnorm=0.05)  # noqa: E731
+    return text(lambda: train.RMSPropOptimizer(0.01, momentum=0.5)), text_port(optimizer=rule)
 
 
 def _rate_falls_at_2():
@@ -228,6 +239,9 @@ MISTAKES = {
     "decay lost": (lambda: _mlp(optimizer=lambda: keras_adam(learning_rate=0.05)), 3, "update", "rate parts at global step 3"),
     "late decay lost": (lambda: (cnn(), cnn_port(boundary=10**7)), 42000, "update", "rate parts at global step 42000"),
     "Keras momentum": (lambda: (cnn(_rate_falls_at_2), cnn_port(boundary=1)), 2, "update", "inside its velocity"),
+    "Keras momentum, late": (lambda: (cnn(), cnn_port()), 42000, "update", "inside its velocity"),
+    "initialiser": (lambda: (text(), text_port(start="uniform")), 0, "start", "embedding another initialiser"),
+    "RMSProp's start": (_rmsprop, 0, "start", "start their RMSProp slots"),
     "Nesterov": (lambda: (cnn(), cnn_port(nesterov=True)), 0, "update", "Nesterov momentum: only the candidate"),
     "clipping lost": (lambda: (text(), text_port(clip=None)), 0, "update", "clipping"),
     "clipping added": (lambda: _mlp(optimizer=lambda: keras_adam(clipvalue=0.01)), 0, "update", "clipping"),

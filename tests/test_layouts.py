@@ -118,8 +118,14 @@ def native(original, name, flavour=keras):
 @pytest.mark.parametrize("name", ["gru", "partitioned"])
 def test_parity_compares_gradients_and_slots_through_a_layout(name):
     original = task_of(LAYERS[name][0])
-    report = tpu_compat.assert_parity(original, native(original, name), 2)
-    assert report.stages["gradients"].compared >= 4 and report.stages["update"].compared >= 12
+    report = tpu_compat.compare(original, native(original, name), 2)
+    # The fans of Glorot's initialiser depend on how a weight is cut up.
+    assert [key for key, stage in report.stages.items() if stage.different] == ["start"]
+    assert (
+        not report.left_out
+        and report.stages["gradients"].compared >= 4
+        and report.stages["update"].compared >= 12
+    )
 
 
 @pytest.mark.parametrize(

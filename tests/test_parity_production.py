@@ -137,7 +137,7 @@ def under_xla(op_type, change):
 def test_a_relu_that_falls_the_other_way_is_shown_and_is_no_alarm(make):
     with under_xla("Relu", lambda x: x + 1e-9):
         report = tpu_compat.assert_parity(make(), steps=1)
-    assert report.gradients_without_xla == [0] and "on the other side" in report.summary()
+    assert report.gradients_without_xla[0] == 0 and "on the other side" in report.summary()
 
 
 def _native_at_the_switch():

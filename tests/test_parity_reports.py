@@ -17,6 +17,7 @@ from tpu_compat.parity.report import Difference, Report
 from tpu_compat.parity.tolerance import measure
 
 STORED = ROOT / "tests" / "stored" / "quickstart-tf1.15-format1.recording"
+LATEST = ROOT / "tests" / "stored" / "quickstart-tf1.15-format2.recording"
 
 
 def test_a_stored_tf_1_15_recording_matches_and_catches_a_change(tmp_path):
@@ -24,8 +25,12 @@ def test_a_stored_tf_1_15_recording_matches_and_catches_a_change(tmp_path):
     task = tpu_compat.Task.from_model_fn(
         model_fn_of(request.estimator), request.input_fn, batch_size=32
     )
-    report = tpu_compat.assert_parity(STORED, task)
-    assert "1.15.5" in report.reference
+    report = tpu_compat.compare(STORED, task)
+    assert "1.15.5" in report.reference and not report.first_difference and not report.ok
+    assert [*report.left_out] == ["inputs", "start", "late steps"] and report.stages[
+        "loss"
+    ].compared
+    assert "Record again" in command("parity", "--against", STORED, QUICKSTART, status=2).stdout
     # This recording does not say whether its model clips.
     assert [item.partition(":")[0] for item in report.not_compared] == ["clipping"]
     changed = write(
@@ -38,6 +43,11 @@ def test_a_stored_tf_1_15_recording_matches_and_catches_a_change(tmp_path):
     first = json.loads((tmp_path / "r.json").read_text())["first_difference"]
     assert (first["step"], first["stage"]) == (1, "update") and "learning rate" in first["cause"]
     assert (tmp_path / "r.html").read_text().count("<polyline") == 5
+
+
+def test_a_stored_recording_of_version_2_proves_the_example_port():
+    port = ROOT / "examples" / "quickstart_port" / "parity.py"
+    assert command("parity", "--against", LATEST, "--port", port, QUICKSTART).stdout[:4] == "SAME"
 
 
 @pytest.mark.skipif(not tf1_python(), reason="no TF 1.15 interpreter; see docs/development.md")
@@ -80,7 +90,8 @@ def test_damaged_recordings_are_refused():
     cases = {
         "ends early": whole[:-200],
         "not a recording": b"\x80\x04pickle",
-        "version 2": whole.replace(b"recording 1", b"recording 2", 1),
+        "version 3": whole.replace(b"recording 1", b"recording 3", 1),
+        "checksum": LATEST.read_bytes().replace(b'"calls": 1', b'"calls": 2', 1),
         "line ends": whole.replace(b"\n", b"\r\n"),
         "exceeds the limit": huge,
         "type object": huge.replace(b"float32", b"object"),
@@ -99,15 +110,14 @@ def test_a_late_start_finds_a_late_difference_in_the_update():
     assert (first.step, first.global_step, first.stage) == (2, 502, "update")
 
 
-def test_draws_that_cannot_be_paired_are_listed_and_the_update_is_still_judged():
+def test_dropout_of_another_shape_is_a_difference():
     def model():
         built = keras_model(dropout=0.3)
         built.layers[2].noise_shape = (1, 6)
         return built
 
-    report = tpu_compat.assert_parity(original(dropout=0.3), port(model=model), steps=2)
-    assert "random draws differ" in report.not_compared[0]
-    assert report.stages["update"].compared and not report.stages["loss"].compared
+    first = tpu_compat.compare(original(dropout=0.3), port(model=model), steps=1).first_difference
+    assert first.stage == "forward" and "[8, 6]" in first.cause and "[1, 6]" in first.cause
 
 
 def test_an_empty_comparison_never_passes():

@@ -153,7 +153,7 @@ def test_a_host_call_is_left_out_and_forward_comes_from_eval(replicas, tmp_path)
     assert report.stages["forward"].compared and report.stages["production"].compared
     assert "PREDICT fails with TypeError: 'NoneType'" in report.notes[0]
     assert "(test_parity_scripts.py:" in report.notes[0]
-    assert "PREDICT fails with" in report.stages["predictions"].reason
+    assert "PREDICT fails with" in report.not_compared[-1]
     assert not (tmp_path / "events").exists()
 
 
@@ -163,8 +163,9 @@ def test_without_predict_or_eval_both_errors_are_given():
         loss = tf.reduce_mean(tf.square(tf.layers.dense(features, 1)))
         return Spec(mode, loss=loss, train_op=descend(loss))
 
-    reason = compared(tf.estimator.Estimator(model_fn)).stages["forward"].reason
-    assert "no infer here" in reason and "no eval here" in reason
+    report = compared(tf.estimator.Estimator(model_fn))
+    assert "no infer here" in report.notes[0] and "no eval here" in report.notes[0]
+    assert report.stages["forward"].compared
 
 
 @pytest.mark.parametrize(
@@ -214,10 +215,10 @@ def test_a_rate_from_a_hook_and_a_sampler_on_a_short_batch():
     task = tpu_compat.Task.from_model_fn(model_fn, rows(20, repeat=False), batch_size=8)
     report = tpu_compat.assert_parity(task, steps=3)
     [unread] = report.not_compared
-    assert "learning rate" in unread and report.stages["loss"].compared == 3
+    assert "learning rate" in unread and report.stages["loss"].compared == 3 + 1
 
 
 def test_a_comparison_that_begins_with_evaluate_runs_its_loop():
     report = compared(tf.estimator.Estimator(regression()), "eval")
     assert report.production == ["2 batches in the evaluation loop", "2 batches in the predictor"]
-    assert "not compared: it begins with EVAL" in report.summary()
+    assert "does not apply: it begins with EVAL" in report.summary()

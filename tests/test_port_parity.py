@@ -40,7 +40,7 @@ def keras_tagger(k):
         def __init__(self):
             super().__init__()
             self.ids = k.layers.StringLookup(vocabulary=["a", "b"])
-            self.embed, self.out = k.layers.Embedding(3, 4), k.layers.Dense(2)
+            self.embed, self.out = k.layers.Embedding(3, 4, "glorot_uniform"), k.layers.Dense(2)
 
         def call(self, features):
             ids = self.ids(features["words"])

@@ -6,6 +6,7 @@ import itertools
 import sys
 from pathlib import Path
 
+from . import mutation, noisy
 from .judge import BACKENDS, PORT, Judge
 from .program import source
 
@@ -15,14 +16,20 @@ MOST_LINES = 4
 def arguments():
     parser = argparse.ArgumentParser(prog="python -m generated", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("show", help="print one seed's program").add_argument("seed", type=int)
+    show = commands.add_parser("show", help="print one seed's program")
+    show.add_argument("seed", type=int)
+    show.add_argument("--noisy", action="store_true", help="the one with random ops")
     run = commands.add_parser("run", help="judge seeds until COUNT programs have been kept")
     run.add_argument("--first", type=int, default=0)
     run.add_argument("--count", type=int, default=500)
     some = commands.add_parser("judge", help="judge these seeds, or files cut down from them")
     some.add_argument("programs", nargs="+")
-    for command in (run, some):
+    mutate = commands.add_parser("mutate", help="hold COUNT programs' ports against their mutants")
+    mutate.add_argument("--first", type=int, default=0)
+    mutate.add_argument("--count", type=int, default=100)
+    for command in (run, some, mutate):
         command.add_argument("--tf1", default=".venv-tf1/bin/python", help="TF 1.15's Python")
+    for command in (run, some):
         command.add_argument(
             "--backends",
             nargs="*",
@@ -55,8 +62,10 @@ def report(name, verdict):
 
 def main(given):
     if given.command == "show":
-        print(source(given.seed), end="")
+        print((noisy.source if given.noisy else source)(given.seed), end="")
         return 0
+    if given.command == "mutate":
+        return mutation.measure(given.tf1, given.first, given.count)
     counted = collections.defaultdict(list)
     names = map(str, itertools.count(given.first)) if given.command == "run" else given.programs
     with Judge(given.tf1, given.backends) as judge:

@@ -53,6 +53,20 @@ def gaps(reference, outcome):
     return sorted(every, key=lambda gap: -gap.excess)
 
 
+def trains_otherwise(reference, outcome, times):
+    """Whether it ends at another step, or with a variable further off than so many tolerances."""
+    steps = _saved_steps(reference)
+    if steps != _saved_steps(outcome):
+        return True
+    start, end = reference["step 0"], reference[f"step {steps[-1]}"]
+    every = _section("end", end, outcome[f"step {steps[-1]}"], _allowances(start, end))
+    return any(gap.excess > times for gap in every)
+
+
+def is_finite(outcome):
+    return all(np.isfinite(value).all() for each in outcome.values() for value in each.values())
+
+
 def gaps_after_whole_steps(reference, outcome):
     """Holds the last checkpoint to TF 1.15's variables after its last whole step.
 

@@ -1,13 +1,17 @@
-"""A process that runs one program after another: `python -m generated.worker tf1|legacy|modern|port`.
+"""A process that runs one program after another: `python -m generated.worker SIDE`.
 
-A request is a line of JSON with a program's path and that of the .npz file to write, and for a port
-the step to train it to. The answer is a line of JSON with the error, if any, and the CPU time.
+The sides are tf1, legacy, modern and port, and for mutants "confirm", on TF 1.15, and "proof".
+
+A request is a line of JSON with a program's path and that of the .npz file to write, and whatever else
+the side's function takes. The answer is a line of JSON with the error, if any, and the CPU time.
 """
 
 import contextlib
+import functools
 import gc
 import glob
 import io
+import itertools
 import json
 import os
 import runpy
@@ -15,6 +19,7 @@ import sys
 import tempfile
 import time
 import traceback
+from unittest import mock
 
 import numpy as np
 
@@ -38,17 +43,49 @@ def on_backend(backend, program, model_dir):
     return {}
 
 
-def ported(program, step):
-    """What `tpu-compat port` said, and if it is proven, where its train.py is at that step."""
+def commanded(program, words):
+    """The status of `tpu-compat WORDS PROGRAM MODEL_DIR`, and what it said."""
     from tpu_compat.cli.main import main
 
-    said = io.StringIO()
-    with tempfile.TemporaryDirectory() as scratch, contextlib.redirect_stdout(said):
-        out, old, new = (os.path.join(scratch, name) for name in ("port", "old", "new"))
-        with contextlib.redirect_stderr(said):
-            status = main(["port", "--out", out, "--steps", "4", program, old])
-        found = {"port|status": status, "port|said": said.getvalue()[-600:]}
-        trained = {} if status else train_port(out, new, step)
+    said, logged = io.StringIO(), io.StringIO()
+    with tempfile.TemporaryDirectory() as model_dir:
+        with contextlib.redirect_stdout(said), contextlib.redirect_stderr(logged):
+            status = main([*words, program, model_dir])
+    return {"port|status": status, "port|said": said.getvalue() or logged.getvalue()[-600:]}
+
+
+def repeatably(program):
+    """The variables at the end, on TF 1.15 in one thread.
+
+    Random ops get their seeds by their order, and not by their ids, which any edit would shift.
+    """
+    import tensorflow as tf
+    from tensorflow.python.framework import random_seed
+
+    seeds, make_config = itertools.count(1), tf.estimator.RunConfig.__init__
+    threads = tf.ConfigProto(inter_op_parallelism_threads=1, intra_op_parallelism_threads=1)
+    threads.use_per_session_threads = True
+
+    def configure(config, *args, **kwargs):
+        make_config(config, *args, session_config=threads, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        model_dir = stack.enter_context(tempfile.TemporaryDirectory())
+        stack.enter_context(mock.patch.object(random_seed, "get_seed", lambda _: (1, next(seeds))))
+        stack.enter_context(mock.patch.object(tf.estimator.RunConfig, "__init__", configure))
+        sys.argv = [program, model_dir]
+        with open(program) as file:
+            text = file.read().replace(", num_parallel_calls=2", "")
+        exec(compile(text, program, "exec"), {"__name__": "__main__"})
+        return checkpoints(model_dir)
+
+
+def ported(program, step):
+    """What `tpu-compat port` said, and if it is proven, where its train.py is at that step."""
+    with tempfile.TemporaryDirectory() as scratch:
+        out, new = (os.path.join(scratch, name) for name in ("port", "new"))
+        found = commanded(program, ["port", "--out", out, "--steps", "4"])
+        trained = {} if found["port|status"] else train_port(out, new, step)
     return {**found, **{f"trained|{name}": value for name, value in trained.items()}}
 
 
@@ -109,9 +146,9 @@ def serve(side):
     for count, line in enumerate(sys.stdin):
         request, started, error = json.loads(line), time.process_time(), None
         try:
-            program = request["program"]
-            found = ported(program, request["step"]) if side == "port" else run(side, program)
-            np.savez(request["outcome"], **found)
+            given = {key: value for key, value in request.items() if key != "outcome"}
+            special = {"port": ported, "proof": commanded, "confirm": repeatably}
+            np.savez(request["outcome"], **special.get(side, functools.partial(run, side))(**given))
         except Exception as raised:
             error = described(raised, request["program"])
         gc.collect()

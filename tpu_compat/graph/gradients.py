@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import threading
 from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ import tensorflow.compat.v1 as tf
 import tensorflow.compat.v2 as tf2
 
 from tpu_compat import internals
+from tpu_compat.notes import Notes
 from tpu_compat.types import Gradient, Graph, Nest, Op, Tensor, Variable
 
 _AGAIN = " (again)"
@@ -29,11 +31,28 @@ class GradientCall:
     gradients: list[Gradient]  # tensors or IndexedSlices, one for each variable
 
 
+@dataclasses.dataclass(frozen=True)
+class _CallNotes(Notes):
+    """Kept with a graph while its calls are being noted."""
+
+    calls: list[GradientCall] | None = None
+    thread: int = 0  # each replica of a MirroredStrategy has its own
+
+
 @contextlib.contextmanager
 def noting_gradients() -> Iterator[list[GradientCall]]:
     """Collect the gradient calls made in the current graph."""
     calls: list[GradientCall] = []
     graph = tf.get_default_graph()
+    notes, thread = _CallNotes.of(graph), threading.get_ident()
+    outer = notes.calls
+    if (
+        outer is not None and notes.thread == thread
+    ):  # a second cut would hide the call from the first
+        known = len(outer)
+        yield calls
+        calls += outer[known:]
+        return
 
     def noted(
         differentiate: Callable[..., list[Gradient]],
@@ -55,8 +74,12 @@ def noting_gradients() -> Iterator[list[GradientCall]]:
         calls.append(GradientCall(targets, seeds, [x for x, _ in pairs], [g for _, g in pairs]))
         return gradients
 
-    with internals.graphs.intercept_gradients(noted):
-        yield calls
+    _CallNotes.update(graph, calls=calls, thread=thread)
+    try:
+        with internals.graphs.intercept_gradients(noted):
+            yield calls
+    finally:
+        _CallNotes.update(graph, calls=None)
 
 
 def is_noted(graph: Graph, ys: Nest, xs: Nest, grad_ys: Nest) -> bool:

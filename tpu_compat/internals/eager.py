@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -139,10 +139,17 @@ def noisy_starts() -> list[tuple[type, str]]:
     ]
 
 
-def replacing_results(replace: Callable[[str, Any], Any]) -> AbstractContextManager[None]:
+@contextlib.contextmanager
+def replacing_results(replace: Callable[[str, Any], Any]) -> Iterator[None]:
     """For a while, each eager op of this thread gives `replace(its type, its result)`."""
 
-    def execute(run: Callable[..., Any], context: object, op_type: str, *args: Any) -> Any:
+    def quickly(run: Callable[..., Any], context: object, op_type: str, *args: Any) -> Any:
         return replace(op_type, run(context, op_type, *args))
 
-    return patching.intercepted(internals.pywrap_tfe, "TFE_Py_FastPathExecute", execute)
+    def slowly(run: Callable[..., Any], op_type: bytes, *args: Any, **kwargs: Any) -> Any:
+        results = run(op_type, *args, **kwargs)
+        return results and [replace(tf.compat.as_str(op_type), each) for each in results]
+
+    with patching.intercepted(internals.pywrap_tfe, "TFE_Py_FastPathExecute", quickly):
+        with patching.intercepted(internals.execute, "execute", slowly):
+            yield

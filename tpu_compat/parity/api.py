@@ -109,6 +109,7 @@ def compare(
                     wiring.play(pipe, comparison)
             else:
                 plan = Plan("train", count, prefix, start_step, planned_steps, for_port=is_port)
+                plan = dataclasses.replace(plan, is_native=reference.model_fn is None)
                 estimator = _as_estimator(reference, options, prefix, **config)
                 input_fn = as_input_fn(reference.input_fn)
                 wiring.record_on_legacy(estimator, input_fn, plan, options, comparison)

@@ -97,6 +97,12 @@ class GraphCandidate:
         with initialisers.of(self._run.captured.graph, self._variables) as starts:
             return arrays.stored(starts.values(keyed=True))
 
+    def restart_hooks(self) -> None:
+        given = self._hooks[: len(self._given_hooks)]
+        for hook in given:
+            hook.before(LoopCall(first_step=0, count=1))
+        self._hooks = [*given, *(HookCallback(copy.copy(e), self._state) for e in self._unused)]
+
     def drawn(self) -> list[Drawn]:
         return self._drawn if self._compiled_draws else self.draws.drawn()
 
@@ -244,6 +250,7 @@ class GraphCandidate:
         for hook in hooks:
             HookCallback(hook, self._state).start(0)
         callbacks = [HookCallback(copy.copy(hook), self._state) for hook in hooks]
+        self._unused = [*map(copy.copy, hooks[len(self._given_hooks) :])]  # the model_fn's own
         for hook, state in zip(hooks, reference_state):
             vars(hook).update(state)
         return callbacks

@@ -88,6 +88,9 @@ class NativeCandidate:
             run, _ = self._fresh_run(most_steps=1)
         return _values(run)
 
+    def restart_hooks(self) -> None:
+        pass
+
     def drawn(self) -> list[Drawn]:
         return self._drawn if self._compiles else self.draws.drawn()
 
@@ -152,6 +155,7 @@ class NativeCandidate:
             features = tf.nest.map_structure(tf.identity, keras_parts.unpack(batch)[0])
             with compiled_draws.taking(draws) if self._compiles else self.draws.building():
                 keras_parts.call_model(self._run.task, self._run.model, features, training=True)
+            self.draws.renumber(graph.get_operations(), 0)
             tensors = [tensor for op in graph.get_operations() for tensor in op.outputs[:1]]
             return [probes.fingerprint(tensor) for tensor in tensors if tensor.dtype.is_floating]
 
@@ -264,9 +268,10 @@ class NativeCandidate:
         def keyed(first: int, step: Callable[..., Nest], *args: Nest) -> Nest:
             graph = tf.compat.v1.get_default_graph()
             known = len(graph.get_operations())
-            with draws.building(first):
+            with draws.building():
                 result = step(*args)
-            draws.adopt(graph.get_operations()[known:])
+            draws.adopt(probes.of_this_replica(graph.get_operations()[known:]))
+            draws.renumber(probes.of_this_replica(graph.get_operations()[known:]), first)
             return result
 
         steps = [(run, name, 0) for name in ("training_step", "evaluation_step", "predict_step")]

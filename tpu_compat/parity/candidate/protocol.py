@@ -44,6 +44,9 @@ class Candidate(Protocol):
     def initial_values(self) -> Arrays:
         """What its initialisers give from fixed draws."""
 
+    def restart_hooks(self) -> None:
+        """Leave them as a step that finds no input, and then another call of train, would."""
+
     def drawn(self) -> list[Drawn]:
         """In the last step."""
 

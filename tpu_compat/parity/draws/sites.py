@@ -48,7 +48,7 @@ class _Building(threading.local):
 _building = _Building()
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(eq=False)
 class Site:
     """One random op."""
 
@@ -68,6 +68,7 @@ class Sites:
         self._choices: dict[int, Iterator[Choice]] = {}
         self._log: dict[int, Drawn] = {}
         self.built: list[Site] = []
+        self._by_token: dict[bytes, Site] = {}
         self._most_calls = math.inf
 
     @property
@@ -78,13 +79,13 @@ class Sites:
         )
 
     @contextlib.contextmanager
-    def building(self, first: int = 0, initialisers: bool = False) -> Iterator[None]:
-        """Take over the random ops that this thread builds, and count them from `first`."""
+    def building(self, initialisers: bool = False) -> Iterator[None]:
+        """Take over the random ops that this thread builds. Each such scope counts them from 0."""
         built: list[Site] = []
         self.built = built
 
         def take(op: Op) -> Sequence[Tensor] | None:
-            return self._switched(op, built, first) if _building.owners[-1] is self else None
+            return self._switched(op, built) if _building.owners[-1] is self else None
 
         def create(make: Callable[..., Variable], **keywords: Any) -> Variable:
             with _owned_by(self if initialisers else None):
@@ -103,6 +104,16 @@ class Sites:
             for reader, out in readers if switched else ():
                 for at in (at for at, taken in enumerate(reader.inputs) if taken is out):
                     internals.graphs.replace_input(reader, at, switched[out.value_index])  # type: ignore[index]
+
+    def renumber(self, ops: Sequence[Op], first: int) -> None:
+        """Count only those among `ops`. Keras builds further ones in some traces, to infer shapes."""
+        ranks = {token: rank for rank, token in enumerate(self._by_token)}
+        tokens: list[bytes] = []
+        for op in (op for op in ops if op.type != "Const"):
+            found = {node.attr["token"].s for node in walk.nodes_of(op) if is_switch(node)}
+            tokens += sorted(found & ranks.keys(), key=ranks.__getitem__)
+        for index, token in enumerate(dict.fromkeys(tokens), first):
+            self._by_token[token].index = index
 
     def use(self, choices: Mapping[int, Choice]) -> None:
         """Begin a step, in which the site of each index gives these numbers."""
@@ -137,12 +148,12 @@ class Sites:
         choices = self._choices.get(site.index)
         return choices and next(choices)
 
-    def _switched(self, op: Op, built: list[Site], first: int = 0) -> list[Tensor] | None:
+    def _switched(self, op: Op, built: list[Site]) -> list[Tensor] | None:
         kind = _kind_of(op)
         if kind is None:
             return None
         ordinal = sum(each.kind == kind for each in built)
-        built.append(Site(first + len(built), ordinal, kind, op.node_def))
+        built.append(Site(len(built), ordinal, kind, op.node_def))
         named = {argument.name: t for argument, t in zip(op.op_def.input_arg, op.inputs)}
         wanted = named if numbers.is_sampler(kind) else numbers.ARGUMENTS.get(kind, ())
         with tf.name_scope(_SCOPE):
@@ -154,6 +165,7 @@ class Sites:
                 stateful=self.in_input,
                 name=_SCOPE,
             )
+            self._by_token[outputs[0].op.get_attr("token")] = built[-1]
             # No constant, which would lie outside an imported loop.
             shapes = [tf.raw_ops.Shape(input=old) for old in op.outputs]
             shaped = [*map(tf.reshape, outputs, shapes)]
@@ -241,7 +253,7 @@ def unkeyed(ops: Sequence[Op]) -> list[str]:
         }
         if any(_draws(node) and node.name not in switched for node in inner):
             return True
-        return internals.graphs.is_stateful(op) and _draws(op.node_def) and not _has_switch(op)
+        return op.type != "Const" and _draws(op.node_def) and not _has_switch(op)
 
     return [op.name for op in ops if is_unkeyed(op)]
 

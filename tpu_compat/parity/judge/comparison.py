@@ -114,6 +114,8 @@ class Comparison:
             phase.initialisers(message)
         elif kind == "late step" and isinstance(phase, TrainingPhase):
             phase.late_step(message)
+        elif kind == "restart" and phase:
+            phase.candidate.restart_hooks()
         elif kind == "late failure" and isinstance(phase, TrainingPhase):
             phase.late_steps.failed(message["step"], message["why"])
         elif kind == "survey" and phase:

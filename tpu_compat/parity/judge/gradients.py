@@ -106,7 +106,7 @@ class GradientCheck:
             by_xla = all(gap.ok for gap in plain.values())
             if by_xla and self._reruns.only_switches_differ(step, pairs, paired):
                 gaps = plain
-                ledger.report.gradients_without_xla.append(phase.steps)
+                ledger.report.gradients_without_xla.append(ledger.step)
 
         def explain(name: str) -> str | None:
             if by_xla:

@@ -50,7 +50,8 @@ def judge_outputs(
         if name not in expected and name not in agreeing and unsure:
             ledger.skip(f"the candidate's output {name}: the loss agrees, and it has no partner")
         elif name not in closest or (name not in expected and name not in agreeing and is_extra):
-            ledger.skip(f"the candidate's output {name}: the reference has none like it")
+            if stage == "predictions" or not side.stores_start:  # or else only its loss reads it
+                ledger.skip(f"the candidate's output {name}: the reference has none like it")
         else:
             ledger.enter(stage, *closest[name], explain)
             judged += 1

@@ -13,6 +13,7 @@ import numpy as np
 
 from tpu_compat.checkpoints.inventory import PairedVariables
 from tpu_compat.checkpoints.views import AVERAGE
+from tpu_compat.errors import abbreviate
 from tpu_compat.parity.candidate.protocol import Candidate
 from tpu_compat.parity.draws import numbers
 from tpu_compat.parity.judge.ledger import Ledger
@@ -24,6 +25,8 @@ _STAGE = "start"
 _SAMPLE = 1 << 16
 # Two samples of one distribution fail Kolmogorov and Smirnov's test about once in so many tries.
 _RARITY = 1e7
+_TELLING_SAMPLE = 2000
+_BY_SAMPLE = "only a small sample of each could be compared"
 
 
 class _Law(NamedTuple):
@@ -57,7 +60,7 @@ class StartCheck:
         with_initialisers = not self._is_restored or self._candidate.stores_start
         if not (with_initialisers or self._is_stored):
             return ledger.waive(_STAGE, "both begin at the checkpoint")
-        keyed, drawn = self._candidate.initial_values(), []
+        keyed, drawn, sampled = self._candidate.initial_values(), [], []
         for name, source in variables.pairs.items():
             layout = variables.view.layout(source)
             kinds = {origins.get(each, LOADED) for each in layout.names}
@@ -71,7 +74,7 @@ class StartCheck:
                 gap = _gap(self._first[source], self._own[name])
                 behind = LOADED if self._is_restored else origin
                 ledger.enter(_STAGE, source, gap, functools.partial(self._cause, source, behind))
-            if origin != LOADED and name in keyed:
+            if origin != LOADED and name in keyed and not (is_counter and origin == SAMPLED):
                 expected = layout.apply(message["variables"].__getitem__)
                 whole = message["variables"][layout.names[0]]
                 if origin == CONSTANT:
@@ -81,9 +84,13 @@ class StartCheck:
                         expected, keyed[name], whole if origin == DRAWN else None
                     )
                 ledger.enter(_STAGE, source, gap, functools.partial(self._cause, source, CONSTANT))
+                if gap.detail == _BY_SAMPLE:
+                    sampled.append(source)
             if origin == DRAWN and source in variables.reference.model and not self._is_restored:
                 drawn.append(name)
         self._judge_twins(ledger, drawn)
+        if sampled:
+            ledger.skip(f"the exact initialisers of {abbreviate(sampled, 3)}: {_BY_SAMPLE}")
         if not variables.pairs.keys() - {"global_step"}:
             ledger.waive(_STAGE, "the model has no variables")
 
@@ -140,7 +147,9 @@ def _distribution_gap(expected: np.ndarray, actual: np.ndarray, whole: np.ndarra
     detail = " against ".join(f"mean {x.mean():.3g} and stddev {x.std():.3g}" for x in (one, other))
     # Too few numbers for a law, and yet the same draws gave others.
     is_apart = len(one) < 3 and whole is not None or _lie_apart(expected, actual)
-    return Gap(math.inf, math.inf, detail) if is_apart else Gap(0, 0)
+    if is_apart:
+        return Gap(math.inf, math.inf, detail)
+    return Gap(0, 0, _BY_SAMPLE * (not _gain_of(expected) and len(one) < _TELLING_SAMPLE))
 
 
 def _law_of(value: np.ndarray) -> _Law | None:
@@ -161,7 +170,8 @@ def _lie_apart(expected: np.ndarray, actual: np.ndarray) -> bool:
     if any(gains):
         return not math.isclose(gains[0], gains[1], rel_tol=1e-3)
     one, other = (np.sort(np.ravel(each)[:_SAMPLE].astype(float)) for each in (expected, actual))
-    if (one[0] == one[-1]) != (other[0] == other[-1]) or not np.isfinite(other).all():
+    is_constant = len(one) > 1 and (one[0] == one[-1] or other[0] == other[-1])
+    if is_constant or not np.isfinite(other).all():
         return True
     points = np.concatenate([one, other])
     below = [np.searchsorted(each, points, "right") / len(each) for each in (one, other)]

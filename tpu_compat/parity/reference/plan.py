@@ -28,6 +28,7 @@ class Plan:
     tensors: Sequence[tuple[str, str]] = ()
     # The other side may be other code, or run on another TensorFlow.
     for_port: bool = False
+    is_native: bool = False  # Keras draws its initial values, outside the graph
 
     @classmethod
     def for_request(

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 _RATE_ARGUMENTS = ("lr", "alpha")
 # What a MirroredStrategy adds to the names of further replicas' ops.
-_REPLICA = re.compile(r"replica_(\d+)/")
+_REPLICA = re.compile(r"(?:^|while/)replica_(\d+)/")
 
 
 @dataclasses.dataclass
@@ -56,7 +56,7 @@ def find(
 ) -> Probes:
     """Add the few ops that the probes need to the current graph, and return them."""
     step = Lineage.trace(roots, inputs)
-    in_order = sorted(_of_this_replica(step.order), key=internals.graphs.position)
+    in_order = sorted(of_this_replica(step.order), key=internals.graphs.position)
     pipeline = set(walk.ancestors(inputs.values()))  # the step may wait for it, and no more
     hidden = sites.unkeyed([op for op in in_order if op not in pipeline])
     probes = Probes({"inputs": dict(inputs)}, {"hidden_draws": hidden})
@@ -118,11 +118,14 @@ def replica_id() -> int:
     return int(tf.get_static_value(context.replica_id_in_sync_group)) if context else 0
 
 
-def _of_this_replica(ops: Sequence[Op]) -> Sequence[Op]:
+def of_this_replica(ops: Sequence[Op]) -> Sequence[Op]:
     """Under a MirroredStrategy, each replica's train_op leads to the ops of all."""
-    if tf.distribute.get_strategy().num_replicas_in_sync == 1:
+    if (
+        tf.distribute.get_strategy().num_replicas_in_sync == 1
+        or not tf.distribute.get_replica_context()
+    ):
         return ops
-    scopes, own = (_REPLICA.match(op.name) for op in ops), replica_id()
+    scopes, own = (_REPLICA.search(op.name) for op in ops), replica_id()
     return [op for op, scope in zip(ops, scopes) if (int(scope.group(1)) if scope else 0) == own]
 
 

@@ -8,6 +8,7 @@ The sink is a recording's Writer, or the comparison itself. It is handed these m
     step          what each replica saw and computed, and in training the variables afterwards
     late          the ordinary steps are over. All further steps start from their end
     late step     a step at a later global step
+    restart       the input has ended, and training was called again for the other late steps
     late failure  one that the reference could not take, and why
     large step    for a port: a step whose gradients are scaled up
     survey        for a port: the input, read far ahead with its shuffles on

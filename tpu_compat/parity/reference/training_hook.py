@@ -94,22 +94,27 @@ class TrainingHook(PhaseHook):
 
     def _open(self, session: Session) -> None:
         if self._late:
+            self.send({"kind": "restart"})
             return self._go_to_late_step(session)
         plan = self.plan
         self._counters = determinism.counters_of(session, self.variables)
         restored = int(self._counters[determinism.STEP])
         with initialisers.of(session.graph, self.variables) as starts:
             # From a checkpoint, they matter only to a port that can also start without it.
-            is_judged = plan.for_port or not plan.checkpoint
+            is_judged = not plan.checkpoint or (plan.for_port and not plan.is_native)
             twin = self._guide.call and self._guide.call.graph
             first = None if plan.checkpoint else self.values(session)
             origins = starts.origins(first, twin) if is_judged else {}
+            if plan.is_native and first is not None:
+                origins = dict.fromkeys(first, initialisers.SAMPLED)
             self._first = restored if plan.start_step is None else plan.start_step
             if plan.start_step is not None:
                 determinism.jump_to(session, self.variables, self._counters, self._first)
             self.announce(session, self._facts(session, restored))
-            keyed = starts.values(keyed=True) if is_judged else {}
-            self.send({"kind": "initialisers", "origins": origins, "variables": keyed})
+            keyed = self.values(session) if plan.is_native else starts.values(keyed=True)
+            self.send(
+                {"kind": "initialisers", "origins": origins, "variables": keyed if origins else {}}
+            )
         self.key_draws(0)
 
     def _facts(self, session: Session, restored: int) -> Facts:

@@ -86,11 +86,11 @@ def renderable(report: Findings) -> Group:
             Text(f"First difference: step {first.step}{at}, {first.stage}, {first.name}", "bold")
         )
         parts += [Text(f"  {first.detail}"), Text(f"Likely cause: {first.cause}")]
-    if report.drift:
+    if report.drift and not first:
         parts.append(
             Text(f"Free-running drift after {len(report.drift)} steps: {report.drift[-1]:.2g}")
         )
-    parts += map(Text, method_lines(report))
+    parts += [] if first else map(Text, method_lines(report))
     renamed = [
         f"{p['reference']} = {p['candidate']}, by {p['matched_by']}"
         for p in report.pairing
@@ -100,7 +100,7 @@ def renderable(report: Findings) -> Group:
         if len(stage.reason) > _SHORT and (report.first_difference or not stage.is_left_out):
             parts.append(Text(f"{stage.result.capitalize()}: {name}, since {stage.reason}"))
     parts += _listed("Paired", renamed) + _listed("Not compared", report.not_compared)
-    if scope := scope_line(report):
+    if (scope := scope_line(report)) and not first:
         parts.append(Text(scope))
     if left_out := left_out_line(report):
         parts.append(Text(f"Could not compare: {left_out}.", "bold red"))
