@@ -15,7 +15,7 @@ from tpu_compat.modern.distribute import cluster, connection, strategies, tpu
 from tpu_compat.modern.distribute.collectives import left_apart
 from tpu_compat.modern.engine import evaluate, predict, predict_from, train
 from tpu_compat.modern.loop import Loop
-from tpu_compat.modern.native.custom_run import run_class
+from tpu_compat.modern.native.custom_run import CustomRun, run_class
 from tpu_compat.modern.native.run import Pass, TaskRun
 from tpu_compat.modern.replay.runtime import GraphRuntime
 from tpu_compat.modern.xla.compiled_step import CompiledStep, XlaMode
@@ -23,6 +23,7 @@ from tpu_compat.modern.xla.compiled_step import CompiledStep, XlaMode
 __all__ = [
     "Callback",
     "CompiledStep",
+    "CustomRun",
     "GraphRun",
     "GraphRuntime",
     "GraphSession",

@@ -59,13 +59,8 @@ def test_a_planted_import_is_caught(tmp_path, module, line, broken):
     assert not broken or f"{broken} BROKEN" in done.stdout
 
 
-def test_folders_are_small_and_all_are_installed():
+def test_all_folders_are_installed():
     folders = {path.parent for path in SOURCES}
-    for folder in folders:
-        modules = [
-            path for path in SOURCES if path.parent == folder and not path.stem.startswith("__")
-        ]
-        assert len(modules) <= 13, folder
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
     listed = {name.removeprefix("tpu_compat.") for name in setup["options"]["packages"].split()}

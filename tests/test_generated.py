@@ -3,7 +3,7 @@
 import subprocess
 
 import pytest
-from generated import models, program, updates
+from generated import models, mutation, mutator, noisy, program, updates
 from generated.judge import BACKENDS, PORT, Judge
 from support import ROOT, tf1_python
 
@@ -57,6 +57,25 @@ def test_ports_match_tf_1_15_and_a_wrong_one_is_caught():
             assert not verdict.faults and not verdict.unported, (seed, verdict)
         [first, *_] = judge.verdict(SMALL, SMALL.replace("0.01,", "0.01001,")).faults
         assert first.startswith("port: trained, w:")
+
+
+@needs_tf1
+@pytest.mark.slow
+def test_a_port_fails_against_its_programs_mutants():
+    with mutation.Laboratory(tf1_python()) as laboratory:
+        trial = laboratory.trial(3, count=3)
+    assert not (trial.discarded or trial.alarm), trial
+    assert len(trial.mutants) == 3 and not trial.survivors
+
+
+def test_a_mutant_differs_in_one_line_and_every_kind_has_some():
+    source = noisy.source(3)
+    for kind in mutator.KINDS:
+        found = list(mutator.mutants(source, kind, seed=0))
+        assert found, kind
+        for mutant in found:
+            compile(mutant.source, "program.py", "exec")
+            assert sum(map(str.__ne__, source.split("\n"), mutant.source.split("\n"))) == 1
 
 
 def test_every_part_is_drawn_and_every_program_is_python():

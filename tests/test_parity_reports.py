@@ -45,8 +45,8 @@ def test_a_stored_tf_1_15_recording_matches_and_catches_a_change(tmp_path):
     assert (tmp_path / "r.html").read_text().count("<polyline") == 5
 
 
-def test_a_stored_recording_of_version_2_proves_the_example_port():
-    port = ROOT / "examples" / "quickstart_port" / "parity.py"
+def test_a_stored_recording_of_version_2_proves_a_port_that_an_earlier_release_wrote():
+    port = ROOT / "tests" / "stored" / "port-0c89808" / "parity.py"
     assert command("parity", "--against", LATEST, "--port", port, QUICKSTART).stdout[:4] == "SAME"
 
 

@@ -82,6 +82,64 @@ def test_a_recurrence_is_compared_with_tf_1_15(tmp_path, tf1_is_set_up):
     assert not report["not_compared"] and report["stages"]["forward"]["compared"]
 
 
+def test_a_decoder_whose_loop_differs_between_the_modes(tmp_path, tf1_is_set_up):
+    model = """
+        def model(x, mode):
+            memory, carried = tf.layers.dense(x[:, 0], 2), [False] * (mode == "infer")
+
+            def decode(i, *state):
+                noise = tf.random.normal([4, 2]) if mode == "train" else 0.0
+                return (i + 1, *state[:-1], tf.tanh(tf.add(state[-1] + noise, memory, name="attend")))
+
+            return tf.while_loop(lambda i, *_: i < 3, decode, (0, *carried, tf.zeros([4, 2])))[-1]
+    """
+    _, report = parity(tmp_path, model, "--tf1")
+    assert report["stages"]["gradients"]["compared"] and not report["left_out"]
+
+
+def test_tf_1_15_judges_a_written_port(tmp_path, tf1_is_set_up):
+    model = """
+        def model(x, mode):
+            hidden = tf.layers.dropout(tf.layers.dense(x[:, 0], 5), 0.3, training=mode == "train")
+            return tf.layers.dense(hidden, 2)
+    """
+    script = write(tmp_path / "old" / "train.py", SCRIPT.format(textwrap.dedent(model)))
+    said = command("port", "--tf1", "--steps", 2, "--out", tmp_path / "port", script).stdout
+    assert said.startswith("SAME: the original on legacy (TF 1.15")
+    assert "parity.py --tf1" in (tmp_path / "port" / "README.md").read_text()
+
+
+OWN_FILE = """
+    import numpy as np
+    import tensorflow.compat.v1 as tf
+
+    import tpu_compat
+
+    def model_fn(features, labels, mode, params):
+        guess = tf.layers.dense(features, 1)
+        if mode == "infer":
+            return tf.estimator.EstimatorSpec(mode, guess)
+        loss = tf.losses.mean_squared_error(labels, guess)
+        update = tf.train.AdagradOptimizer(params["rate"]).minimize(loss, tf.train.get_global_step())
+        return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=update)
+
+    def input_fn(params):
+        return tf.data.Dataset.from_tensor_slices((X, X[:, :1])).repeat().batch(params["batch_size"])
+
+    task = tpu_compat.Task.from_model_fn(model_fn, input_fn, batch_size=4, params={"rate": 0.1})
+    X = np.random.RandomState(0).randn(9, 2).astype("f")
+"""
+
+
+def test_compare_has_tf_1_15_run_a_files_functions(load, tf1_is_set_up):
+    task = load(OWN_FILE).task
+    report = tpu_compat.compare(task, task.replace(params={"rate": 0.2}), steps=1, tf1=True)
+    assert "TF 1.15" in report.reference and report.stages["gradients"].result == "same"
+    assert "0.1 against 0.2" in report.first_difference.cause
+    with pytest.raises(TypeError, match="top level of a file"):
+        tpu_compat.compare(task.replace(input_fn=rows()), tf1=True)
+
+
 def test_a_fault_that_both_backends_share_shows_only_against_tf_1_15(tmp_path, tf1_is_set_up):
     model = """
         from tpu_compat.capture import model_scope

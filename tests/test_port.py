@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 
 import numpy as np
 import pytest
@@ -32,7 +33,7 @@ from support import (
 
 import tpu_compat
 from tpu_compat import Task
-from tpu_compat.errors import ConversionError, InputFileError
+from tpu_compat.errors import CompilerCrashError, ConversionError, InputFileError
 from tpu_compat.porting.api import port
 from tpu_compat.porting.code.expressions import invoke
 from tpu_compat.porting.lifting import table
@@ -164,6 +165,28 @@ def test_a_wrong_rule_leaves_the_port_unproven(tmp_path, monkeypatch):
     assert not result.ok and "UNPROVEN: it first differs at step" in result.verdict()
     assert "## Not proven" in (tmp_path / "README.md").read_text()
     assert "tf.sigmoid" in (tmp_path / "model.py").read_text()
+
+
+def test_a_crash_of_the_compiler_is_reported_with_its_draft(tmp_path, monkeypatch):
+    monkeypatch.setitem(table.FOR_OPS, "Square", [lambda lift, op: {}["planted"]])
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with pytest.raises(CompilerCrashError, match="KeyError: 'planted'") as raised:
+        port(task_of(regression()), tmp_path / "port", steps=1)
+    [kept] = tmp_path.glob("tpu-compat-crash-*")
+    assert str(kept) in str(raised.value) and "planted" in (kept / "traceback.txt").read_text()
+    assert (kept / "draft").is_dir() and not (tmp_path / "port").exists()
+
+
+@pytest.mark.slow
+def test_a_fallback_is_stated_with_its_cost_and_its_reason(tmp_path, monkeypatch):
+    def wrong_in_keras(lift, op):
+        return invoke("tf.abs", lift.value(op.inputs[0])) if lift.holdings.uses_keras else None
+
+    monkeypatch.setitem(table.FOR_OPS, "Square", [wrong_in_keras, *table.FOR_OPS["Square"]])
+    result = port(task_of(regression()), tmp_path, steps=1)
+    assert result.ok
+    for text in (result.verdict(), (tmp_path / "README.md").read_text()):
+        assert re.search("plain version.* fixed batch size, because .* failed its proof", text)
 
 
 @pytest.mark.slow

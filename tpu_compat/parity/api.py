@@ -104,8 +104,8 @@ def compare(
             if not isinstance(reference, Task):
                 wiring.play(reference, comparison)
             elif old:
-                given = {**fixed, "steps": count, "checkpoint": prefix, "tf1": None}
-                with old.recording(**given) as pipe:
+                flags = {**fixed, "steps": count, "checkpoint": prefix, "tf1": None}
+                with old.recording(**flags) as pipe:
                     wiring.play(pipe, comparison)
             else:
                 plan = Plan("train", count, prefix, start_step, planned_steps, for_port=is_port)

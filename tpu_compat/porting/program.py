@@ -163,11 +163,13 @@ def _trace(
 def _describe(traced: Mapping[str, TracedMode], holdings: Holdings) -> None:
     for each in traced.values():
         leftovers.note_mode(each, holdings)
+        owners: dict[int, str] = {}  # of each initial value
         for variable, start in each.starts:
-            if variable.op.name not in holdings.variables:
-                holdings.variables[variable.op.name] = variables.describe(
-                    variable, start, each.trace, holdings
-                )
+            name, owner = variable.op.name, owners.setdefault(id(start), variable.op.name)
+            if name not in holdings.variables:
+                holdings.variables[name] = variables.describe(variable, start, each.trace, holdings)
+                if start is not None and owner != name:
+                    holdings.variables[name].copies = owner
         dtypes = {t.dtype for op in each.trace.ops for t in op.outputs} | {
             t.dtype for t in each.call.inputs.values()
         }

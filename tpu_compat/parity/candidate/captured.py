@@ -28,9 +28,10 @@ from tpu_compat.parity.candidate.production import Production, attach
 from tpu_compat.parity.candidate.protocol import Given, as_rows, dense
 from tpu_compat.parity.candidate.xla_probe import Step, Trace, XlaProbe
 from tpu_compat.parity.draws import sites
+from tpu_compat.parity.draws.drawn import Drawn
 from tpu_compat.parity.reference import determinism, initialisers, input_survey, model_end, probes
 from tpu_compat.parity.reference.input_conditions import InputConditions
-from tpu_compat.parity.reference.messages import Arrays, Drawn, Facts, ReplicaStep
+from tpu_compat.parity.reference.messages import Arrays, Facts, ReplicaStep
 from tpu_compat.parity.reference.model_taps import ModelTaps
 from tpu_compat.types import (
     Element,

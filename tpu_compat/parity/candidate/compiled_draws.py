@@ -11,7 +11,8 @@ import tensorflow as tf
 from tpu_compat import internals
 from tpu_compat.graph import model_boundary, random_ops, walk
 from tpu_compat.parity.draws import numbers, sites
-from tpu_compat.parity.reference.messages import Drawn, ReplicaStep
+from tpu_compat.parity.draws.drawn import Drawn
+from tpu_compat.parity.reference.messages import ReplicaStep
 from tpu_compat.types import Op, Tensor
 
 
@@ -39,13 +40,13 @@ def described(ops: Sequence[Op], replicas: Sequence[ReplicaStep]) -> list[Drawn]
 
 
 @contextlib.contextmanager
-def taking(given: Mapping[int, Tensor]) -> Iterator[dict[Op, Tensor]]:
+def taking(given: Mapping[int, Tensor], wanted: bool = True) -> Iterator[dict[Op, Tensor]]:
     """Have the random ops that are built in this graph give these numbers, by their order."""
     graph = tf.compat.v1.get_default_graph()
     taken: dict[Op, Tensor] = {}
 
     def swap(op: Op) -> list[Tensor] | None:
-        if op.graph is not graph or not can_be_handed(op):
+        if not wanted or op.graph is not graph or not can_be_handed(op):
             return None
         own = value = op.outputs[0]
         if len(taken) in given:

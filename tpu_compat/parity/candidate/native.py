@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import cast
 
 import numpy as np
 import tensorflow as tf
@@ -22,11 +23,12 @@ from tpu_compat.parity.candidate.production import Production, attach
 from tpu_compat.parity.candidate.protocol import Given
 from tpu_compat.parity.candidate.xla_probe import Step, Trace, XlaProbe
 from tpu_compat.parity.draws import numbers, sites
+from tpu_compat.parity.draws.drawn import Drawn
 from tpu_compat.parity.draws.sites import FixedSites, Sites
 from tpu_compat.parity.reference import determinism, late, probes
 from tpu_compat.parity.reference.input_conditions import InputConditions
-from tpu_compat.parity.reference.input_survey import Opened
-from tpu_compat.parity.reference.messages import Arrays, Drawn, Facts, ReplicaStep
+from tpu_compat.parity.reference.input_survey import Opened, Opener
+from tpu_compat.parity.reference.messages import Arrays, Facts, ReplicaStep
 from tpu_compat.task import custom_loop, keras_parts
 from tpu_compat.task.definition import Task
 from tpu_compat.types import Gradient, Nest, Op, Tensor, Variable
@@ -39,6 +41,7 @@ class NativeCandidate:
     """The Candidate for a native Task: a TaskRun, whose draws are keyed and gradients replaced."""
 
     is_graph = False
+    open_input: Opener
 
     def __init__(self, task: Task, mode: str, options: Options) -> None:
         self._fresh_run = functools.partial(_fresh_run, task, mode, options)
@@ -72,7 +75,7 @@ class NativeCandidate:
 
     def start(self, step: int) -> tuple[Arrays, bool]:
         run = self._run
-        if self.stores_start and run.restore_own_start() != step:
+        if self.stores_start and cast(modern.CustomRun, run).restore_own_start() != step:
             return _values(self._fresh_run(most_steps=1)[0]), False
         return _values(run), self.stores_start
 
@@ -227,9 +230,7 @@ class NativeCandidate:
 
         graph = tf.compat.v1.get_default_graph()
         first = len(graph.get_operations())
-        with (
-            compiled_draws.taking(draws) if self._compiles else contextlib.nullcontext({}) as taken
-        ):
+        with compiled_draws.taking(draws, self._compiles) as taken:
             if run.mode == "eval":
                 result = {"sent": run.evaluation_step(batch).host_tensors}
             elif run.mode == "infer":

@@ -10,9 +10,10 @@ import numpy as np
 from tpu_compat.checkpoints.pairing.keras_layers import Structure
 from tpu_compat.parity.candidate.production import Production
 from tpu_compat.parity.candidate.xla_probe import Trace, XlaProbe
+from tpu_compat.parity.draws.drawn import Drawn
 from tpu_compat.parity.draws.sites import Sites
 from tpu_compat.parity.reference.input_survey import Opener
-from tpu_compat.parity.reference.messages import Arrays, Drawn, Facts, ReplicaStep
+from tpu_compat.parity.reference.messages import Arrays, Facts, ReplicaStep
 from tpu_compat.types import Variable
 
 

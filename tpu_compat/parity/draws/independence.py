@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from tpu_compat.parity.reference.messages import Drawn
+from tpu_compat.parity.draws.drawn import Drawn
 
 
 class Streams(NamedTuple):

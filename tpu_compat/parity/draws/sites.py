@@ -27,7 +27,7 @@ from tpu_compat.parity.draws.numbers import Key
 from tpu_compat.types import NodeDef, Op, Tensor, Variable
 
 if TYPE_CHECKING:
-    from tpu_compat.parity.reference.messages import Drawn
+    from tpu_compat.parity.draws.drawn import Drawn
 
     # A key, or the numbers themselves, as a recording of version 1 holds them.
     Choice = Key | np.ndarray | None
@@ -146,7 +146,7 @@ class Sites:
 
     def _choose(self, site: Site, entry: Drawn) -> Choice:
         choices = self._choices.get(site.index)
-        return choices and next(choices)
+        return next(choices) if choices else None
 
     def _switched(self, op: Op, built: list[Site]) -> list[Tensor] | None:
         kind = _kind_of(op)

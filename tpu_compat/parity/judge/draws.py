@@ -11,9 +11,10 @@ import numpy as np
 import tensorflow as tf
 
 from tpu_compat.parity.draws import independence, numbers, sites
+from tpu_compat.parity.draws.drawn import Drawn
 from tpu_compat.parity.draws.numbers import Key
 from tpu_compat.parity.judge.ledger import Ledger
-from tpu_compat.parity.reference.messages import Drawn, Facts, Message
+from tpu_compat.parity.reference.messages import Facts, Message
 
 if TYPE_CHECKING:
     from tpu_compat.parity.draws.sites import Choice
@@ -42,7 +43,9 @@ class Draws:
         """Take note of the reference's step."""
         if "drawn" in message:
             self._reference = message["drawn"]
-            self._choices = {e["site"]: e["key"] and Key(*e["key"]) for e in self._reference}
+            self._choices = {
+                e["site"]: Key(*e["key"]) if e["key"] else None for e in self._reference
+            }
             if self._by_order:
                 unseen = self._choices.keys() - {*self._partners, *self._partners.values()}
                 self._partners.update({site: site for site in unseen})

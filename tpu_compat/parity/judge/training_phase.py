@@ -16,6 +16,7 @@ from tpu_compat.parity import arrays
 from tpu_compat.parity.candidate.parking import Parking
 from tpu_compat.parity.candidate.production import Result
 from tpu_compat.parity.candidate.protocol import Candidate, Given
+from tpu_compat.parity.draws.drawn import Drawn
 from tpu_compat.parity.judge import beyond, causes, update_causes
 from tpu_compat.parity.judge.compared_step import ComparedStep
 from tpu_compat.parity.judge.gradients import GradientCheck
@@ -27,7 +28,7 @@ from tpu_compat.parity.judge.round_off import Nudge
 from tpu_compat.parity.judge.start import StartCheck
 from tpu_compat.parity.layouts import relaid
 from tpu_compat.parity.reference import curves
-from tpu_compat.parity.reference.messages import Arrays, Drawn, Message
+from tpu_compat.parity.reference.messages import Arrays, Message
 from tpu_compat.parity.tolerance import Gap, measure, other_form, peak
 
 

@@ -133,7 +133,7 @@ def assign(session: Session, variable: Variable, value: float) -> None:
         session.run(copy.initializer, {copy.initializer.inputs[1]: value})
 
 
-def counters_of(session: Session, variables: Mapping[str, Variable]) -> dict[str, float]:
+def counters_of(session: Session, variables: Mapping[str, Variable]) -> dict[str, Any]:
     """Adam's powers of beta, and the global step, as they stand."""
     powers = {name: variable for name, variable in variables.items() if is_beta_power(name)}
     return session.run({**powers, STEP: tf.train.get_global_step(session.graph)})

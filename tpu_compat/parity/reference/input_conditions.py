@@ -10,7 +10,6 @@ import functools
 import gc
 import inspect
 import random
-import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -30,7 +29,6 @@ if TYPE_CHECKING:
 ENDLESS = 1 << 40
 # What each parallel transformation gets instead. Threads would decide which element gets which draw.
 _ONE_AT_A_TIME = {"num_parallel_calls": None, "deterministic": None, "sloppy": False}
-_UNRULY = re.compile("PyFunc")
 
 
 class _Shuffle(NamedTuple):
@@ -98,8 +96,8 @@ class InputConditions:
         return result.take(ENDLESS)
 
 
-def is_unruly(inputs: Mapping[str, Tensor]) -> bool:
-    """Whether queues, Python or threads decide what the current graph's pipeline gives."""
+def is_unruly(inputs: Mapping[str, Tensor], python_is: bool) -> bool:
+    """Whether queues or threads decide what the current graph's pipeline gives, or Python does."""
     graph = walk.outermost(tf.get_default_graph())
     pipeline = [op for op in graph.get_operations() if "Dataset" in op.type]
     if graph.get_collection(tf.GraphKeys.QUEUE_RUNNERS):
@@ -110,7 +108,7 @@ def is_unruly(inputs: Mapping[str, Tensor]) -> bool:
         below = walk.functions_below(op.graph, op.node_def).values()
         for node in [op.node_def, *(n for function in below for n in function.definition.node_def)]:
             racing = "deterministic" in node.attr and node.attr["deterministic"].s == b"false"
-            if racing or (_UNRULY.search(node.op) and not sites.is_switch(node)):
+            if racing or (python_is and "PyFunc" in node.op and not sites.is_switch(node)):
                 return True
     return False
 
@@ -121,7 +119,7 @@ def seeded_python() -> Iterator[Callable[[], None]]:
     kinds = (random.Random, np.random.RandomState, *_bit_generators())
     found = [each for each in gc.get_objects() if issubclass(type(each), kinds)]
     own = [each for each in found if type(each) is not random.SystemRandom]
-    generators = [random, np.random, *own]
+    generators: list[Any] = [random, np.random, *own]
     states = [_state_of(each) for each in generators]
 
     def reseed() -> None:

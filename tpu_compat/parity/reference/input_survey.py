@@ -77,7 +77,7 @@ def of_estimator(estimator: Estimator, input_fn: InputFn, mode: str) -> Opener:
             length = tf.data.experimental.cardinality(result) if is_dataset else tf.constant(-2)
             features, labels, hooks = estimator_lib.util.parse_input_fn_result(result)
             leaves = input_leaves(features, labels)
-            is_plain = not input_conditions.is_unruly(leaves)
+            is_plain = not input_conditions.is_unruly(leaves, python_is=True)
             config = tf.ConfigProto(allow_soft_placement=True)
             with tf.train.SingularMonitoredSession(hooks, config=config) as monitored:
                 session = monitored.raw_session()
@@ -94,14 +94,15 @@ def _pulled(pull: Callable[[], Arrays]) -> Iterator[Arrays]:
 
 def _read(open_input: Opener, most: int, room: float) -> tuple[Survey, bool]:
     conditions = InputConditions(shuffling=True)
-    summaries, rows, dtypes = collections.defaultdict(list), collections.defaultdict(list), {}
+    summaries = collections.defaultdict(list)
+    rows: dict[str, list[int]] = collections.defaultdict(list)
     count, ended = 0, False
     with open_input(conditions) as opened:
         for batch in itertools.islice(opened.batches, most):
             count += 1
             for path, value in batch.items():
                 value = np.asarray(value, object if isinstance(value, bytes) else None)
-                dtypes[path], room = value.dtype.name, room - _bytes_of(value)
+                room -= _bytes_of(value)
                 summaries[path].append(_summary(value))
                 if value.ndim and len(rows[path]) < _MOST_ROWS:
                     rows[path] += map(_digest, value)
@@ -117,7 +118,6 @@ def _read(open_input: Opener, most: int, room: float) -> tuple[Survey, bool]:
         "calls_python": not opened.is_plain,
         "stages": conditions.stages,
         "drawn": conditions.draws.drawn(),
-        "dtypes": dtypes,
         "summaries": {path: np.array(each) for path, each in summaries.items()},
         "rows": {path: np.array(each, np.int64) for path, each in rows.items()},
     }

@@ -12,6 +12,7 @@ import numpy as np
 
 from tpu_compat.checkpoints.inventory import Described
 from tpu_compat.optimizers.update import UpdateFacts
+from tpu_compat.parity.draws.drawn import Drawn
 from tpu_compat.parity.reference.late import Turn
 
 Arrays = Mapping[str, np.ndarray]
@@ -32,7 +33,7 @@ class Facts(UpdateFacts, total=False):
     compiles_draws: bool  # a candidate's, under jit=True
     shuffles: int
     input_draws: int  # how many random ops the input has
-    random_input: bool  # queues, threads or Python may decide its batches
+    random_input: bool  # queues or threads decide its batches
     takes_gradients: bool
     inner_gradients: list[str]  # the variables that get one in a cond or loop, or from a tape
     coarsest: str  # a 16-bit dtype that takes part, or ""
@@ -43,19 +44,6 @@ class Facts(UpdateFacts, total=False):
     gelu: list[str]  # the forms that occur: "exact", "tanh"
     serves_averages: bool  # a native candidate's only
     end_is_guessed: bool  # no predictions show it, so it was searched for from the loss
-
-
-class Drawn(TypedDict):
-    """What one random op did in a step, or in the survey of an input."""
-
-    site: int
-    name: str
-    kind: str
-    shape: list[int]
-    dtype: str
-    calls: int  # on all replicas, and in all turns of its loop
-    key: list[int] | None  # None: it gave its real numbers
-    real: list[int]  # a digest of each of its first real draws
 
 
 class InputStage(TypedDict, total=False):
@@ -76,7 +64,6 @@ class Survey(TypedDict):
     calls_python: bool
     stages: list[InputStage]
     drawn: list[Drawn]
-    dtypes: dict[str, str]
     summaries: Arrays  # a row for each batch; input_survey.py names the columns
     rows: Arrays  # a digest of each of the first examples
 

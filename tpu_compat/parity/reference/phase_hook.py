@@ -94,7 +94,7 @@ class PhaseHook(tf.train.SessionRunHook):
                 # As the stand-in will. An old TensorFlow is the judge, and keeps its own order.
                 order_accesses(walk.elements([spec.loss, spec.train_op]))
             found = self._replicas[replica] = self.find_probes(call, first=not replica)
-            found.facts["random_input"] = input_conditions.is_unruly(call.inputs)
+            found.facts["random_input"] = input_conditions.is_unruly(call.inputs, python_is=False)
             if on_tpu:
                 # An old environment has no stand-in, and never comes here.
                 from tpu_compat.legacy.stand_in import taps

@@ -170,7 +170,7 @@ def _add_training_probes(
         for node in walk.nodes_of(op)
     )
     calls = gradients.used_by(calls, step.order)
-    by_name = {}
+    by_name: dict[str, Gradient] = {}
     for call in calls:
         for variable, gradient in zip(call.variables, call.gradients):
             by_name[gradients.nth_name(inner_gradients.name_of(variable), by_name)] = gradient

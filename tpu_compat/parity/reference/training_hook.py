@@ -142,9 +142,7 @@ class TrainingHook(PhaseHook):
             self.send({**message, "counters": self._jumped})
             del self._late[0]
         else:
-            self._last = {
-                key: replicas[0][key] for key in ("inputs", "norms") if key in replicas[0]
-            }
+            self._last = {"inputs": replicas[0]["inputs"], "norms": replicas[0].get("norms", [])}
             self.send(self.step_message("step", replicas, self.values(session)))
             self._taken += 1
             self.key_draws(self._taken)
@@ -160,7 +158,7 @@ class TrainingHook(PhaseHook):
         if self._late is None:
             self._end_ordinary_steps(session)
         is_alone = not self.tap and len(self.all_probes) == 1
-        if self._wants_large_step and is_alone and self._last and "norms" in self._last:
+        if self._wants_large_step and is_alone and self._last and self._last["norms"]:
             self._wants_large_step = False
             self._take_large_step(session, self._last)
 

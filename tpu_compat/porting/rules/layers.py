@@ -305,8 +305,8 @@ def _dropout(lift: Lifter, call: Call) -> Statement | None:
         origin = Formula(share, "{} - {}", (Source(1.0), kept))
     key = DROPOUT, next(op.name for op in lift.ops_of(call) if op.type == "RandomUniform"), share
     # Two dropouts with one seed drop the same units, in Keras as in TF1.
-    seeded = {} if seed is None else {"seed": Lit(int(seed), "seed")}
-    given = [Lit(share, "dropout_rate", origin)]
+    seeded: dict[str, Expr] = {} if seed is None else {"seed": Lit(int(seed), "seed")}
+    given: list[Expr] = [Lit(share, "dropout_rate", origin)]
     member = Member("layer", "keras.layers.Dropout", given, seeded, hint=DROPOUT)
     member = lift.holdings.members.setdefault(key, member)
     dropped = invoke(Part(member), lift.argument(source), training=Lit(True))
