@@ -259,10 +259,11 @@ def unkeyed(ops: Sequence[Op]) -> list[str]:
 
 
 def _draws(node: NodeDef) -> bool:
-    if not random_ops.has_stream(node) or node.op.endswith("Dataset"):
-        return False
-    is_fixed = "deterministic" in node.attr and node.attr["deterministic"].b
-    return not (is_fixed or "Queue" in node.op or node.op.startswith("Cudnn"))
+    """Some ops have a seed and no use for it. Queues and datasets belong to the input."""
+    if node.op in ("FractionalAvgPool", "FractionalMaxPool"):
+        return not node.attr["deterministic"].b
+    is_input = node.op.endswith("Dataset") or "Queue" in node.op
+    return random_ops.has_stream(node) and random_ops.is_random(node.op) and not is_input
 
 
 def is_switch(node: NodeDef) -> bool:
