@@ -247,4 +247,4 @@ def test_parity_on_replicas_and_a_port_that_clips_after_the_sum():
     first = tpu_compat.compare(clipping, wrong, steps=2, replicas=4).first_difference
     assert "replica count" in first.cause and "candidate clips after the sum" in first.cause
     report = tpu_compat.assert_parity(original(), port(), steps=3, replicas=2)
-    assert "the evaluation loss" in report.summary()
+    assert report.stages["metrics"].compared == 1  # the loss, as a mean over the replicas

@@ -245,12 +245,13 @@ class NativeCandidate:
         run, own = self._run, forward.gradients
         raw = list(own.values())
         clipped = raw if self._replicated else run.update.clipped(raw)
+        norms = [probes.gradient_norm(each or [tf.zeros([])]) for each in (raw, clipped)]
         return {
             "outputs": _named(keras_parts.named_outputs(forward.outputs)),
             "loss": forward.loss,
             "penalty": forward.penalty,
             "gradients": {name: gradients.parts(gradient)[:2] for name, gradient in own.items()},
-            "norms": [probes.gradient_norm(each or [tf.zeros([])]) for each in (raw, clipped)],
+            **({} if run.task.loop else {"norms": norms}),  # a trainer's own clipping is unseen
         }
 
     def _note_facts(self, ops: Sequence[Op]) -> None:

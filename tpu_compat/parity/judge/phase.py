@@ -81,6 +81,7 @@ class Phase:
         self.draws = Draws(self.facts, by_order=self.candidate.is_graph)
         self._scout: Candidate | None = None
         self._predictions: list[Arrays] = []
+        self._losses: list[np.ndarray] = []
         self.steps = 0
         self._replicated = False
         self.draws_pair = True
@@ -127,6 +128,7 @@ class Phase:
     def step(self, message: Message) -> None:
         replicas = message["replicas"]
         self._replicated = len(replicas) > 1
+        self._losses += [each["loss"] for each in replicas if "loss" in each]
         if self._settings.leading:
             self.ledger.step = self.steps
         self.draws.expect(message)
@@ -195,11 +197,7 @@ class Phase:
             if name == "global_step" or isinstance(value, bytes):
                 continue
             if name == "loss" and self._replicated and not self.candidate.is_graph:
-                self.ledger.skip(
-                    "the evaluation loss: TPUEstimator reports replica 0's, a Task the whole batch's"
-                )
-                if reference.keys() <= {"loss", "global_step"}:
-                    self.ledger.waive("metrics", "there is only replica 0's loss")
+                self._judge_replicated_loss(candidate[name], is_alone=len(reference) <= 2)
             elif partner is not None:
                 gap = measure(value, candidate[partner], coarsest="float32")
                 is_whole = self.candidate.is_whole and gap.ok
@@ -209,6 +207,17 @@ class Phase:
                 self.ledger.fail("metrics", name, "the candidate has no such metric")
             else:
                 self.ledger.skip(f"the metric {name}: the candidate has none of that name")
+
+    def _judge_replicated_loss(self, own: np.ndarray, is_alone: bool) -> None:
+        """TPUEstimator reports replica 0's, and a Task the whole batch's."""
+        gap = measure(np.float32(np.mean(self._losses or [0])), own, coarsest="float32")
+        # A written port takes one weighted mean over the whole batch.
+        if self._losses and (gap.ok or not self.candidate.is_whole):
+            self.ledger.enter("metrics", "loss", gap)
+            return
+        self.ledger.skip("the evaluation loss: the replicas' means are not the whole batch's")
+        if is_alone:
+            self.ledger.waive("metrics", "there is only replica 0's loss")
 
     def finish(self) -> None:
         """Judge what is left to judge once the reference has ended this phase."""

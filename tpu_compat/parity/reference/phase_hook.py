@@ -119,6 +119,7 @@ class PhaseHook(tf.train.SessionRunHook):
         if self.mode == "eval":
             metrics = getattr(spec, "eval_metric_ops", None) or getattr(spec, "eval_metrics", None)
             found = probes.find(inputs, walk.elements([spec.loss, metrics]))
+            found.fetches["loss"] = spec.loss
             named = self.plan.tensors if self.plan.mode == "eval" else ()
             if named:
                 tensors = {key: call.graph.get_tensor_by_name(name) for key, name in named}
