@@ -37,6 +37,7 @@ from tpu_compat.errors import CompilerCrashError, ConversionError, InputFileErro
 from tpu_compat.porting.api import port
 from tpu_compat.porting.code.expressions import invoke
 from tpu_compat.porting.lifting import table
+from tpu_compat.porting.writing import load_task
 
 EXAMPLE = ROOT / "examples" / "quickstart_port"
 OWN_FILES = ("model.py", "inputs.py", "train.py")
@@ -165,6 +166,22 @@ def test_a_wrong_rule_leaves_the_port_unproven(tmp_path, monkeypatch):
     assert not result.ok and "UNPROVEN: it first differs at step" in result.verdict()
     assert "## Not proven" in (tmp_path / "README.md").read_text()
     assert "tf.sigmoid" in (tmp_path / "model.py").read_text()
+
+
+@pytest.mark.slow
+def test_a_difference_is_found_in_a_port_whose_model_takes_the_labels(tmp_path):
+    def task(scale):
+        def model_fn(features, labels, mode):
+            given = features if mode == "infer" else features + scale * labels[:, None]
+            guess = tf.layers.dense(tf.tanh(tf.layers.dense(given, 2)), 1)[:, 0]
+            loss = None if mode == "infer" else tf.reduce_mean(tf.square(guess - labels))
+            return Spec(mode, guess, loss, descend(loss) if mode == "train" else None)
+
+        return task_of(model_fn)
+
+    assert port(task(1.0), tmp_path, steps=1).ok
+    first = tpu_compat.compare(task(2.0), load_task(tmp_path, 8), 1).first_difference
+    assert (first.step, first.stage) == (0, "loss")
 
 
 def test_a_crash_of_the_compiler_is_reported_with_its_draft(tmp_path, monkeypatch):

@@ -152,19 +152,25 @@ class NativeCandidate:
         return Production(run, run.load, read, predictions, self._with_keyed_draws(run))
 
     def fingerprints(self, given: Given) -> list[np.ndarray]:
-        @tf.function(autograph=False)
-        def forward(batch: Nest, draws: Mapping[int, Tensor]) -> list[Tensor]:
-            graph = tf.compat.v1.get_default_graph()
-            features = tf.nest.map_structure(tf.identity, keras_parts.unpack(batch)[0])
-            with compiled_draws.taking(draws) if self._compiles else self.draws.building():
-                keras_parts.call_model(self._run.task, self._run.model, features, training=True)
-            self.draws.renumber(graph.get_operations(), 0)
-            tensors = [tensor for op in graph.get_operations() for tensor in op.outputs[:1]]
+        """From a whole step, since only a trainer knows how its model is called."""
+        run = self._run
+
+        def on_replica(arguments: Nest) -> list[Tensor]:
+            batch, draws, _ = arguments
+            batch = tf.nest.map_structure(tf.identity, batch, expand_composites=True)
+            with compiled_draws.taking(draws, self._compiles):
+                forward = run.training_step(batch)
+            ops = walk.ancestors(walk.elements([forward.outputs, forward.objective]))
+            tensors = (tensor for op in probes.of_this_replica(ops) for tensor in op.outputs[:1])
             return [probes.fingerprint(tensor) for tensor in tensors if tensor.dtype.is_floating]
 
-        batch, draws, _ = self._arguments(self._batches[0], given)
-        with self._run.strategy.scope():
-            return [value.numpy() for value in forward(batch, draws)]
+        @tf.function(autograph=False)
+        def step(arguments: Sequence[Nest]) -> list[Tensor]:
+            per_replica = strategies.per_replica(run.strategy, arguments)
+            return run.replicated.on_replicas(lambda each: tf.stack(on_replica(each)), per_replica)
+
+        given = given._replace(gradients={})
+        return [*step([self._arguments(batch, given) for batch in self._batches])[0].numpy()]
 
     def rate(self, step: int) -> float | None:
         value = self._rate(tf.constant(step, tf.int64))
