@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 
+from tpu_compat.options import whole_steps
+
 # Long enough to hide Python's share of a call, short enough for Ctrl-C and timed checkpoints.
 _CALL_SECONDS = 0.5
 
@@ -34,6 +36,12 @@ class TrainConfig:
     batch_size: int | None = None
     steps_per_call: StepsPerCall = StepsPerCall()
     is_chief: bool = True  # only the chief writes to the model_dir, and runs the chief's hooks
+
+    def __post_init__(self) -> None:
+        """A count may come from a true division. Estimator goes on until it has reached it."""
+        counts = ("steps", "max_steps", "save_checkpoints_steps", "save_summary_steps")
+        for name in (*counts, "log_step_count_steps"):
+            object.__setattr__(self, name, whole_steps(getattr(self, name)))
 
     @property
     def saves(self) -> bool:

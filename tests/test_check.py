@@ -33,7 +33,7 @@ def test_planted_problems_are_listed_by_line(tmp_path, capsys):
     (tmp_path / "sub" / "vague.py").write_bytes(
         b"# coding: latin-1\r\nimport tensorflow as tf  # \xe9\r\ntf.nn.dropout(x, 0.9)\r\n"
     )
-    assert main(["check", "--json", str(tmp_path)]) == 1
+    assert main(["check", str(tmp_path), "--json"]) == 1
     found = json.loads(capsys.readouterr().out)["findings"]
     assert [
         (each["file"].rpartition("/")[2], each["line"], each["severity"]) for each in found
@@ -65,7 +65,7 @@ def test_what_numpy_2_and_tensorflow_changed_is_named(tmp_path, capsys):
         tmp_path / "vague.py",
         "import tensorflow as tf\ntf.random_normal_initializer()\ntf.Variable.assign(1, 2, 3)",
     )
-    assert main(["check", "--json", str(tmp_path)]) == 1
+    assert main(["check", str(tmp_path), "--json"]) == 1
     report = json.loads(capsys.readouterr().out)
     assert [
         (each["line"], each["severity"], each["name"].split(".")[-1]) for each in report["findings"]

@@ -15,6 +15,7 @@ from support import (
     regression,
     rows,
     saved_steps,
+    train_on_both,
     variables,
 )
 
@@ -232,3 +233,7 @@ def test_tpu_estimator_on_cpu(backend, tmp_path):
     assert seen == [dict(batch_size=8, use_tpu=False), dict(batch_size=4, use_tpu=False)]
     np.testing.assert_allclose([scores["mean"], scores["global_step"]], [Y[:12].mean(), 5], 1e-5)
     assert "examples/sec" in events(tmp_path)
+
+
+def test_a_step_count_may_be_a_float():
+    assert train_on_both(regression(), steps=7 / 2)["global_step"] == 4

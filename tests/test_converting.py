@@ -112,7 +112,9 @@ def test_what_tf_1_15_stored_converts_without_its_source(tmp_path):
         ).stderr
     )
     for source, options in (("export", []), ("model.ckpt.meta", ["--outputs", "dense/BiasAdd"])):
-        command("convert", "--out", tmp_path / "m.keras", *options, tmp_path / source)
+        command(
+            "convert", "--overwrite", "--out", tmp_path / "m.keras", *options, tmp_path / source
+        )
         found = tpu_compat.load_model(tmp_path / "m.keras")({"words": tf.constant(words)})
         np.testing.assert_allclose(tf.nest.flatten(found)[0], expected, 1e-5)
 

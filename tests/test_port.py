@@ -113,6 +113,7 @@ def test_what_cannot_be_written_is_refused_by_line_and_nothing_is_lost(tmp_path)
         with tf.get_default_graph().gradient_override_map({"Sign": "Tanh"}):
             return tf.sign(tf.layers.dense(features, 1)[:, 0])
 
+    shutil.copytree(EXAMPLE, tmp_path, dirs_exist_ok=True)
     (tmp_path / "model.py").write_text("mine")
     with pytest.raises(ConversionError, match=r"test_port.py:\d+: .*gradient"):
         tpu_compat.port(task_of(regression(forward)), tmp_path, overwrite=True)

@@ -1,4 +1,7 @@
-"""The user's cache, which holds what `tpu-compat setup` makes."""
+"""The user's cache, which holds what `tpu-compat setup` makes.
+
+This module also runs on Python 3.7, for the parity recorder.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,8 @@ VARIABLE = "TPU_COMPAT_CACHE"
 
 def entry(name: str) -> Path:
     """Where `name` is, or would be. An entry that exists is complete."""
-    if chosen := os.environ.get(VARIABLE):
+    chosen = os.environ.get(VARIABLE)
+    if chosen:
         return Path(chosen).expanduser().absolute() / name
     shared = os.environ.get("XDG_CACHE_HOME", "")
     return (Path(shared) if os.path.isabs(shared) else Path.home() / ".cache") / "tpu_compat" / name

@@ -73,6 +73,10 @@ class ComparisonError(TpuCompatError, ValueError):
     """The two sides of a parity run could not be compared."""
 
 
+class ProtectedFileError(TpuCompatError, RuntimeError):
+    """A script is about to change a file that a command which only reads could not put back."""
+
+
 class InputFileError(TpuCompatError, ValueError):
     """A file handed to us is unreadable, too large or of the wrong form."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 import sys
 from typing import TYPE_CHECKING, Any
@@ -65,6 +66,11 @@ def check_backend(value: str | None, source: str = "backend") -> str | None:
     if value is not None and value not in BACKENDS:
         raise ValueError(f"{source} must be 'legacy' or 'modern', got {value!r}.")
     return value
+
+
+def whole_steps(count: float | None) -> int | None:
+    """For a count such as 500 / 10. An endless one is no limit."""
+    return None if count is None or count == math.inf else math.ceil(count)
 
 
 def check_length(steps: int | None, max_steps: int | None) -> None:

@@ -59,7 +59,7 @@ def to_keras(
     ensure_installed()
     with scopes.detached():
         source = source_of(model_fn, input_fn, params, batch_size)
-        own = state.latest(source.estimator.model_dir) if source.owns_model_dir else None
+        own = state.trained(source.estimator.model_dir) if source.owns_model_dir else None
         prefix = own if checkpoint is None else state.locate(checkpoint)
         other = predict_input_fn and as_input_fn(predict_input_fn)
         graphs = capture_graphs(source, other, outputs is not None, inference_only)

@@ -72,6 +72,11 @@ def latest(folder: str) -> str | None:
     return state and state.model_checkpoint_path
 
 
+def trained(model_dir: str) -> str | None:
+    """The weights that a model_dir holds, even without a `checkpoint` file. None if it has none."""
+    return latest(model_dir) or (locate(model_dir) if prefixes_in(model_dir) else None)
+
+
 def listed(folder: str) -> list[str]:
     """Those in the `checkpoint` file that exist, oldest first."""
     state = read_state(folder)

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tpu_compat.cli import quiet, script
+from tpu_compat.cli import outputs, quiet, script
 from tpu_compat.errors import InputFileError, TpuCompatError
 from tpu_compat.scripts import Request
 
@@ -33,11 +33,12 @@ class _Result(NamedTuple):
 
 def main(arguments: argparse.Namespace) -> int:
     """Exit 0 if all is well, 1 if not, and 2 if the check could not be made."""
+    if arguments.json not in (None, "-"):
+        outputs.prepare("json", arguments.json)
     ok, lines, content = _for_tpu(arguments) if arguments.tpu else _read_project(arguments)
     document = json.dumps({"format_version": FORMAT_VERSION, "ok": ok, **content}, indent=1)
     print(document if arguments.json == "-" else "\n".join(lines))
     if arguments.json not in (None, "-"):
-        Path(arguments.json).parent.mkdir(parents=True, exist_ok=True)
         Path(arguments.json).write_text(document + "\n", "utf-8")
     return 0 if ok else 1
 

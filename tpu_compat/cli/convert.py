@@ -9,15 +9,19 @@ import logging
 import os
 import sys
 import tempfile
+import uuid
 
 from tpu_compat.cli import quiet, script
 from tpu_compat.errors import ConversionError, InputFileError
+from tpu_compat.keeping import guard
 from tpu_compat.scripts import PassedOver, Request
 
 
 def main(arguments: argparse.Namespace) -> int:
     if not arguments.out.endswith(".keras"):
         raise InputFileError(f"--out must end in .keras, got {arguments.out!r}.")
+    if not arguments.overwrite and _exists(arguments.out):
+        raise InputFileError(f"{arguments.out} exists. Name a new file, or pass --overwrite.")
     logging.getLogger("tpu_compat").addFilter(_naming_flags)
     target = "" if arguments.module else arguments.script[0]
     with contextlib.redirect_stdout(sys.stderr):
@@ -27,6 +31,15 @@ def main(arguments: argparse.Namespace) -> int:
             summary = _convert_script(arguments)
     print(summary)
     return 0
+
+
+def _exists(path: str) -> bool:
+    if "://" not in path:
+        return os.path.lexists(path)
+    quiet.load_tensorflow()
+    import tensorflow as tf
+
+    return tf.io.gfile.exists(path)
 
 
 def _naming_flags(record: logging.LogRecord) -> bool:
@@ -91,7 +104,7 @@ def _convert(request: Request, arguments: argparse.Namespace, later: Request | N
 
     serving = later or request
     given = arguments.checkpoint or serving.arguments.get("checkpoint_path")
-    checkpoint = state.locate(given) if given else state.latest(request.estimator.model_dir)
+    checkpoint = state.locate(given) if given else state.trained(request.estimator.model_dir)
     if checkpoint is None:
         log.logger.warning("there is no checkpoint, so the model has its initial weights.")
     with scopes.detached(), scopes.tf2_behavior(), tempfile.TemporaryDirectory() as scratch:
@@ -108,9 +121,12 @@ def _convert(request: Request, arguments: argparse.Namespace, later: Request | N
         gc.collect()  # a large model is about to be loaded twice more
         log.logger.info("opening it again, and comparing it with the Estimator")
         largest = verify(load_model(draft), request.estimator, mode, input_fn, checkpoint)
-        tf.io.gfile.makedirs(os.path.dirname(arguments.out) or ".")
-        tf.io.gfile.copy(draft, arguments.out + ".part", overwrite=True)
-        tf.io.gfile.rename(arguments.out + ".part", arguments.out, overwrite=True)
+        guard.put_back()
+        with guard.paused():
+            partial = f"{arguments.out}.{uuid.uuid4().hex[:8]}"
+            tf.io.gfile.makedirs(os.path.dirname(arguments.out) or ".")
+            tf.io.gfile.copy(draft, partial)
+            tf.io.gfile.rename(partial, arguments.out, overwrite=True)
     made_up = " on made-up input" * (serving.call == "export")
     return (
         f"Wrote {arguments.out}: {count} weights from {checkpoint or 'their initialisers'}. "

@@ -30,7 +30,9 @@ def main(words: Sequence[str] | None = None) -> int:
         if arguments.script[:1] == ["--"]:
             del arguments.script[0]
         if not (arguments.module or arguments.script or getattr(arguments, "entry", None)):
-            parser.error(f"{arguments.command} needs a script, or -m and a module")
+            took_it = getattr(arguments, "json", None) not in (None, "-")
+            hint = ". The word after --json is the file to write" if took_it else ""
+            parser.error(f"{arguments.command} needs a script, or -m and a module{hint}")
     quiet.begin(arguments.verbose)
     try:
         _refuse_on_windows(arguments)
@@ -89,6 +91,7 @@ def _parser() -> argparse.ArgumentParser:
 
     convert = command("convert", "Write a script's model, a SavedModel or a .meta file for Keras.")
     convert.add_argument("--out", required=True, metavar="PATH", help="a name ending in .keras")
+    convert.add_argument("--overwrite", action="store_true", help="even if that file exists")
     convert.add_argument("--checkpoint", metavar="PATH", help="default: the model_dir's newest")
     convert.add_argument("--keras-version", type=int, choices=[2, 3], default=2)
     convert.add_argument(
@@ -101,7 +104,7 @@ def _parser() -> argparse.ArgumentParser:
 
     port = command("port", "Write a script as Keras 3 source. Exit 0: proven, 1: not, 2: no port.")
     port.add_argument("--out", required=True, metavar="DIR", help="the folder to write")
-    port.add_argument("--overwrite", action="store_true", help="even if it has files in it")
+    port.add_argument("--overwrite", action="store_true", help="replace an earlier port there")
     port.add_argument("--checkpoint", metavar="PATH", help="default: the model_dir's newest")
     port.add_argument("--steps", type=_positive, help="how many to compare (default: 20)")
     port.add_argument(
@@ -184,9 +187,6 @@ def _take_check_paths(arguments: argparse.Namespace) -> None:
         at = arguments.script.index("--entry")
         arguments.entry = arguments.script[at + 1]
         del arguments.script[at : at + 2]
-    if not arguments.script and arguments.json not in (None, "-"):
-        if not (arguments.entry and arguments.json.endswith(".json")):
-            arguments.script, arguments.json = [arguments.json], "-"
     if "--json" in arguments.script:
         at = arguments.script.index("--json")
         arguments.json = (arguments.script[at + 1 :] or ["-"])[0]

@@ -19,10 +19,12 @@ from traitlets.config import Config
 from tpu_compat import log, scripts
 from tpu_compat.errors import InputFileError
 from tpu_compat.frontend import in_ipython
+from tpu_compat.keeping.guard import Guard
 from tpu_compat.notebooks import as_python, commands
 from tpu_compat.notebooks.reading import Cell
 from tpu_compat.tf1.dialect import import_hook, scanner
 
+_RUN_PROGRAMS = ("script", "system", "sx", "python", "python3", "perl")
 _INSTALLS = "a notebook may not change this environment. Install what it needs beforehand."
 _SKIPPED = {
     **dict.fromkeys(("pip", "conda", "mamba", "micromamba", "uv"), _INSTALLS),
@@ -122,6 +124,8 @@ class _Shell(InteractiveShell):
     def run_cell_magic(self, magic_name: str, line: str, cell: str) -> Any:
         if magic_name in ("bash", "sh", "shell"):  # the last is Colab's name
             magic_name, cell = magic_name.replace("shell", "bash"), self._prepared(cell)
+        elif Guard.current and magic_name in _RUN_PROGRAMS:
+            Guard.current.before_command(f"{magic_name} {line}\n{cell}")
         self.dropped_lines += 1 + Cell(0, cell).blank_lines
         result = super().run_cell_magic(magic_name, line, cell)
         self._raise_failure()
@@ -154,6 +158,8 @@ class _Shell(InteractiveShell):
             log.logger.warning(f"skipped `{install}`: {_INSTALLS}")
         scripts.watch.used_a_backend |= commands.runs_a_script(command)
         flags = [*in_ipython.run_flags(), f"--api={self.api}"]
+        if Guard.current:
+            Guard.current.before_command(commands.without_installs(command))
         return commands.under_tpu_compat(commands.without_installs(command), flags)
 
     def enable_matplotlib(self, gui: str | None = None) -> tuple[None, str]:

@@ -14,8 +14,10 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
-from tpu_compat.cli import script
+from tpu_compat import masking
+from tpu_compat.cli import outputs, script
 from tpu_compat.errors import InputFileError
+from tpu_compat.keeping import guard
 from tpu_compat.parity import real_tf1
 from tpu_compat.parity.elsewhere import Elsewhere
 from tpu_compat.scripts import Invocation, Request
@@ -41,6 +43,7 @@ def main(arguments: argparse.Namespace) -> int:
                 report = _compare(arguments)
         if arguments.record:
             print(f"Recorded the reference in {arguments.record}.")
+            print("It holds the model's weights, and the batches of your data that were read.")
             return SAME
         _show(report, arguments)
     except Exception as error:
@@ -64,10 +67,9 @@ def _check(arguments: argparse.Namespace) -> None:
             if getattr(arguments, option) and getattr(arguments, other) is not None:
                 names = [f"--{name}".replace("_", "-") for name in (other, option)]
                 raise InputFileError(f"{names[0]} has no effect with {names[1]}. Drop one of them.")
-    for path in filter(None, (arguments.json, arguments.html, arguments.record)):
-        if os.path.isdir(path):
-            raise InputFileError(f"{path} is a folder. Name a file to write.")
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
+    for option in ("json", "html", "record"):
+        if getattr(arguments, option):
+            outputs.prepare(option, getattr(arguments, option))
     if arguments.against and not os.path.isfile(arguments.against):
         raise InputFileError(
             f"There is no recording at {arguments.against}. Make one with --record."
@@ -99,6 +101,7 @@ def _compare(arguments: argparse.Namespace) -> Report:
         from tpu_compat.parity.judge.comparison import Comparison
 
         options = options_of(request.estimator)
+        checkpoint = None if arguments.against else _checkpoint(request, arguments)
         with contextlib.ExitStack() as stack:
             if arguments.port:
                 config = {
@@ -123,13 +126,13 @@ def _compare(arguments: argparse.Namespace) -> Report:
             if arguments.against:
                 wiring.play(arguments.against, comparison)
             elif arguments.legacy_python or arguments.tf1:
-                with _recording_elsewhere(arguments, program) as pipe:
+                with _recording_elsewhere(arguments, program, checkpoint) as pipe:
                     wiring.play(pipe, comparison)
             else:
                 _run_reference(request, arguments, comparison)
         report = comparison.report()
-        report.script = shlex.join(program.argv)
-        report.checkpoint = "" if arguments.against else _checkpoint(request, arguments) or ""
+        report.script = shlex.join(masking.masked(program.argv))
+        report.checkpoint = checkpoint or ""
         return report
 
     return script.intercept(arguments, compare)
@@ -164,15 +167,17 @@ def _checkpoint(request: Request, arguments: argparse.Namespace) -> str | None:
     from tpu_compat.checkpoints import state
 
     given = arguments.checkpoint or request.arguments.get("checkpoint_path")
-    return state.locate(given) if given else state.latest(request.estimator.model_dir)
+    return state.locate(given) if given else state.trained(request.estimator.model_dir)
 
 
 def _record(arguments: argparse.Namespace) -> None:
-    draft = arguments.record + ".part"
-    try:
+    # Not in its own folder, which the script may clear.
+    with tempfile.TemporaryDirectory() as scratch:
+        draft = os.path.join(scratch, "recording")
         with open(draft, "wb") as file:
             if arguments.legacy_python or arguments.tf1:
-                with _recording_elsewhere(arguments, script.invocation(arguments)) as pipe:
+                program = script.invocation(arguments)
+                with guard.guarding(), _recording_elsewhere(arguments, program) as pipe:
                     shutil.copyfileobj(pipe, file)
             else:
                 from tpu_compat.parity.reference.recording import Writer
@@ -180,9 +185,7 @@ def _record(arguments: argparse.Namespace) -> None:
                 script.intercept(
                     arguments, lambda request: _run_reference(request, arguments, Writer(file))
                 )
-        os.replace(draft, arguments.record)
-    finally:
-        Path(draft).unlink(missing_ok=True)
+        shutil.move(draft, arguments.record)
 
 
 def _run_reference(request: Request, arguments: argparse.Namespace, sink: Sink) -> None:
@@ -197,9 +200,8 @@ def _run_reference(request: Request, arguments: argparse.Namespace, sink: Sink) 
 
 
 def _recording_elsewhere(
-    arguments: argparse.Namespace, program: Invocation
+    arguments: argparse.Namespace, program: Invocation, checkpoint: str | None = None
 ) -> contextlib.AbstractContextManager[BinaryIO]:
-    checkpoint = None
     if arguments.checkpoint:
         from tpu_compat.checkpoints import state
 

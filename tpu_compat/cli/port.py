@@ -12,8 +12,10 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from tpu_compat import masking
 from tpu_compat.cli import script
 from tpu_compat.errors import InputFileError
+from tpu_compat.options import whole_steps
 from tpu_compat.parity import real_tf1
 from tpu_compat.parity.elsewhere import Elsewhere
 from tpu_compat.scripts import Request
@@ -34,10 +36,14 @@ def main(arguments: argparse.Namespace) -> int:
         script.report(error)
         print("tpu_compat: nothing was written.", file=sys.stderr)
         return NOT_WRITTEN
+    from tpu_compat.porting.folders import DATA
+
     if result.report is not None:
         print(result.report.summary())
     for each in result.leftovers:
         print(f"Left for a person: {each}")
+    if held := [name for name in DATA if (result.folder / name).exists()]:
+        print(f"It holds data that the script had in memory: {', '.join(held)}.")
     print(f"Wrote {shown}. {result.verdict()}")
     return PROVEN if result.ok else UNPROVEN
 
@@ -57,17 +63,8 @@ def _port(arguments: argparse.Namespace) -> Port:
     given = {name: getattr(arguments, name) for name in ("checkpoint", "at", "replicas")}
     given["params"] = arguments.params and json.dumps(arguments.params)
     options = [word for name, value in given.items() if value for word in (f"--{name}", str(value))]
-    command = shlex.join(
-        [
-            "tpu-compat",
-            "parity",
-            "--port",
-            os.path.join(arguments.out, "parity.py"),
-            *["--tf1"] * arguments.tf1,
-            *options,
-            *words,
-        ]
-    )
+    again = ["--port", os.path.join(arguments.out, "parity.py"), *["--tf1"] * arguments.tf1]
+    command = shlex.join(masking.masked(["tpu-compat", "parity", *again, *options, *words]))
     if arguments.checkpoint and "://" not in arguments.checkpoint:
         arguments.checkpoint = os.path.abspath(arguments.checkpoint)
 
@@ -81,13 +78,13 @@ def _port(arguments: argparse.Namespace) -> Port:
 
         estimator, asked = request.estimator, request.arguments
         named = arguments.checkpoint or asked.get("checkpoint_path")
-        checkpoint = state.locate(named) if named else state.latest(estimator.model_dir)
+        checkpoint = state.locate(named) if named else state.trained(estimator.model_dir)
         training = asked if request.mode == "train" else {}
         original = Original(
             ModelSource(estimator, request.input_fn),
             checkpoint,
-            training.get("max_steps"),
-            training.get("steps"),
+            whole_steps(training.get("max_steps")),
+            whole_steps(training.get("steps")),
             training.get("hooks") or (),
             training.get("saving_listeners") or (),
         )

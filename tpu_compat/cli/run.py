@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import os
 
 from tpu_compat import log, scripts
 from tpu_compat.cli import script
+from tpu_compat.keeping import guard
 
 
 def main(arguments: argparse.Namespace) -> int:
     try:
-        script.run(arguments)
+        # A notebook's `!python train.py` comes here, also under a command that only reads.
+        with script.protected() if guard.VARIABLE in os.environ else contextlib.nullcontext():
+            script.run(arguments)
     except SystemExit as stop:
         if not stop.code:
             _note_unused_backend(arguments)

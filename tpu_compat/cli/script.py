@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib.machinery
 import importlib.util
 import os
@@ -16,6 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from tpu_compat import options, scripts
 from tpu_compat.cli import quiet
 from tpu_compat.errors import InputFileError, TpuCompatError
+from tpu_compat.keeping import guard
 from tpu_compat.notebooks import reading
 from tpu_compat.scripts import Request
 from tpu_compat.types import StrPath
@@ -111,10 +113,21 @@ def intercept(
         if entries:
             _require_params(request)
             scripts.add_params(request.estimator, entries)
+        guard.script_has_stopped(request.estimator.model_dir)
         return handle(request)
 
     at = getattr(arguments, "at", None)
-    return scripts.first_request(lambda: run(arguments), arm, with_params, at, otherwise)
+    # A Task goes on reading what its script wrote, so that cannot be undone.
+    with contextlib.nullcontext() if arguments.command == "from_script" else protected():
+        return scripts.first_request(lambda: run(arguments), arm, with_params, at, otherwise)
+
+
+def protected() -> contextlib.AbstractContextManager[None]:
+    """For running a script under a command that only reads."""
+    quiet.load_tensorflow()
+    from tpu_compat.keeping import watching
+
+    return watching.protected()
 
 
 def invocation(arguments: argparse.Namespace) -> scripts.Invocation:

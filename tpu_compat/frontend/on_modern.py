@@ -18,7 +18,7 @@ from tpu_compat.checkpoints import state
 from tpu_compat.frontend import placement, predict_cache
 from tpu_compat.graph.captured import CapturedGraph
 from tpu_compat.internals import estimator_lib
-from tpu_compat.options import Options, check_length
+from tpu_compat.options import Options, check_length, whole_steps
 from tpu_compat.types import Estimator, Hook, InputFn, Listener, Nest, Strategy, StrPath
 
 
@@ -78,7 +78,7 @@ class ModernBackend:
                 checkpoint,
                 hooks=checked,
                 listeners=listeners,
-                most_steps=steps or max_steps,
+                most_steps=whole_steps(steps or max_steps),
             )
 
         modern.train(make_run, strategy, self._train_config(steps, max_steps))
@@ -95,6 +95,7 @@ class ModernBackend:
         checked = estimator_lib.estimator._check_hooks_type(hooks)
         strategy = placement.strategy_for(estimator, "eval", self._options)
         estimator._convert_eval_steps_to_hooks(steps)  # for its checks
+        steps = whole_steps(steps)
         checkpoint = state.to_restore(checkpoint_path, estimator.model_dir)
         captured = capture(estimator, input_fn, "eval", warm_start=checkpoint is None)
         run = modern.GraphRun(

@@ -57,6 +57,7 @@ _MODULES = {
     "deprecation": "tensorflow.python.util.deprecation",
     "evaluation": "tensorflow.python.training.evaluation",
     "execute": "tensorflow.python.eager.execute",
+    "file_io": "tensorflow.python.lib.io.file_io",
     "func_graph": "tensorflow.python.framework.func_graph",
     "function_def_to_graph": "tensorflow.python.framework.function_def_to_graph",
     "function_pb2": "tensorflow.core.framework.function_pb2",

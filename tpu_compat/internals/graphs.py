@@ -412,3 +412,11 @@ def replacing_outputs(
     return patching.intercepted(
         getattr(library, "OpDefLibrary", library), "_apply_op_helper", build
     )
+
+
+def file_functions() -> tuple[object, str]:
+    """The compiled module behind tf.io.gfile, and the name of what opens a file for writing there."""
+    module = internals.file_io
+    if hasattr(module, "_pywrap_file_io"):
+        return module._pywrap_file_io, "WritableFile"
+    return module.pywrap_tensorflow, "CreateWritableFile"

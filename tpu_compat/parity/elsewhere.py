@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 
 import tpu_compat
 from tpu_compat.errors import ComparisonError, InputFileError
+from tpu_compat.keeping import guard
 from tpu_compat.notebooks import as_python, reading
 from tpu_compat.parity import real_tf1
 from tpu_compat.scripts import Invocation
@@ -48,6 +49,8 @@ class Elsewhere:
             path = os.pathsep.join(filter(None, [links, program.environment.get("PYTHONPATH")]))
             # Whatever has imported TensorFlow 2 hands this on, and it makes 1.15 behave as 2 does.
             environment = {k: v for k, v in program.environment.items() if k != "TF2_BEHAVIOR"}
+            if guard.VARIABLE in os.environ:
+                environment[guard.VARIABLE] = os.environ[guard.VARIABLE]
             command = [python, "-B", "-m", "tpu_compat.parity.old_environment"]
             child = subprocess.Popen(
                 [*command, "--out", f"/dev/fd/{writer}", *words],

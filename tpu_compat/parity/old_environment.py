@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import inspect
 import json
 import sys
@@ -16,6 +17,7 @@ from collections.abc import Callable
 
 from tpu_compat import patching, scripts
 from tpu_compat.capture.tpu_use import runs_on_tpu
+from tpu_compat.keeping import guard, watching
 from tpu_compat.scripts import Request
 from tpu_compat.types import Estimator
 
@@ -61,6 +63,7 @@ def main() -> None:
         if runs_on_tpu(estimator, request.mode):
             sys.exit("A recording is made on the CPU. Run the script with use_tpu=False.")
         scripts.add_params(estimator, arguments.params)
+        guard.script_has_stopped(estimator.model_dir)
         given = arguments.checkpoint or request.arguments.get("checkpoint_path")
         checkpoint = given or estimator.latest_checkpoint()
         plan = Plan.for_request(
@@ -71,12 +74,11 @@ def main() -> None:
             estimator._warm_start_settings = None
             given = arguments.checkpoint, arguments.start_step, arguments.planned_steps
             plan = Plan("train", arguments.steps, *given, for_port=True)
-        with open(arguments.out, "wb") as file:
-            recorder.record(estimator, request.input_fn, plan, recording.Writer(file))
+        recorder.record(estimator, request.input_fn, plan, recording.Writer(file))
 
-    scripts.first_request(
-        run_script, lambda interceptor: _arm(estimator_class, interceptor), record, arguments.at
-    )
+    arm = functools.partial(_arm, estimator_class)
+    with open(arguments.out, "wb") as file, watching.protected():
+        scripts.first_request(run_script, arm, record, arguments.at)
 
 
 def _arm(cls: type[Estimator], interceptor: Callable[[Request], None]) -> None:

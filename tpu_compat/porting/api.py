@@ -14,6 +14,7 @@ from tpu_compat.capture.modes import ModelSource
 from tpu_compat.checkpoints import state
 from tpu_compat.errors import ConversionError, brief
 from tpu_compat.frontend.install import ensure_installed
+from tpu_compat.keeping import guard
 from tpu_compat.options import Options
 from tpu_compat.parity import elsewhere
 from tpu_compat.parity.elsewhere import Elsewhere
@@ -130,7 +131,9 @@ def run(job: Job, folder: Path) -> Port:
     """Nothing in `folder` changes until a whole port is ready."""
     with tempfile.TemporaryDirectory() as scratch, scopes.detached(), scopes.tf2_behavior():
         result = _best_attempt(job, Path(scratch))
-        folders.replace(folder, result.folder)
+        guard.put_back()
+        with guard.paused():
+            folders.replace(folder, result.folder)
     return dataclasses.replace(result, folder=folder)
 
 

@@ -210,7 +210,7 @@ class Phase:
 
     def _judge_replicated_loss(self, own: np.ndarray, is_alone: bool) -> None:
         """TPUEstimator reports replica 0's, and a Task the whole batch's."""
-        gap = measure(np.float32(np.mean(self._losses or [0])), own, coarsest="float32")
+        gap = measure(np.float32(np.mean(self._losses or 0)), own, coarsest="float32")
         # A written port takes one weighted mean over the whole batch.
         if self._losses and (gap.ok or not self.candidate.is_whole):
             self.ledger.enter("metrics", "loss", gap)

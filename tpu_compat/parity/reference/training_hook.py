@@ -15,6 +15,7 @@ import tensorflow.compat.v1 as tf
 from tpu_compat.capture.model_fn import ModelFnCall
 from tpu_compat.capture.notes import GraphNotes
 from tpu_compat.graph import walk
+from tpu_compat.options import whole_steps
 from tpu_compat.parity.reference import curves, determinism, initialisers, late, model_end, probes
 from tpu_compat.parity.reference.phase_hook import PhaseHook
 from tpu_compat.types import EstimatorSpec, Session
@@ -119,13 +120,13 @@ class TrainingHook(PhaseHook):
 
     def _facts(self, session: Session, restored: int) -> Facts:
         plan = self.plan
-        end = plan.planned_steps or self._first + (plan.added_steps or determinism.LONG_RUN)
-        self._last_step = int(end) - 1
-        self.planned_batches = max(int(end) - self._first, 1)
+        planned, added = whole_steps(plan.planned_steps), whole_steps(plan.added_steps)
+        end = planned or self._first + (added or determinism.LONG_RUN)
+        self._last_step, self.planned_batches = end - 1, max(end - self._first, 1)
         return {
             "restored_step": restored if plan.checkpoint else None,
             "last_step": self._last_step,
-            "end_is_planned": bool(plan.planned_steps or plan.added_steps),
+            "end_is_planned": bool(planned or added),
             "inner_gradients": self.taps.gradients.variables,
             "rate": self._rate_curve(session),
         }

@@ -8,6 +8,7 @@ import dis
 import functools
 import inspect
 import json
+import os
 import sys
 import sysconfig
 import types
@@ -18,6 +19,7 @@ import numpy as np
 import tensorflow.compat.v2 as tf2
 from absl import flags
 
+from tpu_compat import masking
 from tpu_compat.porting.code import naming, printing, tidying
 from tpu_compat.porting.lifting.holdings import Holdings, refusal
 from tpu_compat.porting.tracing import statements
@@ -25,6 +27,7 @@ from tpu_compat.porting.tracing.records import Place
 
 # Data that is longer than this when written out goes into a file.
 _LONGEST = 400
+_SHORTEST_SECRET = 6  # a shorter one may lie in some text by chance
 _OWN_IMPORTS = {"numpy": "np", "math": "math"}
 _ADVICE = (
     "Move it to a module's top level, where the port can import it, or have it use plain data."
@@ -85,7 +88,7 @@ class Carrier:
         if callable(value):
             return self._imported(name, value)
         text = self._data(value)
-        if len(text) > _LONGEST and _is_json(value):
+        if len(text) > _LONGEST and _is_json(value) and "os.environ[" not in text:
             self._holdings.carried_data[name] = value
             text = f"load_data({name!r})"
         return f"{name} = {text}"
@@ -124,6 +127,8 @@ class Carrier:
             return (
                 "{" + ", ".join(f"{self._data(k)}: {self._data(v)}" for k, v in value.items()) + "}"
             )
+        if type(value) is str and (parts := _around_environment(value)):
+            return " + ".join(parts)
         if value is None or type(value) in (bool, int, float, str, range):
             return printing.literal(value)
         if type(value) is bytes:
@@ -177,6 +182,8 @@ class Carrier:
             if isinstance(n, ast.Attribute) and getattr(n.value, "id", "") == name
         ]
         mentions = sum(isinstance(n, ast.Name) and n.id == name for n in ast.walk(node))
+        if type(value) is dict and len(keys := _keys_read(name, node)) == mentions:
+            value = {key: item for key, item in value.items() if key in keys}
         return self._bind(name, value, [*read, *[None] * (mentions - len(read))])
 
     def _source(self, function: types.FunctionType) -> Any:
@@ -224,6 +231,35 @@ def _globals(code: types.CodeType) -> Iterator[str]:
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
             yield from _globals(inner)
+
+
+def _keys_read(name: str, function: ast.AST) -> list[object]:
+    """The key of each `name["key"]` and `name.get("key")` that only reads."""
+    keys: list[object] = []
+    for node in ast.walk(function):
+        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load):
+            owner, key = node.value, node.slice
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "get" and node.args:
+            owner, key = node.func.value, node.args[0]  # type: ignore[attr-defined]
+        else:
+            continue
+        if getattr(owner, "id", "") == name and isinstance(key, ast.Constant):
+            keys.append(key.value)
+    return keys
+
+
+def _around_environment(text: str) -> list[str]:
+    """The parts of a text that holds a secret of the environment, which the port reads there too."""
+    secrets = (name for name in os.environ if masking.is_secret(name))
+    for name in sorted(secrets, key=lambda name: -len(os.environ[name])):
+        secret = os.environ[name]
+        if secret and (secret == text or len(secret) >= _SHORTEST_SECRET and secret in text):
+            before, _, after = text.partition(secret)
+            sides = [
+                _around_environment(e) or [printing.literal(e)] * bool(e) for e in (before, after)
+            ]
+            return [*sides[0], f"os.environ[{name!r}]", *sides[1]]
+    return []
 
 
 def _is_installed(module: str | None) -> bool:

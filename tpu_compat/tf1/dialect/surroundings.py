@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -131,13 +132,26 @@ def _package_verdict(root: Path) -> DialectVerdict:
 def _linked_neighbours(path: Path) -> list[Path]:
     """Files beside `path` that it imports or that import it. A folder may hold strangers too."""
     imported = read(path).imports
-    linked = []
-    for other in sorted(path.parent.glob("*.py"))[:_MAX_NEIGHBOURS]:
-        if other != path and (other.stem in imported or path.stem in read(other).imports):
-            linked.append(other)
-    for name in sorted(imported):
-        linked += sorted((path.parent / name).glob("*.py"))[:_MAX_NEIGHBOURS]
+    by_stem, importers = _neighbours(path.parent, _changed(path.parent))
+    beside = {by_stem[name] for name in imported if name in by_stem}
+    linked = sorted(beside.union(importers.get(path.stem, ())) - {path})
+    for folder in (path.parent / name for name in sorted(imported)):
+        linked += _neighbours(folder, _changed(folder))[0].values()
     return linked
+
+
+def _changed(folder: Path) -> int:
+    return folder.stat().st_mtime_ns if folder.is_dir() else 0
+
+
+@functools.cache
+def _neighbours(folder: Path, changed: int) -> tuple[dict[str, Path], dict[str, list[Path]]]:
+    """A folder's files by name, and for each imported name those that import it."""
+    files, importers = sorted(folder.glob("*.py"))[:_MAX_NEIGHBOURS], collections.defaultdict(list)
+    for file in files:
+        for name in read(file).imports:
+            importers[name].append(file)
+    return {file.stem: file for file in files}, importers
 
 
 def _linked_in_package(path: Path, root: Path) -> list[Path]:

@@ -1,0 +1,1 @@
+"""Keeps the user's files whole while a command that only reads runs the user's script."""
