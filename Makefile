@@ -4,7 +4,7 @@ VENV ?= .venv
 PINS ?=
 TESTS ?= tests
 MARKED ?= not slow
-# For test-generated and test-mutants: how many programs are to be kept, the first seed, and who runs them.
+# For test-generated, test-sessions and test-mutants: how many programs are to be kept, the first seed, and who runs them.
 COUNT ?= 500
 FIRST ?= 0
 SIDES ?= legacy modern
@@ -13,7 +13,7 @@ export TF_CPP_MIN_LOG_LEVEL ?= 3
 PYTEST = scripts/offline $(BIN)/python -m pytest -n 2 --dist worksteal
 PYTHON37 := $(firstword $(wildcard $(HOME)/.pyenv/versions/3.7*/bin/python) $(shell command -v python3.7))
 
-.PHONY: bench demo test test-slow test-2.20 test-generated test-mutants test-thorough test-soak test-gpu test-tpu-check test-tpu lint
+.PHONY: bench demo test test-slow test-2.20 test-generated test-sessions test-mutants test-thorough test-soak test-gpu test-tpu-check test-tpu lint
 
 demo: $(VENV)/.installed
 	$(BIN)/tpu-compat setup --contrib
@@ -39,6 +39,11 @@ test-2.20:
 test-generated: $(VENV)/.installed $(if $(PYTHON37),.venv-tf1/.installed)
 	PYTHONPATH=tests scripts/offline $(BIN)/python -m generated run --count $(COUNT) --first $(FIRST) \
 	    --backends $(SIDES) $(if $(TF1_PYTHON),--tf1 $(TF1_PYTHON))
+
+test-sessions: COUNT = 200
+test-sessions: $(VENV)/.installed $(if $(PYTHON37),.venv-tf1/.installed)
+	PYTHONPATH=tests scripts/offline $(BIN)/python -m generated run --sessions --count $(COUNT) \
+	    --first $(FIRST) $(if $(TF1_PYTHON),--tf1 $(TF1_PYTHON))
 
 test-mutants: COUNT = 100
 test-mutants: $(VENV)/.installed $(if $(PYTHON37),.venv-tf1/.installed)

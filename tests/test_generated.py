@@ -3,7 +3,7 @@
 import subprocess
 
 import pytest
-from generated import models, mutation, mutator, noisy, program, updates
+from generated import models, mutation, mutator, noisy, program, sessions, updates
 from generated.judge import BACKENDS, PORT, Judge
 from support import ROOT, tf1_python
 
@@ -66,6 +66,17 @@ def test_a_port_fails_against_its_programs_mutants():
         trial = laboratory.trial(3, count=3)
     assert not (trial.discarded or trial.alarm), trial
     assert len(trial.mutants) == 3 and not trial.survivors
+
+
+@needs_tf1
+@pytest.mark.slow
+def test_session_programs_match_tf_1_15_and_tf2s_variables_do_not():
+    with sessions.SessionJudge(tf1_python()) as judge:
+        for seed in range(12):
+            assert not judge.verdict(sessions.source(seed)).faults, seed
+        source = sessions.source(0)
+        resources = "as tf\ntf.enable_resource_variables()\n"
+        assert judge.verdict(source, source.replace("as tf\n", resources)).faults
 
 
 def test_a_mutant_differs_in_one_line_and_every_kind_has_some():

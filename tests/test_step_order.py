@@ -47,7 +47,7 @@ def test_the_stored_results_are_tf_1_15s(name, tmp_path, monkeypatch):
 
 
 def test_a_script_that_asks_for_resource_variables_gets_their_reads():
-    with mock.patch.object(variable_kinds._script, "asked_for_resources", False):
+    with mock.patch.object(variable_kinds.asked, "resources", False):
         tf.enable_resource_variables()
         found = result("average_of_cached_weights")
     assert_same(found, ON_TF1["average_of_cached_resources"])

@@ -6,7 +6,7 @@ import itertools
 import sys
 from pathlib import Path
 
-from . import mutation, noisy
+from . import mutation, noisy, sessions
 from .judge import BACKENDS, PORT, Judge
 from .program import source
 
@@ -27,6 +27,10 @@ def arguments():
     mutate = commands.add_parser("mutate", help="hold COUNT programs' ports against their mutants")
     mutate.add_argument("--first", type=int, default=0)
     mutate.add_argument("--count", type=int, default=100)
+    for command in (show, run, some):
+        command.add_argument(
+            "--sessions", action="store_true", help="programs with their own Session"
+        )
     for command in (run, some, mutate):
         command.add_argument("--tf1", default=".venv-tf1/bin/python", help="TF 1.15's Python")
     for command in (run, some):
@@ -61,19 +65,21 @@ def report(name, verdict):
 
 
 def main(given):
-    if given.command == "show":
-        print((noisy.source if given.noisy else source)(given.seed), end="")
-        return 0
     if given.command == "mutate":
         return mutation.measure(given.tf1, given.first, given.count)
+    write = sessions.source if given.sessions else source
+    if given.command == "show":
+        print((noisy.source if given.noisy else write)(given.seed), end="")
+        return 0
     counted = collections.defaultdict(list)
     names = map(str, itertools.count(given.first)) if given.command == "run" else given.programs
-    with Judge(given.tf1, given.backends) as judge:
+    judge = sessions.SessionJudge(given.tf1) if given.sessions else Judge(given.tf1, given.backends)
+    with judge:
         for name in names:
             kept = sum(len(counted[word]) for word in ("agree", "DIFFER", "not ported"))
             if given.command == "run" and kept >= given.count:
                 break
-            text = source(int(name)) if name.isdigit() else Path(name).read_text()
+            text = write(int(name)) if name.isdigit() else Path(name).read_text()
             counted[report(name, judge.verdict(text))].append(name)
     print(", ".join(f"{len(each)} {word}" for word, each in counted.items() if each))
     for side, worker in judge.workers.items():

@@ -47,10 +47,13 @@ def gaps(reference, outcome):
     for section in (f"step {step}" for step in expected if step in found):
         allowed = _allowances(reference["step 0"], reference[section])
         every += _section(section, reference[section], outcome[section], allowed)
+    return sorted(every + gaps_of_results(reference, outcome), key=lambda gap: -gap.excess)
+
+
+def gaps_of_results(reference, outcome):
     results = reference["results"]
     allowed = {name: PART * _size(value) for name, value in results.items()}
-    every += _section("results", results, outcome.get("results", {}), allowed)
-    return sorted(every, key=lambda gap: -gap.excess)
+    return _section("results", results, outcome.get("results", {}), allowed)
 
 
 def trains_otherwise(reference, outcome, times):

@@ -1,6 +1,6 @@
 """A process that runs one program after another: `python -m generated.worker SIDE`.
 
-The sides are tf1, legacy, modern and port, and for mutants "confirm", on TF 1.15, and "proof".
+The sides are tf1, plain (TF 1.15 without reruns), legacy, modern and port, and for mutants "confirm", on TF 1.15, and "proof".
 
 A request is a line of JSON with a program's path and that of the .npz file to write, and whatever else
 the side's function takes. The answer is a line of JSON with the error, if any, and the CPU time.
@@ -28,9 +28,14 @@ def on_tf1(program, model_dir):
     from . import reruns
 
     with reruns.recording() as trainings:
-        sys.argv = [program, model_dir]
-        runpy.run_path(program, run_name="__main__")
+        plainly(program, model_dir)
     return reruns.rerun(trainings)
+
+
+def plainly(program, model_dir):
+    sys.argv = [program, model_dir]
+    runpy.run_path(program, run_name="__main__")
+    return {}
 
 
 def on_backend(backend, program, model_dir):
@@ -124,9 +129,8 @@ def run(side, program):
     """All that came of a program, by keys of the form "section|name"."""
     printed = io.StringIO()
     with tempfile.TemporaryDirectory() as model_dir, contextlib.redirect_stdout(printed):
-        found = (
-            on_tf1(program, model_dir) if side == "tf1" else on_backend(side, program, model_dir)
-        )
+        start = {"tf1": on_tf1, "plain": plainly}.get(side, functools.partial(on_backend, side))
+        found = start(program, model_dir)
         found.update(checkpoints(model_dir))
     results = json.loads(printed.getvalue().splitlines()[-1])
     found.update({f"results|{name}": value for name, value in results.items()})

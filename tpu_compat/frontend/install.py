@@ -50,6 +50,7 @@ def ensure_installed() -> None:
         branch_summaries,
         op_seeds,
         reference_updates,
+        session_graphs,
         variable_kinds,
     )
     from tpu_compat.graph import grappler, pipelines
@@ -65,6 +66,7 @@ def ensure_installed() -> None:
     grappler.attach()
     pipelines.attach()
     variable_kinds.attach()
+    session_graphs.attach()
     branch_summaries.attach()
     op_seeds.attach()
     reference_updates.attach()

@@ -420,3 +420,8 @@ def file_functions() -> tuple[object, str]:
     if hasattr(module, "_pywrap_file_io"):
         return module._pywrap_file_io, "WritableFile"
     return module.pywrap_tensorflow, "CreateWritableFile"
+
+
+def is_global_default(graph: Graph) -> bool:
+    """Whether it is the default graph outside any `with graph.as_default()`."""
+    return graph is internals.ops._default_graph_stack._global_default_graph

@@ -1,7 +1,8 @@
 """Gives each random op of a TF1 graph a seed of its own, also in conds, loops and other functions.
 
 Under a graph's seed, TensorFlow 2 numbers the ops of each function from 0. Two RNNs, or two dropouts
-under a `training` tensor, would then draw the same masks. In TF 1.15 they lay in one graph.
+under a `training` tensor, would then draw the same masks. In TF 1.15 they lay in one graph, and
+an op's seed was the number of ops before it. A Session program gets that number.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 from collections.abc import MutableMapping
 
 from tpu_compat import internals
+from tpu_compat.capture.as_tf1.session_graphs import is_session_graph
 from tpu_compat.graph import walk
 from tpu_compat.types import Graph
 
@@ -24,7 +26,8 @@ class _SeedCounts:
         self._counts = counts
 
     def setdefault(self, graph: Graph, start: int) -> int:
-        return self._counts.setdefault(_owner(graph), start)
+        count = self._counts.setdefault(_owner(graph), start)
+        return graph.version if is_session_graph(graph) else count
 
     def __getitem__(self, graph: Graph) -> int:
         return self._counts[_owner(graph)]

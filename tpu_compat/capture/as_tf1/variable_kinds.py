@@ -19,27 +19,27 @@ from tpu_compat.graph.variable_uses import VariableNotes
 from tpu_compat.notes import Notes
 from tpu_compat.types import Variable
 
-# TensorFlow's own switch is on from the start, so it does not tell what the script asked for.
-_script = types.SimpleNamespace(asked_for_resources=False)
+# TensorFlow's own switches are on from the start, so they do not tell what the script asked for.
+asked = types.SimpleNamespace(resources=False, control_flow_v2=False)
 _SWITCHES = {
-    "enable_resource_variables": True,
-    "enable_v2_behavior": True,
-    "disable_resource_variables": False,
-    "disable_v2_behavior": False,
+    "resource_variables": ["resources"],
+    "control_flow_v2": ["control_flow_v2"],
+    "v2_behavior": ["resources", "control_flow_v2"],
 }
 
 
 def attach() -> None:
-    def noting(switch: Callable[[], None], resources: bool) -> Callable[[], None]:
+    def noting(switch: Callable[[], None], settings: dict[str, bool]) -> Callable[[], None]:
         @functools.wraps(switch)
         def call() -> None:
-            _script.asked_for_resources = resources
+            vars(asked).update(settings)
             switch()
 
         return call
 
-    for name, resources in _SWITCHES.items():
-        patching.permanent(tf, name, noting(getattr(tf, name), resources))
+    for topic, keys in _SWITCHES.items():
+        for name, on in ((f"enable_{topic}", True), (f"disable_{topic}", False)):
+            patching.permanent(tf, name, noting(getattr(tf, name), dict.fromkeys(keys, on)))
     # Only the class of reference variables has kept it.
     resource = internals.resource_variable_ops.BaseResourceVariable
     patching.permanent(resource, "initialized_value", tf.Variable.initialized_value)
@@ -59,7 +59,7 @@ def stands_for_reference(variable: Variable) -> bool:
         return False
     if _GraphNotes.of(variable.graph).kinds_are_noted:
         return VariableNotes.of(variable.op).stands_for_reference
-    return not (_script.asked_for_resources or tf.get_variable_scope().use_resource)
+    return not (asked.resources or tf.get_variable_scope().use_resource)
 
 
 @contextlib.contextmanager
@@ -71,7 +71,7 @@ def noting_references() -> Iterator[None]:
     def create_and_note(create: Callable[..., Variable], **keywords: Any) -> Variable:
         resource = keywords.get("use_resource", True)  # TF2's class has no such keyword
         if resource is None:
-            resource = tf.get_variable_scope().use_resource or _script.asked_for_resources
+            resource = tf.get_variable_scope().use_resource or asked.resources
         variable = create(**keywords)
         if internals.variables.is_in_tf1_graph(variable):
             # A slot is of the kind of the variable that it is named after.
@@ -83,7 +83,7 @@ def noting_references() -> Iterator[None]:
     default = patching.intercepted(
         internals.resource_variables_toggle,
         "resource_variables_enabled",
-        lambda enabled: _script.asked_for_resources,
+        lambda enabled: asked.resources,
     )
     with default, tf.variable_creator_scope(create_and_note):
         yield
