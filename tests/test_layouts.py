@@ -156,9 +156,11 @@ def test_what_no_layout_can_give_names_the_argument(tmp_path):
         tpu_compat.load_tf1_weights(model, tmp_path)
 
 
-def test_without_a_graph_the_forget_bias_is_said_to_be_assumed(tmp_path, capsys):
+def test_without_a_graph_the_forget_bias_is_assumed_only_on_request(tmp_path, capsys):
     expected, model = checkpoint(tmp_path, LAYERS["lstm"][0], meta=False), keras_model("lstm")
-    tpu_compat.load_tf1_weights(model, tmp_path)
+    with pytest.raises(CheckpointError, match="forget_bias"):
+        tpu_compat.load_tf1_weights(model, tmp_path)
+    tpu_compat.load_tf1_weights(model, tmp_path, allow_ambiguous=True)
     np.testing.assert_allclose(model(X), expected, atol=1e-5)
     assert "default forget_bias of 1" in capsys.readouterr().err
 
@@ -190,10 +192,13 @@ def test_names_and_attributes_go_before_any_order(tmp_path, named):
     assert not report.ambiguous and "encoder/attention/self/key/bias" in report.table()
 
 
-def test_an_order_is_confirmed_by_running_both_or_else_reported(tmp_path, capsys):
+def test_an_order_is_confirmed_by_running_both_or_else_refused(tmp_path, capsys):
     checkpoint(tmp_path, three)
     original, swapped = task_of(three), Three("bac", False)
-    assert len(tpu_compat.load_tf1_weights(Three("abc", False), tmp_path).ambiguous) == 6
+    with pytest.raises(CheckpointError, match="only their order.*original="):
+        tpu_compat.load_tf1_weights(swapped, tmp_path)
+    report = tpu_compat.load_tf1_weights(Three("abc", False), tmp_path, allow_ambiguous=True)
+    assert len(report.ambiguous) == 6
     assert "is ambiguous" in capsys.readouterr().err
     report = tpu_compat.load_tf1_weights(Three("abc", False), tmp_path, original=original)
     assert not report.ambiguous and "confirmed by running both" in report.table()

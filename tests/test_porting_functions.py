@@ -56,11 +56,8 @@ def test_matching_rules(tmp_path):
         return [int(weight[0, 0]) for weight in model.weights]
 
     assert load(stack("key", "query"), "net/query/weights", "net/key/weights") == [1, 0]
-    assert load(stack("a", "b", "c"), "dense/kernel", "dense_10/kernel", "dense_2/kernel") == [
-        0,
-        2,
-        1,
-    ]
+    numbered = ("dense/kernel", "dense_10/kernel", "dense_2/kernel")
+    assert load(stack("a", "b", "c"), *numbered, allow_ambiguous=True) == [0, 2, 1]
     with pytest.raises(CheckpointError, match="ambiguous.*mapping="):
         load(stack("a", "b"), "query/kernel", "key/kernel")
     assert load(stack("a", "b"), "query/kernel", "key/kernel", allow_ambiguous=True) == [1, 0]

@@ -13,7 +13,7 @@ from support import Spec, assert_same, variables
 
 import tpu_compat
 from tpu_compat import Task, Trainer
-from tpu_compat.errors import ConversionError
+from tpu_compat.errors import CheckpointError, ConversionError
 
 train, IDS = tf.train, (3 * abs(POINTS[:, :2])).astype(np.int32)
 
@@ -154,9 +154,14 @@ def test_moving_averages_go_on_and_are_served(tmp_path, capsys):
     assert len(tpu_compat.load_tf1_weights(model, tmp_path, original=task).averaged) == 3
     np.testing.assert_allclose(model(IDS)[0], next(trainer.predict()), 1e-5)
     assert "moving averages, such as" not in capsys.readouterr().err
-    tpu_compat.load_tf1_weights(model, tmp_path)
+    tpu_compat.load_tf1_weights(model, tmp_path, averaged=False)
     assert_ends_at(model, tmp_path)
-    assert "also has moving averages" in capsys.readouterr().err
+    tpu_compat.load_tf1_weights(model, tmp_path)
+    assert_ends_at(model, tmp_path, "/ExponentialMovingAverage")
+    for graph in tmp_path.glob("*.meta"):
+        graph.unlink()
+    with pytest.raises(CheckpointError, match="nothing shows whether"):
+        tpu_compat.load_tf1_weights(model, tmp_path)
     with pytest.raises(ConversionError, match="moving averages"):
         tpu_compat.resume(task, port(tf_keras), tmp_path)
 

@@ -69,7 +69,7 @@ def match_checkpoint(
     given = mappings.read(mapping) or _kept_mapping(prefix, weights.keys(), stored.keys())
     named = {*weights, *given.names, *given.values()}
     own = [name for name in stored if name in named or is_models(name, stored)]
-    graph = graph or _graph_beside(prefix)
+    graph = graph or graph_beside(prefix)
     created = {node.name.removesuffix("/part_0"): at for at, node in enumerate(graph.node)}
     ordered = set(own) <= set(created)
     own.sort(key=created.__getitem__ if ordered else names.natural_key)
@@ -204,7 +204,7 @@ def is_models(name: str, stored: Mapping[str, list[int]]) -> bool:
     return not (is_counter(name) or name.startswith("_CHECKPOINTABLE") or is_slot)
 
 
-def _graph_beside(prefix: str) -> tf.compat.v1.GraphDef:
+def graph_beside(prefix: str) -> tf.compat.v1.GraphDef:
     """It has the order of creation: a checkpoint itself is sorted by name."""
     try:
         return internals.meta_graph.read_meta_graph_file(prefix + ".meta").graph_def

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -35,10 +36,12 @@ def load_tf1_weights(
       checkpoint: a folder, a prefix, or one of a checkpoint's files.
       mapping: {checkpoint name: weight name}, a report's `mapping`, or the JSON file of either.
       allow_partial: accept weights that the checkpoint lacks, and model variables left over in it.
-      allow_ambiguous: accept a match in name order among variables of one shape.
+      allow_ambiguous: accept a guess: a match by order among variables of one shape, or an LSTM's
+        default forget_bias.
       original: the Task that wrote the checkpoint. Both models are run to confirm a match by order.
       averaged: whether to load moving averages in place of the raw weights. Default: what the
-        `original` serves. Without one, the raw weights, and a warning if there are averages.
+        `original` serves. Without one, the averages if the .meta file shows that training never
+        reads them, and otherwise you must choose.
     """
     prefix, weights, call = state.locate(checkpoint), named_weights(model), None
     if original is not None:
@@ -60,6 +63,8 @@ def load_tf1_weights(
         left = both.unconfirmed(original, call, prefix, model, doubtful)
         _assign(weights, before)
         remedy = _settle(match, left, allow_ambiguous)
+    if not allow_ambiguous:
+        _refuse_guesses(match, remedy)
     transfer.report_doubts(pairing, prefix, remedy, allow_ambiguous)
 
     kept = match.averages()
@@ -69,13 +74,9 @@ def load_tf1_weights(
     if averaged is None and call is not None:
         served = averages.served(call)
         kept = {n: each for n, each in kept.items() if served & {*match.view.sources([each])}}
+    elif averaged is None and kept:
+        _require_only_served(match, kept.values())
     elif not averaged:
-        if kept and averaged is None:
-            log.logger.warning(
-                f"{prefix} also has moving averages, such as {next(iter(kept.values()))}, which the "
-                "original may have served. These are the raw weights: pass averaged= to choose, or "
-                "original= to follow it."
-            )
         kept = {}
     sources.update(kept)
     _assign(weights, _read(match, sources))
@@ -121,6 +122,47 @@ def resume(
     except BaseException:
         _assign(weights, before)
         raise
+
+
+def _refuse_guesses(match: Match, remedy: str) -> None:
+    pairing = match.pairing
+    if pairing.ambiguous and not pairing.arbitrary:  # report_doubts has its own words for that
+        pairs = [f"{name} = {pairing.layouts[name]}" for name in pairing.ambiguous]
+        raise CheckpointError(
+            f"The match is ambiguous: only their order pairs {abbreviate(pairs, 3)}. {remedy}, name "
+            "the layers as TF1 did, pass mapping=, or allow_ambiguous=True to take that order."
+        )
+    if pairing.assumed:
+        raise CheckpointError(
+            f"No graph says whether {pairing.assumed[0]}. Put the .meta file beside {match.prefix}, "
+            "pass original=, or allow_ambiguous=True if it had."
+        )
+
+
+def _require_only_served(match: Match, averages: Collection[str]) -> None:
+    """Averages that training never reads have no use but to be served."""
+    shadows, example = {*match.view.sources(averages)}, next(iter(averages))
+    nodes = {node.name: node for node in transfer.graph_beside(match.prefix).node}
+    weights = {*match.view.sources(match.view.by_weight.values())}
+    waiting = [
+        node.name
+        for node in nodes.values()
+        if node.input and node.input[0] in weights and re.search("Apply|Assign|Scatter", node.op)
+    ]
+    read = {*waiting}
+    while waiting:
+        names = {name.partition(":")[0] for name in nodes[waiting.pop()].input if name[0] != "^"}
+        waiting += names - read
+        read |= names
+    if not shadows <= nodes.keys() or shadows & read:
+        raise CheckpointError(
+            f"{match.prefix} also has moving averages, such as {example}, and nothing shows whether the "
+            "original served them. Pass averaged=True or False to choose, or original= to follow it."
+        )
+    log.logger.warning(
+        f"{match.prefix} keeps moving averages only to serve them, such as {example}, so they are "
+        "loaded. To go on training, use resume, or pass averaged=False."
+    )
 
 
 def _read(match: Match, sources: Mapping[str, str]) -> dict[str, np.ndarray]:

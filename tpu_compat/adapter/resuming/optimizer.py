@@ -298,7 +298,8 @@ def _averaging(
     problem = f"model_fn also keeps moving averages, and the Keras optimizer does not: {found}."
     if needed:
         raise ConversionError(
-            f"The {problem} To go on without them, use load_tf1_weights and to_keras_optimizer."
+            f"The {problem} To go on without them, use load_tf1_weights with averaged=False, and "
+            "to_keras_optimizer."
         )
     log.logger.warning(f"the {problem}")
     return {}
