@@ -10,6 +10,7 @@ from support import ROOT, Spec, command, python, tf1_python, write
 
 import tpu_compat
 from tpu_compat.errors import ConversionError
+from tpu_compat.task.stored_graphs import StoredGraph
 
 SCRIPT = """
     import sys
@@ -151,3 +152,42 @@ def test_keras_opens_it_after_one_import(tmp_path):
     converted().save(tmp_path / "m.keras")
     program = "import sys, keras, tpu_compat.adapter.keras_3; keras.saving.load_model(sys.argv[1]).summary()"
     assert "Total params: 4" in python("-c", program, tmp_path / "m.keras").stdout
+
+
+def test_an_export_that_parses_examples_and_knows_few_words_converts(tmp_path):
+    def model_fn(features, mode):
+        table = tf.lookup.StaticHashTable(
+            tf.lookup.KeyValueTensorInitializer(["x", "y"], [0, 1]), -1
+        )
+        scales = tf.gather(
+            tf.get_variable("w", initializer=[2.0, 3.0]), table.lookup(features["word"])
+        )
+        guess = scales * tf.reduce_sum(features["pair"], 1)
+        return Spec(mode, guess, tf.reduce_sum(guess), tf.train.get_global_step().assign_add(1))
+
+    model = tpu_compat.Estimator(model_fn, str(tmp_path / "run"))
+    model.train(lambda: tf.data.Dataset.from_tensors({"word": ["x"], "pair": [[1.0, 1.0]]}))
+    layout = {
+        "word": tf.FixedLenFeature([], tf.string),
+        "pair": tf.FixedLenFeature([2], tf.float32),
+    }
+    receiver = tf.estimator.export.build_parsing_serving_input_receiver_fn(layout)
+    export = model.export_saved_model(str(tmp_path / "export"), receiver).decode()
+    command("convert", "--out", tmp_path / "m.keras", export)
+    example = tf.train.Example()
+    example.features.feature["word"].bytes_list.value.append(b"y")
+    example.features.feature["pair"].float_list.value.extend([1, 4])
+    given = {"examples": tf.constant([example.SerializeToString()])}
+    assert tf.nest.flatten(tpu_compat.load_model(tmp_path / "m.keras")(given))[0] == [15]
+
+
+@pytest.mark.parametrize(("output", "cause"), [("dropped", "always on"), ("alone", "no input")])
+def test_a_meta_file_that_cannot_predict_is_refused(tmp_path, output, cause):
+    with tf.Graph().as_default():
+        weight = tf.get_variable("w", [3])
+        tf.identity(weight * 2, "alone")
+        dropped = tf.nn.dropout(tf.placeholder(tf.float32, [None, 3]) * weight, rate=0.5)
+        tf.identity(dropped, "dropped")
+        tf.train.export_meta_graph(str(tmp_path / "m.meta"))
+    with pytest.raises(ConversionError, match=cause):
+        StoredGraph.read(str(tmp_path / "m.meta"), [output])

@@ -89,7 +89,8 @@ def _convert_stored(path: str, arguments: argparse.Namespace) -> str:
     with tempfile.TemporaryDirectory() as empty:
         estimator = estimator_lib.estimator.Estimator(stored.model_fn, empty)
         given = {"checkpoint_path": stored.checkpoint, "exports": True}
-        return _convert(Request(estimator, "infer", made_up_input(stored.specs), given), arguments)
+        input_fn = made_up_input(stored.specs, stored.texts)
+        return _convert(Request(estimator, "infer", input_fn, given), arguments)
 
 
 def _convert(request: Request, arguments: argparse.Namespace, later: Request | None = None) -> str:

@@ -53,24 +53,28 @@ def task_of(request: Request) -> Task:
     return Task.from_model_fn(model_fn, input_fn, batch_size=batch_size_of(request), params=params)
 
 
-def made_up_input(specs: Nest) -> InputFn:
+def made_up_input(specs: Nest, texts: Mapping[str, bytes] | None = None) -> InputFn:
     """For a serving input, which is placeholders: two batches of numbers that fit them."""
 
-    def value(spec: tf.TypeSpec, seed: tf.Tensor) -> Nest:
+    def value(spec: tf.TypeSpec, seed: tf.Tensor, text: bytes = b"a") -> Nest:
         if spec.shape.rank is None:
             raise InputFileError("An input of the model has no known rank. Give it a shape.")
         shape = [size or (_LENGTH if at else _ROWS) for at, size in enumerate(spec.shape.as_list())]
         if spec.dtype.is_floating:
             dense = tf.cast(tf.random.stateless_uniform(shape, tf.stack([seed, 0])), spec.dtype)
         else:
-            dense = tf.fill(shape, "a") if spec.dtype == tf.string else tf.ones(shape, spec.dtype)
+            dense = tf.fill(shape, text) if spec.dtype == tf.string else tf.ones(shape, spec.dtype)
         dense = tf.placeholder_with_default(dense, spec.shape)
         return tf.sparse.from_dense(dense) if isinstance(spec, tf.SparseTensorSpec) else dense
 
-    def input_fn(params: Params = None) -> Dataset:
-        return tf.data.Dataset.range(2).map(
-            lambda seed: tf.nest.map_structure(lambda spec: value(spec, seed), specs)
+    def batch(seed: tf.Tensor) -> Nest:
+        made = tf.nest.map_structure(lambda spec: value(spec, seed), specs)
+        return (
+            {**made, **{k: value(specs[k], seed, t) for k, t in texts.items()}} if texts else made
         )
+
+    def input_fn(params: Params = None) -> Dataset:
+        return tf.data.Dataset.range(2).map(batch)
 
     return input_fn
 

@@ -17,9 +17,11 @@ from tpu_compat.graph import random_ops, walk
 from tpu_compat.graph.imported import flow
 from tpu_compat.graph.imported.flow_replay import FlowReplay
 from tpu_compat.internals import estimator_lib
+from tpu_compat.task import made_up_text
 from tpu_compat.types import EstimatorSpec, Op, Tensor
 
 _INPUTS = ("Placeholder", *walk.INPUT_OPS)
+_SWITCHES = ("Switch", "If", "StatelessIf", "PlaceholderWithDefault")
 _KEPT = (tf.GraphKeys.GLOBAL_VARIABLES, tf.GraphKeys.TRAINABLE_VARIABLES, "table_initializer")
 
 
@@ -33,6 +35,7 @@ class StoredGraph:
     outputs: dict[str, str]
     specs: dict[str, tf.TensorSpec]
     assets: dict[str, str]  # the file that each of these tensors names
+    texts: dict[str, bytes]  # a value that the model takes, for each string input
 
     @classmethod
     def read(cls, path: str, outputs: Sequence[str]) -> StoredGraph:
@@ -71,12 +74,32 @@ class StoredGraph:
             keys.get(name) or name.removesuffix(":0").replace(":", "_"): name for name in used
         }
         specs = {k: tf.TensorSpec.from_tensor(graph.as_graph_element(n)) for k, n in inputs.items()}
+        if not inputs:
+            raise ConversionError(
+                f"{abbreviate(chosen)} of {path} depends on no placeholder or input pipeline, so the "
+                "model would have no input. Choose other outputs=, or convert the script."
+            )
+        has_switch = any(op.type in _SWITCHES for op in order) or any(
+            not spec.shape.rank for spec in specs.values()
+        )
+        for training in filter(_is_for_training, order):
+            is_regulariser = "dropout" in training.name.lower() or "BatchNorm" in training.type
+            if path.endswith(".meta") and is_regulariser and not has_switch:
+                raise ConversionError(
+                    f"{path} is a training graph: {training.name} is always on, so its outputs are not "
+                    "the model's predictions. Convert an export of the model, or the script."
+                )
         if training := next(filter(_is_for_training, order), None):
             log.logger.warning(
                 f"this is a training graph: {training.name} draws random numbers or uses the batch's "
                 "statistics, and so will the converted model. An export would have neither."
             )
-        return cls(meta, checkpoint, inputs, chosen, specs, assets)
+        texts = {
+            key: made_up_text.text_for(graph.as_graph_element(name), assets)
+            for key, name in inputs.items()
+            if specs[key].dtype == tf.string
+        }
+        return cls(meta, checkpoint, inputs, chosen, specs, assets, texts)
 
     def model_fn(self, features: Mapping[str, Tensor], mode: str) -> EstimatorSpec:
         meta = tf.MetaGraphDef(graph_def=self.meta.graph_def)
