@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from pathlib import Path
 
 from tpu_compat.tf1.api import known
@@ -23,14 +24,17 @@ The first two tables list the parts of `tf.contrib` that work before
 def render() -> str:
     namespaces = [(k, ", ".join(map(_source, v))) for k, v in sorted(table.NAMESPACES.items()) if v]
     moved: dict[str, list[str]] = {}
-    for path in sorted([*table.MOVED, *table.RESTORED]):
+    for path in sorted({*table.MOVED, *table.RESTORED} - {*table.REFUSED_MODULES}):
         owner, _, name = path.rpartition(".")
         moved.setdefault(owner, []).append(f"`{name}`")
     sections = {
         "Namespaces|Members come from": namespaces,
         "Single names and submodules|Names": [(k, ", ".join(v)) for k, v in moved.items()],
         "In place of what cannot run|What to do": sorted(table.ADVICE.items()),
-        "Present, but refused when used|What to do": [(k, v[1]) for k, v in table.LIMITED.items()],
+        "Present, but refused when used|What to do": [
+            *((k, v[1]) for k, v in table.LIMITED.items()),
+            *((k, importlib.import_module(v).ADVICE) for k, v in table.REFUSED_MODULES.items()),
+        ],
         "Python and NumPy names, under `tpu-compat run`|Names": [
             (
                 module.__name__,

@@ -3,9 +3,11 @@
 import json
 import runpy
 
+import pytest
 from support import ROOT, WORKLOADS, write
 
 from tpu_compat.cli.main import main
+from tpu_compat.errors import UnsupportedError
 from tpu_compat.tf1 import audit
 from tpu_compat.tf1.audit import tensorflow_names
 from tpu_compat.tf1.names import lookup, table
@@ -92,3 +94,19 @@ def test_every_entry_of_the_table_resolves():
 def test_the_support_page_is_up_to_date():
     render = runpy.run_path(str(ROOT / "scripts" / "write_support_page.py"))["render"]
     assert (ROOT / "docs" / "support.md").read_text() == render()
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "advice"),
+    [
+        ("tensorflow.tools.graph_transforms", "TransformGraph", "extract_sub_graph"),
+        ("keras.backend.tensorflow_backend", "set_session", "tensorflow.keras"),
+    ],
+)
+def test_what_cannot_come_back_is_named_before_and_at_its_call(
+    tmp_path, capsys, load, module, name, advice
+):
+    text = f"import tensorflow as tf\nfrom {module} import {name}\n{name}(tf.Session)\n"
+    with pytest.raises(UnsupportedError, match=advice):
+        load(text)
+    assert main(["check", str(tmp_path)]) == 1 and advice in capsys.readouterr().out

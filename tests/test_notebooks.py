@@ -169,3 +169,19 @@ def test_tf_1_15_runs_the_cells_without_ipython(tmp_path):
     path = notebook(tmp_path / "train.ipynb", *TRAINING)
     done = command("parity", "--steps", 2, "--legacy-python", tf1_python(), path)
     assert done.stdout.startswith("SAME")
+
+
+def test_colabs_forms_and_cell_tags(tmp_path):
+    texts = ["mkdir made", "cd made", "#@title Set-up\n%%capture\nprint('hidden')"]
+    texts += ["1 / 0", "print('skipped')", "import os; print(os.path.basename(os.getcwd()))"]
+    cells = [*map(nbformat.v4.new_code_cell, texts)]
+    cells[3].metadata.tags, cells[4].metadata.tags = ["raises-exception"], ["skip-execution"]
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), tmp_path / "a.ipynb")
+    command("check", tmp_path / "a.ipynb")
+    printed = command("run", tmp_path / "a.ipynb").stdout
+    assert printed.endswith("\nmade\n") and "hidden" not in printed and "skipped" not in printed
+
+
+@pytest.mark.parametrize("start", ["sudo -H pip3", "python -u -m pip", "sudo python3 -mpip"])
+def test_each_way_to_start_pip_is_an_install(start):
+    assert commands.without_installs(f"{start} install tensorflow==1.15; ls") == "true ; ls"

@@ -65,9 +65,11 @@ def run(path: Path, cells: Sequence[Cell], api: str) -> None:
                     f"{name} ended the program, as sys.exit and tf.app.run do, so the cells after it "
                     "did not run. Catch SystemExit there, or remove those cells."
                 ) from None
-            except Exception:
-                log.logger.error(f"{name} failed.")
-                raise
+            except Exception as error:
+                if not cell.may_raise:
+                    log.logger.error(f"{name} failed.")
+                    raise
+                log.logger.info(f"{name} raised {type(error).__name__}, as its tag allows.")
 
 
 class _Compiler(CachingCompiler):

@@ -171,12 +171,16 @@ def _in_python(magic: Magic) -> str | None:
     argument = argument.strip()
     if name in _COSMETIC:
         return "None"
+    if name in ("cat", "cp", "mv", "rm", "rmdir", "mkdir"):  # IPython's aliases
+        name, argument = "system", f"{name} {argument}"
     if name in ("system", "bash", "sh"):
         argument = commands.without_installs(body or argument)
     if not body and re.search(r"[${]", argument):
         return None  # IPython fills in Python's variables
     os = "__import__('os')"
-    if name in ("system", "bash", "sh"):
+    if name == "bash":
+        return f"__import__('subprocess').run(['bash', '-c', {argument!r}], check=True)"
+    if name in ("system", "sh"):
         return f"{os}.system({argument!r})"
     if name == "env" and len(pair := re.split(r"\s*=\s*|\s+", argument, maxsplit=1)) == 2:
         return f"{os}.environ.update([{tuple(pair)!r}])"

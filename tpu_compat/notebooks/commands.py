@@ -11,7 +11,8 @@ from collections.abc import Sequence
 _START = r"(?P<start>(?:^|[;&|(])[ \t]*(?:\w+=\S*[ \t]+)*)"
 _PYTHON = r"(?:\S*/)?python[\d.]*"
 _INSTALL = re.compile(
-    rf"{_START}(?P<command>(?:sudo +)?(?:\S+ +-m +|uv +)?(?:\S*/)?(?:pip[\d.]*|conda|mamba|apt|apt-get)"
+    rf"{_START}(?P<command>(?:sudo +(?:-\S+ +)*)?(?:\S+ +(?:-\w+ +)*-m *|uv +)?"
+    r"(?:\S*/)?(?:pip[\d.]*|conda|mamba|apt|apt-get)"
     r" +(?:-\S+ +)*(?:install|uninstall|remove|update|upgrade)\b"
     r"""(?:"[^"]*"|'[^']*'|\\\n|[<>]&|&>|[^;&|)\n])*)""",
     re.M,

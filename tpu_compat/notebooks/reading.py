@@ -9,6 +9,10 @@ from pathlib import Path
 
 from tpu_compat.errors import InputFileError, brief
 
+_BARE_MAGICS = (
+    "cd|pwd|ls|cat|cp|mv|rm|rmdir|mkdir|env|pip|conda|load_ext|matplotlib|tensorflow_version"
+)
+
 
 class NotReadError(InputFileError):
     """The notebook may be sound, but this installation cannot read its code."""
@@ -20,6 +24,7 @@ class Cell:
 
     number: int
     text: str
+    may_raise: bool = False  # it has the tag `raises-exception`
 
     @property
     def blank_lines(self) -> int:
@@ -56,11 +61,12 @@ def code_cells(path: Path) -> list[Cell]:
             or {"ir": "R"}.get(about.get("kernelspec", {}).get("name"), "python")
         )
         is_python = "python" in language.lower()
-        cells = [
-            Cell(number, re.sub(r"\r\n?", "\n", cell.source))
-            for number, cell in enumerate(nbformat.convert(stored, 4).cells, 1)
-            if cell.cell_type == "code" and cell.source.strip()
-        ]
+        cells: list[Cell] = []
+        for number, cell in enumerate(nbformat.convert(stored, 4).cells, 1):
+            tags = cell.get("metadata", {}).get("tags", ())
+            if cell.cell_type == "code" and cell.source.strip() and "skip-execution" not in tags:
+                text = _spelt_out(re.sub(r"\r\n?", "\n", cell.source), cells)
+                cells.append(Cell(number, text, "raises-exception" in tags))
     except (
         OSError,
         ValueError,
@@ -79,3 +85,14 @@ def code_cells(path: Path) -> list[Cell]:
             f"{path} is a notebook in {language}. Only Python can be run or checked."
         )
     return cells
+
+
+def _spelt_out(text: str, earlier: list[Cell]) -> str:
+    """Colab allows comments above a cell magic. A cell of one line may leave out a magic's `%`."""
+    if found := re.match(r"(?:[ \t]*(?:#.*)?\n)+(?=%%)", text):
+        return "\n" * found[0].count("\n") + text[found.end() :]
+    found = re.fullmatch(rf"(\s*)({_BARE_MAGICS})([ \t]+[^=,\s].*)?\s*", text)
+    bound = found and rf"\b(?:{found[2]}\s*=|(?:import|as|def|for) +{found[2]}\b)"
+    if found and bound and not any(re.search(bound, cell.text) for cell in earlier):
+        return f"{found[1]}%{text.lstrip()}"
+    return text

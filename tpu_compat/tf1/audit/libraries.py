@@ -7,7 +7,7 @@ import importlib.metadata
 from collections.abc import Iterator
 
 from tpu_compat.tf1.audit.findings import Problem
-from tpu_compat.tf1.names import numpy_changes, removed_python_names
+from tpu_compat.tf1.names import keras_sessions, numpy_changes, removed_python_names
 
 LAST_HUB_WITH_MODULE = "0.15.0"
 _LEFT_HUB = set(
@@ -28,6 +28,8 @@ def problems(path: str) -> Iterator[Problem]:
     if top in removed_python_names.MODULES and not removed_python_names.provides(top, parts[0]):
         advice = f"See {top}'s release notes for its successor."
         yield Problem("error", f"{top}.{parts[0]} no longer exists. {advice}")
+    if parts[0] == "backend" and top == "keras" and parts[-1] in ("set_session", "get_session"):
+        yield Problem("error", keras_sessions.ADVICE)
     if top == "tensorflow_hub" and parts[0] in _LEFT_HUB:
         yield from _hub_problems(parts[0])
 

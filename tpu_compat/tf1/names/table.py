@@ -123,6 +123,13 @@ _move(f"{_C}.tpu", f"{_PY}.tpu.ops.tpu_ops", "infeed_enqueue infeed_enqueue_tupl
 _move(f"{_C}.tpu", f"{_PY}.tpu.ops.tpu_ops", "outfeed_dequeue outfeed_dequeue_tuple")
 _move(f"{_C}.tpu", f"{_PY}.tpu.ops.tpu_ops", "outfeed_enqueue outfeed_enqueue_tuple")
 
+# These can be imported, and their functions are refused with the module's ADVICE.
+REFUSED_MODULES = {
+    "tensorflow.tools.graph_transforms": "tpu_compat.tf1.names.graph_transforms",
+    "keras.backend.tensorflow_backend": "tpu_compat.tf1.names.keras_sessions",
+}
+MOVED.update(REFUSED_MODULES)
+
 # Members that private modules have lost, beyond those that private.py's listing traces.
 RESTORED: dict[str, str] = {
     f"{_PY}.util.nest.is_sequence": f"{_V1}.nest.is_nested",
