@@ -291,7 +291,7 @@ def test_parity_takes_the_compiled_path_and_catches_a_fault_in_it():
         report = tpu_compat.compare(convolutional_task(tf.tanh), steps=1)
     first = report.first_difference
     assert (first.step, first.stage) == (0, "gradients") and "jit=False" in first.cause
-    assert "one step at a time, compiled by the rules of training" in report.summary()
+    assert report.path.startswith("XLA")
 
 
 @pytest.mark.slow

@@ -91,7 +91,6 @@ def test_every_module_imports_and_few_are_refused_whole(tmp_path):
     refused = set(imported_apart(tmp_path, script))
     assert refused - {name.split(".")[2] for name in table.TABLE_FIRST} == {
         "data",  # its CheckpointInputPipelineHook
-        "meta_graph_transform",
         "remote_fused_graph",
         "stat_summarizer",
     }

@@ -53,7 +53,7 @@ def gaps(reference, outcome):
 def gaps_of_results(reference, outcome):
     results = reference["results"]
     allowed = {name: PART * _size(value) for name, value in results.items()}
-    return _section("results", results, outcome.get("results", {}), allowed)
+    return [*_section("results", results, outcome.get("results", {}), allowed)]
 
 
 def trains_otherwise(reference, outcome, times):
