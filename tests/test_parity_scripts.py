@@ -6,7 +6,7 @@ import textwrap
 import pytest
 import tensorflow.compat.v1 as tf
 import tensorflow.compat.v2 as tf2
-from support import Spec, command, descend, regression, rows, tf1_python, two_cpus, write
+from support import Spec, command, descend, python, regression, rows, tf1_python, two_cpus, write
 
 import tpu_compat
 from tpu_compat.options import Options
@@ -280,3 +280,22 @@ def test_a_comparison_that_begins_with_evaluate_runs_its_loop():
     report = compared(tf.estimator.Estimator(regression()), "eval")
     assert report.production == ["2 batches in the evaluation loop", "2 batches in the predictor"]
     assert "does not apply: it begins with EVAL" in report.summary()
+
+
+def test_a_strategy_over_the_cpus_that_session_config_asks_for(tmp_path):
+    config = "train_distribute=tf.distribute.MirroredStrategy(['/cpu:0', '/cpu:1']), "
+    config += "session_config=tf.ConfigProto(device_count={'CPU': 2})"
+    script = f"""
+        import tensorflow as tf
+
+        def model_fn(features, mode):
+            guess = tf.layers.dense(features, 1)
+            loss = tf.reduce_mean(tf.square(guess))
+            update = tf.train.GradientDescentOptimizer(0.1).minimize(loss, tf.train.get_global_step())
+            return tf.estimator.EstimatorSpec(mode, guess, loss, update)
+
+        model = tf.estimator.Estimator(model_fn, config=tf.estimator.RunConfig({config}))
+        model.train(lambda: tf.data.Dataset.from_tensors([[1.0, 2.0]]).repeat(), steps=1)
+    """
+    done = python("-m", "tpu_compat", "parity", "--steps=1", write(tmp_path / "train.py", script))
+    assert done.stdout.startswith("SAME")

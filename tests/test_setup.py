@@ -78,7 +78,7 @@ def test_an_installer_fetches_it_where_the_python_at_hand_has_no_venv(tool, aske
 
 def test_without_any_it_says_what_to_install(capsys):
     assert main(["setup", "--tf1"]) == 2
-    assert "uv, conda and micromamba" in capsys.readouterr().err
+    assert "conda or micromamba" in capsys.readouterr().err
     assert not os.path.lexists(cache.entry("tf1"))
 
 
@@ -93,11 +93,20 @@ def test_a_failure_leaves_nothing_behind(fault, message, home, monkeypatch, caps
     assert not os.path.lexists(cache.entry("tf1")) and not builds()
 
 
+def test_an_environment_is_mended_with_the_users_packages_in_it(home):
+    python(home / "bin" / "python3.7")
+    main(["setup", "--tf1"])
+    added = write(cache.entry("tf1") / "lib" / "package.py", "mine")
+    version = write(cache.entry("tf1") / "bin" / "tensorflow", "2.11.0")
+    assert main(["setup", "--tf1"]) == 0
+    assert added.exists() and version.read_text() == "1.15.5\n"
+
+
 def test_a_broken_environment_stays_until_a_new_one_works(home, monkeypatch):
     python(home / "bin" / "python3.7")
     main(["setup", "--tf1"])
     [old] = builds()
-    (cache.entry("tf1") / "bin" / "tensorflow").write_text("2.11.0")
+    (cache.entry("tf1") / "bin" / "python").unlink()
     (cache.entry(".tf1-builds") / "killed").mkdir()
     with monkeypatch.context() as failing:
         failing.setenv("PIP_FAILS", "1")

@@ -114,6 +114,10 @@ def intercept(
             _require_params(request)
             scripts.add_params(request.estimator, entries)
         guard.script_has_stopped(request.estimator.model_dir)
+        if config := request.estimator.config.session_config:
+            from tpu_compat import devices
+
+            devices.configure(config)  # its CPU devices cannot be added after the first operation
         return handle(request)
 
     at = getattr(arguments, "at", None)

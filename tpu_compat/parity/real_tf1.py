@@ -44,28 +44,34 @@ def is_ready() -> bool:
 
 
 def make() -> None:
-    """An earlier environment stays in use until the new one is known to work."""
+    """One whose Python still works is mended in place, since it may hold the user's packages."""
+    if _is_python_37(str(_interpreter(cache.entry(_ENTRY)))) and cache.entry(_ENTRY).is_symlink():
+        return _install_into(cache.entry(_ENTRY))
     with cache.making(_ENTRY) as folder:
         _make_python(folder)
-        pip = [str(_interpreter(folder)), "-m", "pip", "install", "--quiet"]
-        log.logger.info(f"installing TensorFlow {VERSION}")
-        # The pip that comes with Python 3.7 may be too old for the wheels.
-        if not (_succeeds([*pip, "--upgrade", "pip"]) and _succeeds([*pip, *_PACKAGES])):
-            machine = platform.machine()
-            advice = (
-                "Check the network and pip's settings, and run again."
-                if machine == "x86_64"
-                else f"It was published for x86-64 only, and this machine is {machine}. Record the "
-                "reference on another with `parity --tf1 --record`, and use --against here."
-            )
-            raise SetupError(
-                f"pip could not install TensorFlow {VERSION}; its error is above. {advice}"
-            )
-        if (found := _tensorflow_of(_interpreter(folder))) != VERSION:
-            raise SetupError(
-                f"The new environment cannot load TensorFlow {VERSION} ({found}). Make one by "
-                "hand, and name it with `parity --legacy-python`."
-            )
+        _install_into(folder)
+
+
+def _install_into(folder: Path) -> None:
+    pip = [str(_interpreter(folder)), "-m", "pip", "install", "--quiet"]
+    log.logger.info(f"installing TensorFlow {VERSION}")
+    # The pip that comes with Python 3.7 may be too old for the wheels.
+    if not (_succeeds([*pip, "--upgrade", "pip"]) and _succeeds([*pip, *_PACKAGES])):
+        machine = platform.machine()
+        advice = (
+            "Check the network and pip's settings, and run again."
+            if machine == "x86_64"
+            else f"It was published for x86-64 only, and this machine is {machine}. Record the "
+            "reference on another with `parity --tf1 --record`, and use --against here."
+        )
+        raise SetupError(
+            f"pip could not install TensorFlow {VERSION}; its error is above. {advice}"
+        )
+    if (found := _tensorflow_of(_interpreter(folder))) != VERSION:
+        raise SetupError(
+            f"The environment cannot load TensorFlow {VERSION} ({found}). Make one by "
+            "hand, and name it with `parity --legacy-python`."
+        )
 
 
 def _make_python(folder: Path) -> None:
@@ -83,7 +89,7 @@ def _make_python(folder: Path) -> None:
     )
     raise SetupError(
         f"TensorFlow {VERSION} needs Python 3.7, and {cause}. Install Python 3.7 with its venv "
-        "module, or one of uv, conda and micromamba, which can fetch it, and run again."
+        "module, or conda or micromamba, which can fetch it, and run again. Current uv cannot."
     )
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+import importlib.util
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -47,8 +49,14 @@ def install(wheel: Path | None = None) -> None:
 
 def _download(folder: Path) -> Path:
     log.logger.info(f"fetching {FILENAME} (110 MB) from your package index")
-    command = [sys.executable, "-m", "pip", *DOWNLOAD.split(), "--quiet", "--dest", str(folder)]
-    if subprocess.run(command, stdin=subprocess.DEVNULL).returncode:
+    words = ["-m", "pip", *DOWNLOAD.split(), "--quiet", "--dest", str(folder)]
+    with tempfile.TemporaryDirectory() as spare:
+        python = sys.executable
+        if not importlib.util.find_spec("pip"):  # as in an environment that uv made
+            subprocess.run([python, "-m", "venv", spare], stdin=subprocess.DEVNULL)
+            python = shutil.which("python", path=f"{spare}/bin") or python
+        failed = subprocess.run([python, *words], stdin=subprocess.DEVNULL).returncode
+    if failed:
         raise SetupError(
             "pip could not fetch the wheel; its error is above. On a machine that reaches a "
             f"package index, run `pip {DOWNLOAD}`, and give the file to `tpu-compat setup "
