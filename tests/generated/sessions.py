@@ -1,6 +1,7 @@
 """Generated programs with a Session of their own: feeds, fetches beside updates, names and savers.
 
-Each prints what it fetched. None has a race, so TF 1.15 gives one answer.
+Each prints what it fetched. None has a race, so TF 1.15 gives one answer. None draws in a way that
+docs/running.md lists as different.
 """
 
 from . import compare
@@ -28,7 +29,7 @@ START = """
 """
 WEIGHTS = {
     "constant": 'w = tf.get_variable("w", initializer=rows[0, :3])',
-    "drawn": 'w = tf.Variable(tf.<<random_normal|truncated_normal|random_uniform>>([3, 3]), name="w")',
+    "drawn": 'w = tf.Variable(tf.<<random_normal|truncated_normal|random_uniform>>([3, 3], -0.5, 1.0), name="w")',
     "default": 'w = tf.get_variable("w", [3, 3]<<|, use_resource=False>>)',
     "derived": 'w = tf.Variable(tf.Variable(rows[1, :3], False).initialized_value() / 2, name="w")',
 }
@@ -122,9 +123,13 @@ class SessionJudge(Judge):
 
     def verdict(self, source, ours=None):
         try:
-            gaps = compare.gaps_of_results(
-                self.reference(source), self.outcome("modern", ours or source)
-            )
+            reference = self.reference(source)
+        except RunFailed as error:
+            if "does not have value" in str(error):  # its executor leaves a fetch dead
+                return Verdict("failing on TF 1.15")
+            return Verdict(faults=[f"tf1: not a valid program:\n{error}"])
+        try:
+            gaps = compare.gaps_of_results(reference, self.outcome("modern", ours or source))
         except RunFailed as error:
             return Verdict(faults=[f"failed:\n{error}"])
         widest = max(gap.excess for gap in gaps)
