@@ -121,7 +121,10 @@ def turns_of(build):
         (lambda step: step > 1500, [1499, 1500, 1501]),
         (lambda step: step > 500, []),
         (lambda step: tf.minimum(tf.cast(step + 1, "float32") / 4000, 0.5), [1998, 1999, 2000]),
-        (lambda step: tf.equal(step % 700, 5), [1399, 1400, 1401, 1404, 1405, 1406]),
+        (
+            lambda step: tf.equal(step % 700, 5),
+            [at + by for at in (1400, 1405, 2100, 2105) for by in (-1, 0, 1)],
+        ),
         (lambda step: tf.cast(step, "float32") >= [2000.5, 99999], [2000, 2001]),
         (
             lambda step: tf.cond(tf.random.uniform([]) > 0, lambda: step < 3000, lambda: True),

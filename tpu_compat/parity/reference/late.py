@@ -54,13 +54,12 @@ def turns(ops: Sequence[Op], counters: Collection[Op]) -> list[Turn]:
 
 
 def within(found: Iterable[Sequence[float]], first: int, last: int) -> list[float]:
-    """The turns from `first` to `last`. Of a periodic one, its first there."""
-    steps = set()
+    """The turns from `first` to `last`. Of a periodic one two, since only the second shows its period."""
+    steps: set[float] = set()
     for step, period in found:
         if period and step < first:
             step += period * math.ceil((first - step) / period)
-        if first - 1 <= step <= last:
-            steps.add(step)
+        steps.update(each for each in (step, step + period) if first - 1 <= each <= last)
     return sorted(steps)
 
 
