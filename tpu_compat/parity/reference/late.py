@@ -53,20 +53,23 @@ def turns(ops: Sequence[Op], counters: Collection[Op]) -> list[Turn]:
     return sorted(found)
 
 
-def within(found: Iterable[Sequence[float]], first: int, last: int) -> list[float]:
-    """The turns from `first` to `last`. Of a periodic one two, since only the second shows its period."""
+def within(
+    found: Iterable[Sequence[float]], first: int, last: int, periods: int = 1
+) -> list[float]:
+    """The turns from `first` to `last`. Of a periodic one, those of its first `periods` there."""
     steps: set[float] = set()
     for step, period in found:
         if period and step < first:
             step += period * math.ceil((first - step) / period)
-        steps.update(each for each in (step, step + period) if first - 1 <= each <= last)
+        repeated = (step + count * period for count in range(periods))
+        steps.update(each for each in repeated if first - 1 <= each <= last)
     return sorted(steps)
 
 
 def steps_for(found: Iterable[Sequence[float]], taken: range, last: int) -> list[int]:
     """The steps before, at and past each turn, and the last one, unless they were taken already."""
     steps = {last}
-    for turn in within(found, taken.start, last):
+    for turn in within(found, taken.start, last, periods=2):  # one does not show the period
         steps |= {math.ceil(turn) - 1, math.ceil(turn), math.floor(turn) + 1}
     return sorted(step for step in steps if taken.stop <= step <= last)
 
