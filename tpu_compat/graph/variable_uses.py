@@ -17,7 +17,7 @@ from tpu_compat import internals
 from tpu_compat.graph import walk
 from tpu_compat.graph.replay import copy_op
 from tpu_compat.notes import Notes
-from tpu_compat.types import Op
+from tpu_compat.types import Op, Tensor
 
 # They pass on the buffer of their first input.
 _VIEWS = ("Identity", "StopGradient", "Reshape", "ExpandDims", "Squeeze")
@@ -33,6 +33,13 @@ class VariableNotes(Notes):
     """Kept with a variable's op."""
 
     stands_for_reference: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class DelayNotes(Notes):
+    """Kept with the op that gives a delayed use its later value."""
+
+    instead_of: Tensor | None = None  # the tensor that the author's code has
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +73,8 @@ class Use:
                 new = copy_op(self.read, list(self.read.inputs)).outputs[0]
             for view in self.path[1:]:
                 new = copy_op(view, [new, *list(view.inputs)[1:]]).outputs[0]
+        first = DelayNotes.of(old.op).instead_of
+        DelayNotes.update(new.op, instead_of=old if first is None else first)
         for index, tensor in enumerate(list(self.user.inputs)):
             if tensor is old:
                 internals.graphs.replace_input(self.user, index, new)

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 import tensorflow.compat.v2 as tf
 
 from tpu_compat.graph import walk
+from tpu_compat.graph.variable_uses import DelayNotes
 from tpu_compat.porting.code import dataflow
 from tpu_compat.porting.code.expressions import (
     Block,
@@ -51,8 +52,8 @@ class Lifter(Arguments):
         """Make statements of all that `results` need, or wait for."""
         self.roots = [each for each in results if self.is_own(each)]
         self.live = [op for op in walk.ancestors(self.roots, self._given()) if self.is_own(op)]
-        self._live = set(self.live)
-        effects = [op for op in self.live if self._has_effect(op)]
+        self._turns = {op: at for at, op in enumerate(self.live)}
+        self._effects = effects = [op for op in self.live if self._has_effect(op)]
         tensors = [each for each in self.roots if isinstance(each, tf.Tensor)]
         self._wanted = {key_of(each) for each in tensors}
         self.needed = set(self._needed([t.op for t in tensors if self._is_computed(t)], effects))
@@ -114,7 +115,7 @@ class Lifter(Arguments):
 
     def ops_of(self, call: Call) -> list[Op]:
         """Those that this mode runs."""
-        return [op for op in self.trace.ops[call.first : call.end] if op in self._live]
+        return [op for op in self.trace.ops[call.first : call.end] if op in self._turns]
 
     def stand_for(self, node: Node, call: Call) -> None:
         """For a rule that makes and binds its statement by itself, and returns the tag "done"."""
@@ -178,8 +179,9 @@ class Lifter(Arguments):
 
     def _try(self, rules: dict[str, list[table.Rule]], key: str, subject: Op | Call) -> bool:
         for rule in (*rules.get(key, ()), *rules.get(table.ANY, ())):
-            outer = self.touched, self.place
+            outer = self.touched, self.place, self.delayed
             self.touched = set()
+            self.delayed = self._delayed_in(subject) if isinstance(subject, Call) else {}
             self.place = (
                 subject.place if isinstance(subject, Call) else self.trace.place_of(subject)
             )
@@ -191,8 +193,13 @@ class Lifter(Arguments):
             except Declined:
                 pass
             finally:
-                self.touched, self.place = outer
+                self.touched, self.place, self.delayed = outer
         return False
+
+    def _delayed_in(self, call: Call) -> dict[TensorKey, Tensor]:
+        inputs = (tensor for op in self.ops_of(call) for tensor in op.inputs)
+        pairs = ((DelayNotes.of(tensor.op).instead_of, tensor) for tensor in inputs)
+        return {key_of(old): new for old, new in pairs if old is not None}
 
     def _accept(self, made: Statement, subject: Op | Call) -> None:
         if made.tag == "done":
@@ -308,6 +315,16 @@ class Lifter(Arguments):
                 is_table = tensor.dtype == tf.resource and not self.variable_name(tensor)
                 if not (is_known or is_table or name in mentioned):
                     raise Declined
+                if not is_known and self._is_outdated(tensor, op):
+                    raise Declined
+
+    def _is_outdated(self, tensor: Tensor, user: Op) -> bool:
+        """Whether it is a variable's value from before a write that `user` follows."""
+        name = self.variable_read(tensor)
+        writes = {op for op in self._effects if name in self._writes(op)} if name else set()
+        writes = {op for op in writes if self._turns[op] < self._turns[user]}
+        seen = writes and writes.intersection(walk.ancestors([user]))
+        return bool(seen and seen.difference(walk.ancestors([tensor])))
 
 
 def has_overridden_gradient(op: Op) -> bool:

@@ -94,6 +94,8 @@ class Values:
         self.touched: set[TensorKey] = set()
         self.place = Place(trace.root, "", 0)
         self.wholes: dict[tuple[TensorKey, ...], Expr] = {}
+        # For the call in hand: the later reads that its ops were given, by those that it was.
+        self.delayed: dict[TensorKey, Tensor] = {}
         self._extents: dict[Extent, Expr] = {}
         self._captures = {key_of(inner): t for t, inner in getattr(graph, "captures", ())}
 
@@ -154,6 +156,8 @@ class Values:
         return self._captures.get(key_of(tensor))
 
     def outermost(self, tensor: Tensor) -> tuple[Values, Tensor]:
+        if tf.is_symbolic_tensor(tensor):
+            tensor = self.delayed.get(key_of(tensor), tensor)
         if not tf.is_symbolic_tensor(tensor) or self.outer is None or key_of(tensor) in self.known:
             return self, tensor
         outer = self.captured(tensor) if self.is_own(tensor) else tensor

@@ -187,6 +187,11 @@ class _Roller:
         entries = [item for item, owner in zip(items, owners) if owner and isinstance(item, Ref)]
         loop = entries[0].node
         whole: Expr = Ref(loop, entries[0].path[:-1])
+        if any(Ref(each.node, each.path[:-1]) != whole for each in entries):
+            if node.tag == UNORDERED:
+                return
+            by_owner = dict(zip(owners, items))  # unlike entries went into several lists
+            whole = listed(by_owner.get(name, Lit(None)) for name in self._weights.names)
         if node.tag == PARALLEL:
             results = {at: Ref(node, ("[0]", Of(each))) for at, each in enumerate(owners) if each}
             _replace(
