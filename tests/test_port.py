@@ -228,6 +228,28 @@ def test_a_list_of_layers_is_saved_and_a_straight_through_gradient_is_kept(tmp_p
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("resource", [False, True])
+def test_weights_that_an_rnn_caches_are_read_in_their_turn(tmp_path, resource):
+    def forward(features, training):
+        tf.get_variable_scope().set_use_resource(resource)
+        cell = tf.nn.rnn_cell.BasicRNNCell(2)
+        _, state = tf.nn.dynamic_rnn(cell, features[:, :, None], dtype=tf.float32)
+        return tf.layers.dense(state, 1)[:, 0]
+
+    def train_op(loss):
+        weights, step = tf.trainable_variables(), tf.train.get_global_step()
+        early, late = (tf.get_variable(name, initializer=0.0, trainable=False) for name in "ab")
+        copy = tf.get_variable("copy", initializer=tf.zeros([3, 2]), trainable=False)
+        with tf.control_dependencies([tf.train.AdadeltaOptimizer(9.0).minimize(loss, step)]):
+            copied = tf.cond(loss > 0, lambda: tf.group(copy.assign(weights[0])), tf.no_op)
+            after = late.assign_add(tf.global_norm(weights))
+        return tf.group(copied, after, early.assign_add(tf.global_norm(weights)))
+
+    result = port(task_of(regression(forward, train_op)), tmp_path, steps=2)
+    assert result.ok and not result.fallback, result.verdict()
+
+
+@pytest.mark.slow
 def test_a_computation_of_a_session_program(tmp_path):
     def on_device(x, y):
         guess = tf.layers.dense(x, 1, use_bias=False, kernel_initializer=tf.zeros_initializer())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -66,7 +67,9 @@ class Lifter(Arguments):
 
     def finish(self, result: Expr | None, params: Sequence[Node] = ()) -> Block:
         try:
-            nodes = ordering.in_order(self.nodes, self.live, self._owners)
+            nodes = ordering.in_order(
+                self.nodes, self.live, self._owners, self._writes_after_reads()
+            )
         except ordering.Cycle as cycle:
             calls = [self._made_by[node] for node in cycle.nodes if node in self._made_by]
             if calls := [call for call in calls if call.name != GRADIENTS]:
@@ -315,16 +318,22 @@ class Lifter(Arguments):
                 is_table = tensor.dtype == tf.resource and not self.variable_name(tensor)
                 if not (is_known or is_table or name in mentioned):
                     raise Declined
-                if not is_known and self._is_outdated(tensor, op):
-                    raise Declined
 
-    def _is_outdated(self, tensor: Tensor, user: Op) -> bool:
-        """Whether it is a variable's value from before a write that `user` follows."""
-        name = self.variable_read(tensor)
-        writes = {op for op in self._effects if name in self._writes(op)} if name else set()
-        writes = {op for op in writes if self._turns[op] < self._turns[user]}
-        seen = writes and writes.intersection(walk.ancestors([user]))
-        return bool(seen and seen.difference(walk.ancestors([tensor])))
+    def _writes_after_reads(self) -> dict[Node, set[Node]]:
+        """For each write: the statements that name its variable, in place of an earlier read."""
+        before: dict[Node, set[Node]] = collections.defaultdict(set)
+        writes = collections.defaultdict(list)
+        for op in filter(self._owners.get, self._effects):
+            for name in self._writes(op):
+                writes[name].append(op)
+        for user, node in self._owners.items():
+            for read in user.inputs if user in self.needed else ():
+                name = self.variable_read(read)
+                if name in writes and read.op in self._turns and name in dataflow.reads(node.code):
+                    for write in writes[name]:
+                        if self._turns[write] > self._turns[read.op]:
+                            before[self._owners[write]] |= {node} - {self._owners[write]}
+        return before
 
 
 def has_overridden_gradient(op: Op) -> bool:

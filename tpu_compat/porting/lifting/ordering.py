@@ -22,10 +22,17 @@ class Cycle(Exception):
         self.nodes = nodes
 
 
-def in_order(nodes: list[Node], ops: list[Op], owners: Mapping[Op, Node]) -> list[Node]:
-    """As near to the order of their making as can be. Each of `ops` follows those it needs."""
+def in_order(
+    nodes: list[Node], ops: list[Op], owners: Mapping[Op, Node], also: Mapping[Node, set[Node]]
+) -> list[Node]:
+    """As near to the order of their making as can be. Each of `ops` follows those it needs.
+
+    `also` has further statements that must precede one.
+    """
     own = set(nodes)
     before = {node: {r.node for r in dataflow.refs(node.code)} & own for node in nodes}
+    for node, earlier in also.items():
+        before[node] |= {each for each in earlier if not _is_its_next_call(node, each)}
     nearest: dict[Op, set[Node]] = {}
     for op in ops:
         above = set().union(*(nearest.get(other, ()) for other in walk.needs(op)))
