@@ -4,7 +4,7 @@ import json
 import runpy
 
 import pytest
-from support import ROOT, WORKLOADS, write
+from support import ROOT, WORKLOADS, command, write
 
 from tpu_compat.cli.main import main
 from tpu_compat.errors import UnsupportedError
@@ -110,3 +110,8 @@ def test_what_cannot_come_back_is_named_before_and_at_its_call(
     with pytest.raises(UnsupportedError, match=advice):
         load(text)
     assert main(["check", str(tmp_path)]) == 1 and advice in capsys.readouterr().out
+
+
+def test_a_session_for_the_separate_keras_is_named_by_run_too(tmp_path):
+    script = write(tmp_path / "a.py", "from keras import backend as K\nK.set_session(None)")
+    assert "from tensorflow.keras" in command("run", script, status=1).stderr

@@ -181,6 +181,25 @@ def test_an_export_that_parses_examples_and_knows_few_words_converts(tmp_path):
     assert tf.nest.flatten(tpu_compat.load_model(tmp_path / "m.keras")(given))[0] == [15]
 
 
+def test_a_scripts_export_call_gets_words_of_its_vocabulary(tmp_path):
+    script = f"""
+        import tensorflow as tf
+
+        def model_fn(features, mode):
+            words = tf.lookup.TextFileInitializer({str(write(tmp_path / "words", "x"))!r}, tf.string, -2, tf.int64, -1)
+            ids = tf.lookup.StaticHashTable(words, -1).lookup(features["word"])
+            return tf.estimator.EstimatorSpec(mode, tf.gather(tf.get_variable("w", [1]), ids))
+
+        def receiver():
+            given = dict(word=tf.placeholder(tf.string, [None]))
+            return tf.estimator.export.ServingInputReceiver(given, given)
+
+        tf.estimator.Estimator(model_fn).export_saved_model("unused", receiver)
+    """
+    done = command("convert", "--out", tmp_path / "m.keras", write(tmp_path / "a.py", script))
+    assert "matches the Estimator's predictions on made-up input" in done.stdout
+
+
 @pytest.mark.parametrize(("output", "cause"), [("dropped", "always on"), ("alone", "no input")])
 def test_a_meta_file_that_cannot_predict_is_refused(tmp_path, output, cause):
     with tf.Graph().as_default():

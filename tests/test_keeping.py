@@ -82,15 +82,24 @@ def test_each_command_leaves_every_byte_in_place(owned, words, monkeypatch):
 
 
 @pytest.mark.slow
-def test_files_come_back_after_a_kill(owned):
+@pytest.mark.parametrize("name", ["parity", "convert --out=m.keras", "port --out=port"])
+def test_files_come_back_after_a_kill(owned, name, monkeypatch):
+    monkeypatch.chdir(owned.parent)
     before = contents(owned)
-    words = [sys.executable, "-m", "tpu_compat", "parity", DESTROYER, owned, "hang"]
+    words = [sys.executable, "-m", "tpu_compat", *name.split(), DESTROYER, owned, "hang"]
     with subprocess.Popen(words, stderr=subprocess.PIPE, start_new_session=True) as process:
         assert b"damaged\n" in process.stderr
         assert damaged(owned, before) == {*before}
         os.killpg(process.pid, signal.SIGKILL)
         process.stderr.read()  # ends with the process that restores, which has it too
     assert not damaged(owned, before)
+
+
+def test_check_runs_nothing_of_a_script(owned, monkeypatch):
+    monkeypatch.chdir(owned)
+    before = contents(owned)
+    main(["check", str(DESTROYER)])
+    assert contents(owned) == before
 
 
 def test_a_notebooks_shell_commands_are_undone(tmp_path, monkeypatch):
@@ -198,10 +207,12 @@ LEAKY = """
     import tensorflow as tf
 
     CONFIG = {"rows": 4, "unused": "private-note", "source": "db://" + os.environ["DB_PASSWORD"]}
+    SITE = os.getenv("SITE")
+    PEOPLE = [(name.upper(), {1: name.encode()}, SITE + "/a") for name in ("ada", "bob")]
 
     def rows():
         while True:
-            yield np.eye(CONFIG["rows"], dtype="f") * len(CONFIG["source"])
+            yield np.eye(CONFIG["rows"], dtype="f") * len(CONFIG["source"] + SITE + str(PEOPLE)) / 99
 
     def model_fn(features, mode):
         guess = tf.layers.dense(features, 1)
@@ -217,11 +228,13 @@ LEAKY = """
 @pytest.mark.slow
 def test_a_port_holds_no_secret(tmp_path, monkeypatch):
     monkeypatch.setenv("DB_PASSWORD", "from-the-environment")
+    monkeypatch.setenv("SITE", "a-private-host")
     script = write(tmp_path / "train.py", LEAKY)
     done = command(
         "port", "--steps=1", "--out", tmp_path / "port", script, "--token", "from-a-flag"
     )
     assert "retracing" not in done.stderr
     whole = b"".join(contents(tmp_path / "port").values())
-    assert b'os.environ["DB_PASSWORD"]' in whole
-    assert not [w for w in (b"from-the-environment", b"from-a-flag", b"private-note") if w in whole]
+    assert b"DB_PASSWORD" in whole and "ADA" not in (tmp_path / "port" / "inputs.py").read_text()
+    secrets = b"from-the-environment", b"from-a-flag", b"private-note", b"private-host"
+    assert not [each for each in secrets if each in whole]

@@ -1,5 +1,6 @@
 """TF1 variables that Keras lays out otherwise, and how weights find their variables."""
 
+import contextlib
 import json
 
 import keras
@@ -156,13 +157,12 @@ def test_what_no_layout_can_give_names_the_argument(tmp_path):
         tpu_compat.load_tf1_weights(model, tmp_path)
 
 
-def test_without_a_graph_the_forget_bias_is_assumed_only_on_request(tmp_path, capsys):
+def test_without_a_graph_the_forget_bias_is_assumed_only_on_request(tmp_path):
     expected, model = checkpoint(tmp_path, LAYERS["lstm"][0], meta=False), keras_model("lstm")
     with pytest.raises(CheckpointError, match="forget_bias"):
         tpu_compat.load_tf1_weights(model, tmp_path)
     tpu_compat.load_tf1_weights(model, tmp_path, allow_ambiguous=True)
     np.testing.assert_allclose(model(X), expected, atol=1e-5)
-    assert "default forget_bias of 1" in capsys.readouterr().err
 
 
 class Three(keras.Model):
@@ -192,20 +192,52 @@ def test_names_and_attributes_go_before_any_order(tmp_path, named):
     assert not report.ambiguous and "encoder/attention/self/key/bias" in report.table()
 
 
-def test_an_order_is_confirmed_by_running_both_or_else_refused(tmp_path, capsys):
+def test_an_order_is_confirmed_by_running_both_or_else_refused(tmp_path):
     checkpoint(tmp_path, three)
     original, swapped = task_of(three), Three("bac", False)
     with pytest.raises(CheckpointError, match="only their order.*original="):
         tpu_compat.load_tf1_weights(swapped, tmp_path)
     report = tpu_compat.load_tf1_weights(Three("abc", False), tmp_path, allow_ambiguous=True)
     assert len(report.ambiguous) == 6
-    assert "is ambiguous" in capsys.readouterr().err
     report = tpu_compat.load_tf1_weights(Three("abc", False), tmp_path, original=original)
     assert not report.ambiguous and "confirmed by running both" in report.table()
     before = swapped.get_weights()
     with pytest.raises(CheckpointError, match="ambiguous.*outputs are not the original's"):
         tpu_compat.load_tf1_weights(swapped, tmp_path, original=original)
     assert all(map(np.array_equal, before, swapped.get_weights()))
+
+
+def test_a_task_and_an_optimizer_take_no_order_that_nothing_confirms(tmp_path):
+    original = task_of(three)
+    Trainer(original, "legacy", tmp_path).train(steps=1)
+    swapped = original.replace(model=lambda: Three("bac", False))
+    native = swapped.replace(loss=lambda y, out: out, optimizer=keras.optimizers.SGD)
+    for task in (swapped, native):
+        with pytest.raises(CheckpointError, match="only their order.*mapping="):
+            Trainer(task, model_dir=tmp_path).train(steps=1)
+    model = Three("abc", False)
+    with pytest.raises(CheckpointError, match="only their order"):
+        tpu_compat.to_keras_optimizer(original, model, tmp_path)
+    mapping = tpu_compat.load_tf1_weights(model, tmp_path, original=original).mapping
+    assert int(tpu_compat.to_keras_optimizer(original, model, tmp_path).iterations) == 1
+    Trainer(
+        native.replace(model=lambda: Three("abc", False), mapping=mapping), model_dir=tmp_path
+    ).train(steps=1)
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_a_swapped_model_must_apply_equal_layers_in_the_originals_order(tmp_path, order):
+    def model():
+        layers = [tf_keras.layers.Dense(4) for _ in order]
+        for layer in layers:
+            layer.build([4])
+        whole = tf_keras.layers.Layer()
+        whole.stack, whole.call = layers, lambda x, **_: layers[order[1]](layers[order[0]](x))
+        return whole
+
+    task = task_of(lambda x: tf.layers.dense(tf.layers.dense(x, 4), 4)).replace(model=model)
+    with pytest.raises(CheckpointError, match="order") if order[0] else contextlib.nullcontext():
+        Trainer(task, model_dir=tmp_path).train(steps=1)
 
 
 def test_a_person_can_write_a_layout(tmp_path):

@@ -2,13 +2,14 @@
 
 import importlib.util
 import json
+import shutil
 
 import nbformat
 import pytest
 from support import command, python, tf1_python, write
 
 from tpu_compat.cli.main import main
-from tpu_compat.notebooks import commands
+from tpu_compat.notebooks import as_python, commands, reading
 
 MODEL = """\
 %%time
@@ -180,6 +181,20 @@ def test_colabs_forms_and_cell_tags(tmp_path):
     command("check", tmp_path / "a.ipynb")
     printed = command("run", tmp_path / "a.ipynb").stdout
     assert printed.endswith("\nmade\n") and "hidden" not in printed and "skipped" not in printed
+    # TF 1.15 gets the same cells as a script.
+    shutil.rmtree(tmp_path / "made")
+    script = as_python.script(reading.code_cells(tmp_path / "a.ipynb"), tmp_path / "a.ipynb")
+    assert python(write(tmp_path / "a.py", script)).stdout.endswith("made\n")
+
+
+def test_a_variable_hides_a_bare_magic_and_an_unknown_cell_is_refused(tmp_path):
+    path = notebook(tmp_path / "a.ipynb", "history, _ = 1, 2", "history", "who", "%%bash\necho x")
+    assert [each.name for each in as_python.program(reading.code_cells(path)).magics] == [
+        "who",
+        "bash",
+    ]
+    write(path, path.read_text().replace('"code"', '"python"', 1))
+    assert "cell 2 is of the unknown type 'python'" in command("run", path, status=2).stderr
 
 
 @pytest.mark.parametrize("start", ["sudo -H pip3", "python -u -m pip", "sudo python3 -mpip"])

@@ -172,6 +172,22 @@ def test_a_task_comes_from_any_call_of_an_unedited_script(tmp_path, own_project)
         Task.from_script(argv, at="export")
 
 
+def test_a_task_keeps_the_hooks_of_its_call_that_change_numbers(tmp_path, own_project):
+    hook = """
+    class Load(tf.train.SessionRunHook):
+        def after_create_session(self, session, coord):
+            tf.trainable_variables()[0].load(7.0, session)
+
+    estimator = """
+    source = SCRIPT.replace("\n    estimator = ", hook).replace(
+        "[3.0]))", "[3.0]), hooks=[Load()])"
+    )
+    task = Task.from_script([write(tmp_path / "train.py", source), tmp_path / "run"], "evaluate")
+    assert (
+        Trainer(task, "legacy").evaluate()["loss"] == Trainer(task).evaluate()["loss"] == 7 * 3 + 1
+    )
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("example", ["bert", "tagger"])
 def test_an_example_passes_parity_with_dropout_and_resumes(example, tmp_path):

@@ -84,11 +84,13 @@ def test_a_stored_model_goes_on_with_its_optimizer_and_schedule(rule, version):
     assert_same(weights, {name: CONTINUED[rule][name] for name in weights})
 
 
-def test_a_stored_legacy_optimizer_keeps_its_rule_and_schedule(capsys):
-    optimizer = tpu_compat.load_model(STORED / "momentum-keras2-format1.keras").optimizer
+def test_a_stored_legacy_optimizer_keeps_its_rule_and_schedule():
+    model = tpu_compat.load_model(STORED / "momentum-keras2-format1.keras")
+    optimizer = model.optimizer
     rates = [optimizer.learning_rate(step) for step in (2, 3, 6)]
     np.testing.assert_allclose([optimizer.momentum, *rates], [0.9, 0.05, 0.025, 0.0125], 1e-6)
-    assert "holds no state for its Tf1Momentum" in capsys.readouterr().err
+    with pytest.raises(tpu_compat.errors.CheckpointError, match="no state for its Tf1Momentum"):
+        model.train_step(None)
 
 
 @pytest.mark.parametrize("name", samples.NATIVE)

@@ -182,6 +182,9 @@ def test_a_native_task_saves_its_averages_and_evaluates_with_them(tmp_path):
         losses.append(trainer.evaluate(2)["loss"])
     assert_same(variables(tmp_path / "new"), variables(tmp_path / "old"), 1e-4)
     assert losses[0] == pytest.approx(losses[1], 1e-5)
+    with pytest.raises(CheckpointError, match="averaged=True.*averaged=False"):
+        plain = native.replace(optimizer=keras.optimizers.SGD)
+        Trainer(plain, model_dir=tmp_path / "old").evaluate(1)
     raw = native.replace(averaged=False)
     first = tpu_compat.compare(task, raw, 1, checkpoint=tmp_path / "old").first_difference
     assert first.stage == "metrics" and "averaged=True" in first.cause

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,11 +10,12 @@ import numpy as np
 import tensorflow as tf
 import tf_keras as keras
 
-from tpu_compat import internals, log
+from tpu_compat import internals
 from tpu_compat.adapter.bundle import Bundle
 from tpu_compat.adapter.model import Converted
 from tpu_compat.adapter.schedule import PackedRate
 from tpu_compat.checkpoints.keras_weights import assign
+from tpu_compat.errors import CheckpointError
 from tpu_compat.optimizers import exact
 from tpu_compat.types import Nest, Op, Tensor, Variable
 
@@ -26,6 +28,8 @@ register = keras.saving.register_keras_serializable("tpu_compat")
 @register
 class ConvertedModel(Converted, keras.Model):
     """A TF1 model_fn as a tf-keras model. Make one with to_keras or load_model."""
+
+    _optimizer_without_state: weakref.ref[Any] | None = None
 
     def __init__(
         self, bundle: Bundle, values: Mapping[str, np.ndarray] | None = None, **kwargs: Any
@@ -45,6 +49,12 @@ class ConvertedModel(Converted, keras.Model):
             internals.keras.set_save_spec(self, specs)
 
     def train_step(self, data: Nest) -> dict[str, Tensor]:
+        if self._optimizer_without_state and self._optimizer_without_state() is self.optimizer:
+            raise CheckpointError(
+                f"The model's file holds no state for its {type(self.optimizer).__name__}, which "
+                "would start again at step 0. Compile it with to_keras_optimizer(task, model, "
+                "checkpoint) to go on with the run, or with a new optimizer."
+            )
         if self.loss:
             return super().train_step(data)
         features, labels = self._unpack(data)
@@ -77,10 +87,7 @@ class ConvertedModel(Converted, keras.Model):
             for index, variable in enumerate(state):
                 assign(variable, store[f"optimizer_{index}"][()])
         elif state:
-            log.logger.warning(
-                f"the file holds no state for its {type(self.optimizer).__name__}, which starts at "
-                "step 0. To go on with a run, compile with to_keras_optimizer(..., checkpoint=)."
-            )
+            self._optimizer_without_state = weakref.ref(self.optimizer)
 
     def _legacy_optimizer_state(self) -> list[Variable]:
         optimizer = getattr(self, "optimizer", None)

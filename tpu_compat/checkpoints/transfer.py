@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 import os
 from collections.abc import Collection, Mapping
 
 import numpy as np
 import tensorflow as tf
 
-from tpu_compat import internals, log, scopes
+from tpu_compat import internals, scopes
 from tpu_compat.checkpoints import mappings, names, state
 from tpu_compat.checkpoints.counters import is_counter
 from tpu_compat.checkpoints.keras_weights import WeightNotes, named_weights
@@ -27,6 +26,10 @@ from tpu_compat.types import KerasModel, NameMapping, StrPath, Weight
 
 # A native Task's checkpoints keep TF1's names and layouts, and this file says what they are.
 MAPPING_FILE = "keras_mapping.json"
+GET_A_MAPPING = (
+    "load_tf1_weights(model, checkpoint, original=task).mapping is a mapping that running both "
+    "models has confirmed."
+)
 
 
 @dataclasses.dataclass
@@ -102,7 +105,7 @@ def match_for_task(model: KerasModel, prefix: str, mapping: NameMapping | None) 
     """For a native Task that goes on from a checkpoint, its own or TF1's."""
     match = match_checkpoint(model, prefix, mapping)
     if any(weight != name for weight, name in match.view.by_weight.items()):
-        report_doubts(match.pairing, prefix, "Confirm it with tpu_compat.compare")
+        refuse_guesses(match.pairing, prefix, GET_A_MAPPING)
     return match
 
 
@@ -114,24 +117,18 @@ def trust_converted(pairing: Pairing, weights: Mapping[str, Weight]) -> None:
             pairing.how[name] = "name"
 
 
-def report_doubts(pairing: Pairing, source: str, remedy: str, allowed: bool = False) -> None:
-    """Raises where even the order is unknown, unless that is `allowed`."""
-    for name, options in pairing.ambiguous.items():
-        if name in pairing.arbitrary and not allowed:
-            raise CheckpointError(
-                f"The match is ambiguous: {name} could be any of {abbreviate(options)} in {source}. "
-                "Name the layers as TF1 did, pass mapping=, or allow_ambiguous=True to take them "
-                "in order."
-            )
+def refuse_guesses(pairing: Pairing, source: str, advice: str) -> None:
+    """Raise for a match that rests on order alone, or on a default forget_bias."""
     if pairing.ambiguous:
         pairs = [f"{name} = {pairing.layouts[name]}" for name in pairing.ambiguous]
-        log.once(
-            f"the match with {source} is ambiguous: {len(pairs)} weights of equal shapes were paired "
-            f"by their order alone ({abbreviate(pairs, 3)}). {remedy}, or name the layers as TF1 did.",
-            logging.WARNING,
+        raise CheckpointError(
+            f"The match with {source} is ambiguous: only their order pairs {abbreviate(pairs, 3)}. "
+            f"Name the layers as TF1 did, or pass mapping=. {advice}"
         )
-    for guess in pairing.assumed:
-        log.once(f"no graph says otherwise, so it is assumed that {guess}.", logging.WARNING)
+    if pairing.assumed:
+        raise CheckpointError(
+            f"No graph says whether {pairing.assumed[0]}. Put the .meta file beside {source}. {advice}"
+        )
 
 
 def keep_mapping(match: Match, folder: str) -> None:

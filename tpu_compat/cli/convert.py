@@ -89,7 +89,7 @@ def _convert_stored(path: str, arguments: argparse.Namespace) -> str:
     with tempfile.TemporaryDirectory() as empty:
         estimator = estimator_lib.estimator.Estimator(stored.model_fn, empty)
         given = {"checkpoint_path": stored.checkpoint, "exports": True}
-        input_fn = made_up_input(stored.specs, stored.texts)
+        input_fn = made_up_input(stored.specs, lambda: stored.texts)
         return _convert(Request(estimator, "infer", input_fn, given), arguments)
 
 

@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
     # one of TensorFlow's own imports.
     from tpu_compat import devices, storage
     from tpu_compat.tf1.dialect import import_hook, imports, surroundings
-    from tpu_compat.tf1.names import removed_python_names
+    from tpu_compat.tf1.names import keras_sessions, removed_python_names
 
     removed_python_names.restore_python_names()
     if replicas := options.process_defaults.get("replicas"):
@@ -77,7 +77,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.command != "from_script":
         entry = {"__name__": "__main__", "__file__": file or _module_file(target)}
         import_hook.choose_execution_mode(entry, owns_process=True)
-    with storage.advising_on_schemes():
+    with storage.advising_on_schemes(), keras_sessions.advising():
         scripts.run_as_main(target, by_module)
 
 

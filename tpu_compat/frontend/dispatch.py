@@ -123,7 +123,7 @@ def _attach_to_methods(base: type[Estimator]) -> None:
     ) -> bytes:
         if watch.interceptor and (receiver_fn := input_receiver_fn_map.get("infer")):
             given = {"exports": True, "hooks": None, "checkpoint_path": kw.get("checkpoint_path")}
-            _is_passed_over(Request(self, "infer", serving_input(receiver_fn), given))
+            _is_passed_over(Request(self, "infer", serving_input(self, receiver_fn), given))
             return os.fsencode(export_dir_base)
         return export_all(self, export_dir_base, input_receiver_fn_map, *args, **kw)
 

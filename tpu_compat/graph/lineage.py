@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import collections.abc
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 
 import tensorflow.compat.v1 as tf
 
@@ -87,6 +87,16 @@ class Lineage:
             self.inputs[tensor.name],
             tuple(constants),
         )
+
+    def applied_before(self, among: Set[str]) -> dict[str, frozenset[str]]:
+        """For each variable: those of `among` that the input has met before it meets this one."""
+        found: dict[str, frozenset[str]] = {}
+        for op in filter(self.applies_weights, self.order):
+            data = (self.variables[t.name] for t in op.inputs if self.inputs[t.name])
+            before = _union(data) & among
+            for name in _union(self.variables[t.name] for t in op.inputs if self.is_weight(t)):
+                found[name] = found.get(name, before) & before - {name}
+        return found
 
     def is_weight(self, tensor: Tensor) -> bool:
         """Whether `tensor` comes from variables alone."""

@@ -8,7 +8,7 @@ import dataclasses
 import re
 import shlex
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,11 +62,35 @@ class Program:
 
 def program(cells: Sequence[Cell]) -> Program:
     whole, start = Program(cells), 0
+    bound: set[str] = set()
     for cell in cells:
         whole.starts.append(start)
-        whole.tree.body += _Unwrapper(whole).statements(cell.text, start)
+        statements = _Unwrapper(whole).statements(_spelt_out(cell.text, bound), start)
+        whole.tree.body += statements
+        bound.update(*(_bound_by(node) for each in statements for node in ast.walk(each)))
         start += cell.text.count("\n") + 1
     return whole
+
+
+def _bound_by(node: ast.AST) -> list[str]:
+    if isinstance(node, ast.Name):
+        return [node.id] * isinstance(node.ctx, ast.Store)
+    return [getattr(node, "asname", None) or getattr(node, "name", None) or ""]
+
+
+def _spelt_out(text: str, bound: Collection[str]) -> str:
+    """In a cell of one line, IPython supplies the `%` of a magic that no variable hides."""
+    from IPython.core import alias, magics
+    from IPython.core.splitinput import LineInfo
+
+    known = {name for name, _ in alias.default_aliases()} | {"tensorflow_version"}
+    for name in dir(magics):
+        known.update((getattr(getattr(magics, name), "magics", None) or {}).get("line", ()))
+    line = LineInfo(text.strip())
+    is_bare = line.ifun in known and line.ifun not in bound and not line.esc
+    if "\n" in text.strip() or not is_bare or line.the_rest.startswith(("=", ",")):
+        return text
+    return text.replace(line.ifun, f"%{line.ifun}", 1)
 
 
 class _Unwrapper(ast.NodeTransformer):
@@ -135,11 +159,20 @@ def script(cells: Sequence[Cell], path: Path) -> str:
         "os.environ.setdefault('MPLBACKEND', 'agg')",
     ]
     rewriter = _WithoutIPython(whole)
+    by_cell: dict[int, list[str]] = {}
     broken = whole.errors[0][0] if whole.errors else None
     for statement in whole.tree.body:
         if broken and statement.lineno > broken:
             break
-        parts += [f"# {whole.place(statement.lineno)}", ast.unparse(rewriter.visit(statement))]
+        by_cell.setdefault(whole.locate(statement.lineno)[0], []).extend(
+            [f"# {whole.place(statement.lineno)}", ast.unparse(rewriter.visit(statement))]
+        )
+    for cell in cells:
+        text = "\n".join(by_cell.get(cell.number, ()))
+        if text and cell.may_raise:
+            caught = ast.ExceptHandler(ast.Name("Exception"), None, [ast.Pass()])
+            text = ast.unparse(ast.Try(ast.parse(text).body, [caught], [], []))
+        parts.append(text)
     if broken:
         parts.append(_stop(f"Python cannot read {whole.place(broken)}: {whole.errors[0][1]}"))
     return "\n".join(parts) + "\n"

@@ -9,9 +9,7 @@ from pathlib import Path
 
 from tpu_compat.errors import InputFileError, brief
 
-_BARE_MAGICS = (
-    "cd|pwd|ls|cat|cp|mv|rm|rmdir|mkdir|env|pip|conda|load_ext|matplotlib|tensorflow_version"
-)
+_KINDS = ("code", "markdown", "raw")
 
 
 class NotReadError(InputFileError):
@@ -64,8 +62,10 @@ def code_cells(path: Path) -> list[Cell]:
         cells: list[Cell] = []
         for number, cell in enumerate(nbformat.convert(stored, 4).cells, 1):
             tags = cell.get("metadata", {}).get("tags", ())
+            if cell.cell_type not in _KINDS:
+                raise ValueError(f"cell {number} is of the unknown type {cell.cell_type!r}")
             if cell.cell_type == "code" and cell.source.strip() and "skip-execution" not in tags:
-                text = _spelt_out(re.sub(r"\r\n?", "\n", cell.source), cells)
+                text = _without_title(re.sub(r"\r\n?", "\n", cell.source))
                 cells.append(Cell(number, text, "raises-exception" in tags))
     except (
         OSError,
@@ -87,12 +87,6 @@ def code_cells(path: Path) -> list[Cell]:
     return cells
 
 
-def _spelt_out(text: str, earlier: list[Cell]) -> str:
-    """Colab allows comments above a cell magic. A cell of one line may leave out a magic's `%`."""
-    if found := re.match(r"(?:[ \t]*(?:#.*)?\n)+(?=%%)", text):
-        return "\n" * found[0].count("\n") + text[found.end() :]
-    found = re.fullmatch(rf"(\s*)({_BARE_MAGICS})([ \t]+[^=,\s].*)?\s*", text)
-    bound = found and rf"\b(?:{found[2]}\s*=|(?:import|as|def|for) +{found[2]}\b)"
-    if found and bound and not any(re.search(bound, cell.text) for cell in earlier):
-        return f"{found[1]}%{text.lstrip()}"
-    return text
+def _without_title(text: str) -> str:
+    """Colab allows comments, such as `#@title`, above a cell magic."""
+    return re.sub(r"\A(?:[ \t]*(?:#.*)?\n)+(?=%%)", lambda found: "\n" * found[0].count("\n"), text)

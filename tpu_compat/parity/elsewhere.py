@@ -27,7 +27,7 @@ class Elsewhere:
     python: str | None  # None for the one that `setup --tf1` made
     program: Invocation
     functions: Mapping[str, Any] | None = None
-    as_task: bool = False  # without the script's hooks, model_dir and number of steps
+    as_task: bool = False  # without the script's model_dir and number of steps
 
     @contextlib.contextmanager
     def recording(self, **options: object) -> Iterator[BinaryIO]:

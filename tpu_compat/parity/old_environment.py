@@ -69,11 +69,12 @@ def main() -> None:
         plan = Plan.for_request(
             request, arguments.steps, checkpoint, arguments.start_step, for_port=True
         )
-        if arguments.as_task:  # which trains, and has no hooks, model_dir or end of its own
+        if arguments.as_task:  # which trains, and has no model_dir or end of its own
             estimator._config = estimator._config.replace(tf_random_seed=arguments.seed)
             estimator._warm_start_settings = None
             given = arguments.checkpoint, arguments.start_step, arguments.planned_steps
-            plan = Plan("train", arguments.steps, *given, for_port=True)
+            hooks = plan.hooks if request.mode == "train" else ()
+            plan = Plan("train", arguments.steps, *given, hooks=hooks, for_port=True)
         recorder.record(estimator, request.input_fn, plan, recording.Writer(file))
 
     arm = functools.partial(_arm, estimator_class)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import logging
 import random
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -13,7 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tpu_compat import internals, log, scopes
+from tpu_compat import internals, scopes
 from tpu_compat.checkpoints.transfer import Match
 from tpu_compat.errors import CheckpointError, UnsupportedError
 from tpu_compat.internals.keras import is_keras_3
@@ -116,10 +115,9 @@ def restored_from(task: Task, model: KerasModel | None, match: Match) -> dict[st
         return {}
     if not serves_averages(task, model):
         if task.averaged is None:
-            log.once(
-                f"{match.prefix} has moving averages, and this Task's optimizer keeps none, so it "
-                "uses the raw weights. Pass averaged= to the Task to choose.",
-                logging.WARNING,
+            raise CheckpointError(
+                f"{match.prefix} has moving averages, and this Task's optimizer keeps none. Pass "
+                "averaged=True to the Task to use them, or averaged=False for the raw weights."
             )
         return {}
     if not averages:

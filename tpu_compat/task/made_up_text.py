@@ -1,4 +1,4 @@
-"""A string that a stored graph's input accepts: a tf.Example that it can parse, or a word that it knows."""
+"""A string that a serving input accepts: a tf.Example that it can parse, or a word that it knows."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import tensorflow.compat.v1 as tf
 
 from tpu_compat.types import Op, Tensor
 
-_ANY_WORD = b"a"
+ANY_WORD = b"a"
 
 
 def text_for(tensor: Tensor, assets: Mapping[str, str]) -> bytes:
@@ -21,7 +21,7 @@ def text_for(tensor: Tensor, assets: Mapping[str, str]) -> bytes:
             return _example(op, assets)
         if op.type == "LookupTableFindV2" and (word := _first_key(op.inputs[0], assets)):
             return word
-    return _ANY_WORD
+    return ANY_WORD
 
 
 def _readers(tensor: Tensor) -> Iterator[Op]:
@@ -59,8 +59,11 @@ def _first_key(table: Tensor, assets: Mapping[str, str]) -> bytes | None:
         if op.type in ("LookupTableImportV2", "InitializeTableV2"):
             keys = tf.get_static_value(op.inputs[1])
             return keys.flat[0] if keys is not None and keys.size else None
-        if op.type == "InitializeTableFromTextFileV2" and op.inputs[1].name in assets:
-            with tf.io.gfile.GFile(assets[op.inputs[1].name], "rb") as file:
+        if op.type == "InitializeTableFromTextFileV2":
+            path = assets.get(op.inputs[1].name) or tf.get_static_value(op.inputs[1])
+            if path is None:
+                return None
+            with tf.io.gfile.GFile(np.asarray(path).item(), "rb") as file:
                 line, column = file.readline().rstrip(b"\r\n"), op.get_attr("key_index")
             return line if column < 0 else line.split(op.get_attr("delimiter"))[column]
     return None

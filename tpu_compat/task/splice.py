@@ -18,9 +18,10 @@ from tpu_compat.checkpoints import mappings, transfer
 from tpu_compat.checkpoints.inventory import Described, PairedVariables
 from tpu_compat.checkpoints.pairing import forget_bias
 from tpu_compat.checkpoints.pairing.keras_layers import Structure
+from tpu_compat.checkpoints.pairing.matching import Pairing
 from tpu_compat.errors import ConversionError, PairingError
 from tpu_compat.graph import gradients, model_boundary, walk
-from tpu_compat.graph.lineage import Lineage
+from tpu_compat.graph.lineage import Lineage, input_leaves
 from tpu_compat.graph.replay import rewired
 from tpu_compat.internals import estimator_lib
 from tpu_compat.task import in_graph, keras_parts
@@ -124,7 +125,8 @@ class _SplicedGraph:
 
     def swap_model(self, seed: int | None, compared: bool) -> None:
         twin = in_graph.EagerModelTwin(self._task, self._features, seed)
-        variables = self._pair(twin, compared)
+        pairing, known = self._pair(twin)
+        variables = in_graph.laid_out(pairing.layouts, known)
         log.once(
             "the swapped-in model takes its variables, and their initial values, from the model_fn"
         )
@@ -132,6 +134,9 @@ class _SplicedGraph:
         self._outputs, self._native_losses, updates = twin.call(self._features, training, variables)
         self._skipped, self._updates = self._updates, updates
         outputs = tf.nest.flatten(self._outputs)
+        if pairing.ambiguous and not compared:
+            self._confirm_by_depth(pairing, known)
+            transfer.refuse_guesses(pairing, "the model_fn", transfer.GET_A_MAPPING)
         for tensor in self._boundary:
             fits = [t for t in outputs if t.shape.is_compatible_with(tensor.shape)]
             if not fits:
@@ -236,8 +241,8 @@ class _SplicedGraph:
             self._mode, **{"scaffold_fn": self._scaffold_fn(), **fields}
         )
 
-    def _pair(self, twin: in_graph.EagerModelTwin, compared: bool) -> Mapping[str, Variable]:
-        """The model_fn's variable for each of the native model's weights."""
+    def _pair(self, twin: in_graph.EagerModelTwin) -> tuple[Pairing, dict[str, Variable]]:
+        """The native model's weights against the model_fn's variables, and those by name."""
         used = set().union(*(self._lineage.variables[t.name] for t in self._boundary))
         other = self._other.variables.values()
         trainable = {id(variable) for variable in tf.trainable_variables()}
@@ -261,8 +266,19 @@ class _SplicedGraph:
         for problem in paired.problems(training=True):
             raise PairingError(*problem)
         transfer.trust_converted(paired.pairing, twin.weights)
-        if not compared:
-            transfer.report_doubts(
-                paired.pairing, "the model_fn", "Confirm it with tpu_compat.compare", allowed=True
-            )
-        return in_graph.laid_out(paired.pairing.layouts, known)
+        return paired.pairing, known
+
+    def _confirm_by_depth(self, pairing: Pairing, known: Mapping[str, Variable]) -> None:
+        """An order is right where each weight follows the same kernels in both models."""
+        kernels = {name for name, variable in known.items() if variable.shape.rank > 1}
+        inputs = input_leaves(self._features, self._labels)
+        old, new = (
+            Lineage.trace(walk.elements(ends), inputs).applied_before(kernels)
+            for ends in (self._boundary, self._outputs)
+        )
+        for name, options in [*pairing.ambiguous.items()]:
+            own = pairing.layouts[name].names[0]
+            rivals = [old.get(each) for each in options if each != own]
+            is_statistic = own not in self._lineage.trainable  # it goes where its layer went
+            if is_statistic or (old.get(own) == new.get(own) and old.get(own) not in rivals):
+                del pairing.ambiguous[name]

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 from google.protobuf.message import DecodeError
 
-from tpu_compat import internals, log, scopes
+from tpu_compat import internals, scopes
 from tpu_compat.capture import imports
 from tpu_compat.errors import ConversionError, InputFileError, abbreviate, brief
 from tpu_compat.graph import random_ops, walk
@@ -21,7 +21,6 @@ from tpu_compat.task import made_up_text
 from tpu_compat.types import EstimatorSpec, Op, Tensor
 
 _INPUTS = ("Placeholder", *walk.INPUT_OPS)
-_SWITCHES = ("Switch", "If", "StatelessIf", "PlaceholderWithDefault")
 _KEPT = (tf.GraphKeys.GLOBAL_VARIABLES, tf.GraphKeys.TRAINABLE_VARIABLES, "table_initializer")
 
 
@@ -35,7 +34,7 @@ class StoredGraph:
     outputs: dict[str, str]
     specs: dict[str, tf.TensorSpec]
     assets: dict[str, str]  # the file that each of these tensors names
-    texts: dict[str, bytes]  # a value that the model takes, for each string input
+    texts: dict[str, bytes]  # a value that the model takes, for each input, should it be a string
 
     @classmethod
     def read(cls, path: str, outputs: Sequence[str]) -> StoredGraph:
@@ -79,25 +78,11 @@ class StoredGraph:
                 f"{abbreviate(chosen)} of {path} depends on no placeholder or input pipeline, so the "
                 "model would have no input. Choose other outputs=, or convert the script."
             )
-        has_switch = any(op.type in _SWITCHES for op in order) or any(
-            not spec.shape.rank for spec in specs.values()
-        )
-        for training in filter(_is_for_training, order):
-            is_regulariser = "dropout" in training.name.lower() or "BatchNorm" in training.type
-            if path.endswith(".meta") and is_regulariser and not has_switch:
-                raise ConversionError(
-                    f"{path} is a training graph: {training.name} is always on, so its outputs are not "
-                    "the model's predictions. Convert an export of the model, or the script."
-                )
-        if training := next(filter(_is_for_training, order), None):
-            log.logger.warning(
-                f"this is a training graph: {training.name} draws random numbers or uses the batch's "
-                "statistics, and so will the converted model. An export would have neither."
-            )
+        if path.endswith(".meta"):
+            _refuse_training_graph(path, ends, starts, specs)
         texts = {
             key: made_up_text.text_for(graph.as_graph_element(name), assets)
             for key, name in inputs.items()
-            if specs[key].dtype == tf.string
         }
         return cls(meta, checkpoint, inputs, chosen, specs, assets, texts)
 
@@ -170,6 +155,23 @@ def _how_to_choose(graph: tf.Graph, offered: Mapping[str, str]) -> str:
     return f"Choose with outputs=, from such as {abbreviate([*offered, *last], 8)}."
 
 
-def _is_for_training(op: Op) -> bool:
-    by_batch = "is_training" in op.node_def.attr and op.get_attr("is_training")
-    return by_batch or random_ops.has_stream(op.node_def)
+def _refuse_training_graph(
+    path: str, ends: Sequence[Tensor], starts: Collection[str], specs: Mapping[str, tf.TensorSpec]
+) -> None:
+    """Dropout and batch statistics are in order only where a cond or a scalar can turn them off."""
+
+    def always_needed(op: Op) -> list[Op]:
+        is_cond = op.type == "Merge" and all(t.op.type != "NextIteration" for t in op.inputs)
+        return [] if is_cond else [t.op for t in op.inputs if t.name not in starts]
+
+    order = walk.in_order([tensor.op for tensor in ends], always_needed)
+    has_scalar = any(not spec.shape.rank for spec in specs.values())
+    has_scalar |= any(op.type == "PlaceholderWithDefault" for op in order)
+    for op in order:
+        by_batch = "is_training" in op.node_def.attr and op.get_attr("is_training")
+        drops = "dropout" in op.name.lower() and random_ops.has_stream(op.node_def)
+        if by_batch or (drops and not has_scalar):
+            raise ConversionError(
+                f"{path} is a training graph: {op.name} is always on, so its outputs are not "
+                "the model's predictions. Convert an export of the model, or the script."
+            )

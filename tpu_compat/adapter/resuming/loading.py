@@ -64,8 +64,8 @@ def load_tf1_weights(
         _assign(weights, before)
         remedy = _settle(match, left, allow_ambiguous)
     if not allow_ambiguous:
-        _refuse_guesses(match, remedy)
-    transfer.report_doubts(pairing, prefix, remedy, allow_ambiguous)
+        advice = f"{remedy}, or pass allow_ambiguous=True to accept the guess."
+        transfer.refuse_guesses(pairing, prefix, advice)
 
     kept = match.averages()
     kept = {name: kept[source] for name, source in sources.items() if source in kept}
@@ -124,21 +124,6 @@ def resume(
         raise
 
 
-def _refuse_guesses(match: Match, remedy: str) -> None:
-    pairing = match.pairing
-    if pairing.ambiguous and not pairing.arbitrary:  # report_doubts has its own words for that
-        pairs = [f"{name} = {pairing.layouts[name]}" for name in pairing.ambiguous]
-        raise CheckpointError(
-            f"The match is ambiguous: only their order pairs {abbreviate(pairs, 3)}. {remedy}, name "
-            "the layers as TF1 did, pass mapping=, or allow_ambiguous=True to take that order."
-        )
-    if pairing.assumed:
-        raise CheckpointError(
-            f"No graph says whether {pairing.assumed[0]}. Put the .meta file beside {match.prefix}, "
-            "pass original=, or allow_ambiguous=True if it had."
-        )
-
-
 def _require_only_served(match: Match, averages: Collection[str]) -> None:
     """Averages that training never reads have no use but to be served."""
     shadows, example = {*match.view.sources(averages)}, next(iter(averages))
@@ -154,12 +139,12 @@ def _require_only_served(match: Match, averages: Collection[str]) -> None:
         names = {name.partition(":")[0] for name in nodes[waiting.pop()].input if name[0] != "^"}
         waiting += names - read
         read |= names
-    if not shadows <= nodes.keys() or shadows & read:
+    if not read or not shadows <= nodes.keys() or shadows & read:
         raise CheckpointError(
             f"{match.prefix} also has moving averages, such as {example}, and nothing shows whether the "
             "original served them. Pass averaged=True or False to choose, or original= to follow it."
         )
-    log.logger.warning(
+    log.logger.info(
         f"{match.prefix} keeps moving averages only to serve them, such as {example}, so they are "
         "loaded. To go on training, use resume, or pass averaged=False."
     )

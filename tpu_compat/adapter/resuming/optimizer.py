@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tpu_compat import internals, log, scopes
@@ -100,7 +101,7 @@ def build_optimizer(
         rule = _rule_of(built, applications, flavour)
     applied = applications[0].pairs
     trained = {stored_as(variable).name: variable for _, variable in applied}
-    layouts = _layouts(built, model, mapping, trained)
+    layouts = _layouts(built, model, mapping, trained, checkpoint)
     named = keras_weights.named_weights(model)
     trainable = {id(weight) for weight in model.trainable_weights}
     by_id = {id(weight): name for name, weight in named.items()}
@@ -238,7 +239,11 @@ def _schedule(
 
 
 def _layouts(
-    built: ModelFnCall, model: KerasModel, mapping: NameMapping | None, trained: Collection[str]
+    built: ModelFnCall,
+    model: KerasModel,
+    mapping: NameMapping | None,
+    trained: Collection[str],
+    checkpoint: StrPath | None,
 ) -> dict[str, Layout]:
     """For each weight that has a variable. Each trainable one must have one that is trained."""
     weights = keras_weights.named_weights(model)
@@ -263,7 +268,16 @@ def _layouts(
             f"The model_fn trains nothing like {abbreviate(unpaired)}. Check the shapes, or pass mapping=."
         )
     transfer.trust_converted(pairing, weights)
-    transfer.report_doubts(pairing, "the model_fn", "Confirm it with tpu_compat.resume", True)
+    if checkpoint is not None and pairing.ambiguous:
+        # A weight that holds its variable's stored value is that variable, and takes its slots.
+        prefix = state.locate(checkpoint)
+        for name in [*pairing.ambiguous]:
+            layout = pairing.layouts[name]
+            stored = layout.apply(state.read(prefix, layout.names).__getitem__)
+            with scopes.eager():
+                if np.array_equal(weights[name].numpy(), stored):
+                    del pairing.ambiguous[name]
+        transfer.refuse_guesses(pairing, prefix, transfer.GET_A_MAPPING)
     return pairing.layouts
 
 

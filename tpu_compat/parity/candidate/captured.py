@@ -18,6 +18,7 @@ from tpu_compat.checkpoints.pairing.keras_layers import Structure
 from tpu_compat.frontend import placement, predict_cache
 from tpu_compat.frontend.on_modern import capture_training
 from tpu_compat.graph import gradients, walk
+from tpu_compat.graph.hooks import hooks_with_effects
 from tpu_compat.graph.lineage import input_leaves
 from tpu_compat.internals import estimator_lib
 from tpu_compat.modern import Callback, GraphRun, HookCallback, LoopCall
@@ -63,7 +64,7 @@ class GraphCandidate:
     ) -> None:
         self._estimator, self._input_fn, self._mode = estimator, input_fn, mode
         self._options = options
-        self._given_hooks = determinism.hooks_with_effects(hooks)
+        self._given_hooks = hooks_with_effects(hooks)
         self.open_input = input_survey.of_estimator(estimator, input_fn, mode)
         self._taps = ModelTaps(mode)
         self.draws = self._taps.draws
@@ -163,7 +164,7 @@ class GraphCandidate:
         captured = run.captured
         variables = probes.variables_of(captured.graph)
         # What a hook asks for decides how the steps are run, so only those with effects stay.
-        captured.hooks = determinism.hooks_with_effects([*captured.chief_hooks, *captured.hooks])
+        captured.hooks = hooks_with_effects([*captured.chief_hooks, *captured.hooks])
         captured.chief_hooks = []
         hooks = [*map(copy.copy, self._given_hooks), *captured.hooks]
         given = [_NeverStopping(hook, run.state) for hook in hooks]
@@ -243,7 +244,7 @@ class GraphCandidate:
 
     def _start(self, hooks: Sequence[Hook]) -> list[HookCallback]:
         """The reference runs the same hook objects, so keep copies that are tied to this graph."""
-        hooks = determinism.hooks_with_effects(hooks)
+        hooks = hooks_with_effects(hooks)
         reference_state = [dict(vars(hook)) for hook in hooks]
         for hook in hooks:
             HookCallback(hook, self._state).begin()

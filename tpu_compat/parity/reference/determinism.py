@@ -6,7 +6,6 @@ This module also runs on Python 3.7 with TF 1.15, for the recorder.
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,12 +14,12 @@ import tensorflow.compat.v1 as tf
 from tpu_compat import internals, patching
 from tpu_compat.checkpoints.counters import is_beta_power
 from tpu_compat.graph import gradients, model_boundary, walk
+from tpu_compat.graph.hooks import hooks_with_effects
 from tpu_compat.internals import estimator_lib
 from tpu_compat.types import (
     Element,
     Estimator,
     EstimatorSpec,
-    Hook,
     ModelFn,
     Session,
     Tensor,
@@ -31,11 +30,6 @@ from tpu_compat.types import (
 LONG_RUN = 1_000_000
 SEED = 1
 STEP = "global_step"
-# Hooks that only write, report or stop. A comparison runs without them.
-_BYSTANDERS = re.compile(
-    r"CheckpointSaver|SummarySaver|StepCounter|Profiler|LoggingTensor|StopAt|StopOnPredicate"
-    r"|CheckForStopping|OutfeedHostCall|InMemoryEvaluator|SummaryWriters"
-)
 
 
 def seed_of(estimator: Estimator) -> int:
@@ -64,15 +58,6 @@ def redirected(estimator: Estimator, scratch: str) -> Iterator[None]:
         for name, value in changes.items():
             stack.enter_context(patching.scoped(estimator, name, value))
         yield
-
-
-def hooks_with_effects(hooks: Sequence[Hook]) -> list[Hook]:
-    """The hooks that may change what is computed."""
-    return [
-        hook
-        for hook in hooks or ()
-        if not any(_BYSTANDERS.search(cls.__name__) for cls in type(hook).__mro__)
-    ]
 
 
 def without_side_effects(spec: EstimatorSpec) -> EstimatorSpec:

@@ -16,6 +16,7 @@ from tpu_compat.capture.model_fn import ModelFnCall, capture_model_fn
 from tpu_compat.capture.tpu_use import runs_on_tpu
 from tpu_compat.errors import ComparisonError
 from tpu_compat.graph import model_boundary, walk
+from tpu_compat.graph.hooks import hooks_with_effects
 from tpu_compat.graph.ordering import order_accesses
 from tpu_compat.internals import estimator_lib
 from tpu_compat.parity import arrays
@@ -105,7 +106,7 @@ class PhaseHook(tf.train.SessionRunHook):
 
         own = self.plan.hooks if self.mode == self.plan.mode else ()
         with patching.scoped(owner, "_call_model_fn", probed), self._input.building():
-            yield [*determinism.hooks_with_effects(own), self]
+            yield [*hooks_with_effects(own), self]
 
     @property
     def all_probes(self) -> list[probes.Probes]:

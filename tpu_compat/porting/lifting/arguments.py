@@ -88,7 +88,7 @@ class Arguments(Values):
         if not isinstance(value, list | tuple | range):
             raise Declined
         if len(value) > 4 * constants.MOST_WRITTEN and not [*self.tensors_in(list(value))]:
-            if isinstance(value, list | range) and (array := _as_array(value)) is not None:
+            if isinstance(value, list | range) and (array := as_array(value)) is not None:
                 return constants.stored(array, self.place, hint, self.holdings)
         items: list[Expr] = [self.argument(each, hint) for each in value]
         numbers = [as_number(each) for each in value]
@@ -115,7 +115,7 @@ class Arguments(Values):
         raise Declined
 
 
-def _as_array(value: Any) -> np.ndarray | None:
+def as_array(value: Any) -> np.ndarray | None:
     """In the type that TensorFlow would give the list."""
     try:
         return tf.make_ndarray(tf.make_tensor_proto(list(value)))

@@ -7,27 +7,23 @@ import copy
 import dis
 import functools
 import inspect
-import json
-import os
 import sys
-import sysconfig
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow.compat.v2 as tf2
 from absl import flags
 
-from tpu_compat import masking
 from tpu_compat.porting.code import naming, printing, tidying
+from tpu_compat.porting.lifting import privacy
 from tpu_compat.porting.lifting.holdings import Holdings, refusal
 from tpu_compat.porting.tracing import statements
 from tpu_compat.porting.tracing.records import Place
 
 # Data that is longer than this when written out goes into a file.
 _LONGEST = 400
-_SHORTEST_SECRET = 6  # a shorter one may lie in some text by chance
 _OWN_IMPORTS = {"numpy": "np", "math": "math"}
 _ADVICE = (
     "Move it to a module's top level, where the port can import it, or have it use plain data."
@@ -74,10 +70,10 @@ class Carrier:
             return self._function(name, value)
         if isinstance(value, functools.partial):
             inner = self.callable(value.func, f"{name}_with")
-            words = [*map(self._data, value.args), f"**{self._data(value.keywords)}"]
+            words = [*map(self._data, value.args), f"**{self._written(value.keywords, self._data)}"]
             return f"{name} = functools.partial({inner}, {', '.join(words)})"
         if isinstance(value, np.random.RandomState):
-            state = self._data(value.get_state())
+            state = self._written(value.get_state())
             return f"{name} = np.random.RandomState()\n{name}.set_state({state})"
         if _is_settings(value, attributes):
             read = {
@@ -87,11 +83,7 @@ class Carrier:
             return f"{name} = types.SimpleNamespace({fields})"
         if callable(value):
             return self._imported(name, value)
-        text = self._data(value)
-        if len(text) > _LONGEST and _is_json(value) and "os.environ[" not in text:
-            self._holdings.carried_data[name] = value
-            text = f"load_data({name!r})"
-        return f"{name} = {text}"
+        return f"{name} = {self._data(value, name)}"
 
     def _imported(self, name: str, value: Any) -> str:
         module, own = getattr(value, "__module__", None), getattr(value, "__name__", "")
@@ -110,25 +102,56 @@ class Carrier:
         if module.partition(".")[0] not in (*sys.stdlib_module_names, "numpy"):
             self._holdings.leave(self._place, f"the port imports {what}, so keep that on its path")
 
-    def _data(self, value: Any) -> str:
+    def _data(self, value: Any, name: str = "data") -> str:
+        """Short data that the author wrote stays in the source, and other data goes into a file."""
+        holdings = self._holdings
+        text = self._written(value)
+        is_short = len(text) <= _LONGEST and holdings.authors.has(value)
+        if is_short or type(value) not in (list, tuple, dict, set, frozenset):
+            return text
+        try:
+            stored = self._as_json(value)
+        except TypeError:  # it holds arrays, which have a file of their own
+            return self._written(value, self._data)
+        alike = (known for known, other in holdings.carried_data.items() if other == stored)
+        name = next(alike, None) or naming.fresh(name, holdings.carried_data)
+        holdings.carried_data[name] = stored
+        return f"load_data({name!r})"
+
+    def _as_json(self, value: Any) -> object:
+        """In the form that load_data reads: each dict is one kind of value, under its name."""
+        kind = type(value)
+        if kind is list:
+            return [*map(self._as_json, value)]
+        if kind in (tuple, dict, set, frozenset, bytes):
+            items = sorted(value, key=repr) if kind in (set, frozenset) else value
+            return {kind.__name__: [*map(self._as_json, value.items() if kind is dict else items)]}
+        if kind is str and (parts := self._holdings.authors.around_environment(value)) != [value]:
+            return {"text": [{"environ": e} if type(e) is not str else e for e in parts]}
+        if value is None or kind in (bool, int, float, str):
+            return value
+        raise TypeError(kind)
+
+    def _written(self, value: Any, write: Callable[[Any], str] | None = None) -> str:
+        write = write or self._written
         if isinstance(value, np.ndarray | np.generic) and np.asarray(value).dtype.kind != "O":
             array = np.asarray(value)
-            if array.size <= 16 and array.dtype.kind in "biu":
+            is_small = array.size <= 16 and array.dtype.kind in "biu"
+            if is_small and self._holdings.authors.has(array.tolist()):
                 whole = f"np.array({array.tolist()!r}, {array.dtype.name!r}).reshape({array.shape})"
             else:
                 whole = f"load_array({self._holdings.array(array, 'array')!r})"
             return whole + "[()]" * isinstance(value, np.generic)
         if type(value) in (list, tuple):
-            inner = "".join(f"{self._data(each)}, " for each in value)
+            inner = "".join(f"{write(each)}, " for each in value)
             return tidying.tidy(f"[{inner}]" if type(value) is list else f"({inner})")
         if type(value) in (set, frozenset):
-            return f"{type(value).__name__}([{', '.join(sorted(map(self._data, value)))}])"
+            return f"{type(value).__name__}([{', '.join(sorted(map(write, value)))}])"
         if type(value) is dict:
-            return (
-                "{" + ", ".join(f"{self._data(k)}: {self._data(v)}" for k, v in value.items()) + "}"
-            )
-        if type(value) is str and (parts := _around_environment(value)):
-            return " + ".join(parts)
+            return "{" + ", ".join(f"{write(k)}: {write(v)}" for k, v in value.items()) + "}"
+        if type(value) is str and value:
+            parts = self._holdings.authors.around_environment(value)
+            return " + ".join(repr(e) if type(e) is str else f"os.environ[{e!r}]" for e in parts)
         if value is None or type(value) in (bool, int, float, str, range):
             return printing.literal(value)
         if type(value) is bytes:
@@ -248,23 +271,8 @@ def _keys_read(name: str, function: ast.AST) -> list[object]:
     return keys
 
 
-def _around_environment(text: str) -> list[str]:
-    """The parts of a text that holds a secret of the environment, which the port reads there too."""
-    secrets = (name for name in os.environ if masking.is_secret(name))
-    for name in sorted(secrets, key=lambda name: -len(os.environ[name])):
-        secret = os.environ[name]
-        if secret and (secret == text or len(secret) >= _SHORTEST_SECRET and secret in text):
-            before, _, after = text.partition(secret)
-            sides = [
-                _around_environment(e) or [printing.literal(e)] * bool(e) for e in (before, after)
-            ]
-            return [*sides[0], f"os.environ[{name!r}]", *sides[1]]
-    return []
-
-
 def _is_installed(module: str | None) -> bool:
-    file = getattr(sys.modules.get(module or ""), "__file__", None) or ""
-    return file.startswith((sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")))
+    return privacy.is_installed(getattr(sys.modules.get(module or ""), "__file__", None) or "")
 
 
 def _is_settings(value: Any, attributes: list[str | None]) -> bool:
@@ -276,13 +284,6 @@ def _is_settings(value: Any, attributes: list[str | None]) -> bool:
     if not is_holder or not attributes or None in attributes:
         return False
     return not any(callable(getattr(value, str(each), len)) for each in attributes)
-
-
-def _is_json(value: object) -> bool:
-    try:
-        return json.loads(json.dumps(value, allow_nan=False)) == value
-    except (TypeError, ValueError):
-        return False
 
 
 def _is_in_tf2(path: list[str]) -> bool:

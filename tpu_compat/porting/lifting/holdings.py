@@ -12,6 +12,7 @@ import numpy as np
 from tpu_compat.errors import ConversionError
 from tpu_compat.porting.code import naming
 from tpu_compat.porting.code.expressions import Expr, Lit, Member
+from tpu_compat.porting.lifting.privacy import AuthorsSource
 from tpu_compat.porting.tracing.records import Place, TensorKey
 
 
@@ -78,6 +79,7 @@ class Holdings:
     # The tensors that give a Keras metric's result.
     metric_results: dict[TensorKey, Expr] = dataclasses.field(default_factory=dict)
     has_other_floats: bool = False
+    authors: AuthorsSource = dataclasses.field(default_factory=AuthorsSource)
 
     def leave(self, place: Place | None, what: str) -> None:
         leftover = Leftover(located(place) if place else "", what)

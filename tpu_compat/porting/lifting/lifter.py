@@ -328,7 +328,7 @@ class Lifter(Arguments):
                 writes[name].append(op)
         for user, node in self._owners.items():
             for read in user.inputs if user in self.needed else ():
-                name = self.variable_read(read)
+                name = self.variable_read(read) or ""
                 if name in writes and read.op in self._turns and name in dataflow.reads(node.code):
                     for write in writes[name]:
                         if self._turns[write] > self._turns[read.op]:

@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow.compat.v2 as tf
 
-from tpu_compat.porting.code.expressions import Code, Expr, Func, Lit, Ref, code, invoke, listed
-from tpu_compat.porting.lifting import table
+from tpu_compat.porting.code.expressions import (
+    Code,
+    Expr,
+    Func,
+    Lit,
+    Ref,
+    code,
+    invoke,
+    keyed,
+    listed,
+    tupled,
+)
+from tpu_compat.porting.lifting import constants, table
+from tpu_compat.porting.lifting.arguments import as_array
 from tpu_compat.porting.lifting.calls import arguments_of
 from tpu_compat.porting.lifting.carrying import Carrier
 from tpu_compat.porting.lifting.lifter import Lifter
@@ -26,7 +39,7 @@ def from_arrays(lift: Lifter, call: Call) -> Expr:
     """numpy_input_fn, whose queue becomes a Dataset."""
     given, lift.place = call.arguments, call.place
     rows = given["x"] if given["y"] is None else (given["x"], given["y"])
-    dataset = invoke(f"{_METHOD}from_tensor_slices", lift.argument(rows, "rows"))
+    dataset = invoke(f"{_METHOD}from_tensor_slices", _rows(lift, rows, "rows"))
     dataset = invoke(
         code("{}.repeat", Ref(lift.add(dataset, "dataset", 0))),
         count=Lit(given["num_epochs"], default=None),
@@ -34,6 +47,21 @@ def from_arrays(lift: Lifter, call: Call) -> Expr:
     if given["shuffle"]:
         dataset = invoke(code("{}.shuffle", dataset), lift.argument(given["queue_capacity"]))
     return invoke(code("{}.batch", dataset), lift.argument(given["batch_size"], "batch_size"))
+
+
+def _rows(lift: Lifter, value: Any, hint: str) -> Expr:
+    """A Dataset's examples. However few, they are stored, unless the author typed them."""
+    if type(value) is tuple:
+        return tupled(_rows(lift, each, hint) for each in value)
+    if isinstance(value, Mapping) and all(type(key) in (str, int) for key in value):
+        return keyed((key, _rows(lift, each, str(key))) for key, each in value.items())
+    array = lift.static(value) if isinstance(value, tf.Tensor) else value
+    if isinstance(value, list) and not [*lift.tensors_in(value)]:
+        array = as_array(value)
+    if isinstance(array, np.ndarray) and array.size <= 4 * constants.MOST_WRITTEN:
+        if not lift.holdings.authors.has([*map(constants.python_value, array.flat)]):
+            return constants.stored(array, lift.place, hint, lift.holdings)
+    return lift.argument(value, hint)
 
 
 def _functions(lift: Lifter, call: Call, arguments: dict[str, Any]) -> dict[str, Expr]:
@@ -127,6 +155,8 @@ def _dataset(lift: Lifter, call: Call) -> Statement | None:
         expr = code("{}", lift.argument(given["self"]))
     else:
         written = {**_functions(lift, call, given), **_files(lift, given)}
+        if "tensors" in given:
+            written["tensors"] = _rows(lift, given["tensors"], "tensors")
         written |= {
             k: Code("tf.data.AUTOTUNE")
             for k, v in given.items()
