@@ -194,7 +194,7 @@ def test_a_variable_hides_a_bare_magic_and_an_unknown_cell_is_refused(tmp_path):
         "bash",
     ]
     write(path, path.read_text().replace('"code"', '"python"', 1))
-    assert "cell 2 is of the unknown type 'python'" in command("run", path, status=2).stderr
+    assert "cell 2 is of the unknown type 'python'" in command("run", path, status=1).stderr
 
 
 @pytest.mark.parametrize("start", ["sudo -H pip3", "python -u -m pip", "sudo python3 -mpip"])
