@@ -16,8 +16,8 @@ and `tpu-compat check` read too. To check your own project, run `tpu-compat chec
 
 A TF1 module gets all of `tf.compat.v1` as `tf`, and Google's Estimator 2.15 as `tf.estimator`.
 [TF 1.15's behaviour](behaviour.md) says what those names do there.
-The first two tables list the parts of `tf.contrib` that work before
-[`tpu-compat setup --contrib`](contrib.md), and private names beyond the generated listing.
+The first two tables list the names that tpu_compat supplies itself. The rest of `tf.contrib` is
+[Google's own](contrib.md).
 """
 
 

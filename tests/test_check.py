@@ -88,7 +88,9 @@ def test_projects_that_run_are_clean():
 def test_every_entry_of_the_table_resolves():
     for path in [*table.NAMESPACES, *table.MOVED, *table.RESTORED]:
         assert tensorflow_names.resolve(path) is not tensorflow_names.MISSING, path
-    assert "layer_norm" in lookup.members("tensorflow.contrib.layers")
+    for name in lookup.members("tensorflow.contrib"):
+        assert lookup.load(f"tensorflow.contrib.{name}")
+    assert "TPUEstimator" in lookup.members("tensorflow.contrib.tpu")
 
 
 def test_the_support_page_is_up_to_date():

@@ -1,6 +1,7 @@
 """Google's tf.contrib on current TensorFlow, held against what it gave on TF 1.15."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -37,37 +38,36 @@ def test_a_function_gives_what_it_gave_on_tf_1_15(name):
     assert_alike(result(name), stored[name])
 
 
-@pytest.mark.parametrize("fetched", [True, False])
-def test_the_common_names_match_tf_1_15_with_and_without_the_wheel(fetched, tmp_path, monkeypatch):
-    script = WORKLOADS / "contrib_names.py"
-    monkeypatch.setenv(cache.VARIABLE, str(tmp_path))  # this process has found the wheel already
-    found = json.loads(run_script(script)[1] if fetched else command("run", script).stdout)
+def test_the_common_names_match_tf_1_15():
+    found = json.loads(run_script(WORKLOADS / "contrib_names.py")[1])
     stored = json.loads((ROOT / "tests" / "stored" / "contrib_names.json").read_text())
     assert found["hparams"] == stored["hparams"]
     assert_same(found["graphs"], stored["graphs"], 1e-4, 1e-5)
 
 
-def test_without_the_wheel_a_use_gives_1_15s_result_or_asks_for_it(tmp_path, monkeypatch):
+WITHOUT_THE_WHEEL = """
+import tensorflow as tf
+print(tf.contrib.tpu.TPUConfig(3).iterations_per_loop)
+try:
+    import tensorflow.contrib.slim as slim
+except ImportError as error:
+    print(error)
+try:
+    from tensorflow.contrib import rnn
+except ImportError as error:
+    print(error)
+tf.contrib.layers.layer_norm
+"""
+
+
+def test_without_the_wheel_run_and_check_ask_for_it(tmp_path, monkeypatch):
     monkeypatch.setenv(cache.VARIABLE, str(tmp_path))
-    script = f"""
-    import json, runpy
-    program = runpy.run_path({str(ROOT / "tests" / "programs" / "contrib_values.py")!r})
-    for name in program["CASES"]:
-        try:
-            print(json.dumps([name, program["result"](name)]))
-        except Exception as error:
-            print(json.dumps([name, {{"error": str(error)}}]))
-    """
-    printed = command("run", write(tmp_path / "each.py", script)).stdout
-    found, (_, stored) = (
-        dict(map(json.loads, printed.splitlines())),
-        judged_by_tf1("contrib_values"),
-    )
-    asking = {name: each["error"] for name, each in found.items() if isinstance(each, dict)}
-    assert not [item for item in asking.items() if "tpu-compat setup --contrib" not in item[1]]
-    assert "fused_cells_in_one_scope" not in asking
-    for name in stored.keys() - asking.keys():
-        assert_alike(found[name], stored[name])
+    script = write(tmp_path / "train.py", WITHOUT_THE_WHEEL)
+    asking = r"tf\.contrib\.(\w+)\S* is not set up yet\. Run `tpu-compat setup --contrib`"
+    ran = command("run", script, status=1)
+    assert ran.stdout.startswith("3\n")
+    for said in (ran.stdout + ran.stderr, command("check", script, status=1).stdout):
+        assert re.findall(asking, said) == ["slim", "rnn", "layers"]
 
 
 def imported_apart(folder, script):
@@ -121,13 +121,6 @@ def test_a_name_that_cannot_work_imports_and_is_refused_when_used(load):
     assert lookup.refusal("tensorflow.contrib.seq2seq.gather_tree") is None
     with pytest.raises(ImportError, match="tf.contrib.gan is not in TF 1.15 either"):
         load("from tensorflow.contrib import gan", "older")
-
-
-def test_the_advice_for_refused_names_works():
-    with tf.Graph().as_default(), tf.Session() as session:
-        sound = tf.audio.decode_wav(tf.audio.encode_wav([[0.5]], 8000)).audio
-        sums = tf.math.segment_sum(tf.gather([1, 2, 4], [0, 1, 1, 2]), [0, 0, 1, 1])
-        assert [each.tolist() for each in session.run([sound, sums])] == [[[0.5]], [3, 6]]
 
 
 def test_contrib_leaves_tensorflows_own_modules_whole():

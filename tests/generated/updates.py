@@ -28,7 +28,7 @@ OPTIMIZERS = {
     "lazy_adam": "tf.contrib.opt.LazyAdamOptimizer(0.3 * rate, epsilon=1e-3)",
     "nadam": "tf.contrib.opt.NadamOptimizer(0.3 * rate, epsilon=1e-3)",
 }
-# docs/support.md says that ours refuses sparse gradients.
+# Drawn only for models with dense gradients. Changing this changes the program of each seed.
 DENSE_ONLY = {"nadam"}
 # TF 1.15 decays a weight without waiting for the forward pass. Only these rules make it wait, and
 # under any other the program would be discarded.

@@ -142,8 +142,9 @@ def members(namespace: str) -> list[str]:
         for path in [*NAMESPACES, *MOVED]
         if path.rpartition(".")[0] == namespace
     }
+    offered.update(table.STARRED if namespace == _CONTRIB else ())
     for source in map(load, NAMESPACES[namespace]):
-        # tf-slim's packages list only a part of what they offer.
+        # A package may list only a part of what they offer.
         is_whole = not hasattr(source, "__path__") and hasattr(source, "__all__")
         listed = (
             source.__all__
@@ -165,7 +166,7 @@ def load(dotted: str) -> Any:
     for index, part in enumerate(rest, 1):
         path = f"{path}.{part}"
         if index < len(rest) and path in sys.modules:
-            value = sys.modules[path]  # tf-slim's star imports shadow its own subpackages
+            value = sys.modules[path]  # a star import may shadow a subpackage
             continue
         try:
             value = getattr(value, part)

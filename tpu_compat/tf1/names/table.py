@@ -13,48 +13,18 @@ _ESTIMATOR = "tensorflow_estimator.python.estimator"
 # Modules that we put together. A member comes from the first source that has it.
 NAMESPACES: dict[str, tuple[str, ...]] = {
     _C: (),
-    f"{_C}.cluster_resolver": (f"{_V1}.distribute.cluster_resolver",),
-    f"{_C}.data": (f"{_OURS}.data", f"{_V1}.data.experimental"),
     f"{_C}.distribute": (
         "tpu_compat.legacy.stand_in.strategy",
         f"{_OURS}.distribute",
         f"{_V1}.distribute",
         f"{_PY}.distribute.cross_device_ops",
     ),
-    f"{_C}.framework": (f"{_OURS}.framework", "tf_slim.ops.arg_scope", "tf_slim.ops.variables"),
-    f"{_C}.framework.python": (),
-    f"{_C}.framework.python.ops": ("tf_slim.ops.arg_scope", "tf_slim.ops.variables"),
-    f"{_C}.eager": (),
-    f"{_C}.eager.python": (),
-    f"{_C}.eager.python.tfe": (),
     f"{_C}.estimator": (f"{_OURS}.estimator", f"{_V1}.estimator.experimental"),
-    f"{_C}.image": (f"{_OURS}.image",),
-    f"{_C}.layers": ("tf_slim.layers", f"{_OURS}.layers"),
-    f"{_C}.layers.python": (),
-    f"{_C}.lookup": (f"{_OURS}.lookup", f"{_PY}.ops.lookup_ops"),
-    f"{_C}.losses": ("tf_slim.losses",),
-    f"{_C}.metrics": ("tf_slim.metrics",),
-    f"{_C}.nn": (),
-    f"{_C}.opt": (f"{_OURS}.opt",),
-    f"{_C}.predictor": (f"{_OURS}.predictor",),
-    f"{_C}.rnn": (f"{_OURS}.rnn", f"{_V1}.nn.rnn_cell"),
-    f"{_C}.slim": ("tf_slim",),
-    f"{_C}.slim.nets": ("tf_slim.nets",),
-    f"{_C}.slim.python": (),
-    f"{_C}.stateless": (),
     f"{_C}.summary": (f"{_OURS}.summary",),
     f"{_C}.tpu": (f"{_V1}.tpu", f"{_V1}.estimator.tpu"),
     f"{_C}.tpu.python": (),
     f"{_C}.tpu.python.ops": (f"{_PY}.tpu.ops",),
     f"{_C}.tpu.python.tpu": (f"{_PY}.tpu",),
-    f"{_C}.training": (
-        f"{_OURS}.hparams",
-        "tf_slim.training.training",
-        "tf_slim.training.evaluation",
-    ),
-    f"{_C}.training.python": (),
-    f"{_C}.training.python.training": (),
-    f"{_C}.util": (),
 }
 
 # One name for another. Whatever lies below a key follows it.
@@ -65,26 +35,8 @@ MOVED: dict[str, str] = {
     f"{_PY}.estimator": _ESTIMATOR,
     f"{_PY}.training.checkpoint_management": f"{_PY}.checkpoint.checkpoint_management",
     f"{_PY}.training.training_ops": f"{_PY}.ops.gen_training_ops",
-    f"{_C}.layers.python.layers": "tf_slim.layers",
-    f"{_C}.slim.python.slim": "tf_slim",
-    f"{_C}.training.python.training.evaluation": "tf_slim.training.evaluation",
-    f"{_C}.training.python.training.training": "tf_slim.training.training",
-    f"{_C}.framework.python.ops.variables": "tf_slim.ops.variables",
-    f"{_C}.training.python.training.hparam": f"{_OURS}.hparams",
     f"{_C}.summary.create_summary_file_writer": f"{_PY}.ops.summary_ops_v2.create_file_writer",
-    f"{_C}.eager.defun": f"{_V1}.function",
-    f"{_C}.eager.python.tfe.defun": f"{_V1}.function",
     f"{_C}.keras": f"{_V1}.keras",
-    f"{_C}.signal": f"{_V1}.signal",
-    f"{_C}.nn.nth_element": f"{_PY}.ops.nn_ops.nth_element",
-    f"{_C}.rnn.LayerRNNCell": f"{_CELLS}.LayerRNNCell",
-    f"{_C}.util.constant_value": f"{_V1}.get_static_value",
-    f"{_C}.stateless.stateless_random_normal": f"{_V1}.random.stateless_normal",
-    f"{_C}.stateless.stateless_random_uniform": f"{_V1}.random.stateless_uniform",
-    f"{_C}.framework.nest": f"{_PY}.util.nest",
-    f"{_C}.framework.get_name_scope": f"{_PY}.framework.ops.get_name_scope",
-    f"{_C}.framework.smart_cond": f"{_PY}.framework.smart_cond.smart_cond",
-    f"{_C}.framework.smart_constant_value": f"{_PY}.framework.smart_cond.smart_constant_value",
     f"{_C}.tpu.DeviceAssignment": f"{_V1}.tpu.experimental.DeviceAssignment",
     f"{_C}.tpu.Topology": f"{_V1}.tpu.experimental.Topology",
     f"{_C}.tpu.InfeedQueue": f"{_PY}.tpu.tpu_feed.InfeedQueue",
@@ -96,11 +48,7 @@ def _move(namespace: str, source: str, members: str) -> None:
 
 
 _move(f"{_PY}.tpu", f"{_ESTIMATOR}.tpu", "tpu_estimator tpu_config tpu_context error_handling")
-_move(f"{_C}.framework", _V1, "TensorSpec argsort assert_same_float_dtype assert_scalar")
-_move(f"{_C}.framework", _V1, "convert_to_tensor_or_sparse_tensor is_tensor sort")
-_move(f"{_C}.framework", f"{_V1}.train", "load_checkpoint")
 _move(f"{_C}.summary", f"{_PY}.ops.summary_ops_v2", "SummaryWriter eval_dir graph import_event")
-_move(f"{_C}.framework", f"{_PY}.util.deprecation", "deprecated deprecated_args")
 _move(f"{_C}.estimator", f"{_V1}.estimator", "BestExporter add_metrics")
 _move(f"{_C}.estimator", f"{_ESTIMATOR}.early_stopping", "read_eval_metrics")
 _move(f"{_C}.estimator", f"{_ESTIMATOR}.canned.saved_model_estimator", "SavedModelEstimator")
@@ -114,9 +62,7 @@ _move(f"{_C}.autograph", f"{_V1}.autograph.experimental", "Feature do_not_conver
 _move(f"{_C}.autograph", f"{_PY}.autograph.impl.api", "AutoGraphError convert")
 _move(f"{_C}.autograph", f"{_PY}.autograph.lang.directives", "set_element_type")
 _move(f"{_C}.autograph", f"{_PY}.autograph.lang.special_functions", "stack")
-_move(f"{_C}.rnn", f"{_V1}.nn", "static_bidirectional_rnn static_rnn static_state_saving_rnn")
 _move(f"{_C}.summary", f"{_PY}.ops.summary_ops_v2", "initialize summary_writer_initializer_op")
-_move(f"{_C}.util", _V1, "make_ndarray make_tensor_proto")
 _move(f"{_C}.tpu", f"{_PY}.tpu.training_loop", "repeat while_loop")
 _move(f"{_C}.tpu", f"{_PY}.tpu.ops.tpu_ops", "infeed_dequeue infeed_dequeue_tuple")
 _move(f"{_C}.tpu", f"{_PY}.tpu.ops.tpu_ops", "infeed_enqueue infeed_enqueue_tuple")
@@ -171,6 +117,9 @@ CONTRIB_PACKAGES = frozenset(
     stat_summarizer stateless summary tensor_forest tensorboard tensorrt testing text tfprof
     timeseries tpu training util""".split()
 )
+# What `from tensorflow.contrib import *` gives. Loading every package would define flags.
+STARRED = """cluster_resolver data eager framework image layers lookup losses metrics nn opt predictor
+    rnn signal slim stateless training util""".split()
 # Google's files for these only point at parts of TensorFlow that have changed since. The wheel
 # serves just what the tables above lack.
 TABLE_FIRST = tuple(f"{_C}.{name}" for name in "distribute estimator keras summary tpu".split())

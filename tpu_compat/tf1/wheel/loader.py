@@ -136,7 +136,7 @@ def _list_documented(
 
 
 def _further_member(package: str, name: str) -> Any:
-    """1.15 imported all of contrib at once. The table keeps what worked before the fetch."""
+    """1.15 imported all of contrib at once. The table has what Google's files no longer reach."""
     path = f"{package}.{name}"
     if name.startswith("__"):
         raise AttributeError(name)
