@@ -70,7 +70,7 @@ test-tpu-check:
 test-tpu:
 	$(PYTHON) -m venv .venv-tpu
 	.venv-tpu/bin/pip install -q tensorflow-tpu==2.20.0 libtpu==0.0.14 tensorflow-estimator==2.15.0 \
-	    tf-slim==1.1.0 tensorboard rich jinja2 google-api-python-client oauth2client pytest
+	    tf-slim==1.1.0 tensorboard rich jinja2 filelock platformdirs google-api-python-client oauth2client pytest
 	.venv-tpu/bin/pip install -q --no-deps 'tf-keras==2.20.*' -e .
 	TPU_COMPAT_HAS_TPU=1 TPU_NAME=local NEXT_PLUGGABLE_DEVICE_USE_C_API=true \
 	    TF_PLUGGABLE_DEVICE_LIBRARY_PATH=$$(echo .venv-tpu/lib/*/site-packages/libtpu/libtpu.so) \

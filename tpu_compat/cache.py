@@ -1,6 +1,7 @@
 """The user's cache, which holds what `tpu-compat setup` makes.
 
-This module also runs on Python 3.7, for the parity recorder.
+This module also runs on Python 3.7, for the parity recorder. Its libraries may be missing there,
+so they are imported where they are used.
 """
 
 from __future__ import annotations
@@ -23,8 +24,9 @@ def entry(name: str) -> Path:
     chosen = os.environ.get(VARIABLE)
     if chosen:
         return Path(chosen).expanduser().absolute() / name
-    shared = os.environ.get("XDG_CACHE_HOME", "")
-    return (Path(shared) if os.path.isabs(shared) else Path.home() / ".cache") / "tpu_compat" / name
+    from platformdirs.unix import Unix  # so ~/.cache on macOS too
+
+    return Unix("tpu_compat").user_cache_path / name
 
 
 @contextlib.contextmanager
@@ -51,25 +53,20 @@ def making(name: str) -> Iterator[Path]:
                     shutil.rmtree(each, ignore_errors=True)
 
 
-@contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def _locked(folder: Path) -> contextlib.AbstractContextManager[object]:
     if sys.platform == "win32":
         raise SetupError("`tpu-compat setup` needs Linux or macOS. On Windows, use WSL.")
-    import fcntl
+    import filelock
 
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = open(folder / "lock", "w")
+        return filelock.FileLock(folder / "lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise SetupError(
+            f"Another `tpu-compat setup` is at work in {folder.parent}. Wait for it to end."
+        ) from None
     except OSError as error:
         raise SetupError(
             f"Cannot write to the cache at {folder.parent}: {error.strerror}. Set {VARIABLE} to "
             "another folder."
         ) from None
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise SetupError(
-                f"Another `tpu-compat setup` is at work in {folder.parent}. Wait for it to end."
-            ) from None
-        yield

@@ -1,10 +1,12 @@
-"""What a bucket needs and a disk does not: a file system for its scheme, and a second try."""
+"""Files on a disk or in a bucket: a file system for the scheme, second tries, and atomic writes."""
 
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -12,6 +14,7 @@ import tensorflow as tf
 
 from tpu_compat import log
 from tpu_compat.errors import UnsupportedError, brief, no_file_system
+from tpu_compat.types import StrPath
 
 _Result = TypeVar("_Result")
 
@@ -43,6 +46,33 @@ def retrying(
             log.logger.warning(f"{brief(error)}; trying again in {pause:g} s.")
             time.sleep(pause)
     return operation()
+
+
+@contextlib.contextmanager
+def replacing(path: StrPath, scratch: str | None = None) -> Iterator[str]:
+    """Yield a draft's path. The draft becomes `path` in one step, if the block ends without an error.
+
+    It lies beside `path`, or in the folder `scratch` of the same file system.
+    """
+    path = os.fsdecode(path)
+    if path.startswith("/dev/") and not path.startswith("/dev/shm/"):
+        yield path  # a device can be written to, and must not be replaced
+        return
+    folder, name = os.path.split(path)
+    draft = os.path.join(scratch or folder, f"{name}.tmp{uuid.uuid4().hex}")
+    try:
+        yield draft
+        tf.io.gfile.rename(draft, path, overwrite=True)
+    except BaseException:
+        with contextlib.suppress(tf.errors.OpError):  # which would hide the cause
+            tf.io.gfile.remove(draft)
+        raise
+
+
+def write_text(path: StrPath, text: str, scratch: str | None = None) -> None:
+    """Readers see the old file or the new one, and never a part."""
+    with replacing(path, scratch) as draft, tf.io.gfile.GFile(draft, "w") as file:
+        file.write(text)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import os
     from collections.abc import Callable, Mapping
-    from typing import Literal, TypeAlias
+    from typing import Literal, Protocol, TypeAlias
 
     import keras
     import tensorflow as tf
@@ -56,7 +56,13 @@ if TYPE_CHECKING:
 
     Jit: TypeAlias = bool | Literal["auto"]
     StrPath: TypeAlias = str | os.PathLike[str]
-    NameMapping: TypeAlias = Mapping[str, Any] | StrPath  # or the JSON file that holds one
+
+    class ReportsMapping(Protocol):
+        """The `mapping` of load_tf1_weights's report."""
+
+        def save(self, path: StrPath) -> None: ...
+
+    NameMapping: TypeAlias = Mapping[str, Any] | ReportsMapping | StrPath  # the last: a JSON file
 else:
 
     def __getattr__(name: str) -> object:

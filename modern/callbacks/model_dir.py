@@ -26,7 +26,7 @@ _OWN_NAME = re.compile(r"model\.ckpt-\d+")
 # What a Saver and this module write into a staging folder, drafts included.
 _STAGED_FILE = re.compile(
     r"model\.ckpt-\d+(_temp(_[0-9a-f]{32})?|-\d{5}-of-\d{5}|\.(index|meta|data-\d+-of-\d+))?"
-    r"(\.tempstate\d+|\.tmp[0-9a-f]{32})?|complete(\.tmp)?|checkpoint\.tmp[0-9a-f]{32}"
+    r"(\.tempstate\d+|\.tmp[0-9a-f]{32})?|complete(\.tmp)?|(complete|checkpoint)\.tmp[0-9a-f]{32}"
 )
 # Without a lock, a younger save may be another trainer's, and still going on.
 _ABANDONED_SECONDS = 3600
@@ -110,16 +110,16 @@ def _marker(prefix: str) -> str:
 
 def _stage(prefix: str, write: Callable[[str], None], old: str | None) -> None:
     gfile.makedirs(prefix + _STAGING)
-    try:
-        write(_staged(prefix))
-        _require_visible(prefix)
-        with gfile.GFile(_marker(prefix) + ".tmp", "w") as marker:
-            marker.write(os.path.basename(old or ""))
-    except BaseException:
-        with contextlib.suppress(tf.errors.OpError):  # which would hide the cause
-            _clear(prefix)
-        raise
-    gfile.rename(_marker(prefix) + ".tmp", _marker(prefix), overwrite=True)
+    with storage.replacing(_marker(prefix)) as draft:
+        try:
+            write(_staged(prefix))
+            _require_visible(prefix)
+            with gfile.GFile(draft, "w") as marker:
+                marker.write(os.path.basename(old or ""))
+        except BaseException:
+            with contextlib.suppress(tf.errors.OpError):  # which would hide the cause
+                _clear(prefix)
+            raise
 
 
 def _require_visible(prefix: str) -> None:

@@ -5,13 +5,10 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
-import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import tensorflow as tf
-
-from tpu_compat import files
+from tpu_compat import files, storage
 from tpu_compat.checkpoints.layouts import Layout, Shapes
 from tpu_compat.errors import InputFileError
 from tpu_compat.types import NameMapping, StrPath
@@ -23,26 +20,14 @@ _LISTS = ("slice", "reorder", "transpose", "reshape", "add")
 
 
 @dataclasses.dataclass
-class WeightMapping(Mapping[str, str]):
-    """{weight: its first TF1 variable}, with the layouts that say all of it."""
+class WeightMapping:
+    """How each Keras weight is made from TF1 variables."""
 
     layouts: dict[str, Layout] = dataclasses.field(default_factory=dict)
     # Of the TF1 variables. Saving back needs those that a layout changes.
     shapes: Shapes = dataclasses.field(default_factory=dict)
     # Name-to-name entries, which may be short, and may run either way.
     names: dict[str, str] = dataclasses.field(default_factory=dict)
-
-    def __getitem__(self, weight: str) -> str:
-        return self.layouts[weight].names[0] if weight in self.layouts else self.names[weight]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter([*self.layouts, *self.names])
-
-    def __len__(self) -> int:
-        return len(self.layouts) + len(self.names)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Mapping) and dict(self) == dict(other)
 
     def save(self, path: StrPath) -> None:
         """Write the JSON file that `mapping=` takes, with a line for each weight."""
@@ -55,26 +40,26 @@ class WeightMapping(Mapping[str, str]):
         for title, rows in sections.items():
             lines = ",\n".join(f"  {json.dumps(k)}: {json.dumps(v)}" for k, v in rows.items())
             parts.append(f' "{title}": {{\n{lines}\n }}' if rows else f' "{title}": {{}}')
-        with tf.io.gfile.GFile(f"{os.fspath(path)}.part", "w") as file:
-            file.write("{\n" + ",\n".join(parts) + "\n}\n")
-        tf.io.gfile.rename(f"{os.fspath(path)}.part", os.fspath(path), overwrite=True)
+        storage.write_text(path, "{\n" + ",\n".join(parts) + "\n}\n")
 
 
 class LoadedNames(dict[str, str]):
-    """A plain dict of names to look at, which as `mapping=` still has its layouts."""
+    """{weight: its first TF1 variable}. Given back as `mapping=`, it still has its layouts."""
 
     def __init__(self, mapping: WeightMapping) -> None:
-        super().__init__(mapping)
+        super().__init__({weight: each.names[0] for weight, each in mapping.layouts.items()})
         self.mapping = mapping
 
 
 def read(given: NameMapping | None) -> WeightMapping:
     """From a WeightMapping, a dict, a JSON file's path, or None."""
-    if isinstance(given, LoadedNames) and given == given.mapping:
+    if isinstance(given, LoadedNames) and given == LoadedNames(given.mapping):
         return given.mapping
     if given is None or isinstance(given, WeightMapping):
         return given or WeightMapping()
-    entries: Any = given if isinstance(given, Mapping) else files.read_json_object(given)
+    entries: Any = given
+    if not isinstance(given, Mapping):
+        entries = files.read_json_object(entries)
     if "format_version" not in entries:
         # A variable stands for its name.
         names = {k: getattr(v, "path", None) or getattr(v, "name", v) for k, v in entries.items()}

@@ -7,7 +7,6 @@ import functools
 import logging
 import os
 import re
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -58,10 +57,8 @@ def write_state(folder: str, prefixes: Sequence[str], scratch: str | None = None
     state = internals.checkpoint_state.CheckpointState(
         model_checkpoint_path=names[-1], all_model_checkpoint_paths=names
     )
-    draft = os.path.join(scratch or folder, f"checkpoint.tmp{uuid.uuid4().hex}")
-    with tf.io.gfile.GFile(draft, "w") as file:
-        file.write(text_format.MessageToString(state))
-    tf.io.gfile.rename(draft, os.path.join(folder, "checkpoint"), overwrite=True)
+    text = text_format.MessageToString(state)
+    storage.write_text(os.path.join(folder, "checkpoint"), text, scratch)
 
 
 def latest(folder: str) -> str | None:

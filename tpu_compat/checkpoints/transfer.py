@@ -69,8 +69,11 @@ def match_checkpoint(
         raise CheckpointError(
             f"{prefix} is a TF2 object-based checkpoint. Use model.load_weights or tf.train.Checkpoint."
         )
-    given = mappings.read(mapping) or _kept_mapping(prefix, weights.keys(), stored.keys())
-    named = {*weights, *given.names, *given.values()}
+    given = mappings.read(mapping)
+    if not (given.layouts or given.names):
+        given = _kept_mapping(prefix, weights.keys(), stored.keys())
+    named = {*weights, *given.names, *given.names.values()}
+    named.update(layout.names[0] for layout in given.layouts.values())
     own = [name for name in stored if name in named or is_models(name, stored)]
     graph = graph or graph_beside(prefix)
     created = {node.name.removesuffix("/part_0"): at for at, node in enumerate(graph.node)}
@@ -193,7 +196,7 @@ def _kept_mapping(prefix: str, weights: Collection[str], stored: Collection[str]
     path = os.path.join(os.path.dirname(prefix), MAPPING_FILE)
     kept = mappings.read(path if tf.io.gfile.exists(path) else None)
     used = {name for layout in kept.layouts.values() for name in layout.names}
-    return kept if {*kept} == {*weights} and used <= {*stored} else WeightMapping()
+    return kept if {*kept.layouts, *kept.names} == {*weights} and used <= {*stored} else WeightMapping()
 
 
 def is_models(name: str, stored: Mapping[str, list[int]]) -> bool:

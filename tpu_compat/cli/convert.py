@@ -9,7 +9,6 @@ import logging
 import os
 import sys
 import tempfile
-import uuid
 
 from tpu_compat.cli import quiet, script
 from tpu_compat.errors import ConversionError, InputFileError
@@ -96,7 +95,7 @@ def _convert_stored(path: str, arguments: argparse.Namespace) -> str:
 def _convert(request: Request, arguments: argparse.Namespace, later: Request | None = None) -> str:
     import tensorflow as tf
 
-    from tpu_compat import log, scopes
+    from tpu_compat import log, scopes, storage
     from tpu_compat.adapter.convert import from_graphs, load_model
     from tpu_compat.adapter.graphs import capture_graphs
     from tpu_compat.capture.modes import ModelSource
@@ -124,10 +123,9 @@ def _convert(request: Request, arguments: argparse.Namespace, later: Request | N
         largest = verify(load_model(draft), request.estimator, mode, input_fn, checkpoint)
         guard.put_back()
         with guard.paused():
-            partial = f"{arguments.out}.{uuid.uuid4().hex[:8]}"
             tf.io.gfile.makedirs(os.path.dirname(arguments.out) or ".")
-            tf.io.gfile.copy(draft, partial)
-            tf.io.gfile.rename(partial, arguments.out, overwrite=True)
+            with storage.replacing(arguments.out) as copy:
+                tf.io.gfile.copy(draft, copy)
     made_up = " on made-up input" * (serving.call == "export")
     return (
         f"Wrote {arguments.out}: {count} weights from {checkpoint or 'their initialisers'}. "

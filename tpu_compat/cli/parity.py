@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 from tpu_compat import masking
-from tpu_compat.cli import outputs, script
+from tpu_compat.cli import outputs, quiet, script
 from tpu_compat.errors import InputFileError
 from tpu_compat.keeping import guard
 from tpu_compat.parity import real_tf1
@@ -185,7 +185,11 @@ def _record(arguments: argparse.Namespace) -> None:
                 script.intercept(
                     arguments, lambda request: _run_reference(request, arguments, Writer(file))
                 )
-        shutil.move(draft, arguments.record)
+        quiet.load_tensorflow()
+        from tpu_compat import storage
+
+        with storage.replacing(arguments.record) as copy:
+            shutil.copyfile(draft, copy)
 
 
 def _run_reference(request: Request, arguments: argparse.Namespace, sink: Sink) -> None:

@@ -190,11 +190,11 @@ def _restore(kept: vault.Vault) -> None:
 
 @contextlib.contextmanager
 def _own_vault() -> Iterator[Path]:
-    home = cache.entry("kept")
     try:
+        home = cache.entry("kept")
         home.mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(dir=home))
-    except OSError:  # a cache that cannot be written
+    except (OSError, ImportError):  # a read-only cache, or an old Python without platformdirs
         folder = Path(tempfile.mkdtemp(prefix="tpu-compat-kept-"))
     # In a session of its own, it outlives a kill of the whole group.
     command = [sys.executable, "-I", "-S", vault.__file__, str(folder)]
