@@ -90,6 +90,7 @@ lint: $(VENV)/.test-tools
 	cd build/typed && $(abspath $(BIN))/lint-imports ../../pyproject.toml --no-cache --no-logo
 	cd build/typed && $(abspath $(BIN))/mypy --config-file ../../pyproject.toml \
 	    --cache-dir ../../.mypy_cache -p tpu_compat
+	cd build/typed && $(abspath $(BIN))/python ../../scripts/plant_imports.py
 
 $(VENV)/.installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)

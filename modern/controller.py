@@ -56,10 +56,10 @@ class Callback:
         """May shorten the call, and add fetches and feeds to it."""
 
     def after(self, call: LoopCall) -> None:
-        """Not reached for a call in which the input ends."""
+        """Runs after each call, unless the input ended in it."""
 
     def end(self, step: int) -> None:
-        """Not reached after an error."""
+        """Runs at the end, unless there was an error."""
 
     def close(self) -> None:
         """Always reached."""

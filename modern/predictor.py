@@ -103,7 +103,7 @@ class Predictor:
             yield [value.numpy() for value in values]
 
     def _is_small_on(self, spec: Sequence[tf.TensorSpec]) -> bool:
-        """It is judged by a batch of a few rows, if their number is open."""
+        """Whether the step is small, judged by a batch of a few rows if their number is open."""
         if self._mode is XlaMode.PLAIN or not self._has_few_ops:
             return False
         shapes = [[_FEW_ROWS if size is None else size for size in each.shape] for each in spec]

@@ -1,6 +1,6 @@
 """List the callables whose calls from TF1 modules must be read by TF 1.15's signature.
 
-Usage: python scripts/list_rebound_names.py
+Usage: PYTHONPATH=tests python scripts/list_rebound_names.py
 """
 
 from __future__ import annotations
@@ -10,14 +10,16 @@ import tpu_compat
 
 def main() -> None:
     tpu_compat.install()
-    from tpu_compat.tf1.api import comparison, known, signatures
+    import signature_changes
+
+    from tpu_compat.tf1.api import known, signatures
     from tpu_compat.tf1.behaviour import binding
 
     names: dict[int, list[str]] = {}
-    for name, old, new, value in comparison.mismatches(signatures.in_1_15()):
+    for name, old, new, value in signature_changes.mismatches(signatures.in_1_15()):
         if known.about(name):
             continue
-        if new is not None and binding.can_rebind(old, new):
+        if new is not None and signature_changes.can_rebind(old, new):
             names.setdefault(id(value), []).append(name)
         else:
             print(f"{name} needs a mend, or a row in tpu_compat/tf1/api/known.py")

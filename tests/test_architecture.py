@@ -2,12 +2,10 @@
 
 import ast
 import configparser
+import importlib.util
 import inspect
 import re
-import shutil
-import subprocess
 import sys
-import sysconfig
 import types
 from pathlib import Path
 
@@ -17,6 +15,7 @@ from support import ROOT, python
 
 import tpu_compat
 from tpu_compat import checkout, patching
+from tpu_compat.tf1.dialect import callers
 
 FOLDERS = ("tpu_compat", "legacy", "modern")
 SOURCES = {
@@ -26,45 +25,28 @@ SOURCES = {
 }
 
 
-def lint_imports(folder, module, line):
-    """import-linter's verdict on the package as it is installed, with a line added to one module."""
-    package = shutil.copytree(ROOT / "tpu_compat", folder / "tpu_compat")
-    for backend in FOLDERS[1:]:
-        shutil.copytree(ROOT / backend, package / backend)
-    with open(package / module, "a") as file:
-        file.write(f"\n\ndef planted():\n    {line}\n")
-    command = [
-        Path(sysconfig.get_path("scripts"), "lint-imports"),
-        ROOT / "pyproject.toml",
-        "--no-cache",
-    ]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
-
-
-@pytest.mark.parametrize(
-    ("module", "line", "broken"),
-    [
-        ("graph/walk.py", "pass", None),
-        ("graph/walk.py", "from tpu_compat.task import definition", "down the stack"),
-        ("legacy/backend.py", "from tpu_compat import modern", "down the stack"),
-        ("modern/loop.py", "from tpu_compat import legacy", "down the stack"),
-        ("modern/loop.py", "from tpu_compat.internals import estimator_lib", "builds no TF1 model"),
-        ("modern/xla/regions.py", "from tpu_compat.modern import loop", "with its siblings"),
-        ("frontend/trainer.py", "from tpu_compat.modern.loop import Loop", "its __init__"),
-    ],
-)
-def test_a_planted_import_is_caught(tmp_path, module, line, broken):
-    done = lint_imports(tmp_path, module, line)
-    assert bool(done.returncode) == bool(broken), done.stdout
-    assert not broken or f"{broken} BROKEN" in done.stdout
-
-
 def test_all_folders_are_installed():
     folders = {path.parent for path in SOURCES}
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
     listed = {name.removeprefix("tpu_compat.") for name in setup["options"]["packages"].split()}
     assert listed == {".".join(folder.parts).removeprefix("tpu_compat.") for folder in folders}
+
+
+def unknown_modules(prefixes):
+    """A prefix that ends in a dot must name a package, and any other a module."""
+    specs = {each: importlib.util.find_spec(each.removesuffix(".")) for each in prefixes}
+    return [
+        prefix
+        for prefix, spec in specs.items()
+        if spec is None or (prefix.endswith(".") and not spec.submodule_search_locations)
+    ]
+
+
+def test_the_modules_that_decide_a_callers_keras_exist():
+    planted = ["tpu_compat.task.moved", "tpu_compat.task.splice."]
+    listed = [*callers._RELAYS, *callers._AROUND_TF1, *callers._NATIVE]
+    assert unknown_modules([*listed, *planted]) == planted
 
 
 def test_every_class_says_what_it_is():

@@ -5,6 +5,7 @@ import contextlib
 import os
 import time
 import uuid
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -158,3 +159,12 @@ def test_check_warns_of_a_file_system_that_moved(tmp_path):
     assert (
         "a.py:2: warning" in (said := command("check", script).stdout) and "tensorflow-io" in said
     )
+
+
+def test_a_failed_write_leaves_the_old_file_and_no_draft(tmp_path):
+    path = tmp_path / "mapping.json"
+    storage.write_text(path, "old")
+    with pytest.raises(KeyboardInterrupt), storage.replacing(path) as draft:
+        Path(draft).write_text("half")
+        raise KeyboardInterrupt
+    assert [(each, each.read_text()) for each in tmp_path.iterdir()] == [(path, "old")]

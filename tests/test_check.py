@@ -82,7 +82,8 @@ def test_what_numpy_2_and_tensorflow_changed_is_named(tmp_path, capsys):
 
 def test_projects_that_run_are_clean():
     for folder in (WORKLOADS, ROOT / "tests" / "programs", ROOT / "examples"):
-        assert not [finding for file in audit.python_files(folder) for finding in audit.audit(file)]
+        found = [audit.audit_files([file], [], "auto") for file in audit.python_files(folder)]
+        assert not [each for findings in found for each in findings if each.severity != "note"]
 
 
 def test_every_entry_of_the_table_resolves():

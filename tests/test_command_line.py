@@ -6,6 +6,8 @@ import subprocess
 import pytest
 from support import QUICKSTART, ROOT, command, python, run_script, saved_steps, tf1_python, write
 
+from tpu_compat import __version__
+
 
 def test_importing_the_package_and_help_leave_tensorflow_alone():
     program = """
@@ -17,6 +19,8 @@ except SystemExit:
     assert not {"tensorflow", "numpy", "rich"} & set(sys.modules)
 """
     assert "parity" in python("-c", program).stdout
+    assert python("-m", "tpu_compat", "--version").stdout == f"tpu-compat {__version__}\n"
+    assert f"\n## {__version__}\n" in (ROOT / "CHANGELOG.md").read_text()
 
 
 def test_mistakes_on_the_command_line():

@@ -30,8 +30,10 @@ from tpu_compat.checkpoints import state
 from tpu_compat.errors import CheckpointError, InputFileError, ModelDirBusyError
 from tpu_compat.modern.callbacks import model_dir
 
-TRAINER = """
-import conftest, resource, signal, sys, support, tensorflow.compat.v1 as tf
+TRAINER = f"""
+import resource, signal, sys
+sys.path.append({str(ROOT / "tests")!r})
+import conftest, support, tensorflow.compat.v1 as tf
 signal.signal(signal.SIGINT, signal.default_int_handler)
 folder, every, *size_limit = sys.argv[1:]
 
@@ -47,8 +49,8 @@ trainer.train(support.rows(), saving_listeners=[FillTheDisk()])
 """
 
 
-def start(folder, every, *more):
-    words = [sys.executable, "-c", TRAINER, str(folder), str(every), *more]
+def start(folder, every):
+    words = [sys.executable, "-c", TRAINER, str(folder), str(every)]
     return subprocess.Popen(words, cwd=ROOT / "tests", stderr=subprocess.PIPE, text=True)
 
 
@@ -90,24 +92,27 @@ def test_sigkill_in_mid_save_and_a_second_trainer(tmp_path):
     assert not [name for name in os.listdir(tmp_path) if "saving" in name or "tmp" in name]
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_saves_and_exits_non_zero(tmp_path, number):
-    with start(tmp_path, 10**9) as process:
-        next(line for line in process.stderr if "step 1," in line)
-        process.send_signal(number)
-        assert "is saved" in process.stderr.read()
-    assert (
-        process.returncode != 0
-        and saved_steps(tmp_path)[-1] > 0
-        and not state.damage(state.latest(str(tmp_path)))
-    )
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGINT, 1)])
+def test_a_signal_saves_and_exits_non_zero(tmp_path, number, status):
+    once_it_trains = f"""
+import logging, os, threading
+def signal_soon(record):
+    if "step 1," in record.getMessage():
+        threading.Timer(0.01, os.kill, [os.getpid(), {int(number)}]).start()
+    return True
+logging.getLogger("tpu_compat").addFilter(signal_soon)
+"""
+    script, folder = write(tmp_path / "train.py", once_it_trains + TRAINER), tmp_path / "run"
+    assert "is saved" in command("run", script, folder, 10**9, status=status).stderr
+    assert saved_steps(folder)[-1] > 0 and not state.damage(state.latest(str(folder)))
 
 
 def test_a_full_disk_keeps_the_last_checkpoint(tmp_path):
-    with start(tmp_path, 2, "full") as process:
-        assert "The last good checkpoint is" in process.stderr.read()
-    assert process.returncode == 1 and variables(tmp_path)["global_step"] == 2
-    assert not list(tmp_path.glob("*saving"))
+    script, folder = write(tmp_path / "train.py", TRAINER), tmp_path / "run"
+    assert (
+        "The last good checkpoint is" in command("run", script, folder, 2, "full", status=1).stderr
+    )
+    assert variables(folder)["global_step"] == 2 and not list(folder.glob("*saving"))
 
 
 @pytest.mark.parametrize("step", [1, 2], ids=["same step again", "next step"])

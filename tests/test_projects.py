@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import tensorflow.compat.v1 as tf
-from support import ROOT, command, python, write
+from support import ROOT, command, write
 
 from tpu_compat.errors import AmbiguousDialectError
 
@@ -64,7 +64,7 @@ def test_an_installed_command_starts_in_its_packages_mode(tmp_path, monkeypatch,
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site-packages"), prepend=":")
     launcher = write(tmp_path / "bin" / "tool-main", "import tool.main")
-    assert python("-m", "tpu_compat", "run", launcher).stdout.split() == [eager]
+    assert command("run", launcher).stdout.split() == [eager]
 
 
 def test_a_layer_from_before_the_graph_can_be_copied_inside_it(load):

@@ -1,11 +1,12 @@
 """Every signature of TF 1.15.5 against what a TF1 module gets."""
 
 import pytest
+import signature_changes
 from support import write
 
 from tpu_compat.errors import UnsupportedError
 from tpu_compat.tf1 import audit
-from tpu_compat.tf1.api import comparison, differences, known, signatures
+from tpu_compat.tf1.api import differences, known, signatures
 from tpu_compat.tf1.api.signatures import Signature
 from tpu_compat.tf1.behaviour import binding
 
@@ -19,18 +20,19 @@ def unexplained(mismatches):
     return {
         name
         for name, old, new, _ in mismatches
-        if not known.about(name) and not (new and name in rebound and binding.can_rebind(old, new))
+        if not known.about(name)
+        and not (new and name in rebound and signature_changes.can_rebind(old, new))
     }
 
 
 @pytest.fixture(scope="module")
 def mismatches():
-    return list(comparison.mismatches(signatures.in_1_15()))
+    return list(signature_changes.mismatches(signatures.in_1_15()))
 
 
 def test_each_difference_is_mended_or_listed(mismatches):
     assert len(signatures.in_1_15()) > 5000
-    assert not unexplained(mismatches), "Run scripts/list_rebound_names.py."
+    assert not unexplained(mismatches), "Run PYTHONPATH=tests python scripts/list_rebound_names.py."
 
 
 def test_planted_differences_are_caught():
@@ -43,7 +45,7 @@ def test_planted_differences_are_caught():
         "keras.Model.fit_generator": signature("epochs, generator"),
         "nn.selu": signature("features, name=None"),
     }
-    found = {name for name in unexplained(comparison.mismatches(planted)) if name in planted}
+    found = {name for name in unexplained(signature_changes.mismatches(planted)) if name in planted}
     assert found == set(planted) - {"nn.selu"}
 
 
@@ -51,7 +53,9 @@ def test_check_reports_each_listed_difference(mismatches, tmp_path):
     names = [each.name for each in mismatches if known.about(each.name)]
     lines = "".join(f"tf.{name}()\n" for name in names)
     file = write(tmp_path / "all.py", f"import tensorflow as tf\n{lines}")
-    reported = {(f.line, f.message.partition(": ")[2]) for f in audit.audit(file, "tf1", True)}
+    reported = {
+        (f.line, f.message.partition(": ")[2]) for f in audit.audit_files([file], [], "tf1")
+    }
     assert names
     assert reported >= {(line, known.about(name).advice) for line, name in enumerate(names, 2)}
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from tpu_compat import checkout
 from tpu_compat import errors as errors
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "install": "frontend.install",

@@ -13,7 +13,7 @@ _switched_on: list[int] = []
 
 
 def core_count() -> int | None:
-    """None while the stand-in is off."""
+    """How many cores the stand-in has, or None while it is off."""
     return _switched_on[-1] if _switched_on else Options().resolved().replicas
 
 

@@ -16,7 +16,7 @@ from tpu_compat.types import Nest
 
 
 def attach() -> None:
-    """They behave as before while the stand-in is off."""
+    """Route TensorFlow's TPU functions to the stand-in. While it is off, they behave as before."""
     ops = (internals.tpu_ops, internals.gen_tpu_ops)
     for name, stand_in in queues.HOST_OPS.items():
         for module in ops:

@@ -51,7 +51,7 @@ class _Iterator:
 
 
 class TPUStrategy:
-    """As in TF 1.15, a TF1 optimizer inside a step sums its gradients over the replicas."""
+    """contrib's TPUStrategy. As in TF 1.15, a TF1 optimizer in a step sums over the replicas."""
 
     def __init__(
         self,

@@ -32,7 +32,7 @@ def writer_for(folder: str) -> tf.compat.v1.summary.FileWriter:
 
 
 class EventFile:
-    """In place of a FileWriter's EventFileWriter. One process adds to one file, as Estimator does."""
+    """A FileWriter's event writer, by which one process adds to one file, as Estimator does."""
 
     def __init__(self, folder: str) -> None:
         self._folder = os.fsdecode(folder)
@@ -62,7 +62,7 @@ class EventFile:
     close = flush
 
     def reopen(self) -> None:
-        """It is never really closed."""
+        """Do nothing, since the file is never really closed."""
 
     def _append(self) -> None:
         events, mode = self._waiting, "ab"

@@ -19,7 +19,7 @@ _FREQUENT, _SECONDS_BETWEEN_WRITES = 0.1, 1.0
 
 
 class _Discard:
-    """In place of an event writer, for a task that writes nothing."""
+    """An event writer that drops everything, for a task that writes nothing."""
 
     def __getattr__(self, name: str) -> Any:
         return lambda *args, **kwargs: None
@@ -33,7 +33,7 @@ class Events:
         self._last: dict[tuple[str, ...], float] = {}
 
     def scalars(self, step: int, **values: float) -> None:
-        """Those that come many times a second are written together. Flush the writer in the end."""
+        """Write scalars, in batches if they come many times a second. Flush the writer in the end."""
         entries = [tf1.Summary.Value(tag=tag, simple_value=v) for tag, v in values.items()]
         now, file = time.time(), self.writer.event_writer
         event = tf1.Event(wall_time=now, step=step, summary=tf1.Summary(value=entries))

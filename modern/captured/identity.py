@@ -27,7 +27,7 @@ _LARGEST_CONSTANT = 1 << 20
 def of_step(
     captured: CapturedGraph, order: Sequence[Op], runtime: GraphRuntime
 ) -> StepIdentity | None:
-    """None if a trace could carry anything over into the next run, or is too large to keep."""
+    """A step's identity, or None if its trace could carry state over, or is too large to keep."""
     if (
         captured.for_tpu
         or captured.replication

@@ -27,7 +27,7 @@ def remote_tasks(strategy: Strategy) -> list[tuple[str, int]]:
 
 
 def is_intact(strategy: Strategy) -> bool:
-    """Not so if a worker is gone, or is a new process, which has none of our variables."""
+    """Whether every worker is still the same process. A new one has none of our variables."""
     for job, index in remote_tasks(strategy):
         task = f"/job:{job}/replica:0/task:{index}"
         try:

@@ -24,7 +24,7 @@ def local(replicas: int = 1, most_gpus: int | None = None) -> Strategy:
 
 
 def describe(strategy: Strategy) -> str:
-    """Its devices, for a message."""
+    """A strategy's devices, for a message."""
     count = strategy.num_replicas_in_sync
     if is_tpu(strategy):
         return f"{count} TPU cores"
@@ -48,7 +48,7 @@ def on_devices(names: tuple[str, ...]) -> Strategy:
 
 
 def absent_devices(strategy: Strategy) -> list[str]:
-    """Those of a local strategy's devices that this machine does not have."""
+    """The devices of a local strategy that this machine does not have."""
     if is_tpu(strategy) or is_multi_worker(strategy):
         return []
     present = {device.name.partition("device:")[2] for device in tf.config.list_logical_devices()}

@@ -28,7 +28,7 @@ class Feed(abc.ABC):
 
 
 class NoInput(Feed):
-    """For a step that never looks at its features, which therefore never end."""
+    """The feed of a step that never looks at its features, which therefore never end."""
 
     def next(self) -> Nest:
         return ()
@@ -87,7 +87,7 @@ def _input_options(strategy: Strategy, read_ahead: bool) -> tf.distribute.InputO
 
 
 class PulledFeed(Feed):
-    """For an input_fn that returns tensors: `pull` computes one batch for each replica."""
+    """The feed of an input_fn that returns tensors: `pull` computes one batch for each replica."""
 
     def __init__(self, strategy: Strategy, pull: Callable[[], Sequence[Nest]]) -> None:
         self._strategy = strategy

@@ -85,7 +85,7 @@ class Tf1Update:
         return {}
 
     def set_step(self, step: int) -> None:
-        """It reads the run's own global step."""
+        """Do nothing, since the optimizer reads the run's own global step."""
 
     def rate(self, step: Tensor) -> Tensor | None:
         if self._rate is None:

@@ -52,7 +52,7 @@ class Pins:
 
 @functools.cache
 def _short(device: str) -> str:
-    """Such as "GPU:1", or "" if it names no CPU or GPU."""
+    """A device's short name, such as "GPU:1", or "" if it names no CPU or GPU."""
     spec = tf.DeviceSpec.from_string(device)
     return (
         f"{spec.device_type}:{spec.device_index or 0}" if spec.device_type in ("CPU", "GPU") else ""

@@ -38,7 +38,7 @@ def handing_over(
 
 
 def _own(result: Tensor, shape: Tensor) -> Tensor:
-    """It is a copy only if something else holds the memory too.
+    """A result with memory of its own. It is copied only if something else holds that too.
 
     With nothing known of `shape`, not even its length, the op can be neither folded into a constant
     nor merged with another result's.

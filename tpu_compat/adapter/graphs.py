@@ -23,7 +23,7 @@ from tpu_compat.types import InputFn, Nest, Params, RunConfig, Tensor
 
 @dataclasses.dataclass
 class Graphs:
-    """By mode. "infer" may be EVAL's graph, in which case its `mode` says so."""
+    """A model's graphs by mode. "infer" may be EVAL's graph, in which case its `mode` says so."""
 
     calls: dict[str, ModelFnCall]
     input_fn: InputFn  # what calls["infer"] takes

@@ -25,7 +25,7 @@ def pure_ops() -> frozenset[str]:
 
 
 def objection(node: NodeDef, functions: Collection[str]) -> str | None:
-    """Such as "a ReadFile op". `functions` are those that are stored along with the node."""
+    """Why a node may not be stored, such as "a ReadFile op". `functions` are stored along with it."""
     # Any other name would be looked up among the functions of this process.
     if foreign := [each.name for each in calls_of(node.attr) if each.name not in functions]:
         return f"a call of the unknown function {foreign[0]!r}"

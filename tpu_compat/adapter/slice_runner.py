@@ -81,7 +81,7 @@ class SliceRunner:
         ]
 
     def random_tensors(self) -> list[str]:
-        """Those that a prediction draws, outside its loops."""
+        """The random tensors that a prediction draws, outside its loops."""
         piece = self.bundle.slices["predict"]
         ends = map(self._graphs[piece.graph].get_tensor_by_name, piece.outputs.values())
         order = walk.ancestors(ends, [*piece.inputs.values()])

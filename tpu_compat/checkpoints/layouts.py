@@ -161,7 +161,7 @@ def put_back(values: Iterable[tuple[Layout, np.ndarray]], shapes: Shapes) -> dic
 
 
 def check_one_to_one(layouts: Iterable[Layout], shapes: Shapes) -> None:
-    """Else the weights could not be saved back, and would not train as the variables did."""
+    """Refuse layouts that are not one to one: they could not be saved back, or train alike."""
     layouts = [layout.without_offset() for layout in layouts]
     cut = {name for layout in layouts if not layout.is_whole for name in layout.names}
     whole = [layout.names[0] for layout in layouts if layout.is_whole]

@@ -48,7 +48,7 @@ _EMPTY_WORDS = set(
 
 @functools.lru_cache(maxsize=1 << 14)
 def parts(name: str) -> tuple[str, ...]:
-    """Its scopes, then its kind. Keras 3 forbids "/" in a name, so there a "." stands for it."""
+    """A name's scopes, then its kind. Keras 3 forbids "/" in a name, so there "." stands for it."""
     *scopes, last = re.split(r"[/.]", name.lower())
     return (*scopes, _KIND_SYNONYMS.get(last, last))
 
@@ -63,7 +63,7 @@ def scope(name: str) -> tuple[str, ...]:
 
 
 def words(name: str) -> frozenset[str]:
-    """Those that say what a variable is for, such as `attention` and `query`."""
+    """The words of a name that say what a variable is for, such as `attention` and `query`."""
     found = re.findall(r"[a-z]+\dd|[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
     return frozenset(_WORD_SYNONYMS.get(w, w) for w in map(str.lower, found)) - _EMPTY_WORDS
 
@@ -74,7 +74,7 @@ def is_automatic(name: str) -> bool:
 
 
 def place(name: str) -> tuple[str, ...]:
-    """Its scopes, without the automatic ones."""
+    """A name's scopes, without the automatic ones."""
     return tuple(each for each in scope(name) if not _AUTOMATIC.fullmatch(each))
 
 

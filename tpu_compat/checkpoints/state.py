@@ -75,7 +75,7 @@ def trained(model_dir: str) -> str | None:
 
 
 def listed(folder: str) -> list[str]:
-    """Those in the `checkpoint` file that exist, oldest first."""
+    """The checkpoints in the `checkpoint` file that exist, oldest first."""
     state = read_state(folder)
     there = _presence(folder)
     return [

@@ -196,7 +196,11 @@ def _kept_mapping(prefix: str, weights: Collection[str], stored: Collection[str]
     path = os.path.join(os.path.dirname(prefix), MAPPING_FILE)
     kept = mappings.read(path if tf.io.gfile.exists(path) else None)
     used = {name for layout in kept.layouts.values() for name in layout.names}
-    return kept if {*kept.layouts, *kept.names} == {*weights} and used <= {*stored} else WeightMapping()
+    return (
+        kept
+        if {*kept.layouts, *kept.names} == {*weights} and used <= {*stored}
+        else WeightMapping()
+    )
 
 
 def is_models(name: str, stored: Mapping[str, list[int]]) -> bool:
@@ -205,7 +209,7 @@ def is_models(name: str, stored: Mapping[str, list[int]]) -> bool:
 
 
 def graph_beside(prefix: str) -> tf.compat.v1.GraphDef:
-    """It has the order of creation: a checkpoint itself is sorted by name."""
+    """The .meta file's graph, which has the order of creation. A checkpoint is sorted by name."""
     try:
         return internals.meta_graph.read_meta_graph_file(prefix + ".meta").graph_def
     except (OSError, UnicodeError, tf.errors.OpError):

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tpu_compat.cli import outputs, quiet, script
 from tpu_compat.errors import InputFileError, TpuCompatError
+from tpu_compat.launch.script import cells_of
 from tpu_compat.scripts import Request
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ def _read_project(arguments: argparse.Namespace) -> _Result:
             raise InputFileError(
                 f"There is no file or folder at {str(path)!r}. Options come before it."
             )
-        script.cells_of(path)  # a notebook that was named must be readable
+        cells_of(path)  # a notebook that was named must be readable
     if arguments.entry is not None and not os.path.isfile(arguments.entry):
         raise InputFileError(f"--entry: there is no script at {arguments.entry!r}. Name its file.")
     quiet.load_tensorflow()

@@ -99,12 +99,10 @@ def _convert(request: Request, arguments: argparse.Namespace, later: Request | N
     from tpu_compat.adapter.convert import from_graphs, load_model
     from tpu_compat.adapter.graphs import capture_graphs
     from tpu_compat.capture.modes import ModelSource
-    from tpu_compat.checkpoints import state
     from tpu_compat.parity.conversion import verify
 
     serving = later or request
-    given = arguments.checkpoint or serving.arguments.get("checkpoint_path")
-    checkpoint = state.locate(given) if given else state.trained(request.estimator.model_dir)
+    checkpoint = script.checkpoint_for(serving, arguments)
     if checkpoint is None:
         log.logger.warning("there is no checkpoint, so the model has its initial weights.")
     with scopes.detached(), scopes.tf2_behavior(), tempfile.TemporaryDirectory() as scratch:

@@ -101,7 +101,7 @@ def _compare(arguments: argparse.Namespace) -> Report:
         from tpu_compat.parity.judge.comparison import Comparison
 
         options = options_of(request.estimator)
-        checkpoint = None if arguments.against else _checkpoint(request, arguments)
+        checkpoint = None if arguments.against else script.checkpoint_for(request, arguments)
         with contextlib.ExitStack() as stack:
             if arguments.port:
                 config = {
@@ -163,13 +163,6 @@ def _load_port(request: Request, path: Path, name: str) -> tuple[Task, Task]:
     return original, port
 
 
-def _checkpoint(request: Request, arguments: argparse.Namespace) -> str | None:
-    from tpu_compat.checkpoints import state
-
-    given = arguments.checkpoint or request.arguments.get("checkpoint_path")
-    return state.locate(given) if given else state.trained(request.estimator.model_dir)
-
-
 def _record(arguments: argparse.Namespace) -> None:
     # Not in its own folder, which the script may clear.
     with tempfile.TemporaryDirectory() as scratch:
@@ -197,7 +190,7 @@ def _run_reference(request: Request, arguments: argparse.Namespace, sink: Sink) 
     from tpu_compat.parity import wiring
     from tpu_compat.parity.reference.plan import Plan
 
-    estimator, checkpoint = request.estimator, _checkpoint(request, arguments)
+    estimator, checkpoint = request.estimator, script.checkpoint_for(request, arguments)
     for_a_port = bool(arguments.port or arguments.record)
     plan = Plan.for_request(request, arguments.steps, checkpoint, arguments.start_step, for_a_port)
     wiring.record_on_legacy(estimator, request.input_fn, plan, options_of(estimator), sink)

@@ -161,7 +161,7 @@ def _batches_for(
 
 @contextlib.contextmanager
 def _fresh_batches(loaded: LoadedModel, inputs: Inputs) -> Iterator[_Batches | None]:
-    """Those of a newer graph's input, or None if it reads a variable, which nothing has loaded."""
+    """A newer graph's batches, or None if its input reads a variable, which nothing has loaded."""
     graph, pipeline = inputs.datasets[0].graph, set(walk.ancestors(inputs.datasets))
     if any(op.type in walk.VARIABLE_OPS for op in pipeline):
         yield None

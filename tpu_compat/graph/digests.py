@@ -32,7 +32,7 @@ def described(graph: Graph, nodes: Iterable[NodeDef], places: dict[str, str]) ->
 
 
 def kind_of(graph: Graph, node: NodeDef, places: dict[str, str]) -> Iterator[bytes]:
-    """Its type and attributes, with a function's body in place of its name."""
+    """A node's type and attributes, with a function's body in place of its name."""
     library = internals.graphs.functions(graph)
     yield b"" if node.op in library else node.op.encode()
     for key, value in sorted(node.attr.items()):

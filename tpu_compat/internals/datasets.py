@@ -108,7 +108,7 @@ def mapped_function(wrapper: object) -> object:
 
 @contextlib.contextmanager
 def intercept_iterators(handler: Callable[..., Any]) -> Iterator[None]:
-    """It is given each Dataset that a TF1 iterator is made of."""
+    """Hand `handler` each Dataset that a TF1 iterator is made of."""
     with contextlib.ExitStack() as stack:
         for name in ("_make_one_shot_iterator", "_make_initializable_iterator"):
             stack.enter_context(

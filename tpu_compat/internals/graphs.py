@@ -78,7 +78,7 @@ def join_context_of(member: Op, op: Op) -> None:
 
 
 def intercept_imports(handler: Callable[..., Any]) -> AbstractContextManager[None]:
-    """It is given a GraphDef, and all other arguments of import_graph_def by keyword."""
+    """Hand `handler` each imported GraphDef, and import_graph_def's other arguments by keyword."""
     return patching.intercepted(internals.importer, "_import_graph_def_internal", handler)
 
 
@@ -143,7 +143,7 @@ def is_loop_gradient(graph: Graph) -> bool:
 
 
 def intercept_matching_of_branches(handler: Callable[..., None]) -> AbstractContextManager[None]:
-    """It is given a kind of op and its branches, whose `structured_outputs` may still change."""
+    """Hand `handler` a kind of op and its branches, whose `structured_outputs` may still change."""
     return patching.intercepted(internals.cond_v2, "_make_output_composite_tensors_match", handler)
 
 
@@ -373,7 +373,7 @@ def showing_new_ops(watcher: Callable[[Op], None]) -> AbstractContextManager[Non
 
 
 def intercept_custom_gradients(handler: Callable[..., Any]) -> AbstractContextManager[None]:
-    """It is given the function of a tf.custom_gradient, its arguments and its keywords."""
+    """Hand `handler` the function of a tf.custom_gradient, its arguments and its keywords."""
     return patching.intercepted(internals.custom_gradient, "_graph_mode_decorator", handler)
 
 

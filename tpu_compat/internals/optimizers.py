@@ -11,7 +11,6 @@ from tpu_compat import internals, patching
 from tpu_compat.types import (
     Gradient,
     KerasOptimizer,
-    Tensor,
     Tf1Optimizer,
     Variable,
     Weight,
@@ -27,17 +26,6 @@ def tf1_learning_rate(optimizer: Tf1Optimizer) -> Any:
     """A number, a tensor or a function. None if the optimizer keeps it under another name."""
     rates = (getattr(optimizer, name, None) for name in ("_lr", "_learning_rate", "learning_rate"))
     return next((rate for rate in rates if rate is not None), None)
-
-
-def adam_terms(adam: Tf1Optimizer) -> tuple[Tensor, ...]:
-    """The two beta powers, the rate, the two betas and epsilon."""
-    return (
-        *adam._get_beta_accumulators(),
-        adam._lr_t,
-        adam._beta1_t,
-        adam._beta2_t,
-        adam._epsilon_t,
-    )
 
 
 def choose_reference_methods(stands_for_reference: Callable[[Variable], bool]) -> None:
@@ -117,7 +105,7 @@ def clipped(
 
 
 def classes_that_apply_gradients() -> list[type]:
-    """Those of TF1 and tf-keras whose apply_gradients sums over replicas."""
+    """The optimizer classes of TF1 and tf-keras whose apply_gradients sums over replicas."""
     tf1, keras = tf.compat.v1, tf.compat.v1.keras
     return [
         tf1.train.Optimizer,
@@ -133,7 +121,7 @@ def give_first_rate(optimizer: KerasOptimizer, rate: object) -> None:
 
 
 def place_of(optimizer: KerasOptimizer, variable: Variable) -> int:
-    """Among the weights that it was built for."""
+    """A variable's index among the weights that the optimizer was built for."""
     if hasattr(optimizer, "_get_variable_index"):
         return optimizer._get_variable_index(variable)
     return optimizer._index_dict[optimizer._var_key(variable)]
@@ -147,5 +135,5 @@ def spares(optimizer: Tf1Optimizer, variable: Variable) -> bool:
 
 
 def average_arguments(average: tf.compat.v1.train.ExponentialMovingAverage) -> tuple[Any, Any]:
-    """Its decay and num_updates."""
+    """A moving average's decay and num_updates."""
     return average._decay, average._num_updates

@@ -19,7 +19,7 @@ from tpu_compat.types import (
 
 
 def fetch_handler(graph: Graph, fetches: Nest, feeds: Mapping[Any, np.ndarray]) -> Any:
-    """It has fetches(), targets() and build_results(session, values)."""
+    """Session.run's own helper, with fetches(), targets() and build_results(session, values)."""
     return internals.session._FetchHandler(graph, fetches, feeds)
 
 

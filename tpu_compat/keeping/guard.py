@@ -175,7 +175,7 @@ def put_back() -> None:
 
 
 def script_has_stopped(model_dir: Any) -> None:
-    """Its trained weights are what the command is about, even if the script has just cleared them."""
+    """Put back what the script cleared from `model_dir`: the command is about those weights."""
     if Guard.current:
         with Guard.current.paused():
             Guard.current.vault.forget_unchanged()

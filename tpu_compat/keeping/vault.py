@@ -51,7 +51,7 @@ class Vault:
                 copy.with_suffix(".json").unlink()
 
     def restore_missing(self, folder: str) -> None:
-        """Those below `folder` that were deleted. They stay in the vault."""
+        """Put back the deleted files below `folder`. They also stay in the vault."""
         for path, mode, copy in self._entries():
             if os.path.join(path, "").startswith(os.path.join(folder, "")):
                 if not os.path.lexists(path):

@@ -180,7 +180,7 @@ _EVENTS: dict[str, Callable[..., None]] = {
 
 @functools.lru_cache(maxsize=None)  # noqa: UP033
 def _add_audit_hook() -> None:
-    """It cannot be taken out again, and does nothing without a guard."""
+    """Watch Python's file operations. The hook cannot be removed, and is idle without a guard."""
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
         if event in _EVENTS and Guard.current:

@@ -40,7 +40,7 @@ def is_notebook(path: Path) -> bool:
 
 
 def code_cells(path: Path) -> list[Cell]:
-    """Those that are not empty, in order. Raises InputFileError."""
+    """A notebook's code cells that are not empty, in order. Raises InputFileError."""
     if not all(map(importlib.util.find_spec, ("nbformat", "IPython"))):
         raise NotReadError(
             f"{path} is a notebook, which needs nbformat and IPython. Install them with "

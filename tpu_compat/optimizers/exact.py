@@ -73,7 +73,7 @@ class Rule:
 
 
 class SummingRows:
-    """For Keras 3's own optimizers, which square each use of an embedding's row by itself."""
+    """Sums a sparse gradient's rows first. Keras 3's optimizers square each use of a row alone."""
 
     def update_step(self, gradient: Gradient, variable: Variable, rate: Tensor) -> None:
         super().update_step(_each_row_once(gradient, variable), variable, rate)  # type: ignore[misc]

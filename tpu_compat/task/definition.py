@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import importlib
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -182,8 +181,12 @@ class Task:
             Its earlier calls are passed over.
           params: entries to add to the estimator's own.
         """
+        from tpu_compat.launch import (
+            script,  # up the stack: it needs install(), and so both backends
+        )
+
         caller = Path(sys._getframe(1).f_code.co_filename)
-        return importlib.import_module("tpu_compat.cli.script").task_from(argv, at, params, caller)
+        return script.task_from(argv, at, params, caller)
 
     def replace(self, **parts: Any) -> Task:
         """A copy with some fields swapped. Once model, loss and optimizer all are, it is native."""

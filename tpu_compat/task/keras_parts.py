@@ -152,7 +152,7 @@ def build_model(task: Task, feature_specs: Nest, seed: int | None = None) -> Ker
 
 
 def fresh_model(build: Callable[[], KerasModel], seed: int | None) -> KerasModel:
-    """For a function that makes the weights too."""
+    """Build a model with a function that makes its weights too."""
     with internals.keras.fresh_names(), _seeded(seed):
         return build()
 
@@ -171,7 +171,7 @@ def build_metrics(task: Task) -> dict[str, Any]:
 
 
 def features_for_metrics(task: Task, features: Nest) -> Nest:
-    """They are sent to the host only if a metric asks for them."""
+    """The features to send to the host, which is done only if a metric asks for them."""
     with scopes.detached():
         functions = [m for m in build_metrics(task).values() if not hasattr(m, "update_state")]
     return features if any(map(takes_features, functions)) else ()

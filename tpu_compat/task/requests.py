@@ -32,7 +32,7 @@ INVOCATIONS: weakref.WeakKeyDictionary[Task, Invocation] = weakref.WeakKeyDictio
 
 
 def task_of(request: Request) -> Task:
-    """Its model_fn and input_fn get the script's own params and config.
+    """A request as a Task, whose model_fn and input_fn get the script's own params and config.
 
     The call's hooks become the model_fn's, but for those that only save, log or stop.
     """

@@ -31,7 +31,7 @@ from tpu_compat.types import EstimatorSpec, Nest, Op, Params, RunConfig, Scaffol
 
 
 class SplicedModelFn:
-    """Its `model_fn` is the Task's original one, with the swapped parts in their places."""
+    """Offers `model_fn`: the Task's original one, with the swapped parts in their places."""
 
     def __init__(self, task: Task, compared: bool = False) -> None:
         """`compared`: a parity run is about to confirm how the weights were paired."""

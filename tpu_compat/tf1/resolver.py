@@ -19,7 +19,7 @@ _CLIENT_LIBRARY = "A named TPU needs `pip install google-api-python-client oauth
 
 
 class OfflineResolver(_Resolver):  # type: ignore[valid-type, misc]
-    """Its master is this process, which a Session opens under the empty name."""
+    """A resolver whose master is this process, which a Session opens under the empty name."""
 
     _tpu = "local"
     _cloud_tpu_client = types.SimpleNamespace(api_available=lambda: False)

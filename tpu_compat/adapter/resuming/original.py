@@ -41,7 +41,7 @@ def serving_graph(task: Task) -> ModelFnCall:
 def unconfirmed(
     task: Task, call: ModelFnCall, prefix: str, model: KerasModel, doubtful: Collection[str]
 ) -> list[str] | str:
-    """Those of the `doubtful` variables that no agreeing output comes from, or why none can run."""
+    """The `doubtful` variables that no agreeing output comes from, or why none can run."""
     ends = walk.elements(call.spec.predictions if call.mode == "infer" else call.spec.loss)
     lineage = Lineage.trace(ends, call.inputs)
     try:

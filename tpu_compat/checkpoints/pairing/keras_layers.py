@@ -52,7 +52,7 @@ class Structure:
 
 
 def form_of(layer: KerasModel, own: Shapes, sources: Shapes) -> Form | None:
-    """None if the sources have the layer as Keras does, or not at all."""
+    """A layer's TF1 form, or None if the sources have it as Keras does, or not at all."""
     there = {tuple(shape) for shape in sources.values()}
     (kernel, shape), *rest = own.items()
     if _kind(layer) == "EinsumDense":

@@ -17,7 +17,7 @@ from tpu_compat.types import Graph, Op, Tensor
 
 
 class Condition(NamedTuple):
-    """That a boolean tensor has this value, or that a Merge of this name has a live input."""
+    """A condition: a boolean tensor has this value, or a Merge of this name has a live input."""
 
     name: str
     value: bool

@@ -168,7 +168,7 @@ def _passes_reference(node: NodeDef) -> bool:
 
 
 def _reference_inputs(node: NodeDef) -> list[int]:
-    """They come before any list of inputs."""
+    """The inputs that take a reference. They come before any list of inputs."""
     definition = None if node.op in _PASSING else internals.op_def_registry.get(node.op)
     return [at for at, arg in enumerate(definition.input_arg if definition else ()) if arg.is_ref]
 

@@ -74,7 +74,7 @@ class Production:
 
 
 def attach(run: GraphRun | TaskRun, callback: Callback) -> None:
-    """It goes after the user's hooks, which may set variables when they start."""
+    """Add a callback after the user's hooks, which may set variables when they start."""
     run.hooks = dataclasses.replace(run.hooks, from_spec=[callback])
 
 

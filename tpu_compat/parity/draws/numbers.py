@@ -50,7 +50,7 @@ FIXED = Key(0, 0)
 
 @functools.lru_cache(maxsize=None)  # noqa: UP033
 def kind_of(op_type: str) -> str | None:
-    """None for an op that draws nothing, or whose draws cannot be keyed."""
+    """What an op draws, or None if it draws nothing, or its draws cannot be keyed."""
     for pattern, kind in _KINDS.items():
         if re.fullmatch(pattern, op_type):
             return kind

@@ -207,7 +207,7 @@ class InputSites(Sites):
 
 
 class FixedSites(Sites):
-    """For initialisers: all draws of floats have one key."""
+    """The sites of initialisers, where all draws of floats have one key."""
 
     def _choose(self, site: Site, entry: Drawn) -> Choice:
         return numbers.FIXED if site.kind in numbers.FLOAT_KINDS else None

@@ -166,7 +166,7 @@ class Draws:
             ledger.fail("forward", name, "the real draws are not as independent", cause)
 
     def _unpaired(self) -> list[tuple[str, Drawn]]:
-        """Not the draws from a seed that the graph computes, which show in the values."""
+        """The draws that have no partner, but for those from a computed seed, which show in the values."""
         taken = {self._partners.get(each["site"]) for each in self._candidate}
         keyed = [each for each in self._reference if self._choices[each["site"]] is not None]
         return [

@@ -52,7 +52,7 @@ class Ledger:
         self.enter(stage, name, Gap(math.inf, math.inf, detail), lambda: cause)
 
     def leave_out(self, stages: Sequence[str], why: str) -> None:
-        """These could not be compared, or only in part. The verdict is then never SAME."""
+        """Note stages that were compared in part, or not at all. The verdict is then never SAME."""
         for stage in map(self.report.stages.__getitem__, stages):
             if not stage.is_left_out or not stage.reason:
                 stage.reason, stage.required = why, True

@@ -21,7 +21,7 @@ Nudge = Callable[[Candidate], None]
 
 
 def within_reach(own: Arrays, other: Arrays, rerun: Callable[[Nudge], Arrays]) -> dict[str, float]:
-    """Those of `own` that round-off could move to `other`, and how far it could move each.
+    """The values of `own` that round-off could move to `other`, and how far it could move each.
 
     `rerun` computes `own` again, and calls what it is given on the candidate before it does.
     """

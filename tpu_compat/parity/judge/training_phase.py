@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tpu_compat.errors import abbreviate
 from tpu_compat.parity import arrays
-from tpu_compat.parity.candidate.parking import Parking
+from tpu_compat.parity.candidate.offloading import Offloader
 from tpu_compat.parity.candidate.production import Result
 from tpu_compat.parity.candidate.protocol import Candidate, Given
 from tpu_compat.parity.draws.drawn import Drawn
@@ -39,16 +39,16 @@ class TrainingPhase(Phase):
         self, ledger: Ledger, message: Message, make: Callable[[], Candidate], settings: Settings
     ) -> None:
         super().__init__(ledger, message, make, settings)
-        self._parking = Parking(self.candidate)
-        self._parking.park()
+        self._offloader = Offloader(self.candidate)
+        self._offloader.offload()
         self._free = make()
         # Estimator would end a training to the present global step after this many steps.
         self._steps_to_get_here = 0
         self._before, self.first_values = self.first_values, {}
         self._clipping_seen = False
         self._free.load(self.translate(self._before))
-        self._free_parking = Parking(self._free)
-        self._free_parking.park()
+        self._free_offloader = Offloader(self._free)
+        self._free_offloader.offload()
         self._coarsest = self.facts.get("coarsest", "")
         self._gradients = GradientCheck(self, self._before)
         self.late_steps = LateSteps(ledger, self.facts)
@@ -74,10 +74,10 @@ class TrainingPhase(Phase):
         replicas, after = message["replicas"], message["variables"]
         self._begin_step(message, self.steps, self._before)
         own = self.inputs.own_batches(replicas)
-        self._parking.park()
+        self._offloader.offload()
         if own is None:
             return
-        self._free_parking.resume()
+        self._free_offloader.reload()
         self._free.draws.use(self.draws.choices)
         again = self._free.next_inputs()
         repeatable = all(np.array_equal(own[0][path], again[0][path]) for path in own[0])
@@ -91,8 +91,8 @@ class TrainingPhase(Phase):
             lambda: self._free.load(self.translate(self._before)),
         )
         self.draws.extend_script(self._free.drawn())
-        self._free_parking.park()
-        self._parking.resume()
+        self._free_offloader.offload()
+        self._offloader.reload()
         step = self._compare(message, self._before, is_late=False)
         self._note_progress(step, float(np.reshape(free["loss"], ())))
         self.steps += 1
@@ -117,7 +117,7 @@ class TrainingPhase(Phase):
 
     def _begin_step(self, message: Message, number: int, before: Arrays) -> None:
         self.ledger.step, self.ledger.global_step = number, int(before["global_step"])
-        self._parking.resume()
+        self._offloader.reload()
         self.candidate.load(self.translate(before))
         self.draws.expect(message)
         self.candidate.draws.use(self.draws.choices)
@@ -142,7 +142,7 @@ class TrainingPhase(Phase):
             self.draws.judge_loops(self.ledger, len(replicas))
             self._judge_loss(step)
             self._gradients.judge(step)
-        self._parking.park()
+        self._offloader.offload()
         self._judge_variables_after(step, is_late)
         self._clipping_seen |= all(map(update_causes.has_clipped, step.sides))
         return step
@@ -157,7 +157,7 @@ class TrainingPhase(Phase):
         if not self.candidate.step_again(self._given_with_gradients([replica]))[0]["gradients"]:
             return
         own = self.read_back(self.candidate, after)
-        self._parking.park()
+        self._offloader.offload()
         self._clipping_seen = True
         raw, kept = replica["norms"]
         clips = "does not clip" if kept > 0.999 * raw else f"clips to {kept:.4g}"
@@ -200,7 +200,7 @@ class TrainingPhase(Phase):
         steps = self._steps_to_get_here or self.steps
         names = [each["name"] for each in candidate.facts["variables"]]
         stepwise = arrays.stored(
-            arrays.Computed(names * (steps == self.steps), self._free_parking.read)
+            arrays.Computed(names * (steps == self.steps), self._free_offloader.read)
         )
         self._before = {}
         candidate.close()
@@ -410,7 +410,7 @@ class TrainingPhase(Phase):
         weights = self.variables.view.by_weight.items()
         gaps = (
             measure(
-                step.reference_after[reference_name], self._free_parking.read(candidate_name)
+                step.reference_after[reference_name], self._free_offloader.read(candidate_name)
             ).largest
             for candidate_name, reference_name in weights
         )

@@ -87,7 +87,7 @@ class InnerGradients:
         ]
 
     def _tap(self, variable: Variable, gradient: Gradient) -> Gradient:
-        """It adds a zero, so that it runs just when the gradient is used."""
+        """Watch a gradient. The tap adds a zero, so that it runs just when the gradient is used."""
         self.variables.append(name_of(variable))
         values, *others = gradients.parts(gradient)
         note = functools.partial(self._note, name_of(variable), variable.shape.as_list())

@@ -40,7 +40,7 @@ class _Shuffle(NamedTuple):
 
 
 class InputConditions:
-    """For one build of a pipeline: keyed draws, no races, and shuffles that are off or fixed."""
+    """How one pipeline is built: with keyed draws, no races, and shuffles that are off or fixed."""
 
     def __init__(self, shuffling: bool = False) -> None:
         self.draws = sites.InputSites()

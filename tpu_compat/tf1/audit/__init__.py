@@ -1,14 +1,13 @@
 """Reads a project without running it, and finds what will not work."""
 
 from tpu_compat.tf1.audit.findings import CERTAIN, POSSIBLE, UNREACHED, Finding
-from tpu_compat.tf1.audit.project import audit, audit_files, audit_script, python_files
+from tpu_compat.tf1.audit.project import audit_files, audit_script, python_files
 
 __all__ = [
     "CERTAIN",
     "POSSIBLE",
     "UNREACHED",
     "Finding",
-    "audit",
     "audit_files",
     "audit_script",
     "python_files",

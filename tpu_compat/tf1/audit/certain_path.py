@@ -126,7 +126,7 @@ class CertainPath:
             self._pass_over([node], scope)
 
     def _pass_over(self, nodes: Sequence[ast.AST], scope: Scope) -> None:
-        """They may run, so what they bind is unknown, and they may return."""
+        """Skip statements that may or may not run: what they bind is unknown, and they may return."""
         for node in nodes:
             scope.names.update(dict.fromkeys(values.bound_by(node)))
         if any(isinstance(each, ast.Return) for node in nodes for each in values.own_nodes(node)):

@@ -54,7 +54,7 @@ def _lost(
 
 
 def _signature(function: Any) -> Signature | None:
-    """None where the signature may not tell all that a call accepts."""
+    """A function's signature, or None where that may not tell all that a call accepts."""
     if inspect.isclass(function):
         if type(function).__call__ is not type.__call__ or function.__init__ is object.__init__:
             return None

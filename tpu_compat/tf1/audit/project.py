@@ -24,7 +24,7 @@ _SKIPPED_FOLDERS = {"__pycache__", "node_modules", "site-packages"}
 
 
 def python_files(path: Path) -> Iterator[Path]:
-    """Notebooks too."""
+    """The Python files and notebooks at or below `path`."""
     if path.is_file():
         yield path
     for folder, subfolders, files in os.walk(path):
@@ -32,11 +32,6 @@ def python_files(path: Path) -> Iterator[Path]:
         names = (name for name in sorted(files) if name.lower().endswith((".py", ".ipynb")))
         # macOS leaves a `._name` beside each file that it copies.
         yield from (Path(folder, name) for name in names if not name.startswith("._"))
-
-
-def audit(file: Path, api: str = "auto", notes: bool = False) -> list[Finding]:
-    found = audit_files([file], [], api)
-    return [each for each in found if notes or each.severity != "note"]
 
 
 def audit_files(files: Sequence[Path], folders: Sequence[Path], api: str) -> list[Finding]:

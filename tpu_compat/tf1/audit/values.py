@@ -60,7 +60,7 @@ class Class:
 
 @dataclasses.dataclass(frozen=True)
 class Instance:
-    """Its attributes are unknown, but for its methods."""
+    """An instance of a project's class. Its attributes are unknown, but for its methods."""
 
     of: Class
 

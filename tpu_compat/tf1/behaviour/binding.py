@@ -80,10 +80,3 @@ def rebind(
             break
         kept.append(given.pop(parameter))
     return tuple(kept), given
-
-
-def can_rebind(old: Signature, new: Signature) -> bool:
-    return not any(
-        kind == "required" or (kind == "default" and "<" in old.defaults[parameter])
-        for kind, parameter, _ in differences.changes(old, new)
-    )

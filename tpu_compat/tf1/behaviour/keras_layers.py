@@ -45,7 +45,7 @@ def _state_to_copy(state_of: Callable[..., dict[str, Any]], layer: KerasModel) -
 
 
 def _model_to_estimator(convert: Callable[..., Estimator], *args: Any, **kwargs: Any) -> Estimator:
-    """Its model_fn makes the layers anew, and may do so far from the module that asked for it."""
+    """Keep 1.15's layers in the new model_fn, which may make them far from the module that asked."""
     estimator = convert(*args, **kwargs)
     clone = estimator._model_fn
 

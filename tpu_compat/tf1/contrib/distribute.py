@@ -13,7 +13,7 @@ __all__ = ["MirroredStrategy"]
 
 
 class MirroredStrategy(tf.distribute.MirroredStrategy):  # type: ignore[name-defined]
-    """Also takes a count of GPUs, where 0 means the CPU."""
+    """A MirroredStrategy that also takes a count of GPUs, where 0 means the CPU."""
 
     def __init__(
         self,

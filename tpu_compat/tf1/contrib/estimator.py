@@ -40,7 +40,7 @@ def __getattr__(name: str) -> refused.Refused:
 
 
 class TowerOptimizer(tf.train.Optimizer):
-    """With one tower, it passes everything on to the optimizer that it holds."""
+    """contrib's wrapper, which with one tower passes everything on to the optimizer that it holds."""
 
     def __init__(self, optimizer_or_optimizer_fn: Any) -> None:
         given = optimizer_or_optimizer_fn

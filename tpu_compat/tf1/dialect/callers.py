@@ -14,6 +14,7 @@ from typing import TypeVar
 from tpu_compat.tf1.dialect import import_hook
 
 _Result = TypeVar("_Result")
+# Prefixes of module names. tests/test_architecture.py fails if one of them has moved.
 # These only pass a call on.
 _RELAYS = (
     "tensorflow.python.autograph.",

@@ -92,7 +92,7 @@ def judge_file(path: Path, project: Project | None = None) -> DialectVerdict:
 
 @functools.cache
 def tensorflow_files(root: Path) -> list[Path]:
-    """Those of a package that mention it. A large package is sampled."""
+    """The files of a package that mention TensorFlow. A large package is sampled."""
     files = (file for file in sorted(root.rglob("*.py")) if _mentions_tensorflow(file))
     return list(itertools.islice(files, _MAX_NEIGHBOURS))
 

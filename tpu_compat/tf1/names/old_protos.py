@@ -23,7 +23,7 @@ def find_spec(name: str, path: Sequence[str] | None) -> importlib.machinery.Modu
 
 
 def loader_for(file: Path) -> importlib.abc.Loader | None:
-    """None if Python can run the file as it is."""
+    """A loader for old generated code, or None if Python can run the file as it is."""
     source = file.read_bytes()
     if b"_descriptor.FileDescriptor(" not in source or b"serialized_pb" not in source:
         return None

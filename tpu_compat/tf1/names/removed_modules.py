@@ -40,7 +40,7 @@ def _refusal(message: str) -> Callable[..., NoReturn]:
 
 
 class _NoWorkersToWatch(tf.compat.v1.train.SessionRunHook):
-    """In place of the hook that polled TPU workers: legacy only ever runs on local devices."""
+    """An idle hook in place of the one that polled TPU workers: legacy runs on local devices only."""
 
     def __init__(self, **unused: Any) -> None:
         if os.environ.get("TF_TPU_GRACEFUL_SHUTDOWN_MODE"):

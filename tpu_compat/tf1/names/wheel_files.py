@@ -17,7 +17,7 @@ HOW_TO_FETCH = (
 
 @functools.cache
 def root() -> Path | None:
-    """None before the fetch. A process keeps its first answer, so that it has one tf.contrib."""
+    """The wheel's folder, or None. A process keeps its first answer, so that it has one tf.contrib."""
     folder = cache.entry(ENTRY) / PACKAGE
     return folder.resolve() if folder.is_dir() else None
 

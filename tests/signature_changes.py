@@ -42,3 +42,10 @@ def mismatches(listed: Mapping[str, Signature]) -> Iterator[Mismatch]:
             new = signatures.of(value)
             if new is not None and any(differences.changes(old, new)):
                 yield Mismatch(name if path is paths[0] else path, old, new, value)
+
+
+def can_rebind(old: Signature, new: Signature) -> bool:
+    return not any(
+        kind == "required" or (kind == "default" and "<" in old.defaults[parameter])
+        for kind, parameter, _ in differences.changes(old, new)
+    )

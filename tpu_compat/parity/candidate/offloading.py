@@ -16,8 +16,8 @@ from tpu_compat.parity.candidate.protocol import Candidate
 _FEWEST_ELEMENTS = 1 << 16
 
 
-class Parking:
-    """For a small model it does nothing."""
+class Offloader:
+    """Moves a candidate's large variables to disk and back. For a small model it does nothing."""
 
     def __init__(self, candidate: Candidate) -> None:
         self._candidate = candidate
@@ -25,20 +25,20 @@ class Parking:
         sizes = {name: math.prod(size or 0 for size in shape) for name, shape in shapes.items()}
         large = [name for name, size in sizes.items() if size >= _FEWEST_ELEMENTS]
         self._names = large if 4 * sum(sizes.values()) > arrays.ROOM else []
-        self._parked: Mapping[str, np.ndarray] = {}
+        self._offloaded: Mapping[str, np.ndarray] = {}
 
     def read(self, name: str) -> np.ndarray:
-        return self._parked[name] if name in self._parked else self._candidate.read(name)
+        return self._offloaded[name] if name in self._offloaded else self._candidate.read(name)
 
-    def park(self) -> None:
-        if not self._parked:
-            self._parked = arrays.stored(arrays.Computed(self._names, self._candidate.read))
-            for name in self._parked:
+    def offload(self) -> None:
+        if not self._offloaded:
+            self._offloaded = arrays.stored(arrays.Computed(self._names, self._candidate.read))
+            for name in self._offloaded:
                 self._assign(name, None)
 
-    def resume(self) -> None:
-        parked, self._parked = self._parked, {}
-        for name, value in parked.items():
+    def reload(self) -> None:
+        offloaded, self._offloaded = self._offloaded, {}
+        for name, value in offloaded.items():
             self._assign(name, value)
 
     def _assign(self, name: str, value: np.ndarray | None) -> None:
