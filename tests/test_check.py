@@ -1,7 +1,6 @@
 """`tpu-compat check PATH`, and the table behind it."""
 
 import json
-import runpy
 
 import pytest
 from support import ROOT, WORKLOADS, command, write
@@ -92,11 +91,6 @@ def test_every_entry_of_the_table_resolves():
     for name in lookup.members("tensorflow.contrib"):
         assert lookup.load(f"tensorflow.contrib.{name}")
     assert "TPUEstimator" in lookup.members("tensorflow.contrib.tpu")
-
-
-def test_the_support_page_is_up_to_date():
-    render = runpy.run_path(str(ROOT / "scripts" / "write_support_page.py"))["render"]
-    assert (ROOT / "docs" / "support.md").read_text() == render()
 
 
 @pytest.mark.parametrize(

@@ -66,11 +66,9 @@ def _parser() -> argparse.ArgumentParser:
         return sub
 
     run = command("run", "Run a script unedited.")
-    run.add_argument("--backend", choices=["legacy", "modern"], help="default: modern")
+    run.add_argument("--backend", choices=["legacy", "modern"], help="who trains (default: modern)")
 
     parity = command("parity", "Compare the backends. Exit 0: same, 1: different, 2: incomplete.")
-    parity.add_argument("--steps", type=_positive, help="how many to compare (default: 20)")
-
     parity.add_argument(
         "--port",
         metavar="FILE.py[:NAME]",
@@ -78,47 +76,55 @@ def _parser() -> argparse.ArgumentParser:
     )
     parity.add_argument("--json", metavar="FILE", help="write the full report as JSON")
     parity.add_argument("--html", metavar="FILE", help="write the report as one page with charts")
-    parity.add_argument("--checkpoint", metavar="PATH", help="default: the model_dir's newest")
     parity.add_argument("--start-step", type=_whole, metavar="K", help="set the global step first")
     elsewhere = parity.add_mutually_exclusive_group()
     elsewhere.add_argument(
         "--tf1", action="store_true", help="run the reference on real TF 1.15; see `setup --tf1`"
     )
-    elsewhere.add_argument("--legacy-python", metavar="PATH", help="run the reference there")
+    elsewhere.add_argument(
+        "--legacy-python", metavar="PATH", help="run the reference under that interpreter"
+    )
     recordings = parity.add_mutually_exclusive_group()
     recordings.add_argument("--record", metavar="FILE", help="only record the reference")
     recordings.add_argument("--against", metavar="FILE", help="take the reference from a recording")
 
     convert = command("convert", "Write a script's model, a SavedModel or a .meta file for Keras.")
-    convert.add_argument("--out", required=True, metavar="PATH", help="a name ending in .keras")
-    convert.add_argument("--overwrite", action="store_true", help="even if that file exists")
-    convert.add_argument("--checkpoint", metavar="PATH", help="default: the model_dir's newest")
-    convert.add_argument("--keras-version", type=int, choices=[2, 3], default=2)
+    convert.add_argument("--out", required=True, metavar="PATH", help="the .keras file to write")
+    convert.add_argument("--overwrite", action="store_true", help="replace a file of that name")
+    convert.add_argument(
+        "--keras-version", type=int, choices=[2, 3], default=2, help="2 is tf-keras (default: 2)"
+    )
     convert.add_argument(
         "--outputs",
         type=lambda text: text.split(",") if "," in text else text,
         metavar="NAME[,NAME]",
         help="prediction keys or tensor names (default: all predictions)",
     )
-    convert.add_argument("--inference-only", action="store_true", help="leave TRAIN out")
+    convert.add_argument("--inference-only", action="store_true", help="keep only what predicts")
 
     port = command("port", "Write a script as Keras 3 source. Exit 0: proven, 1: not, 2: no port.")
     port.add_argument("--out", required=True, metavar="DIR", help="the folder to write")
     port.add_argument("--overwrite", action="store_true", help="replace an earlier port there")
-    port.add_argument("--checkpoint", metavar="PATH", help="default: the model_dir's newest")
-    port.add_argument("--steps", type=_positive, help="how many to compare (default: 20)")
     port.add_argument(
         "--tf1", action="store_true", help="prove it against real TF 1.15; see `setup --tf1`"
     )
 
     check = command("check", "List what will not run in a file or folder. Exit 1 if anything.")
     check.add_argument(
-        "--tpu", metavar="TOPOLOGY", help="compile a script's step for, say, v5e:2x4"
+        "--tpu", metavar="TOPOLOGY", help="compile a script's step for a TPU, such as v5e:2x4"
     )
     check.add_argument(
-        "--entry", metavar="SCRIPT", help="follow its imports, and list first what will stop it"
+        "--entry",
+        metavar="SCRIPT",
+        help="follow that script's imports, and list first what will stop it",
     )
-    check.add_argument("--json", nargs="?", const="-", metavar="FILE", help="default: to stdout")
+    check.add_argument(
+        "--json",
+        nargs="?",
+        const="-",
+        metavar="FILE",
+        help="write the findings as JSON (default: to stdout)",
+    )
 
     summary = "Make, once, what other commands need."
     setup = commands.add_parser(
@@ -133,7 +139,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     setup.add_argument("--wheel", metavar="FILE", help="that wheel, for --contrib with no network")
     setup.add_argument(
-        "--tf1", action="store_true", help="a real TF 1.15.5 environment, for `parity --tf1`"
+        "--tf1",
+        action="store_true",
+        help="a real TF 1.15.5 environment, for `parity --tf1` and `port --tf1`",
     )
 
     run.add_argument(
@@ -147,7 +155,14 @@ def _parser() -> argparse.ArgumentParser:
             action="store_true",
             help="show TensorFlow's start-up lines and deprecation notices, and our debug lines",
         )
+    for sub in (parity, port):
+        sub.add_argument(
+            "--steps", type=_positive, metavar="N", help="how many steps to compare (default: 20)"
+        )
     for sub in (parity, convert, port):
+        sub.add_argument(
+            "--checkpoint", metavar="PATH", help="where to start (default: the model_dir's newest)"
+        )
         sub.add_argument(
             "--at",
             choices=scripts.CALLS,
@@ -157,7 +172,7 @@ def _parser() -> argparse.ArgumentParser:
             "--params",
             type=_params,
             metavar="JSON",
-            help="entries to add to params, or a file of them",
+            help="entries to add to the estimator's params, or a file of them",
         )
     for sub in (run, parity, port):
         sub.add_argument(

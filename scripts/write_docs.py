@@ -1,35 +1,60 @@
-"""Write docs/support.md from the table that install() and `tpu-compat check` use."""
+"""Write the generated ends of two pages: the commands' flags, and the tables of TensorFlow names."""
 
 from __future__ import annotations
 
+import argparse
 import importlib
 from pathlib import Path
 
+from tpu_compat.cli import main
 from tpu_compat.tf1.api import known
 from tpu_compat.tf1.names import numpy_calls, numpy_changes, removed_python_names, table
 
-INTRODUCTION = """\
-# Supported names
-
-`scripts/write_support_page.py` writes this page from the tables in `tpu_compat/tf1`, which `install()`
-and `tpu-compat check` read too. To check your own project, run `tpu-compat check PATH`.
-
-A TF1 module gets all of `tf.compat.v1` as `tf`, and Google's Estimator 2.15 as `tf.estimator`.
-[TF 1.15's behaviour](behaviour.md) says what those names do there.
-The first two tables list the names that tpu_compat supplies itself. The rest of `tf.contrib` is
-[Google's own](contrib.md).
-"""
+DOCS = Path(__file__).parents[1] / "docs"
+MARK = "<!-- scripts/write_docs.py writes the rest of this page. -->\n"
 
 
-def render() -> str:
+def pages() -> dict[Path, str]:
+    """Each page as it should be. What stands above its mark is written by hand."""
+    ends = {DOCS / "api.md": commands(), DOCS / "compatibility.md": names()}
+    return {
+        page: f"{page.read_text().partition(MARK)[0]}{MARK}\n{end}" for page, end in ends.items()
+    }
+
+
+def commands() -> str:
+    [group] = [a for a in main._parser()._actions if isinstance(a, argparse._SubParsersAction)]
+    sections = []
+    for name, parser in group.choices.items():
+        flags = [a for a in parser._actions if a.option_strings and a.dest != "help"]
+        flags.sort(key=lambda action: (not action.required, action.option_strings[0].lstrip("-")))
+        rows = [f"| `{_spelled(a)}` | {'required: ' * a.required}{a.help} |" for a in flags]
+        lines = [f"### tpu-compat {name}", "", str(parser.description), ""]
+        sections.append("\n".join([*lines, "| Flag | Meaning |", "|---|---|", *rows, ""]))
+    return "\n".join(sections)
+
+
+def _spelled(action: argparse.Action) -> str:
+    flag = action.option_strings[0]
+    if not action.help:
+        raise ValueError(f"{flag} has no help. Give it one in tpu_compat/cli/main.py.")
+    if action.nargs == 0:
+        return flag
+    value = "\\|".join(map(str, action.choices or [action.metavar or action.dest.upper()]))
+    return f"{flag} [{value}]" if action.nargs == "?" else f"{flag} {value}"
+
+
+def names() -> str:
     namespaces = [(k, ", ".join(map(_source, v))) for k, v in sorted(table.NAMESPACES.items()) if v]
     moved: dict[str, list[str]] = {}
     for path in sorted({*table.MOVED, *table.RESTORED} - {*table.REFUSED_MODULES}):
         owner, _, name = path.rpartition(".")
         moved.setdefault(owner, []).append(f"`{name}`")
     sections = {
-        "Namespaces|Members come from": namespaces,
-        "Single names and submodules|Names": [(k, ", ".join(v)) for k, v in moved.items()],
+        "Packages that tpu_compat puts together|Members come from": namespaces,
+        "Single names and submodules that it restores|Names": [
+            (k, ", ".join(v)) for k, v in moved.items()
+        ],
         "In place of what cannot run|What to do": sorted(table.ADVICE.items()),
         "Present, but refused when used|What to do": [
             *((k, v[1]) for k, v in table.LIMITED.items()),
@@ -58,12 +83,12 @@ def render() -> str:
         for row in known.DIFFERENCES
     ]
     sections["Different under NumPy 2|What to do"] = list(numpy_changes.ROWS.items())
-    parts = [INTRODUCTION]
+    parts = []
     for heading, rows in sections.items():
         title, column = heading.split("|")
         lines = [f"| `{_short(name)}` | {text} |" for name, text in rows]
         parts.append(
-            "\n".join([f"## {title}", "", f"| Name | {column} |", "|---|---|", *lines, ""])
+            "\n".join([f"### {title}", "", f"| Name | {column} |", "|---|---|", *lines, ""])
         )
     return "\n".join(parts)
 
@@ -84,4 +109,5 @@ if __name__ == "__main__":
     import tpu_compat
 
     tpu_compat.install()
-    (Path(__file__).parents[1] / "docs" / "support.md").write_text(render())
+    for page, text in pages().items():
+        page.write_text(text)
