@@ -35,9 +35,9 @@ import tpu_compat
 from tpu_compat import Task
 from tpu_compat.errors import CompilerCrashError, ConversionError, InputFileError
 from tpu_compat.porting.api import port
-from tpu_compat.porting.code.expressions import invoke
+from tpu_compat.porting.ir.nodes import invoke
 from tpu_compat.porting.lifting import table
-from tpu_compat.porting.writing import load_task
+from tpu_compat.porting.port_state import load_task
 
 EXAMPLE = ROOT / "examples" / "quickstart_port"
 OWN_FILES = ("model.py", "inputs.py", "train.py")

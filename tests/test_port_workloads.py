@@ -18,7 +18,7 @@ from test_workloads import ATOL, RTOL, differing, recorded
 import tpu_compat
 from tpu_compat import scopes
 from tpu_compat.graph import walk
-from tpu_compat.porting.writing import load_task
+from tpu_compat.porting.port_state import load_task
 from tpu_compat.task import custom_loop
 from tpu_compat.tpu_check import tracing
 

@@ -102,7 +102,7 @@ def train_port(folder, model_dir, step):
 
     import tpu_compat
     from tpu_compat import scopes
-    from tpu_compat.porting.writing import load_task
+    from tpu_compat.porting.port_state import load_task
     from tpu_compat.task import custom_loop
 
     [train] = tpu_compat.import_port(folder, ["train"])

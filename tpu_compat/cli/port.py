@@ -40,6 +40,8 @@ def main(arguments: argparse.Namespace) -> int:
 
     if result.report is not None:
         print(result.report.summary())
+    for each in result.declined if arguments.verbose else ():
+        print(each)
     for each in result.leftovers:
         print(f"Left for a person: {each}")
     if held := [name for name in DATA if (result.folder / name).exists()]:
@@ -73,7 +75,7 @@ def _port(arguments: argparse.Namespace) -> Port:
         from tpu_compat.checkpoints import state
         from tpu_compat.frontend.dispatch import options_of
         from tpu_compat.porting import api
-        from tpu_compat.porting.program import Original
+        from tpu_compat.porting.reading import Original
         from tpu_compat.task.requests import batch_size_of
 
         estimator, asked = request.estimator, request.arguments

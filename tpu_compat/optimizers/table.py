@@ -41,6 +41,7 @@ class Row:
     # On a sparse gradient it touches only the listed rows. In Keras, only legacy classes do that.
     row_wise: bool = False
     decay: str = ""  # the argument that is its weight decay, which may follow the step
+    in_port: str = ""  # the class that a port uses: Keras's own, or one of porting/runtime
 
 
 def _same(*names: str) -> dict[str, str]:
@@ -48,12 +49,18 @@ def _same(*names: str) -> dict[str, str]:
 
 
 _UNREGULARIZED = {"l1_regularization_strength": 0, "l2_regularization_strength": 0}
-_SGD = Row(f"{_TRAIN}.GradientDescentOptimizer", "SGD", slots=(Slot(VELOCITY, ("m", "momentum")),))
+_SGD = Row(
+    f"{_TRAIN}.GradientDescentOptimizer",
+    "SGD",
+    slots=(Slot(VELOCITY, ("m", "momentum")),),
+    in_port="keras.optimizers.SGD",
+)
 _ADAM = Row(
     f"{_TRAIN}.AdamOptimizer",
     "Adam",
     {"beta_1": "beta1", "beta_2": "beta2", "epsilon": "epsilon"},
     (Slot("Adam", ("m", "momentum")), Slot("Adam_1", ("v", "velocity"))),
+    in_port="keras.optimizers.Adam",
 )
 _ADAGRAD = Row(
     f"{_TRAIN}.AdagradOptimizer",
@@ -61,6 +68,7 @@ _ADAGRAD = Row(
     _same("initial_accumulator_value"),
     (Slot("Adagrad", ("accumulator",)),),
     if_zero={"epsilon": 0.0},
+    in_port="Adagrad",
 )
 _MEAN_SQUARE = Slot("RMSProp", ("rms", "velocity"), start=1.0)
 _RMSPROP = Row(
@@ -73,6 +81,7 @@ _RMSPROP = Row(
     },  # without momentum, the legacy class moves epsilon outside the root
     when={"centered": False},
     row_wise=True,
+    in_port="RMSProp",
 )
 # Projects copy this one from BERT, so it is known by what it computes and not by its class.
 ADAM_WEIGHT_DECAY = Row(
@@ -80,7 +89,9 @@ ADAM_WEIGHT_DECAY = Row(
 )
 ROWS = [
     ADAM_WEIGHT_DECAY,
-    dataclasses.replace(_ADAM, tf1_class=f"{_CONTRIB}.LazyAdamOptimizer", keras_class="LazyAdam"),
+    dataclasses.replace(
+        _ADAM, tf1_class=f"{_CONTRIB}.LazyAdamOptimizer", keras_class="LazyAdam", in_port=""
+    ),
     Row(
         f"{_CONTRIB}.AdamWOptimizer",
         "Tf1AdamW",
@@ -120,6 +131,7 @@ ROWS = [
         {"momentum": "momentum", "nesterov": "use_nesterov"},
         (Slot(ACCUMULATOR, ("accumulator",)),),
         row_wise=True,
+        in_port="Momentum",
     ),
     Row(
         f"{_TRAIN}.AdadeltaOptimizer",

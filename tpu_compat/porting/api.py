@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import re
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
-
-import tensorflow as tf
 
 from tpu_compat import devices, log, scopes
 from tpu_compat.capture.modes import ModelSource
@@ -19,9 +19,10 @@ from tpu_compat.options import Options
 from tpu_compat.parity import elsewhere
 from tpu_compat.parity.elsewhere import Elsewhere
 from tpu_compat.parity.report import Report, terminal
-from tpu_compat.porting import crashes, folders, program, proof, writing
-from tpu_compat.porting.files import modules
-from tpu_compat.porting.program import Original
+from tpu_compat.porting import compiler, crashes, folders, port_state, proof
+from tpu_compat.porting.emit import modules
+from tpu_compat.porting.ir.program import EVALUATION
+from tpu_compat.porting.reading import Original
 from tpu_compat.task.definition import Task
 from tpu_compat.task.model_fns import as_input_fn
 from tpu_compat.types import StrPath
@@ -39,6 +40,7 @@ class Port:
       doubts: why it is unproven, where the report does not say.
       leftovers: what the original does and the port does not, each with its file and line.
       fallback: what it lacks of the most readable port, and why.
+      declined: why a call was opened, or an op left raw, each with its file and line.
     """
 
     folder: Path
@@ -46,6 +48,7 @@ class Port:
     doubts: list[str]
     leftovers: list[str]
     fallback: str = ""
+    declined: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -159,26 +162,32 @@ def _best_attempt(job: Job, scratch: Path) -> Port:
     raise first
 
 
+@contextlib.contextmanager
+def compiling(draft: Path) -> Iterator[None]:
+    with crashes.reported(draft), scopes.detached(), scopes.tf2_behavior():
+        yield
+
+
 def _attempt(job: Job, draft: Path, fallback: str = "") -> Port:
     """With `fallback`, the reason for it, the plain version is written."""
     draft.mkdir()
-    with crashes.reported(draft):
-        log.logger.info("reading the model_fn and its input")
-        with scopes.building(tf.Graph()):
-            read = program.read(job.original, modules.reserved(), plain=bool(fallback))
-        log.logger.info("writing the port")
-        sums_by_itself = writing.write_sources(read, draft)
-        task = writing.load_task(draft, job.batch_size)
-        writing.write_checkpoint(read, job.original, task, draft)
-    result = Port(draft, None, [*read.gaps], [*read.gaps, *map(str, read.holdings.leftovers)])
+    with compiling(draft):
+        log.logger.info("reading the model_fn and its input, and writing the port")
+        read = compiler.write_sources(job.original, draft, plain=bool(fallback))
+        task = port_state.load_task(draft, job.batch_size)
+        port_state.write_checkpoint(read, job.original, task, draft)
+    program, shared = read.program, read.program.shared
+    result = Port(draft, None, [*read.gaps], [*read.gaps, *map(str, shared.unported)])
+    result.declined = [*shared.declined]
     if fallback:
         result.fallback = f"{_cost_of_plain(draft)}, because the readable one {fallback}"
     elif read.needs_batch_size:
         result.fallback = f"Its batch size is fixed, because without one {read.needs_batch_size}"
-    files, evaluates = [*read.holdings.files], read.regions.evaluation is not None
-    last_step = int(read.holdings.counters.get("global_step", 0)) + 2
-    replicas = 1 if read.fixed_batch else job.options.replicas or 1
-    del read  # a large model is about to be loaded several times more
+    files, evaluates = [*shared.files], EVALUATION in program.functions
+    last_step = int(shared.counters.get("global_step", 0)) + 2
+    sums_by_itself = program.sums_by_itself
+    replicas = 1 if program.fixed_batch else job.options.replicas or 1
+    del read, program, shared  # a large model is about to be loaded several times more
     try:
         result.report = proof.compare(job.original, task, job.steps, job.options, job.elsewhere)
     except Exception as error:

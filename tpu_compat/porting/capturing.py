@@ -21,12 +21,13 @@ from tpu_compat.graph.lineage import named_leaves
 from tpu_compat.internals import estimator_lib
 from tpu_compat.parity.reference import model_end
 from tpu_compat.porting import rules
-from tpu_compat.porting.code.expressions import Block, Expr, code, invoke
+from tpu_compat.porting.ir.nodes import Block, Expr, method
+from tpu_compat.porting.ir.origins import Place
+from tpu_compat.porting.ir.shared import SharedState, refusal
 from tpu_compat.porting.lifting import table
-from tpu_compat.porting.lifting.holdings import Holdings, refusal
 from tpu_compat.porting.lifting.lifter import Lifter, Reopen
 from tpu_compat.porting.tracing import functions
-from tpu_compat.porting.tracing.records import Body, Call, Place, Trace
+from tpu_compat.porting.tracing.records import Body, Call, Trace
 from tpu_compat.porting.tracing.tracer import Tracer
 from tpu_compat.types import Graph, Nest, Tensor, Variable
 
@@ -91,16 +92,16 @@ def _as_on_its_tpu(is_on_tpu: bool) -> contextlib.AbstractContextManager[None]:
     return patching.intercepted(estimator_lib.tpu_estimator, "_add_item_to_params", add)
 
 
-def lifted(build: Callable[[set[Call]], Block], holdings: Holdings) -> Block:
+def lifted(build: Callable[[set[Call]], Block], shared: SharedState) -> Block:
     """`build` is told which calls to open. It is asked again until its statements have an order."""
     opened: set[Call] = set()
-    members, holders = dict(holdings.members), dict(holdings.holders)
+    members, holders = dict(shared.members), dict(shared.holders)
     while True:
         try:
             return build(opened)
         except Reopen as request:
             opened.update(request.calls)
-            holdings.members, holdings.holders = dict(members), dict(holders)
+            shared.members, shared.holders = dict(members), dict(holders)
 
 
 @dataclasses.dataclass
@@ -112,7 +113,7 @@ class Pipeline:
     origin: str
 
 
-def lift_input(source: ModelSource, mode: str, holdings: Holdings) -> Pipeline:
+def lift_input(source: ModelSource, mode: str, shared: SharedState) -> Pipeline:
     estimator, tracer = source.estimator, Tracer(table.FOR_CALLS)
     with on_cpu(estimator), model_scope.estimator_graph(estimator) as graph:
         with _noting_iterators(tracer) as pulls, functions.recording(tracer):
@@ -142,7 +143,7 @@ def lift_input(source: ModelSource, mode: str, holdings: Holdings) -> Pipeline:
         raise refusal(place, what, "Have it return one tf.data.Dataset.")
 
     def build(opened: set[Call]) -> Block:
-        lift = Lifter(trace, holdings, "input", graph, opened, portable=False)
+        lift = Lifter(trace, shared, "input", graph, opened, portable=False)
         dataset = result if is_dataset else pulls[0][0]
         lift.lift([] if dataset is None else [internals.datasets.variant_of(dataset)])
         try:
@@ -153,7 +154,7 @@ def lift_input(source: ModelSource, mode: str, holdings: Holdings) -> Pipeline:
             written if is_dataset else _mapped(lift, written, graph, pulls[0][1], result)
         )
 
-    return Pipeline(lifted(build, holdings), has_labels, origin)
+    return Pipeline(lifted(build, shared), has_labels, origin)
 
 
 @contextlib.contextmanager
@@ -199,4 +200,4 @@ def _mapped(lift: Lifter, dataset: Expr, graph: Graph, body: Body, result: Nest)
         return dataset
     body.result, body.end = result, len(lift.trace.ops)
     function = rules.flow.function(lift, body, body.arguments, [result], lambda results: results[0])
-    return invoke(code("{}.map", dataset), function)
+    return method(dataset, "map", function)

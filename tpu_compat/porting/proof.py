@@ -15,7 +15,7 @@ from tpu_compat.parity.api import comparison_with
 from tpu_compat.parity.elsewhere import Elsewhere
 from tpu_compat.parity.reference.plan import Plan
 from tpu_compat.parity.report import Report
-from tpu_compat.porting.program import Original
+from tpu_compat.porting.reading import Original
 from tpu_compat.task.definition import Task
 
 # Runs a script where nothing of TF1's, and nothing of ours, can be imported.

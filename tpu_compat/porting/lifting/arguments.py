@@ -9,23 +9,12 @@ import numpy as np
 import tensorflow.compat.v2 as tf
 
 from tpu_compat import internals
-from tpu_compat.porting.code.expressions import (
-    Expr,
-    Lit,
-    Var,
-    invoke,
-    key_literal,
-    keyed,
-    listed,
-    tupled,
-)
-from tpu_compat.porting.lifting import constants
+from tpu_compat.porting.ir import constants
+from tpu_compat.porting.ir.nodes import Const, Expr, Lit, Path, Var, invoke, keyed, listed, tupled
 from tpu_compat.porting.lifting.table import Declined
 from tpu_compat.porting.lifting.values import Values, steps_into
 from tpu_compat.porting.tracing.numbers import as_number
-from tpu_compat.porting.tracing.records import (
-    key_of,
-)
+from tpu_compat.porting.tracing.records import key_of
 from tpu_compat.types import Tensor
 
 _SPECS = (tf.io.FixedLenFeature, tf.io.FixedLenSequenceFeature, tf.io.VarLenFeature)
@@ -43,7 +32,7 @@ class Arguments(Values):
         """Any Python value that a call was given."""
         if isinstance(value, tf.Variable):
             if not internals.variables.is_in_tf1_graph(value):
-                raise Declined
+                raise Declined("it takes a variable from outside the graph")
             return self.variable(value.op.name, raw=True)
         if isinstance(value, tf.Tensor):
             return self.natural(value, hint)
@@ -69,11 +58,11 @@ class Arguments(Values):
 
     def _array(self, array: np.ndarray, hint: str) -> Expr:
         if not 0 < array.size <= constants.MOST_WRITTEN or array.dtype.kind not in "biuf":
-            return constants.stored(array, self.place, hint, self.holdings)
+            return constants.stored(array, self.place, hint, self.shared)
         written = constants.written_out(array, self.place, hint)
         if array.dtype.name in constants.NATURAL and not array.ndim:
             return written
-        return invoke("np.array", written, key_literal(array.dtype.name))
+        return invoke("np.array", written, Const(array.dtype.name))
 
     def _container(self, value: Any, hint: str) -> Expr:
         if isinstance(value, _SPECS):
@@ -82,14 +71,14 @@ class Arguments(Values):
             return invoke(f"tf.io.{type(value).__name__}", **given)
         if isinstance(value, tf.TensorSpec):
             sizes = None if value.shape.rank is None else value.shape.as_list()
-            return invoke("tf.TensorSpec", key_literal(sizes), self.argument(value.dtype))
+            return invoke("tf.TensorSpec", Const(sizes), self.argument(value.dtype))
         if isinstance(value, Mapping) and all(type(key) in (str, int) for key in value):
             return keyed((key, self.argument(each, str(key))) for key, each in value.items())
         if not isinstance(value, list | tuple | range):
-            raise Declined
+            raise Declined(f"it takes a {type(value).__name__}")
         if len(value) > 4 * constants.MOST_WRITTEN and not [*self.tensors_in(list(value))]:
             if isinstance(value, list | range) and (array := as_array(value)) is not None:
-                return constants.stored(array, self.place, hint, self.holdings)
+                return constants.stored(array, self.place, hint, self.shared)
         items: list[Expr] = [self.argument(each, hint) for each in value]
         numbers = [as_number(each) for each in value]
         for at, source in enumerate(self.place.sources_of(numbers) if "axis" not in hint else ()):
@@ -97,7 +86,7 @@ class Arguments(Values):
                 items[at] = Lit(item.value, hint, source)
         return tupled(items) if isinstance(value, tuple) else listed(items)
 
-    def _composite(self, value: Any, steps: dict[str, Tensor]) -> Expr:
+    def _composite(self, value: Any, steps: dict[Path, Tensor]) -> Expr:
         resolved = [self.outermost(tensor) for tensor in steps.values()]
         owner, keys = resolved[0][0], tuple(key_of(tensor) for _, tensor in resolved)
         if keys not in owner.wholes and keys[0] not in owner.known:
@@ -112,7 +101,7 @@ class Arguments(Values):
             )
         if isinstance(value, tf.IndexedSlices):
             return invoke("tf.IndexedSlices", *map(self.value, steps.values()))
-        raise Declined
+        raise Declined(f"it takes a {type(value).__name__} that no one call made")
 
 
 def as_array(value: Any) -> np.ndarray | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tpu_compat.porting.code.expressions import Expr
+from tpu_compat.porting.ir.nodes import Expr
 from tpu_compat.porting.lifting.lifter import Lifter
 from tpu_compat.porting.lifting.table import Declined
 from tpu_compat.porting.tracing.records import Call
@@ -20,7 +20,7 @@ def arguments_of(
             continue
         if (new := call.public.keywords) is not None:
             if name not in new:
-                raise Declined
+                raise Declined(f"TensorFlow 2's function has no argument {name}")
             keywords[new[name]] = lift.argument(value, name)
         elif parameter.kind is parameter.VAR_KEYWORD:
             keywords.update({k: lift.argument(v, k) for k, v in value.items() if k != "name"})

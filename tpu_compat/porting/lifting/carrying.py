@@ -16,11 +16,11 @@ import numpy as np
 import tensorflow.compat.v2 as tf2
 from absl import flags
 
-from tpu_compat.porting.code import naming, printing, tidying
-from tpu_compat.porting.lifting import privacy
-from tpu_compat.porting.lifting.holdings import Holdings, refusal
-from tpu_compat.porting.tracing import statements
-from tpu_compat.porting.tracing.records import Place
+from tpu_compat.porting.ir import constants, naming
+from tpu_compat.porting.ir.origins import Place
+from tpu_compat.porting.ir.shared import refusal
+from tpu_compat.porting.lifting.lifter import Lifter
+from tpu_compat.porting.tracing import authorship, statements
 
 # Data that is longer than this when written out goes into a file.
 _LONGEST = 400
@@ -31,11 +31,10 @@ _ADVICE = (
 
 
 class Carrier:
-    """Adds definitions to `holdings.carried`, each after those that it uses."""
+    """Adds definitions to `shared.carried`, each after those that it uses."""
 
-    def __init__(self, holdings: Holdings, place: Place, in_model: bool = False) -> None:
-        self._holdings, self._place = holdings, place
-        holdings.carries_into_model |= in_model
+    def __init__(self, lift: Lifter, place: Place) -> None:
+        self._shared, self._authors, self._place = lift.shared, lift.trace.authors, place
 
     def callable(self, function: Any, hint: str) -> str:
         """The name under which the port has it."""
@@ -44,22 +43,22 @@ class Carrier:
 
     def _bind(self, wish: str, value: Any, attributes: list[str | None]) -> str:
         """`attributes`: which of its attributes each mention reads, or None for itself."""
-        holdings = self._holdings
+        shared = self._shared
         key = id(value), tuple(sorted(map(str, attributes))) * _is_settings(value, attributes)
-        if key in holdings.carried_objects:
-            return holdings.carried_objects[key][0]
+        if key in shared.carried_objects:
+            return shared.carried_objects[key][0]
         if inspect.ismodule(value):
             if own := _OWN_IMPORTS.get(value.__name__):
                 return own
-        taken = [name for name, _ in holdings.carried_objects.values()]
-        name = naming.fresh(wish, [*taken, *holdings.reserved])
-        holdings.carried_objects[key] = name, value  # the value, so that its id stays its own
+        taken = [name for name, _ in shared.carried_objects.values()]
+        name = naming.fresh(wish, [*taken, *shared.reserved])
+        shared.carried_objects[key] = name, value  # the value, so that its id stays its own
         text = self._definition(name, value, attributes)
-        for other, known in holdings.carried.items():
+        for other, known in shared.carried.items():
             if known.replace(other, name, 1) == text and other.rstrip("_0123456789") == wish:
-                holdings.carried_objects[key] = other, value  # as another mode had it
+                shared.carried_objects[key] = other, value  # as another mode had it
                 return other
-        holdings.carried[name] = text
+        shared.carried[name] = text
         return name
 
     def _definition(self, name: str, value: Any, attributes: list[str | None]) -> str:
@@ -100,22 +99,22 @@ class Carrier:
         if module.partition(".")[0] in ("tensorflow", "tf_keras", "tpu_compat", "__main__"):
             raise refusal(self._place, f"Python in the input uses {module}", "Use NumPy there.")
         if module.partition(".")[0] not in (*sys.stdlib_module_names, "numpy"):
-            self._holdings.leave(self._place, f"the port imports {what}, so keep that on its path")
+            self._shared.leave(self._place, f"the port imports {what}, so keep that on its path")
 
     def _data(self, value: Any, name: str = "data") -> str:
         """Short data that the author wrote stays in the source, and other data goes into a file."""
-        holdings = self._holdings
+        shared = self._shared
         text = self._written(value)
-        is_short = len(text) <= _LONGEST and holdings.authors.has(value)
+        is_short = len(text) <= _LONGEST and self._authors.has(value)
         if is_short or type(value) not in (list, tuple, dict, set, frozenset):
             return text
         try:
             stored = self._as_json(value)
         except TypeError:  # it holds arrays, which have a file of their own
             return self._written(value, self._data)
-        alike = (known for known, other in holdings.carried_data.items() if other == stored)
-        name = next(alike, None) or naming.fresh(name, holdings.carried_data)
-        holdings.carried_data[name] = stored
+        alike = (known for known, other in shared.carried_data.items() if other == stored)
+        name = next(alike, None) or naming.fresh(name, shared.carried_data)
+        shared.carried_data[name] = stored
         return f"load_data({name!r})"
 
     def _as_json(self, value: Any) -> object:
@@ -126,7 +125,7 @@ class Carrier:
         if kind in (tuple, dict, set, frozenset, bytes):
             items = sorted(value, key=repr) if kind in (set, frozenset) else value
             return {kind.__name__: [*map(self._as_json, value.items() if kind is dict else items)]}
-        if kind is str and (parts := self._holdings.authors.around_environment(value)) != [value]:
+        if kind is str and (parts := self._authors.around_environment(value)) != [value]:
             return {"text": [{"environ": e} if type(e) is not str else e for e in parts]}
         if value is None or kind in (bool, int, float, str):
             return value
@@ -137,23 +136,23 @@ class Carrier:
         if isinstance(value, np.ndarray | np.generic) and np.asarray(value).dtype.kind != "O":
             array = np.asarray(value)
             is_small = array.size <= 16 and array.dtype.kind in "biu"
-            if is_small and self._holdings.authors.has(array.tolist()):
+            if is_small and self._authors.has(array.tolist()):
                 whole = f"np.array({array.tolist()!r}, {array.dtype.name!r}).reshape({array.shape})"
             else:
-                whole = f"load_array({self._holdings.array(array, 'array')!r})"
+                whole = f"load_array({self._shared.array(array, 'array')!r})"
             return whole + "[()]" * isinstance(value, np.generic)
         if type(value) in (list, tuple):
-            inner = "".join(f"{write(each)}, " for each in value)
-            return tidying.tidy(f"[{inner}]" if type(value) is list else f"({inner})")
+            inner = ", ".join(map(write, value))
+            return f"[{inner}]" if type(value) is list else f"({inner}{',' * (len(value) == 1)})"
         if type(value) in (set, frozenset):
             return f"{type(value).__name__}([{', '.join(sorted(map(write, value)))}])"
         if type(value) is dict:
             return "{" + ", ".join(f"{write(k)}: {write(v)}" for k, v in value.items()) + "}"
         if type(value) is str and value:
-            parts = self._holdings.authors.around_environment(value)
+            parts = self._authors.around_environment(value)
             return " + ".join(repr(e) if type(e) is str else f"os.environ[{e!r}]" for e in parts)
         if value is None or type(value) in (bool, int, float, str, range):
-            return printing.literal(value)
+            return constants.literal(value)
         if type(value) is bytes:
             return repr(value)
         raise refusal(
@@ -272,7 +271,7 @@ def _keys_read(name: str, function: ast.AST) -> list[object]:
 
 
 def _is_installed(module: str | None) -> bool:
-    return privacy.is_installed(getattr(sys.modules.get(module or ""), "__file__", None) or "")
+    return authorship.is_installed(getattr(sys.modules.get(module or ""), "__file__", None) or "")
 
 
 def _is_settings(value: Any, attributes: list[str | None]) -> bool:

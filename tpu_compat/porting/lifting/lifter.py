@@ -11,23 +11,16 @@ import tensorflow.compat.v2 as tf
 
 from tpu_compat.graph import walk
 from tpu_compat.graph.variable_uses import DelayNotes
-from tpu_compat.porting.code import dataflow
-from tpu_compat.porting.code.expressions import (
-    Block,
-    Expr,
-    Lit,
-    Node,
-    Ref,
-    Var,
-    invoke,
-    key_literal,
-)
+from tpu_compat.porting.ir import dataflow
+from tpu_compat.porting.ir.nodes import Block, Const, Expr, Lit, Node, Ref, Var, invoke
+from tpu_compat.porting.ir.origins import Place, TensorKey
+from tpu_compat.porting.ir.shared import located, refusal
 from tpu_compat.porting.lifting import ordering, table
 from tpu_compat.porting.lifting.arguments import Arguments
-from tpu_compat.porting.lifting.holdings import refusal
-from tpu_compat.porting.lifting.table import Declined, Statement
+from tpu_compat.porting.lifting.table import Declined, Done, OtherKind, Statement
+from tpu_compat.porting.lifting.values import type_of
 from tpu_compat.porting.tracing.functions import GRADIENTS
-from tpu_compat.porting.tracing.records import Body, Call, TensorKey, key_of
+from tpu_compat.porting.tracing.records import Body, Call, key_of
 from tpu_compat.types import Element, Nest, Op, Tensor
 
 # They need no statement, so any number of statements may have them.
@@ -47,7 +40,7 @@ class Reopen(Exception):
 
 
 class Lifter(Arguments):
-    """What a rule is handed. Its bases have the methods that give it expressions."""
+    """Lifts one graph. Rules are handed it, and get their expressions from its bases' methods."""
 
     def lift(self, results: Iterable[Element]) -> None:
         """Make statements of all that `results` need, or wait for."""
@@ -62,6 +55,7 @@ class Lifter(Arguments):
         self._seen: set[Op | Call] = set()
         self._made_by: dict[Node, Call] = {}
         self._accepted: set[Call] = set()
+        self._reasons: dict[Op | Call, list[str]] = collections.defaultdict(list)
         for op in sorted(self.needed, key=self.time_of):
             self._lift_op(op)
 
@@ -70,7 +64,7 @@ class Lifter(Arguments):
             nodes = ordering.in_order(
                 self.nodes, self.live, self._owners, self._writes_after_reads()
             )
-        except ordering.Cycle as cycle:
+        except dataflow.Cycle as cycle:
             calls = [self._made_by[node] for node in cycle.nodes if node in self._made_by]
             if calls := [call for call in calls if call.name != GRADIENTS]:
                 raise Reopen(calls) from None
@@ -87,7 +81,7 @@ class Lifter(Arguments):
 
     def inside(self, body: Body, params: Nest = ()) -> tuple[Lifter, list[Node]]:
         """A Lifter for a nested function, and a node for each of its parameters."""
-        inner = Lifter(self.trace, self.holdings, self.mode, body.graph, self.opened, self.portable)
+        inner = Lifter(self.trace, self.shared, self.mode, body.graph, self.opened, self.portable)
         inner.outer = self
         inner.span = range(body.first, body.end) if body.graph is self.graph else None
         place = self.trace.place_of(self.trace.ops[max(body.end, 1) - 1])
@@ -121,7 +115,7 @@ class Lifter(Arguments):
         return [op for op in self.trace.ops[call.first : call.end] if op in self._turns]
 
     def stand_for(self, node: Node, call: Call) -> None:
-        """For a rule that makes and binds its statement by itself, and returns the tag "done"."""
+        """For a rule that makes and binds its statement by itself, and returns Done."""
         forward = set(walk.ancestors(call.arguments["objectives"]))
         ops = [op for op in self.ops_of(call) if op not in forward]
         self._seen.update(ops)
@@ -173,12 +167,28 @@ class Lifter(Arguments):
             is_around = self.span is not None and call.end > self.span.stop
             if is_inside and not is_around and call not in self._seen and call not in self.opened:
                 self._seen.add(call)
-                self._try(table.FOR_CALLS, call.name, call)
+                if not self._try(table.FOR_CALLS, call.name, call) and table.FOR_CALLS.get(
+                    call.name
+                ):
+                    self._explain(call.place, f"{call.name} is opened", self._reasons[call])
                 if op in self._seen:
                     return
         self._seen.add(op)
         if not self._try(table.FOR_OPS, op.type, op):
             raise refusal(self.trace.place_of(op), f"{op.name} is a {op.type} op")
+
+    def explain_raw(self, op: Op) -> None:
+        """Note why an op is written as it is."""
+        around = [
+            why for call in self.trace.calls_around(op) for why in self._reasons.get(call, ())
+        ]
+        own = self._reasons.get(op) or ["there is no rule for it"]
+        self._explain(self.trace.place_of(op), f"{op.type} is a raw op", [*around, *own])
+
+    def _explain(self, place: Place, what: str, reasons: list[str]) -> None:
+        if reasons:
+            where = f"{located(place)}: " * bool(place.file)
+            self.shared.declined.setdefault(f"{where}{what}: {'; '.join(dict.fromkeys(reasons))}")
 
     def _try(self, rules: dict[str, list[table.Rule]], key: str, subject: Op | Call) -> bool:
         for rule in (*rules.get(key, ()), *rules.get(table.ANY, ())):
@@ -190,11 +200,12 @@ class Lifter(Arguments):
             )
             try:
                 made = rule(self, subject)
-                if made is not None:
+                if not isinstance(made, Done):
                     self._accept(made if isinstance(made, Statement) else Statement(made), subject)
-                    return True
-            except Declined:
-                pass
+                return True
+            except Declined as declined:
+                if not isinstance(declined, OtherKind):
+                    self._reasons[subject].append(declined.reason)
             finally:
                 self.touched, self.place, self.delayed = outer
         return False
@@ -205,8 +216,6 @@ class Lifter(Arguments):
         return {key_of(old): new for old, new in pairs if old is not None}
 
     def _accept(self, made: Statement, subject: Op | Call) -> None:
-        if made.tag == "done":
-            return
         if isinstance(subject, Call):
             covers = self.ops_of(subject) if made.covers is None else made.covers
             outputs = subject.result if made.outputs is ... else made.outputs
@@ -218,22 +227,26 @@ class Lifter(Arguments):
         covered = {op for op in covers if op.type not in _FREE}
         if any(map(has_overridden_gradient, covered)):
             made = self._straight_through(made, covered, subject)
-        shared = [op for op in covered if op is not subject and self._is_shared_read(op, covered)]
-        covered -= walk.data_ancestors(op.outputs[0] for op in shared)
+        reads = [op for op in covered if op is not subject and self._is_shared_read(op, covered)]
+        covered -= walk.data_ancestors(op.outputs[0] for op in reads)
         if not made.checks_inputs:
             covered -= self._seen - {subject}
         self._check(made, covered, {key_of(t) for t in self.tensors_in(outputs)}, subject)
         if made.on_accept:
             made.on_accept()
         self._seen.update(covered)
-        is_alias = isinstance(made.code, Ref | Lit | Var) or made.tag == "alias"
+        is_alias = isinstance(made.code, Ref | Lit | Var) or made.is_alias
         if is_alias and isinstance(outputs, tf.Tensor):
             self.known[key_of(outputs)] = made.code
             return self._keep_shapes(outputs, subject)
         counted = [op for op in covered & self.needed if op.type != "ReadVariableOp"] or [*covered]
         node = self.add(made.code, made.hint or hint, max(map(self.time_of, counted), default=0))
         node.writes, node.is_pinned = frozenset(made.writes), made.is_pinned
-        node.tag, node.comment, node.reads = made.tag, made.comment, frozenset(made.reads)
+        node.is_effect, node.comment, node.reads = (
+            made.is_effect,
+            made.comment,
+            frozenset(made.reads),
+        )
         last = max(counted, key=self.time_of, default=None)
         if last is not None:
             node.origin = re.sub(r"_\d+", "", last.name.rpartition("/")[0]), self.is_backward(last)
@@ -242,22 +255,18 @@ class Lifter(Arguments):
         if isinstance(subject, Call):
             self._made_by[node] = subject
             self._accepted.update([subject] * (made.covers is None))
-        node.is_rate = (
-            isinstance(outputs, tf.Tensor) and outputs.dtype.is_floating and outputs.shape.rank == 0
-        )
-        node.is_tensor = isinstance(outputs, tf.Tensor) and (outputs.shape.rank or 0) > 1
         self._keep_shapes(outputs, subject)
         return None
 
     def _straight_through(self, made: Statement, covered: set[Op], subject: Op | Call) -> Statement:
         """Of all gradients that gradient_override_map can name, only Identity's is known here."""
         if isinstance(subject, Call) or covered != {subject}:
-            raise Declined
+            raise Declined("gradient_override_map changes the gradient of a part of it")
         is_unary = len(subject.inputs) == len(subject.outputs) == 1
         if subject.get_attr(OVERRIDDEN) != b"Identity" or not is_unary:
-            raise Declined
+            raise Declined("gradient_override_map gives it another gradient than Identity's")
         whole = invoke("straight_through", self.value(subject.inputs[0]), made.code)
-        return dataclasses.replace(made, code=whole, tag="")
+        return dataclasses.replace(made, code=whole, is_alias=False)
 
     def _is_shared_read(self, op: Op, covered: set[Op]) -> bool:
         """A variable may keep one read, made as it was, for all its later uses."""
@@ -275,7 +284,7 @@ class Lifter(Arguments):
                 continue
             if subject in told.chain():
                 continue
-            sizes = key_literal(
+            sizes = Const(
                 [None, *tensor.shape.as_list()[1:]]
                 if self.portable and tensor.shape.rank
                 else tensor.shape.as_list()
@@ -285,7 +294,7 @@ class Lifter(Arguments):
                 "shaped",
                 self.time_of(tensor.op) + 0.5,
             )
-            self.known[key] = Ref(shaped)
+            shaped.type, self.known[key] = type_of(tensor), Ref(shaped)
 
     def _check(
         self, made: Statement, covered: set[Op], outputs: set[TensorKey], subject: Op | Call
@@ -295,7 +304,7 @@ class Lifter(Arguments):
         if made.checks_inputs and any(
             op.type not in ("ReadVariableOp", "Identity") for op in taken
         ):
-            raise Declined
+            raise Declined("a part of it has been written already")
         counted = covered & self.needed
         for op in counted:
             for tensor in op.outputs:
@@ -303,13 +312,13 @@ class Lifter(Arguments):
                 escapes = outside or key_of(tensor) in self._wanted
                 if escapes and key_of(tensor) not in outputs:
                     if self.static(tensor) is None and covered != {subject}:
-                        raise Declined
+                        raise Declined(f"its inner value {tensor.op.name} is used outside it")
         if not (made.checks_inputs and covered != {subject}):
             return
         mentioned = dataflow.reads(made.code) | set(made.writes)
         for op in counted:
             if not set(self._writes(op)) <= set(made.writes):
-                raise Declined
+                raise Declined(f"it also writes {self._writes(op)[0]}")
             for tensor in op.inputs:
                 if tensor.op in covered or self._is_for_gradient(tensor.op, op):
                     continue
@@ -317,7 +326,7 @@ class Lifter(Arguments):
                 is_known = key_of(tensor) in self.touched or self.static(tensor) is not None
                 is_table = tensor.dtype == tf.resource and not self.variable_name(tensor)
                 if not (is_known or is_table or name in mentioned):
-                    raise Declined
+                    raise Declined(f"it also depends on {tensor.op.name}")
 
     def _writes_after_reads(self) -> dict[Node, set[Node]]:
         """For each write: the statements that name its variable, in place of an earlier read."""

@@ -5,21 +5,20 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from tpu_compat.graph import walk
-from tpu_compat.porting.code import dataflow
-from tpu_compat.porting.code.expressions import Block, Expr, Node, Ref, Var, rewrite
+from tpu_compat.porting.ir import dataflow
+from tpu_compat.porting.ir.nodes import (
+    Block,
+    Expr,
+    Kind,
+    Node,
+    Primitive,
+    Ref,
+    Var,
+    calls,
+    member_called,
+    rewrite,
+)
 from tpu_compat.types import Op
-
-# The tag of a statement that keeps a variable's present value.
-READ = "read"
-NORMALIZATION = "normalization"
-
-
-class Cycle(Exception):
-    """These statements each stand for several ops, between which another's must run."""
-
-    def __init__(self, nodes: list[Node]) -> None:
-        super().__init__()
-        self.nodes = nodes
 
 
 def in_order(
@@ -39,32 +38,14 @@ def in_order(
         if owner := owners.get(op):
             before[owner] |= {each for each in above if not _is_its_next_call(owner, each)}
         nearest[op] = {owner} if owner else above
-    return topological(sorted(nodes, key=lambda node: node.time), before)
+    return dataflow.topological(sorted(nodes, key=lambda node: node.time), before)
 
 
 def _is_its_next_call(node: Node, other: Node) -> bool:
     """In training, the fused kernel reads batch norm's statistics and makes no use of them."""
-    is_same = node.tag == other.tag == NORMALIZATION and node.writes and node.writes == other.writes
+    are_norms = all(member_called(each.code, Kind.BATCH_NORM) for each in (node, other))
+    is_same = are_norms and node.writes and node.writes == other.writes
     return other is node or bool(is_same and other.time > node.time)
-
-
-def topological(nodes: list[Node], before: Mapping[Node, set[Node]]) -> list[Node]:
-    """In the given order, but for those that a statement pulls ahead of itself."""
-    rank = {node: at for at, node in enumerate(nodes)}
-    done: dict[Node, None] = {}
-    path: dict[Node, None] = {}
-    stack = [(node, False) for node in reversed(nodes)]
-    while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            done[node] = path.pop(node)
-        elif node in path:
-            raise Cycle([*path][[*path].index(node) :])
-        elif node not in done:
-            path[node] = None
-            stack.append((node, True))
-            stack += [(n, False) for n in sorted(before[node], key=rank.__getitem__, reverse=True)]
-    return list(done)
 
 
 def read_in_place(block: Block) -> None:
@@ -85,5 +66,5 @@ def read_in_place(block: Block) -> None:
             node.code = rewrite(node.code, change)
         for read in stale:
             current.pop(read, None)
-        if node.tag == READ:
-            [current[node]] = [e for e in dataflow.walk(node.code) if isinstance(e, Var)]
+        if calls(node.code, Primitive.READ) and isinstance(variable := node.code.args[0], Var):
+            current[node] = variable

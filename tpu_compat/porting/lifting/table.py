@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
-from tpu_compat.porting.code.expressions import Expr
+from tpu_compat.porting.ir.nodes import Expr
 from tpu_compat.types import Nest, Op
 
 
@@ -24,7 +24,9 @@ class Statement:
     writes: Collection[str] = ()
     reads: Collection[str] = ()  # variables that the code does not name
     is_pinned: bool = False
-    tag: str = ""
+    is_effect: bool = False
+    # Its one output is this expression, which needs no statement.
+    is_alias: bool = False
     comment: str = ""
     # Whether to make sure that the covered ops take nothing but what the code mentions.
     checks_inputs: bool = True
@@ -32,25 +34,38 @@ class Statement:
     on_accept: Callable[[], object] | None = None
 
 
+class Done:
+    """What a rule returns once it has made and bound its statement by itself."""
+
+
 class Declined(Exception):
-    """A rule does not fit after all. The call is then opened, and the op is tried as a raw op."""
+    """A rule does not fit. The next is tried, and at last a call is opened, or an op left raw."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
 
 
-# It takes the Lifter and the op or the Call, and returns None if it does not fit.
-Rule = Callable[[Any, Any], Expr | Statement | None]
+class OtherKind(Declined):
+    """The rule is for another use of this call or op, so nothing is lost by its declining."""
+
+
+# It takes the Lifter and the op or the Call, and raises Declined if it does not fit.
+Rule = Callable[[Any, Any], Expr | Statement | Done]
 _Rule = TypeVar("_Rule", bound=Rule)
 ANY = "*"
+# Each has the rule that is marked `first`, and then the other.
 FOR_OPS: dict[str, list[Rule]] = collections.defaultdict(list)
 FOR_CALLS: dict[str, list[Rule]] = collections.defaultdict(list)
 
 
-def op_rule(*op_types: str) -> Callable[[_Rule], _Rule]:
-    return _entering(FOR_OPS, op_types)
+def op_rule(*op_types: str, first: bool = False) -> Callable[[_Rule], _Rule]:
+    return _entering(FOR_OPS, op_types, first)
 
 
-def call_rule(*names: str) -> Callable[[_Rule], _Rule]:
+def call_rule(*names: str, first: bool = False) -> Callable[[_Rule], _Rule]:
     """A name is a function's, after the last part of its module's: `rnn.dynamic_rnn`."""
-    return _entering(FOR_CALLS, names)
+    return _entering(FOR_CALLS, names, first)
 
 
 def watch(*names: str) -> None:
@@ -59,10 +74,18 @@ def watch(*names: str) -> None:
         FOR_CALLS.setdefault(name, [])
 
 
-def _entering(table: dict[str, list[Rule]], keys: Collection[str]) -> Callable[[_Rule], _Rule]:
+_ranks: set[tuple[str, bool, bool]] = set()
+
+
+def _entering(
+    table: dict[str, list[Rule]], keys: Collection[str], first: bool
+) -> Callable[[_Rule], _Rule]:
     def enter(rule: _Rule) -> _Rule:
         for key in keys:
-            table[key].append(rule)
+            if (rank := (key, table is FOR_OPS, first)) in _ranks:
+                raise ValueError(f"Two rules for {key} have the same rank.")
+            _ranks.add(rank)
+            table[key].insert(0 if first else len(table[key]), rule)
         return rule
 
     return enter

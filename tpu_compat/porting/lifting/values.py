@@ -10,34 +10,39 @@ import tensorflow.compat.v2 as tf
 
 from tpu_compat import internals
 from tpu_compat.graph import walk
-from tpu_compat.porting.code.expressions import (
-    GIVEN,
-    Code,
+from tpu_compat.porting.ir import constants
+from tpu_compat.porting.ir.nodes import (
+    PARAMETER,
+    Attribute,
+    Const,
     Expr,
+    Field,
+    Index,
     Lit,
+    Name,
     Node,
+    Path,
+    Primitive,
     Ref,
     Var,
-    code,
+    calls,
+    formula,
     invoke,
-    key_literal,
     listed,
 )
-from tpu_compat.porting.lifting import constants
-from tpu_compat.porting.lifting.holdings import Holdings
-from tpu_compat.porting.lifting.table import Declined
-from tpu_compat.porting.tracing.records import (
-    Bound,
-    Call,
-    Extent,
-    Formula,
-    Place,
-    Source,
-    TensorKey,
-    Trace,
-    key_of,
-    leaves,
+from tpu_compat.porting.ir.origins import Bound, Extent, Formula, Place, Source, TensorKey, leaves
+from tpu_compat.porting.ir.shared import SharedState
+from tpu_compat.porting.ir.types import (
+    SIZE,
+    UNKNOWN,
+    DictType,
+    ObjectType,
+    TensorType,
+    TupleType,
+    Type,
 )
+from tpu_compat.porting.lifting.table import Declined
+from tpu_compat.porting.tracing.records import Call, Trace, key_of
 from tpu_compat.types import Element, Graph, Nest, Op, Tensor
 
 _FOLDED = (
@@ -53,39 +58,65 @@ _FOLDED = (
     "Shape",
 )
 # A Dataset has no such attribute. The step only tells its tensor from the object.
-_VARIANT = ".variant"
+_VARIANT = Field("variant")
+_SHAPES = Name("ops.shape"), Name("tf.shape")
 
 
-def steps_into(value: object) -> dict[str, Tensor] | None:
-    """The tensors of an object that is made of them, by the steps that lead to each."""
+def steps_into(value: Any) -> dict[Path, Tensor] | None:
+    """The tensors of an object that is made of them, by the path that leads to each."""
     if isinstance(value, tf.SparseTensor | tf.IndexedSlices):
-        parts = {f".{name}": getattr(value, name) for name in ("values", "indices", "dense_shape")}
-        return {step: part for step, part in parts.items() if tf.is_symbolic_tensor(part)}
+        parts = {name: getattr(value, name) for name in ("values", "indices", "dense_shape")}
+        return {(Field(name),): t for name, t in parts.items() if tf.is_symbolic_tensor(t)}
     if isinstance(value, tf.RaggedTensor):
-        splits = {f".nested_row_splits[{at}]": t for at, t in enumerate(value.nested_row_splits)}
-        return {".flat_values": value.flat_values, **splits}
+        splits = enumerate(value.nested_row_splits)
+        flat: dict[Path, Tensor] = {(Field("flat_values"),): value.flat_values}
+        return flat | {(Field("nested_row_splits"), at): each for at, each in splits}
     if isinstance(value, tf.TensorArray):
-        return {".flow": value.flow}
+        return {(Field("flow"),): value.flow}
     if isinstance(value, tf.data.Dataset):
-        return {_VARIANT: internals.datasets.variant_of(value)}
+        return {(_VARIANT,): internals.datasets.variant_of(value)}
     return None
 
 
+def type_of(value: Nest, is_input: bool = False) -> Type:
+    if isinstance(value, tf.Tensor):
+        shape = None if value.shape.rank is None else tuple(value.shape.as_list())
+        return TensorType(value.dtype.name, shape, is_input)
+    if steps_into(value) is not None:
+        return ObjectType("Dataset" if isinstance(value, tf.data.Dataset) else type(value).__name__)
+    if isinstance(value, Mapping):
+        return DictType({key: type_of(each, is_input) for key, each in value.items()})
+    if isinstance(value, list | tuple):
+        return TupleType(tuple(type_of(each, is_input) for each in value))
+    return UNKNOWN
+
+
+def size_along(shape_function: str, tensor: Expr, axis: object) -> Expr:
+    return Index((invoke(shape_function, tensor), Const(axis)))
+
+
+def is_size(expr: Expr) -> bool:
+    """Whether it was read off a tensor's shape, and so is not negative."""
+    if isinstance(expr, Index):
+        return calls(expr.args[0], *_SHAPES) and isinstance(expr.args[1], Const)
+    return isinstance(expr, Ref) and expr.node.type == SIZE
+
+
 class Values:
-    """Its subclass makes the statement for a tensor that has none yet."""
+    """Knows the tensors that have an expression. Its subclass makes a statement for one that has none."""
 
     def __init__(
         self,
         trace: Trace,
-        holdings: Holdings,
+        shared: SharedState,
         mode: str,
         graph: Graph,
         opened: Collection[Call] = (),
         portable: bool = True,
     ) -> None:
         """`portable`: write keras.ops where it means the same. A tf.data function cannot."""
-        self.trace, self.holdings, self.mode, self.graph = trace, holdings, mode, graph
-        self.opened, self.portable = opened, portable and holdings.uses_keras
+        self.trace, self.shared, self.mode, self.graph = trace, shared, mode, graph
+        self.opened, self.portable = opened, portable and shared.uses_keras
         self.outer: Values | None = None
         self.span: range | None = None  # of the trace's ops, if it has only part of the graph
         self.nodes: list[Node] = []
@@ -122,33 +153,36 @@ class Values:
         return node
 
     def parameter(self, value: Nest, hint: str, place: Place) -> Node:
-        node = Node(GIVEN, place, hint, is_tensor=self.outer is None)
+        node = Node(PARAMETER, place, hint)
         self.made.add(node)
         self.bind(value, Ref(node))
+        node.type = type_of(value, is_input=self.outer is None)
         return node
 
     def bind(self, value: Nest, ref: Ref, among: Collection[Op] | None = None) -> None:
         """From now on, `ref` stands for `value`."""
+        if not ref.path:
+            ref.node.type = SIZE if is_size(ref.node.code) else type_of(value)
         if (steps := steps_into(value)) is not None:
             self.wholes[tuple(map(key_of, steps.values()))] = ref
-            for step, tensor in steps.items():
-                self.bind(tensor, ref[step], among)
-                names = self.trace.names.get(key_of(tensor), ()) if step[1] in "fv" else ()
+            for path, tensor in steps.items():
+                self.bind(tensor, Ref(ref.node, (*ref.path, *path)), among)
+            for tensor in [*steps.values()][:1]:  # the object goes by the name of its values
+                names = self.trace.names.get(key_of(tensor), ())
                 ref.node.names += [(ref.path, *each) for each in names]
         elif tf.is_symbolic_tensor(value):
             if among is None or value.op in among:
                 self.known[key_of(value)] = ref
         elif isinstance(value, Mapping):
             for key, each in value.items():
-                self.bind(each, ref[f"[{key!r}]"], among)
+                self.bind(each, ref[key], among)
         elif isinstance(value, list | tuple):
-            ref.node.width = ref.node.width if ref.path else len(value)
             for at, each in enumerate(value):
-                self.bind(each, ref[f"[{at}]"], among)
+                self.bind(each, ref[at], among)
 
     def tensors_in(self, value: Nest) -> Iterator[Tensor]:
         for leaf in tf.nest.flatten(value):
-            parts = steps_into(leaf) or {"": leaf}
+            parts = steps_into(leaf) or {(): leaf}
             yield from filter(tf.is_symbolic_tensor, parts.values())
 
     def captured(self, tensor: Tensor) -> Tensor | None:
@@ -181,8 +215,8 @@ class Values:
 
     def variable(self, name: str, raw: bool = False) -> Var:
         """Keras would compute with one of another type in float32."""
-        self.holdings.variables[name].is_used = True
-        return Var(name, raw or self.holdings.variables[name].dtype != "float32")
+        self.shared.variables[name].is_used = True
+        return Var(name, raw or self.shared.variables[name].dtype != "float32")
 
     def static(self, tensor: Tensor) -> np.ndarray | None:
         """Its value, if that is a constant."""
@@ -223,19 +257,19 @@ class Values:
         if (constant := self.static(tensor)) is not None:
             hint = hint or self.name_of(tensor)
             return constants.as_tensor(
-                constant, self.origin(tensor), hint, self.holdings, self.portable
+                constant, self.origin(tensor), hint, self.shared, self.portable
             )
         self.touched.add(key_of(tensor))
         if name := self.variable_name(tensor):
-            return code("{}.handle", Var(name, True))
+            return Attribute((Var(name, True),), "handle")
         owner, source = self.outermost(tensor)
         if not tf.is_symbolic_tensor(source):
-            raise Declined
+            raise Declined("it takes a resource from outside the graph")
         if key_of(source) not in owner.known and owner.is_own(source):
             owner.produce(source.op)
         found = owner.known.get(key_of(source))
         if found is None or (isinstance(found, Ref) and found.path[-1:] == (_VARIANT,)):
-            raise Declined
+            raise Declined(f"it takes {source.name}, for which the port has no value")
         return found
 
     def name_of(self, tensor: Tensor) -> str:
@@ -294,21 +328,15 @@ class Values:
         )
         return None if None in parts else [entry for part in parts for entry in part or ()]
 
-    def is_size(self, expr: Expr) -> bool:
-        """Whether it was read off a tensor's shape, and so is not negative."""
-        if isinstance(expr, Code):
-            return expr.template.startswith(("ops.shape(", "tf.shape("))
-        return isinstance(expr, Ref) and expr.node.tag == "size"
-
     def _size(self, size: Any, source: Source | None) -> Expr:
         if source is None or not any(isinstance(leaf, Extent) for leaf in leaves(source)):
             return Lit(size, "size", source)
         if isinstance(source, Bound):
             return self._size(size, source.given)
         if isinstance(source, Formula):
-            if source.template not in ("{} + {}", "{} - {}", "{} * {}", "{} // {}"):
+            if source.operation not in ("+", "-", "*", "//") or not source.parts[1:]:
                 return Lit(size, "size", source)  # a size may be a tensor, which int() cannot take
-            return Code(source.template, tuple(self._size(p.value, p) for p in source.parts))
+            return formula(source.operation, [self._size(p.value, p) for p in source.parts])
         assert isinstance(source, Extent)
         if source not in self._extents:
             self._extents[source] = self._extent(source)
@@ -317,14 +345,10 @@ class Values:
     def _extent(self, extent: Extent) -> Expr:
         op, index = extent.tensor
         tensor = self.known.get(extent.tensor)
-        if not isinstance(tensor, Ref) or tensor.node.tag == "read":
+        if not isinstance(tensor, Ref) or calls(tensor.node.code, Primitive.READ):
             return Lit(extent.value, "size")
         portable = self.portable and op.outputs[index].dtype.is_numeric
-        size = code(
-            "ops.shape({})[{}]" if portable else "tf.shape({})[{}]",
-            tensor,
-            key_literal(extent.axis),
-        )
+        size = size_along("ops.shape" if portable else "tf.shape", tensor, extent.axis)
         if not extent.scope:
             named = (
                 ref
@@ -337,7 +361,7 @@ class Values:
         node = self.add(
             size, extent.name, extent.time - 0.5, Place(extent.scope, self.place.file, 0)
         )
-        node.names, node.tag = [((), extent.scope, extent.name)], "size"
+        node.names, node.type = [((), extent.scope, extent.name)], SIZE
         return Ref(node)
 
 

@@ -9,10 +9,11 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tpu_compat.graph import walk
-from tpu_compat.porting.code.expressions import Expr, Lit, invoke
-from tpu_compat.porting.lifting import constants
-from tpu_compat.porting.lifting.holdings import Holdings, VariableFacts, refusal
-from tpu_compat.porting.tracing.records import Bound, Extent, Place, Source, Trace, leaves
+from tpu_compat.porting.ir import constants
+from tpu_compat.porting.ir.nodes import Expr, Lit, invoke
+from tpu_compat.porting.ir.origins import Place
+from tpu_compat.porting.ir.shared import SharedState, VariableFacts, refusal
+from tpu_compat.porting.tracing.records import Trace
 from tpu_compat.types import Op, Tensor, Variable
 
 # The standard deviation of a standard normal that is cut off at two.
@@ -28,7 +29,7 @@ _NAMED: dict[tuple[float, str, str], str] = {
 
 
 def describe(
-    variable: Variable, start: Tensor | None, trace: Trace, holdings: Holdings
+    variable: Variable, start: Tensor | None, trace: Trace, shared: SharedState
 ) -> VariableFacts:
     """`start` is its initial value as it was made, before any warm start replaced that."""
     place, name = trace.place_of(variable.op), variable.op.name
@@ -39,37 +40,14 @@ def describe(
     facts = VariableFacts(
         name, shape, variable.dtype.base_dtype.name, id(variable) in trained, place
     )
-    sources = [setting_behind(each, holdings) for each in place.sources_of([*shape])]
+    sources = [shared.setting_behind(each) for each in place.sources_of([*shape])]
     facts.sizes = [Lit(size, "size", source) for size, source in zip(shape, sources)]
     if start is not None:
-        _describe_start(facts, start, holdings)
+        _describe_start(facts, start, shared)
     return facts
 
 
-def setting_behind(source: Source | None, holdings: Holdings) -> Source | None:
-    """A size that was read off a tensor's last axis is the width of the layer that made it."""
-    while isinstance(source, Bound) and isinstance(leaves(source)[0], Extent):
-        source = source.given
-    if not isinstance(source, Extent):
-        return source
-    op, index = source.tensor
-    todo, seen = [op.outputs[index]], set()
-    for tensor in todo if source.axis in (-1, todo[0].shape.rank - 1) else ():
-        for each in tensor.op.inputs:
-            facts = holdings.variables.get(each.op.name)
-            if (
-                facts
-                and facts.shape[-1:] == [source.value]
-                and getattr(facts.sizes[-1], "source", None)
-            ):
-                return facts.sizes[-1].source
-            if each.op not in seen and each.shape.rank and each.shape.as_list()[-1] == source.value:
-                seen.add(each.op)
-                todo.append(each)
-    return None
-
-
-def _describe_start(facts: VariableFacts, start: Tensor, holdings: Holdings) -> None:
+def _describe_start(facts: VariableFacts, start: Tensor, shared: SharedState) -> None:
     above = walk.data_ancestors([start])
     others = {op.name for op in above if op.type == "VarHandleOp"}
     fixed = tf.get_static_value(start.op.inputs[1] if start.op.type == "Fill" else start)
@@ -80,7 +58,7 @@ def _describe_start(facts: VariableFacts, start: Tensor, holdings: Holdings) -> 
     ):
         facts.copies = others.pop()
     elif fixed is not None:
-        _describe_constant(facts, np.asarray(fixed, start.dtype.as_numpy_dtype), holdings)
+        _describe_constant(facts, np.asarray(fixed, start.dtype.as_numpy_dtype), shared)
     elif any(op.type == "Qr" for op in above):
         facts.initializer = Lit("orthogonal", "initializer")
     elif len(draws := [op for op in above if op.type in _DRAWS]) == 1:
@@ -104,7 +82,7 @@ def _near(start: Tensor) -> list[Op]:
     return _near(start.op.inputs[0]) if start.op.type == "Identity" else [start.op]
 
 
-def _describe_constant(facts: VariableFacts, value: np.ndarray, holdings: Holdings) -> None:
+def _describe_constant(facts: VariableFacts, value: np.ndarray, shared: SharedState) -> None:
     if value.size and np.all(value == value.flat[0]):
         facts.fill = constants.python_value(value.flat[0])
         named = {0: "zeros", 1: "ones"}.get(facts.fill)
@@ -118,7 +96,7 @@ def _describe_constant(facts: VariableFacts, value: np.ndarray, holdings: Holdin
         written = (
             constants.written_out(value, facts.place, "index")
             if small
-            else constants.stored(value, facts.place, facts.name, holdings)
+            else constants.stored(value, facts.place, facts.name, shared)
         )
         facts.initializer = invoke("keras.initializers.Constant", written)
 

@@ -7,10 +7,22 @@ import operator
 import numpy as np
 import tensorflow as tf
 
-from tpu_compat.porting.code.expressions import Expr, Lit, code, invoke, key_literal, listed
-from tpu_compat.porting.lifting import constants
+from tpu_compat.porting.ir import constants
+from tpu_compat.porting.ir.nodes import (
+    Const,
+    Expr,
+    Index,
+    ListUse,
+    Lit,
+    Name,
+    Operator,
+    between,
+    invoke,
+    listed,
+    operation,
+)
 from tpu_compat.porting.lifting.lifter import Lifter
-from tpu_compat.porting.lifting.table import Statement, call_rule, op_rule
+from tpu_compat.porting.lifting.table import Declined, OtherKind, Statement, call_rule, op_rule
 from tpu_compat.porting.tracing.functions import GRADIENTS
 from tpu_compat.porting.tracing.records import Call
 from tpu_compat.types import Op, Tensor
@@ -99,23 +111,21 @@ def _is_the_same_in_python(lift: Lifter, op: Op, sign: str) -> bool:
 
 
 @op_rule(*_OPERATORS)
-def _operator(lift: Lifter, op: Op) -> Statement | None:
+def _operator(lift: Lifter, op: Op) -> Statement:
     if op.type == "BiasAdd" and op.get_attr("data_format") != b"NHWC":
-        return None
+        raise Declined("its channels come first")
     sign, (first, second) = _OPERATORS[op.type], op.inputs
     right = lift.scalar(second)
     if isinstance(right, Lit) and not right.source and right.value == _NEUTRAL.get(sign):
-        return Statement(lift.value(first), tag="alias")
+        return Statement(lift.value(first), is_alias=True)
     if _is_the_same_in_python(lift, op, sign):
-        return Statement(code(f"{{}} {sign} {{}}", lift.scalar(first), right), hint="factor")
-    return Statement(
-        code(f"{{}} {sign} {{}}", *operands(lift, *op.inputs)), hint=_HINTS.get(sign, "")
-    )
+        return Statement(operation(sign, lift.scalar(first), right), hint="factor")
+    return Statement(operation(sign, *operands(lift, *op.inputs)), hint=_HINTS.get(sign, ""))
 
 
 @op_rule("Neg")
 def _negative(lift: Lifter, op: Op) -> Expr:
-    return code("-{}", lift.value(op.inputs[0]))
+    return Operator((lift.value(op.inputs[0]),), "-")
 
 
 @op_rule(*_FUNCTIONS)
@@ -124,9 +134,9 @@ def _function(lift: Lifter, op: Op) -> Expr:
     first = op.inputs[0]
     portable = in_keras and lift.is_portable(*op.inputs)
     if op.type == "Div" and first.dtype.is_floating:
-        return code("{} / {}", *operands(lift, *op.inputs))
+        return operation("/", *operands(lift, *op.inputs))
     if op.type == "SquaredDifference" and lift.is_portable(first):
-        return code("ops.square({} - {})", *operands(lift, *op.inputs))
+        return invoke("ops.square", operation("-", *operands(lift, *op.inputs)))
     if len(op.inputs) == 1:
         given: tuple[Expr, ...] = (
             lift.natural(first) if first.shape.rank == 0 else lift.value(first),
@@ -139,10 +149,10 @@ def _function(lift: Lifter, op: Op) -> Expr:
 
 
 @op_rule("Cast")
-def _cast(lift: Lifter, op: Op) -> Expr | None:
+def _cast(lift: Lifter, op: Op) -> Expr:
     source, dtype = op.inputs[0], op.outputs[0].dtype.name
     if op.get_attr("Truncate"):
-        return None
+        raise Declined("it truncates")
     if source.op.type == "ArgMax" and dtype == "int32" and lift.is_portable(source.op.inputs[0]):
         return invoke(
             "ops.argmax",
@@ -150,7 +160,7 @@ def _cast(lift: Lifter, op: Op) -> Expr | None:
             axis=lift.plain(source.op.inputs[1], "axis"),
         )
     if lift.is_portable(op.outputs[0]) and source.dtype.name in (*constants.PORTABLE, "int64"):
-        return invoke("ops.cast", lift.value(source), key_literal(dtype))
+        return invoke("ops.cast", lift.value(source), Const(dtype))
     return invoke("tf.cast", lift.value(source), constants.tf_dtype(dtype))
 
 
@@ -158,9 +168,9 @@ def _cast(lift: Lifter, op: Op) -> Expr | None:
 def _sum_of_many(lift: Lifter, op: Op) -> Statement:
     terms = [lift.value(each) for each in op.inputs]
     if len(terms) <= 3:
-        return Statement(code(" + ".join(["{}"] * len(terms)), *terms), hint="total")
-    total = invoke("sum" if lift.is_portable(*op.inputs) else "tf.add_n", listed(terms))
-    return Statement(total, hint="total", tag="unordered")
+        return Statement(operation("+", *terms), hint="total")
+    function = Name("sum" if lift.is_portable(*op.inputs) else "tf.add_n", ListUse.UNORDERED)
+    return Statement(invoke(function, listed(terms)), hint="total")
 
 
 @op_rule(*_REDUCTIONS)
@@ -175,10 +185,10 @@ def _reduction(lift: Lifter, op: Op) -> Statement:
     elif rank is not None and len({*(int(a) % max(rank, 1) for a in axes.flat)}) == rank:
         axis = None
     else:
-        axis = key_literal(axes.item() if axes.size == 1 else tuple(axes.tolist()))
+        axis = Const(axes.item() if axes.size == 1 else tuple(axes.tolist()))
     if source.op.type == "Pack" and axis is None and not keeps.value and len(source.op.inputs) > 3:
         items = listed(lift.value(each) for each in source.op.inputs)
-        return Statement(invoke(f"tf.reduce_{name}", items), hint=name, tag="unordered")
+        return Statement(invoke(Name(f"tf.reduce_{name}", ListUse.UNORDERED), items), hint=name)
     function = f"ops.{name}" if portable else f"tf.reduce_{name}"
     return Statement(invoke(function, lift.value(source), axis=axis, keepdims=keeps), hint=name)
 
@@ -190,7 +200,7 @@ def _place_of_extreme(lift: Lifter, op: Op) -> Expr:
     if not (lift.is_portable(source) and isinstance(axis, Lit)):
         return invoke(f"tf.{name}", lift.value(source), axis, output_type=constants.tf_dtype(dtype))
     place = invoke(f"ops.{name}", lift.value(source), axis=axis)
-    return place if dtype == "int32" else invoke("ops.cast", place, key_literal(dtype))
+    return place if dtype == "int32" else invoke("ops.cast", place, Const(dtype))
 
 
 @op_rule("MatMul", "BatchMatMul", "BatchMatMulV2")
@@ -204,8 +214,11 @@ def _product(lift: Lifter, op: Op) -> Statement:
         )
         flags = {word: Lit(value, default=False) for word, value in zip(words, flipped)}
         return Statement(invoke("tf.matmul", *factors, **flags), hint="product")
-    flip = "ops.transpose({})" if op.type == "MatMul" else "ops.swapaxes({}, -1, -2)"
-    factors = [code(flip, each) if turn else each for each, turn in zip(factors, flipped)]
+    flip, *axes = ["transpose"] if op.type == "MatMul" else ["swapaxes", -1, -2]
+    factors = [
+        invoke(f"ops.{flip}", each, *map(Const, axes)) if turn else each
+        for each, turn in zip(factors, flipped)
+    ]
     return Statement(invoke("ops.matmul", *factors), hint="product")
 
 
@@ -214,36 +227,36 @@ def _einsum(lift: Lifter, call: Call) -> Expr:
     inputs = call.arguments["inputs"]
     factors = [lift.operand(each) for each in inputs]
     function = "ops.einsum" if lift.is_portable(call.result) else "tf.einsum"
-    return invoke(function, key_literal(call.arguments["equation"]), *factors)
+    return invoke(function, Const(call.arguments["equation"]), *factors)
 
 
 @call_rule("math_ops.tensordot")
-def _tensordot(lift: Lifter, call: Call) -> Expr | None:
+def _tensordot(lift: Lifter, call: Call) -> Expr:
     given = call.arguments
     if not lift.is_portable(call.result) or [*lift.tensors_in(given["axes"])]:
-        return None
+        raise OtherKind("keras.ops takes no such type or axes")
     axes = lift.argument(given["axes"], "axes")
     return invoke("ops.tensordot", lift.operand(given["a"]), lift.operand(given["b"]), axes)
 
 
 @call_rule("clip_ops.clip_by_value")
-def _clip(lift: Lifter, call: Call) -> Expr | None:
+def _clip(lift: Lifter, call: Call) -> Expr:
     value, *limits = (call.arguments[name] for name in ("t", "clip_value_min", "clip_value_max"))
     if not all(type(each) in (int, float) for each in limits) or not tf.is_symbolic_tensor(value):
-        return None
-    if lift.is_portable(call.result) and not lift.trace.call_around(value.op, GRADIENTS):
-        return invoke("ops.clip", lift.argument(value), *map(lift.argument, limits))
-    return None
+        raise OtherKind("its limits are no plain numbers")
+    if not lift.is_portable(call.result) or lift.trace.call_around(value.op, GRADIENTS):
+        raise OtherKind("keras.ops takes no such type, and no sparse gradient")
+    return invoke("ops.clip", lift.argument(value), *map(lift.argument, limits))
 
 
 @op_rule("Select", "SelectV2")
-def _where(lift: Lifter, op: Op) -> Expr | None:
+def _where(lift: Lifter, op: Op) -> Expr:
     test, yes, no = op.inputs
     if op.type == "Select" and (test.shape.rank is None or yes.shape.rank is None):
-        return None
+        raise Declined("the rank of its operands is not known")
     condition = lift.value(test)
     if op.type == "Select" and 0 < test.shape.rank < yes.shape.rank:  # TF1 chooses whole rows
-        condition = code("{}[:" + ", None" * (yes.shape.rank - 1) + "]", condition)
+        condition = Index((condition, between(), *[Const(None)] * (yes.shape.rank - 1)))
     if lift.is_portable(yes):
         return invoke("ops.where", condition, *operands(lift, yes, no))
     return invoke("tf.where", condition, lift.value(yes), lift.value(no))

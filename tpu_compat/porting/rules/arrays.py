@@ -5,10 +5,23 @@ from __future__ import annotations
 import numpy as np
 import tensorflow as tf
 
-from tpu_compat.porting.code.expressions import Code, Expr, Lit, code, invoke, key_literal, listed
-from tpu_compat.porting.lifting import constants
+from tpu_compat.porting.ir import constants
+from tpu_compat.porting.ir.nodes import (
+    Const,
+    Expr,
+    Index,
+    List,
+    Lit,
+    Name,
+    between,
+    calls,
+    invoke,
+    listed,
+    operation,
+)
 from tpu_compat.porting.lifting.lifter import OVERRIDDEN, Lifter
-from tpu_compat.porting.lifting.table import Statement, call_rule, op_rule
+from tpu_compat.porting.lifting.table import Declined, OtherKind, Statement, call_rule, op_rule
+from tpu_compat.porting.lifting.values import is_size, size_along
 from tpu_compat.porting.tracing.records import Call
 from tpu_compat.types import Op, Tensor
 
@@ -20,34 +33,31 @@ def _function(lift: Lifter, source: Tensor, in_keras: str, in_tf: str = "") -> s
 
 
 @op_rule("Identity", "Snapshot", "PlaceholderWithDefault", "PreventGradient")
-def _same(lift: Lifter, op: Op) -> Statement | None:
+def _same(lift: Lifter, op: Op) -> Statement:
     if op.type == "PlaceholderWithDefault" and lift.static(op.inputs[0]) is not None:
-        lift.holdings.leave(lift.place, f"the placeholder {op.name} always has its default value")
+        lift.shared.leave(lift.place, f"the placeholder {op.name} always has its default value")
     if op.type == "PreventGradient" or OVERRIDDEN in op.node_def.attr:
-        return None
-    return Statement(lift.value(op.inputs[0]), tag="alias")
+        raise Declined("it changes the gradient")
+    return Statement(lift.value(op.inputs[0]), is_alias=True)
 
 
 @op_rule("IdentityN")
-def _all_the_same(lift: Lifter, op: Op) -> Statement | None:
+def _all_the_same(lift: Lifter, op: Op) -> Statement:
     if OVERRIDDEN in op.node_def.attr:
-        return None
+        raise Declined("it changes the gradient")
     return Statement(listed(map(lift.value, op.inputs)), list(op.outputs))
 
 
 @op_rule("Reshape")
 def _reshape(lift: Lifter, op: Op) -> Statement:
     source, shape = op.inputs[0], lift.shape(op.inputs[1])
-    function = (
-        _function(lift, source, "reshape")
-        if isinstance(shape, Code) or _is_call(shape)
-        else "tf.reshape"
-    )
+    function = _function(lift, source, "reshape") if _is_sizes(shape) else "tf.reshape"
     return Statement(invoke(function, lift.value(source), shape), hint="reshaped")
 
 
-def _is_call(shape: Expr) -> bool:
-    return getattr(shape, "callee", None) == Code("ops.shape")
+def _is_sizes(shape: Expr) -> bool:
+    """Whether it is a list or a tuple, which keras.ops needs, and no tensor."""
+    return isinstance(shape, List) or calls(shape, Name("ops.shape"))
 
 
 @op_rule("Transpose")
@@ -62,20 +72,18 @@ def _transpose(lift: Lifter, op: Op) -> Statement:
 
 
 @op_rule("ExpandDims")
-def _expand(lift: Lifter, op: Op) -> Statement | None:
+def _expand(lift: Lifter, op: Op) -> Statement:
     source, axis = op.inputs[0], lift.static(op.inputs[1])
     if axis is None:
-        return None
+        raise Declined("its axis is computed")
     function = _function(lift, source, "expand_dims")
-    return Statement(
-        invoke(function, lift.value(source), key_literal(axis.item())), hint="expanded"
-    )
+    return Statement(invoke(function, lift.value(source), Const(axis.item())), hint="expanded")
 
 
 @op_rule("Squeeze")
 def _squeeze(lift: Lifter, op: Op) -> Statement:
     source, axes = op.inputs[0], op.get_attr("squeeze_dims")
-    axis = key_literal(axes[0] if len(axes) == 1 else tuple(axes)) if axes else None
+    axis = Const(axes[0] if len(axes) == 1 else tuple(axes)) if axes else None
     function = _function(lift, source, "squeeze")
     return Statement(invoke(function, lift.value(source), axis=axis), hint="squeezed")
 
@@ -103,7 +111,7 @@ def _stack(lift: Lifter, op: Op) -> Statement:
 @op_rule("Unpack")
 def _unstack(lift: Lifter, op: Op) -> Statement:
     function = _function(lift, op.inputs[0], "unstack")
-    given = {"num": key_literal(op.get_attr("num")), "axis": key_literal(op.get_attr("axis"))}
+    given = {"num": Const(op.get_attr("num")), "axis": Const(op.get_attr("axis"))}
     return Statement(
         invoke(function, lift.value(op.inputs[0]), **given), list(op.outputs), hint="part"
     )
@@ -113,7 +121,7 @@ def _unstack(lift: Lifter, op: Op) -> Statement:
 def _split(lift: Lifter, op: Op) -> Statement:
     axis, source = op.inputs
     function = "tf.split" if lift.static(axis) is None else _function(lift, source, "split")
-    count = key_literal(op.get_attr("num_split"))
+    count = Const(op.get_attr("num_split"))
     parts = invoke(function, lift.value(source), count, axis=lift.plain(axis, "axis"))
     return Statement(parts, list(op.outputs), hint="part")
 
@@ -121,7 +129,7 @@ def _split(lift: Lifter, op: Op) -> Statement:
 @op_rule("Tile")
 def _tile(lift: Lifter, op: Op) -> Statement:
     source, counts = op.inputs[0], lift.shape(op.inputs[1])
-    function = _function(lift, source, "tile") if isinstance(counts, Code) else "tf.tile"
+    function = _function(lift, source, "tile") if isinstance(counts, List) else "tf.tile"
     return Statement(invoke(function, lift.value(source), counts), hint="tiled")
 
 
@@ -138,12 +146,12 @@ def _pad(lift: Lifter, op: Op) -> Statement:
 @op_rule("Fill")
 def _fill(lift: Lifter, op: Op) -> Statement:
     shape, fill, dtype = lift.shape(op.inputs[0]), lift.static(op.inputs[1]), op.outputs[0].dtype
-    portable = lift.is_portable(op.outputs[0]) and (isinstance(shape, Code) or _is_call(shape))
+    portable = lift.is_portable(op.outputs[0]) and (_is_sizes(shape))
     if fill is None or dtype == tf.string or fill not in (0, 1):
         return Statement(
             invoke("ops.full" if portable else "tf.fill", shape, lift.natural(op.inputs[1]))
         )
-    named = key_literal(dtype.name) if portable else constants.tf_dtype(dtype.name)
+    named = Const(dtype.name) if portable else constants.tf_dtype(dtype.name)
     kind = "ones" if fill else "zeros"
     function = f"{'ops' if portable else 'tf'}.{kind}"
     return Statement(
@@ -168,10 +176,10 @@ def _shape(lift: Lifter, op: Op) -> Expr:
 
 
 @op_rule("OneHot")
-def _one_hot(lift: Lifter, op: Op) -> Expr | None:
+def _one_hot(lift: Lifter, op: Op) -> Expr:
     indices, depth, on, off = op.inputs
     if not (lift.static(on) == 1 and lift.static(off) == 0 and op.get_attr("axis") == -1):
-        return None
+        raise Declined("it has other values than 1 and 0, or another axis than the last")
     dtype = op.outputs[0].dtype
     if lift.portable and dtype == tf.float32 and lift.static(depth) is not None:
         return invoke("ops.one_hot", lift.value(indices), lift.plain(depth, "depth"))
@@ -180,10 +188,10 @@ def _one_hot(lift: Lifter, op: Op) -> Expr | None:
 
 
 @op_rule("GatherV2")
-def _gather(lift: Lifter, op: Op) -> Statement | None:
+def _gather(lift: Lifter, op: Op) -> Statement:
     source, indices, axis = op.inputs
     if op.get_attr("batch_dims") or lift.static(axis) is None:
-        return None
+        raise Declined("it has batch_dims, or a computed axis")
     function = "ops.take" if lift.is_portable(source) else "tf.gather"
     taken = invoke(
         function, lift.value(source), lift.natural(indices), axis=lift.plain(axis, "axis")
@@ -192,75 +200,60 @@ def _gather(lift: Lifter, op: Op) -> Statement | None:
 
 
 @call_rule("array_ops.sequence_mask")
-def _sequence_mask(lift: Lifter, call: Call) -> Expr | None:
+def _sequence_mask(lift: Lifter, call: Call) -> Expr:
     lengths, longest = call.arguments["lengths"], call.arguments["maxlen"]
     if not (lift.is_portable(call.result) and type(longest) is int and tf.is_tensor(lengths)):
-        return None
+        raise OtherKind("its length is no plain number, or keras.ops takes no such type")
     limit = lift.argument(longest, "maxlen")
     if lengths.dtype != tf.int32:
-        return None
-    mask = code("ops.arange({}) < {}[..., None]", limit, lift.argument(lengths))
+        raise OtherKind("its lengths are not int32")
+    ends = Index((lift.argument(lengths), Const(...), Const(None)))
+    mask = operation("<", invoke("ops.arange", limit), ends)
     dtype = call.result.dtype.name
-    return mask if dtype == "bool" else invoke("ops.cast", mask, key_literal(dtype))
+    return mask if dtype == "bool" else invoke("ops.cast", mask, Const(dtype))
 
 
 @op_rule("Slice")
-def _slice(lift: Lifter, op: Op) -> Statement | None:
+def _slice(lift: Lifter, op: Op) -> Statement:
     begins, sizes = lift.static(op.inputs[1]), lift.shape(op.inputs[2])
-    if begins is None or not isinstance(sizes, Code) or len(sizes.args) != len(begins):
-        return None
-    pieces, args = [], []
+    if begins is None or not isinstance(sizes, List) or len(sizes.args) != len(begins):
+        raise Declined("its start or its list of sizes is computed")
+    pieces = []
     for begin, size in zip(begins.tolist(), sizes.args):
-        if not isinstance(size, Lit) and not lift.is_size(size):
-            return None  # it might be -1
-        is_whole = size == Lit(-1)
-        pieces.append(
-            f"{begin or ''}:" + ("" if is_whole else f"{begin} + {{}}" if begin else "{}")
-        )
-        args += [size] * (not is_whole)
-    while pieces[1:] and pieces[-1] == ":":
+        if not isinstance(size, Lit) and not is_size(size):
+            raise Declined("a computed size might be -1")
+        start = Const(begin) if begin else None
+        stop = None if size == Lit(-1) else operation("+", start, size) if start else size
+        pieces.append(between(start, stop))
+    while pieces[1:] and pieces[-1] == between():
         pieces.pop()
-    return Statement(
-        code(f"{{}}[{', '.join(pieces)}]", lift.value(op.inputs[0]), *args), hint="part"
-    )
+    return Statement(Index((lift.value(op.inputs[0]), *pieces)), hint="part")
 
 
 @op_rule("StridedSlice")
-def _subscript(lift: Lifter, op: Op) -> Statement | None:
+def _subscript(lift: Lifter, op: Op) -> Statement:
     source, *bounds = op.inputs
     columns = [_entries(lift, each) for each in bounds]
     if None in columns:
-        return None
+        raise Declined("its bounds are computed as whole vectors")
     masks = {
         k: op.get_attr(f"{k}_mask") for k in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
     }
-    pieces, args = [], []
+    pieces: list[Expr] = []
     for at, (begin, end, stride) in enumerate(zip(*columns)):
         has = {name for name, mask in masks.items() if mask >> at & 1}
         if has & {"ellipsis", "new_axis"}:
-            pieces.append("..." if "ellipsis" in has else "None")
-            continue
-        shown = (
-            [begin]
-            if "shrink_axis" in has
-            else [None if "begin" in has else begin, None if "end" in has else end]
-        )
-        shown += [stride] * (stride != Lit(1) and "shrink_axis" not in has)
-        pieces.append(":".join("" if each is None else "{}" for each in shown))
-        args += [each for each in shown if each is not None]
-    inner = source.op.inputs[0] if source.op.type == "Shape" else None
-    if (
-        inner is not None
-        and pieces == ["{}"]
-        and isinstance(args[0], Lit)
-        and source.dtype == tf.int32
-    ):
-        function = _function(lift, inner, "shape")
-        size = code(f"{function}({{}})[{{}}]", lift.value(inner), key_literal(args[0].value))
-        return Statement(size, hint="size", tag="size")
-    return Statement(
-        code(f"{{}}[{', '.join(pieces) or '...'}]", lift.value(source), *args), hint="part"
-    )
+            pieces.append(Const(... if "ellipsis" in has else None))
+        elif "shrink_axis" in has:
+            pieces.append(begin)
+        else:
+            start, stop = None if "begin" in has else begin, None if "end" in has else end
+            pieces.append(between(start, stop, None if stride == Lit(1) else stride))
+    is_shape = source.op.type == "Shape" and source.dtype == tf.int32
+    if is_shape and len(pieces) == 1 and isinstance(axis := pieces[0], Lit):
+        function = _function(lift, inner := source.op.inputs[0], "shape")
+        return Statement(size_along(function, lift.value(inner), axis.value), hint="size")
+    return Statement(Index((lift.value(source), *(pieces or [Const(...)]))), hint="part")
 
 
 def _entries(lift: Lifter, vector: Tensor) -> list[Expr] | None:

@@ -8,24 +8,26 @@ from typing import Any
 import numpy as np
 import tensorflow.compat.v2 as tf
 
-from tpu_compat.porting.code.expressions import (
-    Code,
+from tpu_compat.porting.ir import constants
+from tpu_compat.porting.ir.nodes import (
+    Attribute,
     Expr,
     Func,
     Lit,
+    Name,
     Ref,
-    code,
     invoke,
     keyed,
     listed,
+    method,
     tupled,
 )
-from tpu_compat.porting.lifting import constants, table
+from tpu_compat.porting.lifting import table
 from tpu_compat.porting.lifting.arguments import as_array
 from tpu_compat.porting.lifting.calls import arguments_of
 from tpu_compat.porting.lifting.carrying import Carrier
 from tpu_compat.porting.lifting.lifter import Lifter
-from tpu_compat.porting.lifting.table import Declined, Statement, call_rule
+from tpu_compat.porting.lifting.table import Declined, OtherKind, Statement, call_rule
 from tpu_compat.porting.rules.flow import function
 from tpu_compat.porting.tracing.records import Call
 
@@ -40,13 +42,11 @@ def from_arrays(lift: Lifter, call: Call) -> Expr:
     given, lift.place = call.arguments, call.place
     rows = given["x"] if given["y"] is None else (given["x"], given["y"])
     dataset = invoke(f"{_METHOD}from_tensor_slices", _rows(lift, rows, "rows"))
-    dataset = invoke(
-        code("{}.repeat", Ref(lift.add(dataset, "dataset", 0))),
-        count=Lit(given["num_epochs"], default=None),
-    )
+    count = Lit(given["num_epochs"], default=None)
+    dataset = method(Ref(lift.add(dataset, "dataset", 0)), "repeat", count=count)
     if given["shuffle"]:
-        dataset = invoke(code("{}.shuffle", dataset), lift.argument(given["queue_capacity"]))
-    return invoke(code("{}.batch", dataset), lift.argument(given["batch_size"], "batch_size"))
+        dataset = method(dataset, "shuffle", lift.argument(given["queue_capacity"]))
+    return method(dataset, "batch", lift.argument(given["batch_size"], "batch_size"))
 
 
 def _rows(lift: Lifter, value: Any, hint: str) -> Expr:
@@ -59,8 +59,8 @@ def _rows(lift: Lifter, value: Any, hint: str) -> Expr:
     if isinstance(value, list) and not [*lift.tensors_in(value)]:
         array = as_array(value)
     if isinstance(array, np.ndarray) and array.size <= 4 * constants.MOST_WRITTEN:
-        if not lift.holdings.authors.has([*map(constants.python_value, array.flat)]):
-            return constants.stored(array, lift.place, hint, lift.holdings)
+        if not lift.trace.authors.has([*map(constants.python_value, array.flat)]):
+            return constants.stored(array, lift.place, hint, lift.shared)
     return lift.argument(value, hint)
 
 
@@ -78,7 +78,7 @@ def _functions(lift: Lifter, call: Call, arguments: dict[str, Any]) -> dict[str,
                 body for traced, body in call.mapped if traced is value or _wraps(traced, value)
             ]
             if not bodies:
-                raise Declined
+                raise Declined(f"its {name} was never traced")
             body = bodies[-1]
             made = function(lift, body, body.arguments, [body.result], lambda results: results[0])
             written[name] = Func(made.block, made.name or name.replace("_func", "_fn"))
@@ -99,83 +99,83 @@ def _files(lift: Lifter, arguments: dict[str, Any]) -> dict[str, Expr]:
             np.asarray(value).tolist() if isinstance(value, np.ndarray | list | tuple) else value
         )
         if isinstance(paths, str | bytes):
-            written[name] = lift.holdings.file(paths)
+            written[name] = lift.shared.file(paths)
         elif isinstance(paths, list) and all(isinstance(each, str | bytes) for each in paths):
-            written[name] = listed(map(lift.holdings.file, paths))
+            written[name] = listed(map(lift.shared.file, paths))
     return written
 
 
-def _applied(lift: Lifter, call: Call) -> Expr | None:
+def _applied(lift: Lifter, call: Call) -> Expr:
     made = lift.trace.factories.get(call.arguments["transformation_func"])
     if not (made and made.public):
-        return None
+        raise Declined("it applies a transformation that is not TensorFlow's")
     source, given = lift.argument(call.arguments["self"]), made.arguments
     written = _functions(lift, call, given)
     if made.public.name.endswith(".map_and_batch"):
-        mapped = invoke(
-            code("{}.map", source), written["map_func"], num_parallel_calls=Code("tf.data.AUTOTUNE")
+        mapped = method(
+            source, "map", written["map_func"], num_parallel_calls=Name("tf.data.AUTOTUNE")
         )
         drops = lift.argument(given["drop_remainder"])
-        return invoke(
-            code("{}.batch", mapped),
+        return method(
+            mapped,
+            "batch",
             lift.argument(given["batch_size"], "batch_size"),
             drop_remainder=drops,
         )
     args, keywords = arguments_of(lift, made, written)
-    return invoke(code("{}.apply", source), invoke(made.public.name, *args, **keywords))
+    return method(source, "apply", invoke(made.public.name, *args, **keywords))
 
 
 def _generated(lift: Lifter, call: Call) -> Expr:
     given = call.arguments
-    generator = Carrier(lift.holdings, call.place).callable(given["generator"], "generate")
+    generator = Carrier(lift, call.place).callable(given["generator"], "generate")
     extra = None if given["args"] is None else lift.argument(tuple(given["args"]))
     signature = lift.argument(call.result.element_spec)
     return invoke(
-        f"{_METHOD}from_generator", Code(generator), args=extra, output_signature=signature
+        f"{_METHOD}from_generator", Name(generator), args=extra, output_signature=signature
     )
 
 
-@call_rule(table.ANY)
-def _dataset(lift: Lifter, call: Call) -> Statement | None:
+@call_rule(table.ANY, first=True)
+def _dataset(lift: Lifter, call: Call) -> Statement:
     name, given = call.public.name if call.public else "", call.arguments
-    method = name.removeprefix(_METHOD)
+    own = name.removeprefix(_METHOD)
     made = given["self"] if call.name.endswith(".__init__") else call.result
     if not name.startswith("tf.data.") or not isinstance(made, tf.data.Dataset):
-        return None
-    expr: Expr | None
-    if method == "apply":
+        raise OtherKind("it makes no Dataset")
+    if own == "apply":
         expr = _applied(lift, call)
-    elif method == "from_generator":
+    elif own == "from_generator":
         expr = _generated(lift, call)
-    elif method == "with_options":
+    elif own == "with_options":
         if given["options"].deterministic is False:
-            lift.holdings.leave(
+            lift.shared.leave(
                 call.place, "the input is always in order; tf.data's options are left out"
             )
-        expr = code("{}", lift.argument(given["self"]))
+        expr = lift.argument(given["self"])
     else:
         written = {**_functions(lift, call, given), **_files(lift, given)}
         if "tensors" in given:
             written["tensors"] = _rows(lift, given["tensors"], "tensors")
         written |= {
-            k: Code("tf.data.AUTOTUNE")
+            k: Name("tf.data.AUTOTUNE")
             for k, v in given.items()
             if type(v) is int and v == -1 and ("parallel" in k or k == "buffer_size")
         }
         args, keywords = arguments_of(lift, call, written)
         is_method = name.startswith(_METHOD) and "self" in given
         expr = invoke(
-            code(f"{{}}.{method}", lift.argument(given["self"])) if is_method else name,
+            Attribute((lift.argument(given["self"]),), own) if is_method else name,
             *args,
             **keywords,
         )
-    return Statement(expr, made, hint="dataset", checks_inputs=False) if expr else None
+    return Statement(expr, made, hint="dataset", checks_inputs=False)
 
 
 @call_rule("script_ops._internal_py_func")
 def _python(lift: Lifter, call: Call) -> Statement:
     given = call.arguments
-    carried = Carrier(lift.holdings, call.place, in_model=lift.mode in ("train", "eval", "infer"))
+    carried = Carrier(lift, call.place)
     name = "tf.py_function" if given["use_eager_py_func"] else "tf.numpy_function"
     inputs = listed(
         lift.value(each) if isinstance(each, tf.Tensor) else lift.argument(each)
@@ -186,6 +186,6 @@ def _python(lift: Lifter, call: Call) -> Statement:
         None if given["use_eager_py_func"] else Lit(given["stateful"] is not False, default=True)
     )
     called = invoke(
-        name, Code(carried.callable(given["func"], "compute")), inputs, types, stateful=stateful
+        name, Name(carried.callable(given["func"], "compute")), inputs, types, stateful=stateful
     )
-    return Statement(called, hint="result", is_pinned=True, tag="effect", checks_inputs=False)
+    return Statement(called, hint="result", is_pinned=True, is_effect=True, checks_inputs=False)

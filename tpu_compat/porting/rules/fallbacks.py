@@ -9,12 +9,12 @@ import tensorflow.compat.v2 as tf
 
 from tpu_compat import internals
 from tpu_compat.graph import random_ops, walk
-from tpu_compat.porting.code.expressions import Expr, Lit, invoke, listed
+from tpu_compat.porting.ir.nodes import Expr, Lit, invoke, listed
+from tpu_compat.porting.ir.shared import refusal
 from tpu_compat.porting.lifting import table
 from tpu_compat.porting.lifting.calls import arguments_of
-from tpu_compat.porting.lifting.holdings import refusal
 from tpu_compat.porting.lifting.lifter import OVERRIDDEN, Lifter
-from tpu_compat.porting.lifting.table import Declined, Statement, call_rule, op_rule
+from tpu_compat.porting.lifting.table import Declined, OtherKind, Statement, call_rule, op_rule
 from tpu_compat.porting.rules.training import DENSIFYING
 from tpu_compat.porting.tracing.records import Call
 from tpu_compat.types import Op
@@ -29,33 +29,24 @@ _PLUMBING = ("Const", "Identity", "ReadVariableOp", "VarHandleOp", "NoOp", "Pack
 
 
 @call_rule(table.ANY)
-def _public(lift: Lifter, call: Call) -> Statement | None:
+def _public(lift: Lifter, call: Call) -> Statement:
     if call.public is None or call.public.name in _OPENED or call.public.name.startswith("tf.data"):
-        return None
+        raise OtherKind("it is no public function of TensorFlow 2 that is worth keeping")
     ops = [op for op in lift.ops_of(call) if op in lift.needed]
     work = [
         op for op in ops if op.type not in _PLUMBING and not lift.trace.call_around(op, DENSIFYING)
     ]
-    if (
-        not work
-        or walk.written_by(ops)
-        or any(OVERRIDDEN in op.node_def.attr for op in ops if op.type != "IdentityN")
-    ):
-        return None
-    if len(work) <= 2 and all(lift.has_rule(op) for op in work):
-        return None
-    if (
-        lift.portable
-        and len(work) <= 6
-        and all(lift.has_rule(op) for op in work)
-        and "norm" not in call.public.name
-    ):
-        return None
+    overrides = any(OVERRIDDEN in op.node_def.attr for op in ops if op.type != "IdentityN")
+    if overrides or walk.written_by(ops):
+        raise Declined(f"{call.public.name} writes a variable, or has another gradient here")
+    most = 6 if lift.portable and "norm" not in call.public.name else 2
+    if len(work) <= most and all(map(lift.has_rule, work)):
+        raise OtherKind("its few ops say it better")
     args, keywords = arguments_of(lift, call)
     draws = any(random_ops.holds_stream(op) for op in work)
-    effect = "effect" if any(op.type.startswith("Print") for op in work) else ""
+    prints = any(op.type.startswith("Print") for op in work)
     return Statement(
-        invoke(call.public.name, *args, **keywords), is_pinned=draws or bool(effect), tag=effect
+        invoke(call.public.name, *args, **keywords), is_pinned=draws or prints, is_effect=prints
     )
 
 
@@ -67,7 +58,7 @@ def _checked(lift: Lifter, op: Op) -> Expr:
 
 
 @op_rule(table.ANY)
-def _raw(lift: Lifter, op: Op) -> Statement | None:
+def _raw(lift: Lifter, op: Op) -> Statement:
     if op.type == "Placeholder":
         advice = "Compute it in the graph, or from the global step."
         raise refusal(
@@ -80,7 +71,7 @@ def _raw(lift: Lifter, op: Op) -> Statement | None:
     is_foreign = any(lift.variable_name(each) is None for each in handles)
     function = getattr(tf.raw_ops, op.type, None)
     if not function or is_foreign or walk.called_functions(op.node_def) or _is_unwritable(op):
-        return None
+        raise Declined("tf.raw_ops cannot run it outside its TF1 graph")
     names = [name for name in inspect.signature(function).parameters if name != "name"]
     given: dict[str, Expr] = {}
     inputs = list(op.inputs)
@@ -107,7 +98,8 @@ def _raw(lift: Lifter, op: Op) -> Statement | None:
         outputs[0] if len(outputs) == 1 else outputs,
         writes=writes,
         is_pinned=internals.graphs.is_stateful(op),
-        tag="effect" if op.type.startswith("Print") else "",
+        is_effect=op.type.startswith("Print"),
+        on_accept=lambda: lift.explain_raw(op),
         comment=f"TensorFlow 2 has no function for this op, from {lift.place.file or 'the original'}.",
     )
 
@@ -134,5 +126,5 @@ def _attribute(lift: Lifter, value: Any, name: str) -> Expr:
     if type(value).__name__ == "TensorShapeProto":
         return lift.argument(tf.TensorShape(value))
     if type(value).__name__ == "TensorProto":
-        raise Declined
+        raise Declined("one of its attributes is a tensor")
     return lift.argument(value, "axis")

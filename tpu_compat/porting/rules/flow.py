@@ -8,21 +8,22 @@ import tensorflow.compat.v2 as tf
 
 from tpu_compat import internals
 from tpu_compat.graph import walk
-from tpu_compat.porting.code.expressions import (
+from tpu_compat.porting.ir.nodes import (
     Expr,
     Func,
     Lit,
     Ref,
-    code,
+    arguments,
     invoke,
     listed,
+    method,
     one_or_tuple,
     tupled,
 )
-from tpu_compat.porting.lifting.holdings import refusal
+from tpu_compat.porting.ir.shared import refusal
 from tpu_compat.porting.lifting.lifter import Lifter
-from tpu_compat.porting.lifting.table import Statement, call_rule, op_rule
-from tpu_compat.porting.lifting.values import steps_into
+from tpu_compat.porting.lifting.table import Declined, OtherKind, Statement, call_rule, op_rule
+from tpu_compat.porting.lifting.values import is_size, steps_into
 from tpu_compat.porting.tracing.functions import CASE, COND, CUSTOM_GRADIENT, LOOP
 from tpu_compat.porting.tracing.records import Body, Call
 from tpu_compat.types import Nest, Op
@@ -80,9 +81,7 @@ def _cond(lift: Lifter, call: Call) -> Statement:
     (yes, no), outputs = _branches(lift, call, 2)
     test = call.arguments["pred"]
     test = lift.value(test) if isinstance(test, tf.Tensor) else lift.argument(test)
-    is_on_size = isinstance(test, Ref) and any(
-        map(lift.is_size, getattr(test.node.code, "args", ()))
-    )
+    is_on_size = isinstance(test, Ref) and any(map(is_size, arguments(test.node.code)))
     chosen = invoke(
         "cond_on_size" if is_on_size else "tf.cond",
         test,
@@ -131,10 +130,10 @@ def _loop(lift: Lifter, call: Call) -> Statement:
 
 
 @call_rule("tensor_array_ops.__init__")
-def _tensor_array(lift: Lifter, call: Call) -> Statement | None:
+def _tensor_array(lift: Lifter, call: Call) -> Statement:
     given = call.arguments
     if not isinstance(given["self"], tf.TensorArray) or given["flow"] is not None:
-        return None
+        raise OtherKind("it makes no new TensorArray")
     names = ("size", "dynamic_size", "element_shape")
     options = {name: lift.argument(given[name], name) for name in names if given[name] is not None}
     options["infer_shape"] = Lit(bool(given["infer_shape"]), default=True)
@@ -145,21 +144,21 @@ def _tensor_array(lift: Lifter, call: Call) -> Statement | None:
 
 
 @call_rule(*(f"tensor_array_ops.{name}" for name in _METHODS))
-def _array_method(lift: Lifter, call: Call) -> Statement | None:
+def _array_method(lift: Lifter, call: Call) -> Statement:
     array, *rest = (value for name, value in call.arguments.items() if name != "name")
     if not isinstance(array, tf.TensorArray):
-        return None
-    method = code(f"{{}}.{call.name.partition('.')[2]}", lift.argument(array))
+        raise OtherKind("it is no TensorArray's")
+    name, owner = call.name.partition(".")[2], lift.argument(array)
     is_array = steps_into(call.result) is not None
     return Statement(
-        invoke(method, *(_as_result(lift, e) for e in rest)), hint="array" if is_array else ""
+        method(owner, name, *(_as_result(lift, e) for e in rest)), hint="array" if is_array else ""
     )
 
 
 @op_rule("PartitionedCall", "StatefulPartitionedCall")
-def _called(lift: Lifter, op: Op) -> Statement | None:
+def _called(lift: Lifter, op: Op) -> Statement:
     if any(tensor.dtype == tf.resource for tensor in op.inputs):
-        return None
+        raise Declined("the function uses a variable or a table")
     graph = internals.graphs.graph_of_function(op.graph, walk.called_functions(op.node_def)[0])
     wanted = [at for at, output in enumerate(op.outputs) if lift.is_needed(output)]
     results = [graph.outputs[at] for at in wanted]
@@ -183,8 +182,8 @@ def _custom_gradient(lift: Lifter, call: Call) -> Statement:
     inner, upstream = outer.inside(backward, backward.arguments)
     gradients = tf.nest.flatten(backward.result)
     # The backward function may use what the forward one computed on the side.
-    shared = [t for op in lift.trace.ops[backward.first : backward.end] for t in op.inputs]
-    outer.lift([*results, *shared])
+    kept = [t for op in lift.trace.ops[backward.first : backward.end] for t in op.inputs]
+    outer.lift([*results, *kept])
     inner.lift(inner.tensors_in(gradients))
     back = inner.finish(one_or_tuple([_as_result(inner, each) for each in gradients]), upstream)
     defined = outer.add(Func(back, "gradient"), "gradient", backward.end)

@@ -8,15 +8,22 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tpu_compat.porting.code.expressions import Expr, Lit, Member, Part, invoke
-from tpu_compat.porting.lifting import constants
+from tpu_compat.porting.ir import constants
+from tpu_compat.porting.ir.nodes import Expr, Kind, Lit, Member, MemberRef, invoke
+from tpu_compat.porting.ir.origins import Formula, Source
 from tpu_compat.porting.lifting.lifter import OVERRIDDEN, Lifter
-from tpu_compat.porting.lifting.table import Declined, Statement, call_rule, op_rule, watch
+from tpu_compat.porting.lifting.table import (
+    Declined,
+    OtherKind,
+    Statement,
+    call_rule,
+    op_rule,
+    watch,
+)
 from tpu_compat.porting.rules import windows
-from tpu_compat.porting.tracing.records import Call, Formula, Source
+from tpu_compat.porting.tracing.records import Call
 from tpu_compat.types import Op, Tensor
 
-DROPOUT = "dropout"
 watch("conv2d_transpose.call")
 _ACTIVATIONS = ("Relu", "Relu6", "Tanh", "Sigmoid", "Elu", "Selu", "Softplus", "Softsign")
 _PENALTIES = ("Square", "Abs", "L2Loss")
@@ -33,25 +40,27 @@ def layer(
     **keywords: Expr | None,
 ) -> Statement:
     """A call of a layer, or of the one that holds these weights already."""
-    holdings, key = lift.holdings, tuple(member.weights)
-    facts = [holdings.variables[name] for name in member.weights]
+    shared, key = lift.shared, tuple(member.weights)
+    facts = [shared.variables[name] for name in member.weights]
     trained = {each.trainable for each in facts if "moving" not in member.weights[each.name]}
-    if not lift.portable or len(trained) > 1 or any(each.dtype != "float32" for each in facts):
-        raise Declined
+    if not lift.portable:
+        raise Declined("the plain version has no stock layers, nor has an input")
+    if len(trained) > 1 or any(each.dtype != "float32" for each in facts):
+        raise Declined("its weights are not float32, or only some are trained")
     if trained == {False}:
         member.options["trainable"] = Lit(False)
-    earlier = holdings.members.get(key)
-    if earlier is None and any(name in holdings.holders for name in key):
-        raise Declined
+    earlier = shared.members.get(key)
+    if earlier is None and any(name in shared.holders for name in key):
+        raise Declined("another layer holds one of its weights")
     if earlier is None and lift.mode != "train" and any(each.is_used for each in facts):
-        raise Declined  # training has it as a plain weight
+        raise Declined("training uses its weights without a layer")
     if earlier is None and covers and any(_is_used_before(lift, name, covers) for name in key):
-        raise Declined
+        raise Declined("its weights are used before it is called")
     if earlier and _computes(earlier) != _computes(member):
-        raise Declined
-    called = invoke(Part(earlier or member), *inputs, **keywords)
+        raise Declined("its weights serve a layer with other settings")
+    called = invoke(MemberRef(earlier or member), *inputs, **keywords)
     return Statement(
-        called, output, covers, "x", on_accept=lambda: holdings.hold(key, member) and None
+        called, output, covers, "x", on_accept=lambda: shared.hold(key, member) and None
     )
 
 
@@ -133,7 +142,7 @@ def _linear(
 
 
 def _size(lift: Lifter, name: str, axis: int, hint: str) -> Lit:
-    facts = lift.holdings.variables[name]
+    facts = lift.shared.variables[name]
     size = facts.sizes[axis]
     source = getattr(size, "source", None) or facts.place.source_of(facts.shape[axis], hint)
     return Lit(facts.shape[axis], hint, source)
@@ -141,46 +150,46 @@ def _size(lift: Lifter, name: str, axis: int, hint: str) -> Lit:
 
 def _dense(lift: Lifter, kernel: str) -> Member:
     units = _size(lift, kernel, 1, "units")
-    return Member("layer", "keras.layers.Dense", [units], {}, {kernel: "kernel"}, "dense")
+    return Member(Kind.LAYER, "keras.layers.Dense", [units], {}, {kernel: "kernel"}, "dense")
 
 
 def _has_channels(source: Tensor) -> bool:
     return bool(source.shape.rank and source.shape.as_list()[-1])
 
 
-@op_rule("MatMul")
-def _dense_on_rows(lift: Lifter, op: Op) -> Statement | None:
+@op_rule("MatMul", first=True)
+def _dense_on_rows(lift: Lifter, op: Op) -> Statement:
     kernel, source = direct_read(lift, op.inputs[1]), op.inputs[0]
     if not kernel or op.get_attr("transpose_a") or op.get_attr("transpose_b"):
-        return None
+        raise OtherKind("its second factor is no kernel of its own")
     if not _has_channels(source) or lift.variable_read(source) or lift.is_backward(op):
-        return None
+        raise OtherKind("it is not applied to features of a known width")
     return _linear(lift, _dense(lift, kernel[0]), source, op.outputs[0], [op, *kernel[1]])
 
 
-@call_rule("math_ops.tensordot")
-def _dense_on_last_axis(lift: Lifter, call: Call) -> Statement | None:
+@call_rule("math_ops.tensordot", first=True)
+def _dense_on_last_axis(lift: Lifter, call: Call) -> Statement:
     source, kernel, axes = (call.arguments[name] for name in ("a", "b", "axes"))
     if not (isinstance(kernel, tf.Variable) and kernel.shape.rank == 2 and _has_channels(source)):
-        return None
+        raise OtherKind("its second factor is no kernel")
     if [*lift.tensors_in(axes)]:
-        return None
+        raise OtherKind("its axes are computed")
     if tf.nest.flatten(axes) not in ([1], [source.shape.rank - 1, 0], [-1, 0]):
-        return None
+        raise OtherKind("it does not go over the last axis")
     return _linear(lift, _dense(lift, kernel.op.name), source, call.result, lift.ops_of(call))
 
 
-@op_rule(*_CONVOLUTIONS)
-def _convolution(lift: Lifter, op: Op) -> Statement | None:
+@op_rule(*_CONVOLUTIONS, first=True)
+def _convolution(lift: Lifter, op: Op) -> Statement:
     kernel, source = direct_read(lift, op.inputs[1]), op.inputs[0]
     strides, rate = windows.window(op, "strides", 1), windows.window(op, "dilations", 1)
     pads = windows.padding(op)
     if not (kernel and strides and rate and pads and _has_channels(source)):
-        return None
+        raise Declined("Keras's layer needs its own kernel, channels last, and no explicit padding")
     name, kind = kernel[0], _CONVOLUTIONS[op.type]
-    *sizes, channels, filters = lift.holdings.variables[name].shape
+    *sizes, channels, filters = lift.shared.variables[name].shape
     if channels != source.shape.as_list()[-1]:
-        return None
+        raise Declined("its channels are in groups")
     size = constants.number(
         sizes[0] if len({*sizes}) == 1 else tuple(sizes), lift.place, "kernel_size"
     )
@@ -189,7 +198,9 @@ def _convolution(lift: Lifter, op: Op) -> Statement | None:
         "padding": pads,
         "dilation_rate": rate,
     }
-    member = Member("layer", f"keras.layers.{kind}", [size], {**options}, {name: "kernel"}, "conv")
+    member = Member(
+        Kind.LAYER, f"keras.layers.{kind}", [size], {**options}, {name: "kernel"}, "conv"
+    )
     if kind == "DepthwiseConv2D":
         member.options["depth_multiplier"] = Lit(filters, "depth_multiplier", default=1)
     else:
@@ -198,44 +209,48 @@ def _convolution(lift: Lifter, op: Op) -> Statement | None:
 
 
 @call_rule("nn_ops.convolution_v2", "nn_ops.convolution_internal")
-def _dilated_convolution(lift: Lifter, call: Call) -> Statement | None:
+def _dilated_convolution(lift: Lifter, call: Call) -> Statement:
     """TensorFlow builds it as a plain one between two rearrangements."""
     given, ops = call.arguments, lift.ops_of(call)
     source, kernel = given["input"], given["filters"]
     spread = [lift.static(op.inputs[1]) for op in ops if op.type == "SpaceToBatchND"]
     inner = [op for op in ops if op.type == "Conv2D" and op.get_attr("data_format") == b"NHWC"]
     if not (spread and inner and isinstance(kernel, tf.Variable) and source.shape.rank == 4):
-        return None
+        raise OtherKind("it is no dilated 2-D convolution with a kernel of its own")
     *sizes, channels, _ = kernel.shape.as_list()
     if (
         spread[0] is None
         or channels != source.shape.as_list()[-1]
         or not isinstance(given["padding"], str)
     ):
-        return None
+        raise Declined(
+            "its rate is computed, its channels are in groups, or its padding is explicit"
+        )
     options: dict[str, Expr] = {
         "padding": Lit(given["padding"].lower(), "padding", default="valid"),
         "dilation_rate": Lit(tuple(spread[0].tolist()), "dilation_rate"),
     }
     name = kernel.op.name
     sized = [_size(lift, name, -1, "filters"), Lit(tuple(sizes), "kernel_size")]
-    member = Member("layer", "keras.layers.Conv2D", [*sized], options, {name: "kernel"}, "conv")
+    member = Member(Kind.LAYER, "keras.layers.Conv2D", [*sized], options, {name: "kernel"}, "conv")
     return _linear(lift, member, source, call.result, ops)
 
 
 @call_rule("backend.conv2d_transpose")
-def _transposed_convolution(lift: Lifter, call: Call) -> Statement | None:
+def _transposed_convolution(lift: Lifter, call: Call) -> Statement:
     given = call.arguments
     source, kernel, strides = given["x"], given["kernel"], tuple(given["strides"])
     old = call.parent and call.parent.arguments.get("self")
     is_plain = tuple(given["dilation_rate"]) == (1, 1) and given["data_format"] == "channels_last"
     if not (is_plain and old and old.output_padding is None and isinstance(kernel, tf.Variable)):
-        return None
+        raise Declined(
+            "it is dilated, has channels first or an output_padding, or no kernel of its own"
+        )
     name, pads = kernel.op.name, Lit(given["padding"], "padding", default="valid")
     sized = [_size(lift, name, 2, "filters"), Lit(tuple(kernel.shape.as_list()[:2]), "kernel_size")]
     options: dict[str, Expr] = {"strides": Lit(strides, "strides", default=(1, 1)), "padding": pads}
     member = Member(
-        "layer", "keras.layers.Conv2DTranspose", [*sized], options, {name: "kernel"}, "deconv"
+        Kind.LAYER, "keras.layers.Conv2DTranspose", [*sized], options, {name: "kernel"}, "deconv"
     )
     made = _linear(lift, member, source, call.result, lift.ops_of(call))
     made.checks_inputs = False  # it is also handed the shape of its result
@@ -243,7 +258,7 @@ def _transposed_convolution(lift: Lifter, call: Call) -> Statement | None:
 
 
 @call_rule("nn_ops.conv1d")
-def _convolution_1d(lift: Lifter, call: Call) -> Statement | None:
+def _convolution_1d(lift: Lifter, call: Call) -> Statement:
     kernel = call.arguments["filters"]
     source = call.arguments["value"] if call.arguments["input"] is None else call.arguments["input"]
     covers = lift.ops_of(call)
@@ -252,33 +267,35 @@ def _convolution_1d(lift: Lifter, call: Call) -> Statement | None:
     elif tf.is_symbolic_tensor(kernel) and (read := direct_read(lift, kernel)):
         name = read[0]
     else:
-        return None
+        raise Declined("its filters are no kernel of its own")
     inner = [op for op in covers if op.type == "Conv2D"]
     if len(inner) != 1 or source.shape.rank != 3 or not _has_channels(source):
-        return None
+        raise Declined("its input's rank or width is not that of a sequence")
     [op] = inner
-    size, channels, _ = lift.holdings.variables[name].shape
+    size, channels, _ = lift.shared.variables[name].shape
     pads = windows.padding(op)
     if op.get_attr("data_format") != b"NHWC" or not pads or channels != source.shape.as_list()[-1]:
-        return None
+        raise Declined("it has channels first or in groups, or explicit padding")
     options = {
         "strides": constants.number(op.get_attr("strides")[2], lift.place, "strides", default=1),
         "padding": pads,
         "dilation_rate": Lit(op.get_attr("dilations")[2], "dilation_rate", default=1),
     }
     sizes = [_size(lift, name, -1, "filters"), constants.number(size, lift.place, "kernel_size")]
-    member = Member("layer", "keras.layers.Conv1D", [*sizes], {**options}, {name: "kernel"}, "conv")
+    member = Member(
+        Kind.LAYER, "keras.layers.Conv1D", [*sizes], {**options}, {name: "kernel"}, "conv"
+    )
     return _linear(lift, member, source, call.result, covers)
 
 
-@op_rule("ResourceGather")
-def _embedding(lift: Lifter, op: Op) -> Statement | None:
+@op_rule("ResourceGather", first=True)
+def _embedding(lift: Lifter, op: Op) -> Statement:
     name = lift.variable_name(op.inputs[0])
-    facts = lift.holdings.variables[name] if name else None
+    facts = lift.shared.variables[name] if name else None
     if not facts or len(facts.shape) != 2 or op.get_attr("batch_dims") or not facts.trainable:
-        return None
+        raise OtherKind("it gathers from no trainable matrix")
     if lift.outer or lift.is_backward(op) or lift.static(op.inputs[1]) is not None:
-        return None
+        raise OtherKind("it gathers in a cond, a loop or the update, or fixed rows")
     sizes = [_size(lift, facts.name, 0, "input_dim"), _size(lift, facts.name, 1, "output_dim")]
     users = lift.outside(op.inputs[0]).consumers()
     by_rows = any(
@@ -286,28 +303,32 @@ def _embedding(lift: Lifter, op: Op) -> Statement | None:
     )
     is_large = math.prod(facts.shape) > _CHEAP_TO_COPY
     callee = "SparseEmbedding" if by_rows and is_large else "keras.layers.Embedding"
-    if (earlier := lift.holdings.holders.get(facts.name)) and earlier.hint == "embedding":
+    if (earlier := lift.shared.holders.get(facts.name)) and earlier.kind is Kind.EMBEDDING:
         callee = earlier.callee  # only training has an optimizer
-    member = Member("layer", callee, [*sizes], {}, {facts.name: "embeddings"}, "embedding")
+    member = Member(Kind.EMBEDDING, callee, [*sizes], {}, {facts.name: "embeddings"}, "embedding")
     return layer(lift, member, [lift.value(op.inputs[1])], op.outputs[0], [op])
 
 
 @call_rule("nn_ops.dropout_v2")
-def _dropout(lift: Lifter, call: Call) -> Statement | None:
+def _dropout(lift: Lifter, call: Call) -> Statement:
     names = ("x", "rate", "noise_shape", "seed")
     source, rate, noise, seed = (call.arguments[name] for name in names)
     fixed = lift.static(rate) if tf.is_tensor(rate) else rate
     if fixed is None or noise is not None or not lift.is_portable(call.result):
-        return None
+        raise Declined("its rate is computed, it has a noise_shape, or it is not float32")
     share = constants.python_value(tf.float32.as_numpy_dtype(fixed))
     origin = lift.place.source_of(share, "rate")
     if origin is None and (kept := lift.place.source_of(1 - share, "keep_prob")):
-        origin = Formula(share, "{} - {}", (Source(1.0), kept))
-    key = DROPOUT, next(op.name for op in lift.ops_of(call) if op.type == "RandomUniform"), share
+        origin = Formula(share, "-", (Source(1.0), kept))
+    key = (
+        Kind.DROPOUT,
+        next(op.name for op in lift.ops_of(call) if op.type == "RandomUniform"),
+        share,
+    )
     # Two dropouts with one seed drop the same units, in Keras as in TF1.
     seeded: dict[str, Expr] = {} if seed is None else {"seed": Lit(int(seed), "seed")}
     given: list[Expr] = [Lit(share, "dropout_rate", origin)]
-    member = Member("layer", "keras.layers.Dropout", given, seeded, hint=DROPOUT)
-    member = lift.holdings.members.setdefault(key, member)
-    dropped = invoke(Part(member), lift.argument(source), training=Lit(True))
-    return Statement(dropped, hint="x", is_pinned=True, tag=DROPOUT)
+    member = Member(Kind.DROPOUT, "keras.layers.Dropout", given, seeded, hint="dropout")
+    member = lift.shared.members.setdefault(key, member)
+    dropped = invoke(MemberRef(member), lift.argument(source), training=Lit(True))
+    return Statement(dropped, hint="x", is_pinned=True)

@@ -4,14 +4,23 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from tpu_compat.porting.code.expressions import Code, Expr, Lit, Member, Part, code, invoke
-from tpu_compat.porting.lifting import constants
+from tpu_compat.porting.ir import constants
+from tpu_compat.porting.ir.nodes import (
+    Expr,
+    Kind,
+    Lit,
+    Member,
+    MemberRef,
+    Primitive,
+    invoke,
+    method,
+    operation,
+)
 from tpu_compat.porting.lifting.lifter import Lifter
-from tpu_compat.porting.lifting.table import Statement, call_rule, op_rule
+from tpu_compat.porting.lifting.table import Declined, OtherKind, Statement, call_rule, op_rule
 from tpu_compat.porting.tracing.records import Call, key_of
 from tpu_compat.types import Op, Tensor
 
-PENALTIES = Code("model.losses")
 # For each kind of penalty: the ops between the weight and its factor, and what they multiply by.
 _NORMS = {("Sum", "Square"): ("l2", 1.0), ("L2Loss",): ("l2", 0.5), ("Sum", "Abs"): ("l1", 1.0)}
 
@@ -22,29 +31,29 @@ def _is_one(lift: Lifter, weights: object) -> bool:
 
 
 @call_rule("losses_impl.compute_weighted_loss")
-def _weighted_loss(lift: Lifter, call: Call) -> Statement | None:
+def _weighted_loss(lift: Lifter, call: Call) -> Statement:
     losses, weights, reduction = (call.arguments[n] for n in ("losses", "weights", "reduction"))
     if not lift.is_portable(call.result) or not tf.is_symbolic_tensor(losses):
-        return None
+        raise Declined("keras.ops cannot take its losses here")
     kinds = tf.compat.v1.losses.Reduction
     if _is_one(lift, weights) and reduction != kinds.NONE:
         total = invoke("ops.sum" if reduction == kinds.SUM else "ops.mean", lift.value(losses))
     elif reduction == kinds.SUM_BY_NONZERO_WEIGHTS:
         total = invoke("weighted_loss", lift.value(losses), lift.argument(weights))
     else:
-        return None
+        raise Declined(f"it has weights, and the reduction {reduction}")
     return Statement(total, hint="loss")
 
 
 @call_rule("losses_utils.compute_weighted_loss")
-def _keras_loss(lift: Lifter, call: Call) -> Statement | None:
+def _keras_loss(lift: Lifter, call: Call) -> Statement:
     given = call.arguments
     is_mean = (
         given["reduction"] in ("auto", "sum_over_batch_size") and given["sample_weight"] is None
     )
-    if is_mean and tf.is_symbolic_tensor(given["losses"]) and lift.is_portable(call.result):
-        return Statement(invoke("ops.mean", lift.value(given["losses"])), hint="loss")
-    return None
+    if not (is_mean and tf.is_symbolic_tensor(given["losses"]) and lift.is_portable(call.result)):
+        raise Declined("it is no plain mean in float32")
+    return Statement(invoke("ops.mean", lift.value(given["losses"])), hint="loss")
 
 
 def _penalty(lift: Lifter, term: Tensor) -> tuple[str, dict[str, float]] | None:
@@ -84,55 +93,57 @@ def _regularizer(factors: dict[str, float]) -> Expr:
     return invoke(f"keras.regularizers.{name}", *(Lit(v, k) for k, v in sorted(factors.items())))
 
 
-@op_rule("AddN")
-def _regularized(lift: Lifter, op: Op) -> Statement | None:
+@op_rule("AddN", first=True)
+def _regularized(lift: Lifter, op: Op) -> Statement:
     """Penalties that are all added up in one place become the layers' own regularisers."""
     found = [(term, _penalty(lift, term)) for term in op.inputs]
     wanted = {each[0]: _regularizer(each[1]) for _, each in found if each}
-    variables = lift.holdings.variables
+    variables = lift.shared.variables
     if not lift.portable or lift.outer or not wanted or lift.mode == "infer":
-        return None
+        raise OtherKind("it adds up no penalties of the loss")
     if len(wanted) != sum(bool(each) for _, each in found):
-        return None
+        raise Declined("a weight has two penalties")
     if not all(variables[name].trainable and variables[name].dtype == "float32" for name in wanted):
-        return None
+        raise Declined("a penalised variable is not a trained float32")
     present = {name: facts.regularizer for name, facts in variables.items() if facts.regularizer}
     if (present or lift.mode != "train") and present != wanted:
-        return None
-    if any(
-        getattr(lift.holdings.holders.get(name), "hint", "") in ("rnn", "cell") for name in wanted
-    ):
-        return None
+        raise Declined("its penalties are not those of the first such sum")
+    holders = filter(None, map(lift.shared.holders.get, wanted))
+    if any(each.kind in (Kind.RNN, Kind.CELL) for each in holders):
+        raise Declined("an RNN's weight has a penalty")
     for name, regularizer in wanted.items():
         variables[name].regularizer = regularizer
-    terms = [*(lift.value(term) for term, each in found if not each), invoke("sum", PENALTIES)]
-    return Statement(code(" + ".join(["{}"] * len(terms)), *terms), hint="total", reads=wanted)
+    terms = [
+        *(lift.value(term) for term, each in found if not each),
+        invoke("sum", Primitive.PENALTIES),
+    ]
+    return Statement(operation("+", *terms), hint="total", reads=wanted)
 
 
 @call_rule("metrics_impl.mean")
-def _mean(lift: Lifter, call: Call) -> Statement | None:
+def _mean(lift: Lifter, call: Call) -> Statement:
     """tf.metrics.accuracy and the mean errors end here too."""
     values, weights = call.arguments["values"], call.arguments["weights"]
     if not lift.portable or lift.outer or lift.mode != "eval" or not tf.is_symbolic_tensor(values):
-        return None
+        raise Declined("it is not among the evaluation's own metrics")
     if weights is not None and not (
         tf.is_tensor(weights) and weights.shape.rank in (0, values.shape.rank)
     ):
-        return None
+        raise Declined("its weights have another rank than its values")
     result, _ = call.result
     held = {call.final[name].op.name: name for name in ("total", "count")}
-    member = Member("metric", "keras.metrics.Mean", weights=held, hint="mean")
+    member = Member(Kind.METRIC, "keras.metrics.Mean", weights=held, hint="mean")
     given = [lift.value(values), *([] if weights is None else [lift.argument(weights)])]
     if values.shape.rank not in (0, 1):  # Keras would average each example's values first
         given[1:] = [
             invoke("ops.broadcast_to", each, invoke("ops.shape", given[0])) for each in given[1:]
         ]
         given = [invoke("ops.ravel", each) for each in given]
-    counted = invoke(code("{}.update_state", Part(member)), *given)
+    counted = method(MemberRef(member), "update_state", *given)
 
     def accept() -> None:
-        lift.holdings.hold(tuple(held), member)
-        lift.holdings.metric_results[key_of(result)] = code("{}.result()", Part(member))
+        lift.shared.hold(tuple(held), member)
+        lift.shared.metric_results[key_of(result)] = method(MemberRef(member), "result")
 
     # Estimator runs the update for its effect, so what that returns needs no value.
     return Statement(counted, None, writes=[*held], on_accept=accept)

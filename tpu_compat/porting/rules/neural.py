@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from tpu_compat.porting.code.expressions import Expr, Lit, invoke, key_literal
-from tpu_compat.porting.lifting import constants
+from tpu_compat.porting.ir import constants
+from tpu_compat.porting.ir.nodes import Const, Expr, Lit, invoke
 from tpu_compat.porting.lifting.lifter import Lifter
-from tpu_compat.porting.lifting.table import Statement, call_rule, op_rule
+from tpu_compat.porting.lifting.table import Declined, OtherKind, Statement, call_rule, op_rule
 from tpu_compat.porting.rules.windows import padding, sourced, window
 from tpu_compat.porting.tracing.records import Call
 from tpu_compat.types import Op
@@ -21,10 +21,10 @@ _RENAMED = {
 
 
 @op_rule("MaxPool", "AvgPool", "MaxPool3D", "AvgPool3D")
-def _pool(lift: Lifter, op: Op) -> Statement | None:
+def _pool(lift: Lifter, op: Op) -> Statement:
     size, strides, pads = window(op, "ksize"), window(op, "strides"), padding(op)
     if not (size and strides and pads and lift.is_portable(op.inputs[0])):
-        return None
+        raise Declined("keras.ops needs float32, channels last, and no explicit padding")
     function = "ops.max_pool" if op.type.startswith("Max") else "ops.average_pool"
     size, strides = sourced(lift, size, "pool_size"), sourced(lift, strides, "strides")
     pooled = invoke(function, lift.value(op.inputs[0]), size, strides=strides, padding=pads)
@@ -32,10 +32,10 @@ def _pool(lift: Lifter, op: Op) -> Statement | None:
 
 
 @op_rule("Conv2D", "DepthwiseConv2dNative")
-def _convolution(lift: Lifter, op: Op) -> Statement | None:
+def _convolution(lift: Lifter, op: Op) -> Statement:
     strides, rate, pads = window(op, "strides", 1), window(op, "dilations", 1), padding(op)
     if not (strides and rate and pads and lift.is_portable(*op.inputs)):
-        return None
+        raise Declined("keras.ops needs float32, channels last, and no explicit padding")
     function = "ops.conv" if op.type == "Conv2D" else "ops.depthwise_conv"
     given = {"strides": sourced(lift, strides, "strides"), "padding": pads, "dilation_rate": rate}
     return Statement(invoke(function, *map(lift.value, op.inputs), **given), hint="convolved")
@@ -49,34 +49,34 @@ def _leaky_relu(lift: Lifter, op: Op) -> Expr:
 
 
 @call_rule("nn_impl.swish")
-def _swish(lift: Lifter, call: Call) -> Expr | None:
+def _swish(lift: Lifter, call: Call) -> Expr:
     is_plain = type(call.arguments["beta"]) is float and call.arguments["beta"] == 1
-    if is_plain and lift.is_portable(call.result):
-        return invoke("ops.silu", lift.argument(call.arguments["features"]))
-    return None
+    if not (is_plain and lift.is_portable(call.result)):
+        raise Declined("it has a beta, or is not float32")
+    return invoke("ops.silu", lift.argument(call.arguments["features"]))
 
 
 @call_rule("nn_ops._wrap_2d_function")
-def _softmax(lift: Lifter, call: Call) -> Statement | None:
+def _softmax(lift: Lifter, call: Call) -> Statement:
     name, axis = call.arguments["compute_op"].__name__, call.arguments["dim"]
     if name not in ("softmax", "log_softmax") or type(axis) is not int:
-        return None
+        raise OtherKind("it is no softmax along a fixed axis")
     function = f"ops.{name}" if lift.is_portable(call.result) else f"tf.nn.{name}"
     source = lift.argument(call.arguments["inputs"])
     return Statement(invoke(function, source, axis=Lit(axis, "axis", default=-1)), hint=name)
 
 
 @call_rule("nn_impl.moments")
-def _moments(lift: Lifter, call: Call) -> Statement | None:
+def _moments(lift: Lifter, call: Call) -> Statement:
     given = call.arguments
     axes = tf.nest.flatten(
         list(given["axes"]) if isinstance(given["axes"], range) else given["axes"]
     )
     if not all(type(axis) is int for axis in axes):
-        return None
+        raise Declined("its axes are computed")
     keeps = Lit(bool(given.get("keep_dims") or given.get("keepdims")), "keepdims", default=False)
     function = "ops.moments" if lift.is_portable(call.result[0]) else "tf.nn.moments"
-    return Statement(invoke(function, lift.argument(given["x"]), key_literal(axes), keepdims=keeps))
+    return Statement(invoke(function, lift.argument(given["x"]), Const(axes), keepdims=keeps))
 
 
 @call_rule(*_RENAMED)
@@ -90,11 +90,11 @@ def _renamed(lift: Lifter, call: Call) -> Statement:
 
 
 @call_rule("embedding_ops.safe_embedding_lookup_sparse", "embedding_ops.embedding_lookup_sparse")
-def _sparse_embedding(lift: Lifter, call: Call) -> Statement | None:
+def _sparse_embedding(lift: Lifter, call: Call) -> Statement:
     given = dict(call.arguments)
     tables = tf.nest.flatten(next(iter(given.values())))
     if len(tables) != 1 or not isinstance(tables[0], tf.Variable):
-        return None
+        raise Declined("its table is not one variable")
     ids, weights = list(given.values())[1:3]
     options = {
         k: lift.argument(given[k], k)

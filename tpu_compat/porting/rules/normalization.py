@@ -7,11 +7,10 @@ from typing import Any
 import tensorflow as tf
 
 from tpu_compat.graph import walk
-from tpu_compat.porting.code.expressions import Expr, Lit, Member, invoke
-from tpu_compat.porting.lifting import constants
+from tpu_compat.porting.ir import constants
+from tpu_compat.porting.ir.nodes import Expr, Kind, Lit, Member, invoke
 from tpu_compat.porting.lifting.lifter import Lifter
-from tpu_compat.porting.lifting.ordering import NORMALIZATION
-from tpu_compat.porting.lifting.table import Declined, Statement, call_rule
+from tpu_compat.porting.lifting.table import Declined, OtherKind, Statement, call_rule
 from tpu_compat.porting.rules.layers import layer
 from tpu_compat.porting.tracing.records import Call
 from tpu_compat.types import Op, Tensor, Variable
@@ -32,27 +31,27 @@ def _affine(variables: dict[str, Variable | None]) -> tuple[dict[str, str], dict
 def _number(lift: Lifter, value: Any, hint: str) -> Lit:
     fixed = lift.static(value) if tf.is_tensor(value) else value
     if fixed is None:
-        raise Declined
+        raise Declined(f"its {hint or 'epsilon'} is computed")
     return constants.number(fixed, lift.place, hint)
 
 
 @call_rule("batch_normalization.call")
-def _batch_norm_layer(lift: Lifter, call: Call) -> Statement | None:
+def _batch_norm_layer(lift: Lifter, call: Call) -> Statement:
     old = call.arguments["self"]
     if old.renorm or old.virtual_batch_size or old.adjustment or len(old.axis) != 1:
-        return None
+        raise Declined("it has renorm, virtual batches, an adjustment or several axes")
     if call.arguments.get("mask") is not None:
-        return None
+        raise Declined("it has a mask")
     variables = {part: getattr(old, part) for part in _PARTS}
     return _batch_norm(lift, call, variables, old.axis[0], old.momentum, old.epsilon, call.result)
 
 
 @call_rule("layers._fused_batch_norm")
-def _slim_batch_norm(lift: Lifter, call: Call) -> Statement | None:
+def _slim_batch_norm(lift: Lifter, call: Call) -> Statement:
     given = call.arguments
     fused = [op for op in lift.ops_of(call) if op.type.startswith("FusedBatchNorm")]
     if len(fused) != 1 or given["zero_debias_moving_mean"] or given["inputs"].shape.rank != 4:
-        return None
+        raise Declined("it debiases its mean, or its input is no image")
     variables = {part: call.final.get(part) for part in _PARTS}
     axis = 3 if given["data_format"] == "NHWC" else 1
     return _batch_norm(
@@ -68,20 +67,20 @@ def _batch_norm(
     momentum: Any,
     epsilon: float,
     output: Tensor,
-) -> Statement | None:
+) -> Statement:
     source, (held, flags) = call.arguments["inputs"], _affine(variables)
     ops, statistics = lift.ops_of(call), [n for n, part in held.items() if "moving" in part]
     writes = [op for op in ops if walk.written_by([op])]
     own = set(walk.data_ancestors([output, *(t for op in writes for t in op.inputs)]))
     covers = [op for op in ops if op in own or op in writes]
     if any(op.type.endswith("If") for op in covers) or source.dtype != tf.float32:
-        return None
+        raise Declined("a tensor says whether it trains, or it is not float32")
     fused = next((op for op in covers if op.type.startswith("FusedBatchNorm")), None)
     training = fused.get_attr("is_training") if fused else _uses_the_batch(covers, output)
     written = {lift.variable_name(op.inputs[0]) for op in writes}
-    frozen = {lift.holdings.variables[name].trainable for name in held if name not in statistics}
+    frozen = {lift.shared.variables[name].trainable for name in held if name not in statistics}
     if written not in (set(), set(statistics)) or (training and frozen == {False}):
-        return None
+        raise Declined("it updates only one statistic, or trains frozen weights")
     options: dict[str, Expr] = {
         "axis": Lit(-1 if axis in (-1, source.shape.rank - 1) else axis, "axis", default=-1),
         "momentum": _number(lift, momentum, "momentum")
@@ -91,16 +90,16 @@ def _batch_norm(
         **flags,
     }
     name = "FusedBatchNormalization" if fused else "keras.layers.BatchNormalization"
-    member = Member("layer", name, [], options, held, "batch_norm")
-    earlier = lift.holdings.members.get(tuple(held))
+    member = Member(Kind.BATCH_NORM, name, [], options, held, "batch_norm")
+    earlier = lift.shared.members.get(tuple(held))
     if training and earlier and earlier.options["momentum"] != options["momentum"]:
-        return None
+        raise Declined("it is called again with another momentum")
     made = layer(
         lift, member, [lift.value(source)], output, covers, training=Lit(training, "training")
     )
-    made.writes, made.tag = statistics if written else (), NORMALIZATION
+    made.writes = statistics if written else ()
     if training and not written:
-        lift.holdings.leave(
+        lift.shared.leave(
             call.place,
             "the train_op never runs batch norm's UPDATE_OPS, so its moving statistics stand still. "
             "The port keeps that, with momentum=1.0",
@@ -114,26 +113,26 @@ def _uses_the_batch(covers: list[Op], output: Tensor) -> bool:
 
 
 @call_rule("layer_normalization.call")
-def _layer_norm_layer(lift: Lifter, call: Call) -> Statement | None:
+def _layer_norm_layer(lift: Lifter, call: Call) -> Statement:
     old, source = call.arguments["self"], call.arguments["inputs"]
     if list(old.axis) not in ([-1], [source.shape.rank - 1]):
-        return None
+        raise Declined("it normalises other axes than the last")
     return _layer_norm(lift, source, old.gamma, old.beta, old.epsilon, call.result)
 
 
-@call_rule("nn_impl.batch_normalization")
-def _layer_norm_by_moments(lift: Lifter, call: Call) -> Statement | None:
+@call_rule("nn_impl.batch_normalization", first=True)
+def _layer_norm_by_moments(lift: Lifter, call: Call) -> Statement:
     given = call.arguments
     source, mean = given["x"], given["mean"]
     moments = tf.is_symbolic_tensor(mean) and lift.trace.call_around(mean.op, "nn_impl.moments")
     if not moments or moments.arguments["x"] is not source or moments.result[0] is not mean:
-        return None
+        raise OtherKind("its mean is not its input's own")
     axes = [*moments.arguments["axes"]] if not tf.is_tensor(moments.arguments["axes"]) else []
     if moments.result[1] is not given["variance"] or axes not in ([-1], [source.shape.rank - 1]):
-        return None
+        raise OtherKind("its moments are not those of the last axis")
     affine = given["scale"], given["offset"]
     if mean.shape.rank != source.shape.rank or not all(isinstance(v, tf.Variable) for v in affine):
-        return None
+        raise OtherKind("it has no scale and offset of its own")
     made = _layer_norm(lift, source, *affine, given["variance_epsilon"], call.result)
     made.checks_inputs = False
     return made
@@ -143,18 +142,18 @@ def _layer_norm(
     lift: Lifter, source: Tensor, gamma: Variable, beta: Variable, epsilon: float, output: Tensor
 ) -> Statement:
     held, flags = _affine({"gamma": gamma, "beta": beta})
-    shapes = [lift.holdings.variables[name].shape for name in held]
+    shapes = [lift.shared.variables[name].shape for name in held]
     if not held or any(shape != source.shape.as_list()[-1:] for shape in shapes):
-        raise Declined
+        raise Declined("its weights do not go along the last axis")
     small: Any = _number(lift, epsilon, "").value
     options = {"epsilon": Lit(float(small), "epsilon"), **flags}
-    member = Member("layer", "keras.layers.LayerNormalization", [], options, held, "layer_norm")
+    member = Member(Kind.LAYER, "keras.layers.LayerNormalization", [], options, held, "layer_norm")
     return layer(lift, member, [lift.value(source)], output)
 
 
 @call_rule("nn_impl.batch_normalization")
-def _normalize(lift: Lifter, call: Call) -> Expr | None:
+def _normalize(lift: Lifter, call: Call) -> Expr:
     names = ("x", "mean", "variance", "offset", "scale", "variance_epsilon")
     if not lift.is_portable(call.result):
-        return None
+        raise Declined("keras.ops takes no such type")
     return invoke("normalize", *(lift.operand(call.arguments[name], name) for name in names))

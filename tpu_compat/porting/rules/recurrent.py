@@ -7,10 +7,10 @@ from typing import Any
 import tensorflow as tf
 
 from tpu_compat import internals
-from tpu_compat.porting.code.expressions import Invoke, Lit, Member, invoke, listed
-from tpu_compat.porting.lifting import constants
+from tpu_compat.porting.ir import constants
+from tpu_compat.porting.ir.nodes import Invoke, Kind, Lit, Member, Name, invoke, listed
 from tpu_compat.porting.lifting.lifter import Lifter
-from tpu_compat.porting.lifting.table import Declined, Statement, call_rule
+from tpu_compat.porting.lifting.table import Declined, OtherKind, Statement, call_rule
 from tpu_compat.porting.rules.layers import layer
 from tpu_compat.porting.tracing.records import Call
 
@@ -32,14 +32,16 @@ def _cell(lift: Lifter, cell: Any, path: str, held: dict[str, str]) -> Invoke:
     is_plain = not any(settings.get(each) for each in ("use_peepholes", "use_peephole", "num_proj"))
     clips = (settings.get("cell_clip") or 0) > 0 or settings.get("state_is_tuple") is False
     if not name or not type(cell).__module__.startswith(_THEIRS) or not is_plain or clips:
-        raise Declined
+        raise Declined(
+            f"its {type(cell).__name__} is no plain cell: it is wrapped, or has peepholes, a projection or clipping"
+        )
     names = [weight.op.name for weight in cell.weights]
     if activation != "tanh" or len(names) != len(attributes) or held.keys() & names:
-        raise Declined
+        raise Declined("its cell has another activation than tanh, or shares weights")
     held.update(
         {each: f"{path}.{attribute}".lstrip(".") for each, attribute in zip(names, attributes)}
     )
-    facts = [lift.holdings.variables[each] for each in names]
+    facts = [lift.shared.variables[each] for each in names]
     usual = [Lit("glorot_uniform"), Lit("ones" if name == "GRUCell" else "zeros")] * 2
     usual[3] = Lit("zeros")
     options = {
@@ -55,25 +57,25 @@ def _cell(lift: Lifter, cell: Any, path: str, held: dict[str, str]) -> Invoke:
 
 
 @call_rule("rnn.dynamic_rnn")
-def _dynamic_rnn(lift: Lifter, call: Call) -> Statement | None:
+def _dynamic_rnn(lift: Lifter, call: Call) -> Statement:
     given = call.arguments
     held: dict[str, str] = {}
     cell, source = given["cell"], given["inputs"]
     if not tf.is_symbolic_tensor(source) or source.shape.rank != 3 or source.dtype != tf.float32:
-        return None
+        raise Declined("its input is no float32 sequence")
     if (
         stack := type(cell).__name__ == "MultiRNNCell"
         and internals.keras.cell_settings(cell)["cells"]
     ):
-        cells = [_cell(lift, each, f"stack[{at}].cell", held) for at, each in enumerate(stack)]
+        cells = [_cell(lift, each, f"stack.{at}.cell", held) for at, each in enumerate(stack)]
     else:
-        cells = [_cell(lift, cell, "stack[0].cell", held)]
+        cells = [_cell(lift, cell, "stack.0.cell", held)]
     outputs, state = call.result
     start = given["initial_state"]
-    if len(tf.nest.flatten(state)) != sum(1 + ("LSTM" in str(each.callee)) for each in cells):
-        return None
+    if len(tf.nest.flatten(state)) != sum(1 + (each.callee == Name("LSTMCell")) for each in cells):
+        raise Declined("its state is not its cells' own")
     options = {"time_major": Lit(bool(given["time_major"]), default=False)}
-    member = Member("layer", "DynamicRNN", [listed(cells)], {**options}, held, "rnn")
+    member = Member(Kind.RNN, "DynamicRNN", [listed(cells)], {**options}, held, "rnn")
     lengths = given["sequence_length"]
     made = layer(
         lift,
@@ -88,16 +90,16 @@ def _dynamic_rnn(lift: Lifter, call: Call) -> Statement | None:
 
 
 @call_rule("legacy_cells.call", "lstm_ops.call")
-def _one_step(lift: Lifter, call: Call) -> Statement | None:
+def _one_step(lift: Lifter, call: Call) -> Statement:
     """Under static_rnn, a wrapper or a decoder."""
     cell = call.arguments.get("self")
     if type(cell).__name__ not in _CELLS or call.arguments["inputs"].dtype != tf.float32:
-        return None
+        raise OtherKind("it is no plain cell in float32")
     source, state = call.arguments["inputs"], call.arguments["state"]
     held: dict[str, str] = {}
     made = _cell(lift, cell, "", held)
     member = Member(
-        "layer", _CELLS[type(cell).__name__][0], [*made.args], dict(made.keywords), held, "cell"
+        Kind.CELL, _CELLS[type(cell).__name__][0], [*made.args], dict(made.keywords), held, "cell"
     )
     output, new = call.result
     given = [lift.value(source), listed(map(lift.value, tf.nest.flatten(state)))]

@@ -6,22 +6,33 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tpu_compat import internals
-from tpu_compat.porting.code.expressions import Expr, Lit, Member, Part, Var, code, invoke
-from tpu_compat.porting.lifting import constants
-from tpu_compat.porting.lifting.holdings import refusal
+from tpu_compat.porting.ir import constants
+from tpu_compat.porting.ir.nodes import (
+    Expr,
+    Kind,
+    Lit,
+    Member,
+    MemberRef,
+    Primitive,
+    Var,
+    invoke,
+    method,
+)
+from tpu_compat.porting.ir.shared import refusal
 from tpu_compat.porting.lifting.lifter import Lifter
-from tpu_compat.porting.lifting.ordering import READ
-from tpu_compat.porting.lifting.table import Declined, Statement, call_rule, op_rule
+from tpu_compat.porting.lifting.table import Declined, OtherKind, Statement, call_rule, op_rule
 from tpu_compat.porting.tracing.records import Call
 from tpu_compat.types import Op, Tensor
 
 _ASSIGNMENTS = {
-    "AssignVariableOp": "assign",
-    "AssignAddVariableOp": "assign_add",
-    "AssignSubVariableOp": "assign_sub",
+    "AssignVariableOp": Primitive.ASSIGN,
+    "AssignAddVariableOp": Primitive.ASSIGN_ADD,
+    "AssignSubVariableOp": Primitive.ASSIGN_SUB,
 }
 _SCATTERS = {
-    f"ResourceScatter{name}": f"scatter_{name.lower()}" for name in ("Add", "Sub", "Update")
+    "ResourceScatterUpdate": Primitive.SCATTER_UPDATE,
+    "ResourceScatterAdd": Primitive.SCATTER_ADD,
+    "ResourceScatterSub": Primitive.SCATTER_SUB,
 }
 _FROM_TENSORS, _FROM_FILE = (
     ("LookupTableImportV2", "InitializeTableV2"),
@@ -31,33 +42,28 @@ _FROM_TENSORS, _FROM_FILE = (
 
 def _variable(lift: Lifter, op: Op, raw: bool = False) -> Var:
     name = lift.variable_name(op.inputs[0])
-    if name not in lift.holdings.variables:
-        raise Declined
+    if name not in lift.shared.variables:
+        raise Declined("its resource is no variable of the model_fn's")
     return lift.variable(name, raw)
 
 
 @op_rule("ReadVariableOp")
 def _read(lift: Lifter, op: Op) -> Statement:
     variable = _variable(lift, op)
-    function = "ops.copy" if lift.is_portable(op.outputs[0]) else "tf.identity"
-    return Statement(invoke(function, variable), hint=variable.name.rpartition("/")[2], tag=READ)
+    return Statement(invoke(Primitive.READ, variable), hint=variable.name.rpartition("/")[2])
 
 
 @op_rule(*_ASSIGNMENTS)
 def _assignment(lift: Lifter, op: Op) -> Statement:
     variable, value = _variable(lift, op), lift.scalar(op.inputs[1])
-    return Statement(
-        code(f"{{}}.{_ASSIGNMENTS[op.type]}({{}})", variable, value), writes=[variable.name]
-    )
+    return Statement(invoke(_ASSIGNMENTS[op.type], variable, value), writes=[variable.name])
 
 
 @op_rule(*_SCATTERS)
 def _scatter(lift: Lifter, op: Op) -> Statement:
     variable = _variable(lift, op, raw=True)
-    rows = invoke("tf.IndexedSlices", lift.value(op.inputs[2]), lift.value(op.inputs[1]))
-    return Statement(
-        code(f"{{}}.{_SCATTERS[op.type]}({{}})", variable, rows), writes=[variable.name]
-    )
+    rows, indices = lift.value(op.inputs[2]), lift.value(op.inputs[1])
+    return Statement(invoke(_SCATTERS[op.type], variable, rows, indices), writes=[variable.name])
 
 
 @op_rule("ResourceGather")
@@ -86,7 +92,7 @@ def _initializer(lift: Lifter, handle: Tensor) -> Expr:
             None if fill.get_attr("vocab_size") < 0 else fill.get_attr("vocab_size"), default=None
         )
         file, mark = (
-            lift.holdings.file(np.asarray(given[0]).item()),
+            lift.shared.file(np.asarray(given[0]).item()),
             Lit(fill.get_attr("delimiter"), default="\t"),
         )
         order = types[0], columns[0], types[1], columns[1]
@@ -94,7 +100,7 @@ def _initializer(lift: Lifter, handle: Tensor) -> Expr:
             "tf.lookup.TextFileInitializer", file, *order, vocab_size=size, delimiter=mark
         )
     pairs = [
-        constants.stored(array, place, hint, lift.holdings)
+        constants.stored(array, place, hint, lift.shared)
         if array.size > constants.MOST_WRITTEN
         else constants.written_out(array, place, "index")
         for array, hint in zip(map(np.asarray, given), ("keys", "values"))
@@ -102,41 +108,41 @@ def _initializer(lift: Lifter, handle: Tensor) -> Expr:
     return invoke("tf.lookup.KeyValueTensorInitializer", *pairs, *types)
 
 
-def _table(lift: Lifter, kind: str, *args: Expr) -> Part:
-    member = Member("table", f"tf.lookup.{kind}", [*args], hint="table")
-    return Part(lift.holdings.members.setdefault((kind, args), member))
+def _table(lift: Lifter, kind: str, *args: Expr) -> MemberRef:
+    member = Member(Kind.TABLE, f"tf.lookup.{kind}", [*args], hint="table")
+    return MemberRef(lift.shared.members.setdefault((kind, args), member))
 
 
 @op_rule("LookupTableFindV2")
-def _find(lift: Lifter, op: Op) -> Statement | None:
+def _find(lift: Lifter, op: Op) -> Statement:
     handle, keys, default = op.inputs
     if lift.static(default) is None:
-        return None
+        raise Declined("its default value is computed")
     table = _table(
         lift, "StaticHashTable", _initializer(lift, handle), lift.plain(default, "index")
     )
-    return Statement(code("{}.lookup({})", table, lift.value(keys)), hint="ids")
+    return Statement(method(table, "lookup", lift.value(keys)), hint="ids")
 
 
 @op_rule("LookupTableSizeV2")
 def _size(lift: Lifter, op: Op) -> Expr:
     default = Lit("" if lift.outside(op.inputs[0]).op.get_attr("value_dtype") == tf.string else -1)
-    return code(
-        "{}.size()", _table(lift, "StaticHashTable", _initializer(lift, op.inputs[0]), default)
+    return method(
+        _table(lift, "StaticHashTable", _initializer(lift, op.inputs[0]), default), "size"
     )
 
 
 @call_rule("lookup_ops.lookup")
-def _find_or_hash(lift: Lifter, call: Call) -> Statement | None:
+def _find_or_hash(lift: Lifter, call: Call) -> Statement:
     """A table with buckets for the words that it lacks."""
     buckets = internals.variables.buckets_of(call.arguments["self"])
     finds = [op for op in lift.ops_of(call) if op.type == "LookupTableFindV2"]
     hashes = [op for op in lift.ops_of(call) if op.type == "StringToHashBucketFast"]
     keys = call.arguments["keys"]
     if not buckets or len(finds) != 1 or len(hashes) != 1 or keys.dtype != tf.string:
-        return None
+        raise OtherKind("it is no table of words with buckets")
     if lift.static(finds[0].inputs[2]) != -1:
-        return None
+        raise Declined("its table has another default than -1")
     count = constants.number(buckets, lift.place, "num_oov_buckets")
     table = _table(lift, "StaticVocabularyTable", _initializer(lift, finds[0].inputs[0]), count)
-    return Statement(code("{}.lookup({})", table, lift.argument(keys)), hint="ids")
+    return Statement(method(table, "lookup", lift.argument(keys)), hint="ids")

@@ -3,77 +3,53 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow.compat.v1 as tf
 
 from tpu_compat import internals
 from tpu_compat.checkpoints.counters import is_beta_power
 from tpu_compat.graph import gradients, walk
-from tpu_compat.porting.code.expressions import (
+from tpu_compat.optimizers import table as optimizers
+from tpu_compat.porting.ir import constants
+from tpu_compat.porting.ir.nodes import (
+    Const,
     Expr,
+    Kind,
+    ListUse,
     Lit,
     Member,
-    Of,
-    Part,
+    MemberRef,
+    Name,
+    Primitive,
     Ref,
     Var,
-    code,
+    WeightIndex,
     invoke,
     listed,
 )
-from tpu_compat.porting.lifting import constants
+from tpu_compat.porting.ir.types import PER_WEIGHT
 from tpu_compat.porting.lifting.lifter import Lifter
-from tpu_compat.porting.lifting.table import Declined, Statement, call_rule, op_rule, watch
+from tpu_compat.porting.lifting.table import (
+    Declined,
+    Done,
+    OtherKind,
+    Statement,
+    call_rule,
+    op_rule,
+    watch,
+)
 from tpu_compat.porting.tracing.functions import COND, GRADIENTS
 from tpu_compat.porting.tracing.records import Call
-from tpu_compat.types import Gradient, Op
+from tpu_compat.types import Gradient, Op, Tf1Optimizer
 
-# Tags of statements.
-TAPE, TAPE_OF_SHARE, APPLY, DENSE, SUMMED = "tape", "tape of a share", "apply", "dense", "summed"
 _SHARDED, _SHARDED_APPLY = "tpu_optimizer.compute_gradients", "tpu_optimizer.apply_gradients"
 DENSIFYING = "indexed_slices._indexed_slices_to_tensor"
 watch(_SHARDED, _SHARDED_APPLY)
 
 
-class _Optimizer(NamedTuple):
-    """How one of TF1's is written. A name without a dot is a class among the helpers."""
-
-    callee: str
-    arguments: dict[str, str]  # ours: TF1's
-    slots: dict[str, str]  # TF1's: ours
-    # Keras's own class treats a sparse gradient otherwise, so it is handed dense ones.
-    is_dense: bool = False
-
-
-_OPTIMIZERS = {
-    tf.train.GradientDescentOptimizer: _Optimizer("keras.optimizers.SGD", {}, {}),
-    tf.train.MomentumOptimizer: _Optimizer(
-        "Momentum",
-        {"momentum": "momentum", "nesterov": "use_nesterov"},
-        {"momentum": "accumulator"},
-    ),
-    tf.train.AdamOptimizer: _Optimizer(
-        "keras.optimizers.Adam",
-        {"beta_1": "beta1", "beta_2": "beta2", "epsilon": "epsilon"},
-        {"m": "momentum", "v": "velocity"},
-        is_dense=True,
-    ),
-    tf.train.AdagradOptimizer: _Optimizer(
-        "Adagrad",
-        {"initial_accumulator_value": "initial_accumulator_value"},
-        {"accumulator": "accumulator"},
-    ),
-    tf.train.RMSPropOptimizer: _Optimizer(
-        "RMSProp",
-        {name: name for name in ("decay", "momentum", "epsilon", "centered")},
-        {"rms": "mean_square", "mg": "mean_gradient", "momentum": "last_change"},
-    ),
-}
-
-
 @call_rule(GRADIENTS)
-def _tape(lift: Lifter, call: Call) -> Statement:
+def _gradients(lift: Lifter, call: Call) -> Done:
     objectives = [lift.value(each) for each in call.arguments["objectives"]]
     variables = [each.op.name for each in call.arguments["variables"]]
     pairs = [(name, g) for name, g in zip(variables, call.result) if g is not None]
@@ -83,85 +59,78 @@ def _tape(lift: Lifter, call: Call) -> Statement:
         sharded.arguments["self"], "reduction"
     )
     objective = objectives[0] if len(objectives) == 1 else listed(objectives)
-    node = lift.add(
-        invoke("tape.gradient", objective, listed(map(Var, used))), "gradients", call.first
-    )
-    node.tag, node.is_pinned = (
-        TAPE_OF_SHARE if reduction == tf.losses.Reduction.MEAN else TAPE,
-        True,
-    )
+    of_share = Const(True) if reduction == tf.losses.Reduction.MEAN else None
+    taken = invoke(Primitive.GRADIENT, objective, listed(map(Var, used)), of_share=of_share)
+    node = lift.add(taken, "gradients", call.first)
+    node.type, node.is_pinned = PER_WEIGHT, True
     for name, gradient in used.items():
-        ref = Ref(node, (Of(name),))
-        if isinstance(gradient, tf.IndexedSlices) and (helper := _rows_of(lift, name)):
-            ref = Ref(lift.add(invoke(helper, ref), "gradient", call.end))
+        ref = Ref(node, (WeightIndex(name),))
+        if isinstance(gradient, tf.IndexedSlices) and (sparse := _rows_of(lift, name)):
+            ref = Ref(lift.add(invoke(sparse, ref), "gradient", call.end))
         lift.bind(gradient, ref)
     lift.stand_for(node, call)
-    return Statement(Ref(node), None, (), tag="done")
+    return Done()
 
 
-def _rows_of(lift: Lifter, name: str) -> str | None:
+def _rows_of(lift: Lifter, name: str) -> Primitive | None:
     """Which rows a sparse gradient lists decides which an optimizer moves, and TF2 lists others."""
     for op in sorted(lift.needed, key=lift.time_of):
         if not any(lift.variable_name(tensor) == name for tensor in op.inputs):
             continue
         if op.type.endswith("While"):
             what = f"a loop gathers from {name}, and a row whose gradient is exactly 0 counts as unused"
-            lift.holdings.leave(lift.trace.place_of(op), what)
-            return "rows_of_loop"
+            lift.shared.leave(lift.trace.place_of(op), what)
+            return Primitive.USED_ROWS
         call = lift.trace.call_around(op, COND)
         branches = [call.arguments[at].graph.get_operations() for at in (0, 1)] if call else [[]]
         if all(
             any(o.type == "ResourceGather" and lift.variable_name(o.inputs[0]) == name for o in ops)
             for ops in branches
         ):
-            return "all_rows"
+            return Primitive.ALL_ROWS
     return None
 
 
 @call_rule(DENSIFYING)
 def _densified(lift: Lifter, call: Call) -> Statement:
-    dense = invoke("tf.convert_to_tensor", lift.argument(call.arguments["value"]))
-    return Statement(dense, hint="gradient", tag=DENSE)
+    dense = invoke(Primitive.DENSIFY, lift.argument(call.arguments["value"]))
+    return Statement(dense, hint="gradient")
 
 
 @op_rule("CrossReplicaSum")
-def _summed(lift: Lifter, op: Op) -> Statement | None:
+def _summed(lift: Lifter, op: Op) -> Statement:
     groups = lift.static(op.inputs[1])
     if groups is None or len(groups) != 1:
-        return None
-    value = lift.value(op.inputs[0])
-    if lift.is_backward(op):
-        return Statement(invoke("sum_over_replicas", value), hint="total", tag=SUMMED)
-    # Only this one can be differentiated.
-    summed = code("tf.distribute.get_replica_context().all_reduce('SUM', {})", value)
-    return Statement(summed, hint="total", tag=SUMMED)
+        raise Declined("it sums over groups of replicas")
+    kind = Primitive.REPLICA_SUM if lift.is_backward(op) else Primitive.ALL_REDUCE
+    return Statement(invoke(kind, lift.value(op.inputs[0])), hint="total")
 
 
 @call_rule("clip_ops.clip_by_global_norm")
-def _clipped(lift: Lifter, call: Call) -> Statement | None:
+def _clipped(lift: Lifter, call: Call) -> Statement:
     given = call.arguments
     items = listed(lift.argument(each) for each in call.final["t_list"])
     norm = None if given["use_norm"] is None else lift.argument(given["use_norm"])
     clipped = invoke(
-        "tf.clip_by_global_norm",
+        Name("tf.clip_by_global_norm", ListUse.PARALLEL),
         items,
         lift.argument(given["clip_norm"], "clip_norm"),
         use_norm=norm,
     )
-    return Statement(clipped, hint="gradients", tag="parallel")
+    return Statement(clipped, hint="gradients")
 
 
 @call_rule("clip_ops.global_norm")
 def _norm(lift: Lifter, call: Call) -> Statement:
     items = listed(lift.argument(each) for each in call.final["t_list"] if each is not None)
-    return Statement(invoke("tf.linalg.global_norm", items), hint="norm", tag="unordered")
+    return Statement(invoke(Name("tf.linalg.global_norm", ListUse.UNORDERED), items), hint="norm")
 
 
 @call_rule("learning_rate_schedule.__call__")
-def _piecewise(lift: Lifter, call: Call) -> Statement | None:
+def _piecewise(lift: Lifter, call: Call) -> Statement:
     schedule = call.arguments["self"]
     if type(schedule).__name__ != "PiecewiseConstantDecay" or call.result.dtype != tf.float32:
-        return None
+        raise OtherKind("it is no PiecewiseConstantDecay in float32")
     given = [
         listed(lift.plain(e, "rate") if tf.is_tensor(e) else lift.argument(e, "rate") for e in each)
         for each in (schedule.boundaries, schedule.values)
@@ -171,68 +140,65 @@ def _piecewise(lift: Lifter, call: Call) -> Statement | None:
 
 
 @call_rule("optimizer.apply_gradients")
-def _optimizer(lift: Lifter, call: Call) -> Statement | None:
+def _optimizer(lift: Lifter, call: Call) -> Statement:
     old, step = call.arguments["self"], call.arguments["global_step"]
-    rule = _OPTIMIZERS.get(type(old))
     pairs = [(g, v) for g, v in call.final["grads_and_vars"] if g is not None]
-    ops, holdings = lift.ops_of(call), lift.holdings
-    if not rule or not lift.portable or lift.outer or any(v.constraint for _, v in pairs):
-        return None
-    if any(v.dtype != tf.float32 or not v.trainable for _, v in pairs):
-        return None
-    held = {
-        slot.op.name: rule.slots[name]
-        for _, variable in pairs
-        for name in old.get_slot_names()
-        if (slot := old.get_slot(variable, name)) is not None
-    }
+    ops, shared, row = lift.ops_of(call), lift.shared, _row_of(lift, old)
+    if not lift.portable or lift.outer:
+        raise Declined("it runs in a cond or a loop, or this is the plain version")
+    if any(v.constraint or v.dtype != tf.float32 or not v.trainable for _, v in pairs):
+        raise Declined("one of its weights has a constraint, or is no trainable float32")
+    held = {}
+    for _, variable in pairs:
+        slots = [old.get_slot(variable, name) for name in old.get_slot_names()]
+        made = sorted((each.op for each in slots if each is not None), key=lift.time_of)
+        held.update({op.name: slot.keras[-1] for op, slot in zip(made, row.slots)})
     weights = [variable.op.name for _, variable in pairs]
     written = {name for op in ops for each in walk.written_by([op]) if (name := each.name)}
     powers = sorted(filter(is_beta_power, written))
-    options = {ours: _setting(lift, old, theirs, ours) for ours, theirs in rule.arguments.items()}
-    if (
-        len(set(weights)) < len(weights)
-        or not written >= set(weights)
-        or holdings.holders.keys() & held
-    ):
-        return None
+    options = {ours: _setting(lift, old, theirs, ours) for ours, theirs in row.arguments.items()}
+    if len(set(weights)) < len(weights) or not written >= set(weights):
+        raise Declined("it updates a weight twice, or the train_op runs only a part of it")
     if powers and not _counts_global_steps(lift, powers, options):
-        return None
-    if _is_used_elsewhere(lift, {*held, *powers}, ops):
-        return None
+        raise Declined("Adam's own count of steps is not the global step")
+    if shared.holders.keys() & held or _is_used_elsewhere(lift, {*held, *powers}, ops):
+        raise Declined("its slots are also used elsewhere")
     rate = internals.optimizers.tf1_learning_rate(old)
-    if callable(rate) or (
-        tf.is_tensor(rate) and (rate.dtype != tf.float32 or rate.shape.rank != 0)
-    ):
-        return None
-    member = Member(
-        "optimizer", rule.callee, [], {**options}, held | dict.fromkeys(powers, ""), "optimizer"
-    )
-    given = listed(_unsummed(lift, gradient, rule.is_dense) for gradient, _ in pairs)
+    if callable(rate) or (tf.is_tensor(rate) and (rate.dtype, rate.shape.rank) != (tf.float32, 0)):
+        raise Declined("its learning rate is no float32 scalar")
+    held |= dict.fromkeys(powers, "")
+    member = Member(Kind.OPTIMIZER, row.in_port, [], {**options}, held, "optimizer")
+    # Keras's own Adam treats a sparse gradient otherwise, so it is handed dense ones.
     applied = invoke(
-        code("{}.apply", Part(member)),
-        given,
+        Primitive.APPLY,
+        listed(_unsummed(lift, gradient, dense=bool(powers)) for gradient, _ in pairs),
         listed(map(Var, weights)),
+        optimizer=MemberRef(member),
+        is_share=Const(any(_is_summed(gradient) for gradient, _ in pairs)),
         rate=lift.argument(rate, "learning_rate"),
         step=None if step is None else lift.variable(step.op.name),
     )
-    is_sharded = any(_is_summed(gradient) for gradient, _ in pairs)
     return Statement(
         applied,
         None,
         writes=written,
-        tag=APPLY,
-        hint=SUMMED * is_sharded,
-        on_accept=lambda: holdings.hold(tuple(weights), member),
+        on_accept=lambda: shared.hold(tuple(weights), member),
         checks_inputs=False,
     )
+
+
+def _row_of(lift: Lifter, optimizer: Tf1Optimizer) -> optimizers.Row:
+    for row in (each for each in optimizers.rows_for_tf1(optimizer) if each.in_port):
+        if all(_setting(lift, optimizer, name, name).value == v for name, v in row.when.items()):
+            return row
+    raise Declined(f"ports have no Keras class for {type(optimizer).__name__}")
 
 
 def _setting(lift: Lifter, optimizer: object, theirs: str, ours: str) -> Lit:
     value = internals.optimizers.tf1_argument(optimizer, theirs)
     fixed = lift.static(value) if tf.is_tensor(value) else value
     if fixed is None or callable(fixed):
-        raise Declined
+        raise Declined(f"its {theirs} is computed")
     return (
         Lit(fixed, default=False)
         if type(fixed) is bool
@@ -242,7 +208,7 @@ def _setting(lift: Lifter, optimizer: object, theirs: str, ours: str) -> Lit:
 
 def _counts_global_steps(lift: Lifter, powers: list[str], options: dict[str, Lit]) -> bool:
     """Keras's Adam has a count where TF1's has powers, and the port keeps it at the global step."""
-    stored = lift.holdings.counters
+    stored = lift.shared.counters
     counted = any(each.name == "global_step" for each in walk.written_by(lift.needed))
     betas: list[Any] = [options[name].value for name in ("beta_1", "beta_2")]
     expected = [beta ** (stored.get("global_step", 0) + 1) for beta in betas]
@@ -266,8 +232,5 @@ def _unsummed(lift: Lifter, gradient: Gradient, dense: bool) -> Expr:
     given = lift.argument(gradient.op.inputs[0] if _is_summed(gradient) else gradient)
     if not (dense and isinstance(gradient, tf.IndexedSlices)):
         return given
-    node = lift.add(
-        invoke("tf.convert_to_tensor", given), "gradient", lift.time_of(gradient.op) + 0.5
-    )
-    node.tag = DENSE
+    node = lift.add(invoke(Primitive.DENSIFY, given), "gradient", lift.time_of(gradient.op) + 0.5)
     return Ref(node)

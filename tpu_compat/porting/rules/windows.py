@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from tpu_compat.porting.code.expressions import Lit
-from tpu_compat.porting.lifting import constants
+from tpu_compat.porting.ir import constants
+from tpu_compat.porting.ir.nodes import Lit
 from tpu_compat.porting.lifting.lifter import Lifter
 from tpu_compat.types import Op
 

@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 from absl import flags
 
-from tpu_compat.porting.tracing.records import (
+from tpu_compat.porting.ir.origins import (
     Bound,
     Extent,
     Formula,
@@ -24,24 +24,24 @@ from tpu_compat.porting.tracing.records import (
     Scope,
     Setting,
     Source,
-    key_of,
     leaves,
 )
+from tpu_compat.porting.tracing.records import key_of
 
 _OPERATORS: dict[type, tuple[str, Callable[..., Any]]] = {
-    ast.Add: ("{} + {}", operator.add),
-    ast.Sub: ("{} - {}", operator.sub),
-    ast.Mult: ("{} * {}", operator.mul),
-    ast.Div: ("{} / {}", operator.truediv),
-    ast.FloorDiv: ("{} // {}", operator.floordiv),
-    ast.Pow: ("{} ** {}", math.pow),
-    ast.USub: ("-{}", operator.neg),
+    ast.Add: ("+", operator.add),
+    ast.Sub: ("-", operator.sub),
+    ast.Mult: ("*", operator.mul),
+    ast.Div: ("/", operator.truediv),
+    ast.FloorDiv: ("//", operator.floordiv),
+    ast.Pow: ("**", math.pow),
+    ast.USub: ("-", operator.neg),
 }
 _FUNCTIONS: dict[str, tuple[str, Callable[..., Any]]] = {
-    "int": ("int({})", int),
-    "float": ("float({})", float),
-    "math.sqrt": ("math.sqrt({})", math.sqrt),
-    "np.sqrt": ("math.sqrt({})", math.sqrt),
+    "int": ("int", int),
+    "float": ("float", float),
+    "math.sqrt": ("math.sqrt", math.sqrt),
+    "np.sqrt": ("math.sqrt", math.sqrt),
 }
 _UNKNOWN = object()
 # A longer formula reads better under the name that the author gave it.
@@ -229,7 +229,7 @@ def _entry(owner: Any, index: Any) -> Any:
     return _UNKNOWN
 
 
-def _formula(template: str, compute: Callable[..., Any], parts: list[Any]) -> Any:
+def _formula(operation: str, compute: Callable[..., Any], parts: list[Any]) -> Any:
     if not all(isinstance(part, Source) for part in parts):
         return _UNKNOWN
     try:
@@ -243,7 +243,7 @@ def _formula(template: str, compute: Callable[..., Any], parts: list[Any]) -> An
         return Source(value)
     if compute is int and isinstance(parts[0], Extent):
         return parts[0]
-    return Formula(value, template, tuple(parts))
+    return Formula(value, operation, tuple(parts))
 
 
 def _is_shape_of(value: object, tensor: tf.Tensor) -> bool:

@@ -18,9 +18,10 @@ import tensorflow.compat.v1 as tf
 import tensorflow.compat.v2 as tf2
 
 from tpu_compat import internals
+from tpu_compat.porting.ir.origins import Place, Scope
 from tpu_compat.porting.tracing import public_names, statements
 from tpu_compat.porting.tracing.numbers import Numbers
-from tpu_compat.porting.tracing.records import Body, Call, Place, Scope, Trace, key_of
+from tpu_compat.porting.tracing.records import Body, Call, Trace, key_of
 from tpu_compat.porting.tracing.statements import Statement
 from tpu_compat.types import Op
 

@@ -1,0 +1,1 @@
+"""Tests of the compiler behind `port`, part by part."""

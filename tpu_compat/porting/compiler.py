@@ -1,0 +1,99 @@
+"""The compiler from end to end: reads a project, runs the passes, and writes its source files."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tpu_compat import internals, scopes
+from tpu_compat.checkpoints import keras_weights
+from tpu_compat.checkpoints.layouts import Layout
+from tpu_compat.checkpoints.mappings import WeightMapping
+from tpu_compat.errors import ConversionError, abbreviate
+from tpu_compat.porting import passes, reading
+from tpu_compat.porting.emit import inputs_file, modules
+from tpu_compat.porting.emit.model_file import ModelFile
+from tpu_compat.porting.emit.train_file import TrainFile
+from tpu_compat.porting.importing import import_port
+from tpu_compat.porting.ir.nodes import Field
+from tpu_compat.porting.ir.program import Program
+from tpu_compat.porting.ir.weights import WeightOrder
+from tpu_compat.porting.reading import Original, Project
+from tpu_compat.task import keras_parts
+from tpu_compat.types import KerasModel
+
+
+def write_sources(original: Original, folder: Path, plain: bool) -> Project:
+    with scopes.building(tf.Graph()):
+        project = reading.read(original, modules.reserved(), plain)
+    program, call = project.program, project.training.call
+
+    def order_weights(program: Program) -> None:
+        """The update is written for Keras's own order and paths of the weights, so the model is built."""
+        _write(folder / "model.py", ModelFile(program).text(call.features, call.labels))
+        _write_data(program, folder)
+        model = keras_parts.fresh_model(import_port(folder, ["model"])[0].build_model, seed=0)
+        names = _tf1_names(program, model)
+        program.order = WeightOrder(
+            {names[id(weight)]: weight.path for weight in model.weights},
+            [names[id(weight)] for weight in model.trainable_weights],
+        )
+        _mapping(project, model, names).save(folder / "mapping.json")
+
+    passes.run(program, passes.in_order(order_weights))
+    train_file = TrainFile(program, project.settings, project.has_labels)
+    _write(folder / "train.py", train_file.text())
+    _write(folder / "parity.py", train_file.parity())
+    _write(folder / "inputs.py", inputs_file.text(program, project.input_origin))
+    return project
+
+
+def _write(path: Path, text: str) -> None:
+    path.write_text(text, "utf-8")
+
+
+def _write_data(program: Program, folder: Path) -> None:
+    shared = program.shared
+    if shared.arrays:
+        arrays: dict[str, Any] = shared.arrays
+        np.savez(folder / "arrays.npz", **arrays)
+    if shared.carried_data:
+        _write(folder / "data.json", json.dumps(shared.carried_data))
+
+
+def _tf1_names(program: Program, model: KerasModel) -> dict[int, str]:
+    names = {}
+    for name in program.shared.variables:
+        if path := program.classes.path(program.classes.root, name):
+            weight = model
+            for step in path:
+                weight = getattr(weight, step.name) if isinstance(step, Field) else weight[step]
+            names[id(weight)] = name
+    if unknown := [weight.path for weight in model.weights if id(weight) not in names]:
+        raise ConversionError(
+            f"The port has weights that the original lacks: {abbreviate(unknown)}."
+        )
+    return names
+
+
+def _mapping(project: Project, model: KerasModel, names: Mapping[int, str]) -> WeightMapping:
+    mapping, variables = WeightMapping(), {v.op.name: v for v, _ in project.training.starts}
+    for path, weight in keras_weights.named_weights(model).items():
+        name = names[id(weight)]
+        whole, shape, offsets = (
+            internals.variables.part_of(variables[name]) if name in variables else (name, [], [])
+        )
+        if whole == name:
+            mapping.layouts[path] = Layout(name)
+            continue
+        axis = next((at for at, size in enumerate(weight.shape) if size != shape[at]), 0)
+        mapping.layouts[path] = Layout(
+            whole, slice=(axis, offsets[axis], offsets[axis] + weight.shape[axis])
+        )
+        mapping.shapes = {**mapping.shapes, whole: shape}
+    return mapping

@@ -1,0 +1,170 @@
+"""Puts a module together: its imports, its constants, the helpers that it uses, and its format."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import subprocess
+import sys
+from collections.abc import Collection, Iterable, Mapping
+from importlib import resources
+
+import jinja2
+
+from tpu_compat.errors import ConversionError
+from tpu_compat.porting import runtime
+from tpu_compat.porting.ir import constants, naming
+from tpu_compat.porting.ir.nodes import Expr, Lit
+from tpu_compat.porting.ir.origins import Bound, Formula, Setting, Source, leaves
+
+# The formatter drops those that a module does not use.
+_IMPORTS = """
+import argparse
+import contextlib
+import dataclasses
+import functools
+import json
+import math
+import os
+import time
+import types
+from pathlib import Path
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import ops
+"""
+_RUNTIME = ("functions", "layers", "replicas", "optimizers")
+_RUFF = ("--isolated", "--quiet", "--line-length=100", "--stdin-filename=port.py")
+_OWN_MODULES = "--config=lint.isort.known-first-party=['inputs', 'model', 'tpu_compat']"
+# Names that the fixed parts of the modules define.
+_FIXED = (
+    "inputs build_model compute_loss learning_rate connect training_loop train evaluate export main "
+    "train_input eval_input Trainer Evaluator Model FEATURES PREDICTIONS MAX_STEPS STEPS_PER_CALL SEED "
+    "CHECKPOINTS_KEPT STEPS_BETWEEN_CHECKPOINTS SECONDS_BETWEEN_CHECKPOINTS Path argparse contextlib "
+    "dataclasses functools json os time types Config"
+).split()
+
+
+def _template(name: str) -> str:
+    return resources.files(__package__).joinpath("templates", name).read_text("utf-8")
+
+
+def render(name: str, **values: object) -> str:
+    settings = jinja2.Environment(
+        trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined
+    )
+    return settings.from_string(_template(f"{name}.jinja")).render(**values)
+
+
+@functools.cache
+def helpers() -> dict[str, str]:
+    """The definitions of `runtime` by name, as a port gets them."""
+    found = {"HERE": "HERE = Path(__file__).parent"}
+    for name in _RUNTIME:
+        text = resources.files(runtime).joinpath(f"{name}.py").read_text("utf-8")
+        text = _without_types(text)
+        nodes = (n for n in ast.parse(text).body if isinstance(n, ast.FunctionDef | ast.ClassDef))
+        found |= {node.name: ast.get_source_segment(text, node) or "" for node in nodes}
+    return found
+
+
+def _without_types(text: str) -> str:
+    """Ports have no annotations. Only the heads of functions are written anew, so comments stay."""
+    lines, nodes = text.splitlines(), [*ast.walk(ast.parse(text))]
+    for typed in (each for each in nodes if isinstance(each, ast.AnnAssign)):
+        line, start = lines[typed.lineno - 1], typed.target.end_col_offset
+        lines[typed.lineno - 1] = line[:start] + line[typed.annotation.end_col_offset :]
+    functions = [each for each in nodes if isinstance(each, ast.FunctionDef)]
+    for node in sorted(functions, key=lambda node: -node.lineno):
+        assert node.returns
+        for each in (arg for arg in ast.walk(node.args) if isinstance(arg, ast.arg)):
+            each.annotation = None
+        head = f"{' ' * node.col_offset}def {node.name}({ast.unparse(node.args)}):"
+        lines[node.lineno - 1 : node.returns.end_lineno] = [head]
+    return "\n".join(lines)
+
+
+def reserved() -> frozenset[str]:
+    """The names at a port's top level. A function's own variable may hide `inputs`."""
+    return frozenset([*helpers(), *_FIXED]) - {"inputs"}
+
+
+def _names_in(text: str) -> set[str]:
+    return {node.id for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Name)}
+
+
+def module(
+    summary: str,
+    first_lines: Iterable[str],
+    body: str,
+    extra: Mapping[str, str] | None = None,
+    imports: str = "",
+) -> str:
+    """A module's text. `extra` are further definitions that it may use, as it may the helpers."""
+    known = {**helpers(), **(extra or {})}
+    top = "\n".join(first_lines)
+    used: set[str] = set()
+    todo = [*(_names_in(body) | _names_in(top))]
+    while todo:
+        if (name := todo.pop()) in known and name not in used:
+            used.add(name)
+            todo += _names_in(known[name])
+    texts = [text for name, text in known.items() if name in used]
+    lifted = [text for text in texts if text.startswith(("import ", "from "))]
+    first = [known["HERE"]] * ("HERE" in used)
+    rest = [text for text in texts if text not in (*lifted, *first)]
+    parts = [
+        f'"""{summary}"""',
+        _IMPORTS + "\n".join([*lifted, imports]),
+        "\n".join([*first, top]),
+        *rest,
+        body,
+    ]
+    return formatted("\n\n".join(parts))
+
+
+def formatted(text: str) -> str:
+    for command in (["check", "--select=F401,I", "--fix-only", _OWN_MODULES], ["format"]):
+        words = [sys.executable, "-m", "ruff", *command, *_RUFF, "--no-cache", "-"]
+        done = subprocess.run(words, input=text, capture_output=True, encoding="utf-8")
+        if done.returncode:
+            raise ConversionError(f"ruff could not format the port: {done.stderr.strip()}")
+        text = done.stdout
+    return text
+
+
+class Constants:
+    """The author's settings, as a module's constants."""
+
+    def __init__(self, taken: Collection[str]) -> None:
+        self._taken = taken
+        self._names: dict[tuple[str, str], str] = {}
+
+    def lines(self) -> list[str]:
+        return [f"{name} = {value}" for (_, value), name in self._names.items()]
+
+    def text(self, expr: Expr) -> str | None:
+        source = expr.source if isinstance(expr, Lit) else None
+        return self._text(source) if source and _has_name(source) else None
+
+    def _text(self, source: Source) -> str:
+        if isinstance(source, Bound) and _has_name(source.given):
+            return self._text(source.given)
+        if isinstance(source, Formula):
+            parts = [f"({self._text(each)})" for each in source.parts]
+            return source.operation.join(parts) if parts[1:] else source.operation + "".join(parts)
+        value = constants.literal(source.value)
+        if not isinstance(source, Bound | Setting):
+            return value
+        wish = naming.snake(source.name).upper()
+        return self._names.setdefault(
+            (wish, value), naming.fresh(wish, [*self._taken, *self._names.values()])
+        )
+
+
+def _has_name(source: Source) -> bool:
+    if isinstance(source, Formula):
+        return any(map(_has_name, source.parts))
+    return isinstance(source, Bound) or any(isinstance(leaf, Setting) for leaf in leaves(source))

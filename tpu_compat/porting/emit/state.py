@@ -1,0 +1,64 @@
+"""The lines that make a Trainer's or an Evaluator's state."""
+
+from __future__ import annotations
+
+from tpu_compat.porting.emit.printing import Printer
+from tpu_compat.porting.ir import constants
+from tpu_compat.porting.ir.nodes import Expr, Lit, Var, invoke
+from tpu_compat.porting.ir.program import Program
+from tpu_compat.porting.ir.weights import State, Weights, case_of
+
+
+def attribute(state: State, expr: Expr, weights: Weights) -> str | None:
+    """The attribute for a variable, a member or a list of slots, if the state has it."""
+    key = getattr(expr, "member", None) or getattr(expr, "pattern", None)
+    key = expr.name if isinstance(expr, Var) else key
+    if key in state.attributes:
+        return f"self.{state.attributes[key]}"
+    if isinstance(key, str) and (slot := weights.slots.get(key)):
+        listed = attribute(state, slot.listed, weights)
+        return listed and f"{listed}[{weights.names.index(slot.weight)}]"
+    return None
+
+
+def constructor_lines(state: State, program: Program, printer: Printer) -> list[str]:
+    names, weights = state.attributes, program.weights
+    lines = [
+        f"self.{names[name]} = {printer.expression(_variable(name, program))}"
+        for name in state.singles
+    ]
+    for pattern, slots in state.lists.items():
+        made = f"tf.Variable({_like_weight(slots.fill)}, trainable=False)"
+        if (cases := frozenset(map(case_of, slots.by_weight))) != weights.cases:
+            made += f" if {printer.context.condition(cases, weights.cases)} else None"
+        lines.append(
+            f"self.{names[pattern]} = [{made} for weight in {printer.expression(weights.code)}]"
+        )
+    for member in state.members:
+        made = printer.expression(invoke(member.callee, *member.args, **member.options))
+        lines.append(f"self.{names[member]} = {made}")
+    return lines
+
+
+def _like_weight(fill: object) -> str:
+    if fill is None:
+        return "tf.identity(weight)"
+    if fill in (0, 1):
+        return f"tf.{'ones' if fill else 'zeros'}_like(weight)"
+    return f"{constants.literal(fill)} * tf.ones_like(weight)"
+
+
+def _variable(name: str, program: Program) -> Expr:
+    facts = program.shared.variables[name]
+    dtype = constants.tf_dtype(facts.dtype)
+    first: Expr
+    if facts.copies in program.weights.names:
+        first = invoke("tf.identity", Var(facts.copies))
+    elif facts.values is not None:  # if they need a file, they are in it already
+        first = constants.as_tensor(facts.values, facts.place, name, program.shared, False)
+    elif facts.shape:
+        first = invoke("tf.constant", Lit(facts.fill or 0), dtype, Lit(tuple(facts.shape)))
+    else:
+        first = Lit(0 if facts.fill is None else facts.fill)
+    typed = dtype if isinstance(first, Lit) else None
+    return invoke("tf.Variable", first, dtype=typed, trainable=Lit(False))

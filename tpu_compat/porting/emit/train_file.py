@@ -1,0 +1,207 @@
+"""train.py, and the parity.py that describes it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from tpu_compat.porting.emit import modules, primitives, state
+from tpu_compat.porting.emit.model_file import leaf_text, takes_labels
+from tpu_compat.porting.emit.printing import Context, Printer, condition_on, indented
+from tpu_compat.porting.emit.weight_tests import WeightTests
+from tpu_compat.porting.ir import dataflow, modes
+from tpu_compat.porting.ir.modes import EVAL, TRAIN
+from tpu_compat.porting.ir.nodes import (
+    Block,
+    Cases,
+    Expr,
+    Invoke,
+    Kind,
+    MemberRef,
+    Primitive,
+    SlotList,
+    Var,
+    WeightList,
+    listed,
+    method,
+    path_text,
+    tupled,
+)
+from tpu_compat.porting.ir.program import EVALUATION, LOSS, METRICS, SCHEDULE, Program
+from tpu_compat.porting.ir.weights import STEP, State, pattern_of
+
+_PARAMETERS = ("features", "labels", "outputs")
+
+
+class _Function:
+    """Prints one function of train.py, and notes whether it uses the model and its weights."""
+
+    def __init__(self, file: TrainFile, own: State | None = None) -> None:
+        self._file, self._program, self._own = file, file.program, own
+        self.uses_model, self._weights = False, ""
+        condition = WeightTests(self._program.order).condition
+        self.printer = Printer(Context(None, self._leaf, condition, file.template, file.taken))
+
+    def _leaf(self, expr: Expr) -> str | None:
+        program, own = self._program, self._own
+        if isinstance(expr, Var) and expr.name == STEP and own is program.trainer:
+            return "self.global_step"
+        if (
+            text := self._file.constants.text(expr)
+            or own
+            and state.attribute(own, expr, program.weights)
+        ):
+            return text
+        self.uses_model |= isinstance(expr, Var | MemberRef | WeightList | Primitive)
+        if isinstance(expr, WeightList):
+            listed = f"model.{_attribute(expr)}"
+            self._weights = listed if own else ""
+            return "weights" if own else listed
+        if expr is Primitive.PENALTIES:
+            return "model.losses"
+        return leaf_text(program.classes, program.classes.root, "model", expr)
+
+    def body(self, block: Block, cases: Cases) -> list[str]:
+        return self.printer.function(block, dict(zip(block.params, _PARAMETERS)), cases)
+
+    def method(self, lines: list[str], has_model: bool = False) -> str:
+        """The lines, after those that define the `model` and the `weights` that they use."""
+        first = ["model = self.model"] * (self.uses_model and not has_model)
+        return "\n".join(first + [f"weights = {self._weights}"] * bool(self._weights) + lines)
+
+
+def _attribute(weights: WeightList) -> str:
+    return "weights" if weights.has_all else "trainable_weights"
+
+
+class TrainFile:
+    """Writes a program that has one training step."""
+
+    def __init__(self, program: Program, settings: Mapping[str, object], has_labels: bool) -> None:
+        self.program, self._settings, self._has_labels = program, settings, has_labels
+        self.taken = [*program.shared.reserved, *program.shared.carried]
+        self.constants = modules.Constants(self.taken)
+        self._loss_takes: list[str] = []
+
+    def template(self, call: Invoke) -> str:
+        given = dict(call.keywords)
+        if call.callee is Primitive.MODEL:
+            return f"model({{0}}, {'labels={labels}, ' * ('labels' in given)}training=True)"
+        if call.callee is Primitive.LOSS:
+            words = {"model": "model", "training": "training={0}"}
+            return f"compute_loss({', '.join(words.get(w, f'{{{w}}}') for w in self._loss_takes)})"
+        return primitives.template(call, self.program.shared)
+
+    def text(self) -> str:
+        program, shared, loss = self.program, self.program.shared, self._loss()
+        tables = (each for each in shared.members.values() if each.kind is Kind.TABLE)
+        paths = (program.classes.path(program.classes.root, each) for each in tables)
+        body = modules.render(
+            "train.py",
+            definitions="\n".join([*self._learning_rate(), "", *loss]),
+            step=self._step(),
+            state=self._constructor(),
+            averages=self._averages(),
+            evaluator=EVALUATION in program.functions and self._evaluator(),
+            has_schedule=SCHEDULE in program.functions,
+            tables=[f"model{path_text(path)}" for path in paths if path],
+            has_dropout=any(each.kind is Kind.DROPOUT for each in shared.members.values()),
+            unpacked="%s" if self._has_labels else "(%s, None)",
+            fixed_batch=program.fixed_batch,
+            save_steps="STEPS_BETWEEN_CHECKPOINTS" in self._settings,
+            seed=self._settings.get("SEED"),
+        )
+        settings = [f"{name} = {value}" for name, value in self._settings.items()]
+        imports = "\nimport inputs\nfrom model import FEATURES, PREDICTIONS, build_model"
+        summary = "Trains the model, evaluates it and exports it."
+        top = [*self.constants.lines(), *settings]
+        return modules.module(summary, top, body, shared.carried, imports)
+
+    def _learning_rate(self) -> list[str]:
+        if not (block := self.program.functions.get(SCHEDULE)):
+            return []
+        taken = {*self.taken} - {"learning_rate"}
+        printer = Printer(Context(None, self.constants.text, condition_on(), self.template, taken))
+        body = printer.function(block, {block.params[0]: "step"}, frozenset([TRAIN]))
+        return ["def learning_rate(step):", *indented(body)]
+
+    def _loss(self) -> list[str]:
+        block, cases = self.program.functions[LOSS], self.program.modes & {TRAIN, EVAL}
+        function = _Function(self)
+        body, used = function.body(block, cases), {ref.node for ref in dataflow.refs_in(block)}
+        self._loss_takes = [
+            *["model"] * function.uses_model,
+            *(name for name, param in zip(_PARAMETERS, block.params) if param in used),
+            *modes.flags_in(block, cases),
+        ]
+        return [f"def compute_loss({', '.join(self._loss_takes)}):", *indented(body)]
+
+    def _step(self) -> str:
+        [step], function = self.program.step_blocks, _Function(self, self.program.trainer)
+        function.uses_model = True
+        return function.method(function.body(primitives.with_tape(step), frozenset([TRAIN])))
+
+    def _constructor(self) -> str:
+        program, function = self.program, _Function(self, self.program.trainer)
+        lines = state.constructor_lines(program.trainer, program, function.printer)
+        if STEP in program.order.paths:
+            counter = leaf_text(program.classes, program.classes.root, "model", Var(STEP, True))
+            lines.insert(0, f"self.global_step = {counter}")
+        for member, names in program.optimized.items():
+            some = program.weights.some(names, program.step_blocks[0].nodes[0].place)
+            lines.append(function.printer.expression(method(MemberRef(member), "build", some)))
+        return function.method(lines, has_model=True)
+
+    def _averages(self) -> str:
+        program, function = self.program, _Function(self, self.program.trainer)
+        served = {w: name for w, name in program.served.items() if w in program.order.paths}
+        if not served:
+            return ""
+        show = function.printer.expression
+        for pattern, slots in program.trainer.lists.items():
+            if slots.by_weight == served:
+                pairs = f"zip({show(program.weights.code)}, {show(SlotList(pattern))}, strict=True)"
+                some = f"[pair for pair in {pairs} if pair[1] is not None]"
+                has_all = len(served) == len(program.weights.names)
+                return function.method([f"pairs = {f'list({pairs})' if has_all else some}"])
+        pairs = show(listed(tupled(map(Var, pair)) for pair in served.items()))
+        return function.method([f"pairs = {pairs}"])
+
+    def _evaluator(self) -> Mapping[str, str]:
+        program, cases = self.program, frozenset([EVAL])
+        making, updating, ending = (_Function(self, program.evaluator) for _ in range(3))
+        updating.uses_model = "model" in self._loss_takes
+        made = state.constructor_lines(program.evaluator, program, making.printer)
+        words = ["features", *["labels=labels"] * takes_labels(program), "training=False"]
+        words += ["for_loss=True"] * ("for_loss" in program.classes.definitions[-1].flags)
+        return {
+            "state": making.method(made, has_model=True),
+            "forward": f"self.model({', '.join(words)})",
+            "update": updating.method(updating.body(program.functions[EVALUATION], cases)),
+            "results": ending.method(ending.body(program.functions[METRICS], cases)),
+        }
+
+    def parity(self) -> str:
+        program, trainer = self.program, self.program.trainer
+        entries = {name: f"trainer.{trainer.attributes[name]}" for name in trainer.singles}
+        entries[STEP] = "trainer.global_step"
+        lists = {
+            p: f"zip(weights, trainer.{trainer.attributes[p]}, strict=True)" for p in trainer.lists
+        }
+        has_slots = False
+        for member, names in program.optimized.items():
+            for slot, own in member.weights.items():
+                if found := pattern_of(slot, names):
+                    has_slots = True
+                    text = f"slots(trainer.{trainer.attributes[member]}, weights, {own!r})"
+                    if text not in lists.setdefault(found[1], text):
+                        lists[found[1]] = f"[*{lists[found[1]]}, *{text}]"
+        lines = [f"weights = trainer.model.{_attribute(program.weights.code)}"] * bool(lists)
+        items = "".join(f"{name!r}: {text}, " for name, text in (entries | lists).items())
+        source = modules.render(
+            "parity.py",
+            evaluator=EVALUATION in program.functions,
+            has_slots=has_slots,
+            state="\n".join([*lines, f"return {{{items}}}"]),
+            has_schedule=SCHEDULE in program.functions,
+        )
+        return modules.formatted(source)

@@ -1,0 +1,190 @@
+"""What statements need of each other."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+
+from tpu_compat.porting.ir.nodes import (
+    Block,
+    Expr,
+    ForLoop,
+    Func,
+    Kind,
+    Member,
+    MemberRef,
+    Node,
+    Ref,
+    Var,
+    children,
+    follow,
+    walk,
+    walk_block,
+)
+
+
+def refs(expr: Expr | None) -> list[Ref]:
+    return [each for each in walk(expr) if isinstance(each, Ref)]
+
+
+def refs_in(block: Block) -> list[Ref]:
+    return [each for each in walk_block(block) if isinstance(each, Ref)]
+
+
+def all_nodes(block: Block) -> list[Node]:
+    """Its statements, and those of nested blocks."""
+    inner = (each for node in block.nodes for each in blocks(node.code))
+    return [*block.nodes, *(node for each in inner for node in each.nodes)]
+
+
+def blocks(expr: Expr | None) -> list[Block]:
+    return [each.block for each in walk(expr) if isinstance(each, Func | ForLoop)]
+
+
+def functions(expr: Expr) -> list[Block]:
+    """The blocks of its nested functions, without those that lie inside another."""
+    inner = [block for child in children(expr) for block in functions(child)]
+    return [expr.block] if isinstance(expr, Func) else inner
+
+
+def variables(expr: Expr | None) -> list[str]:
+    """The variables that it names, in their order."""
+    return [each.name for each in walk(expr) if isinstance(each, Var)]
+
+
+def members(exprs: Iterable[Expr | None], kind: Kind) -> list[Member]:
+    found = (e.member for expr in exprs for e in walk(expr) if isinstance(e, MemberRef))
+    return [each for each in dict.fromkeys(found) if each.kind is kind]
+
+
+def reads(expr: Expr | None) -> set[str]:
+    """The variables that it touches."""
+    names = set()
+    for each in walk(expr):
+        if isinstance(each, Var):
+            names.add(each.name)
+        elif isinstance(each, MemberRef):
+            names.update(each.member.weights)
+    return names
+
+
+def touches(node: Node) -> frozenset[str]:
+    inner = (each.reads for block in blocks(node.code) for each in block.nodes)
+    return node.reads.union(reads(node.code), *inner)
+
+
+def writes(node: Node) -> frozenset[str]:
+    return node.writes.union(*(n.writes for block in blocks(node.code) for n in block.nodes))
+
+
+def has_effect(node: Node) -> bool:
+    inner = (each for block in blocks(node.code) for each in block.nodes)
+    return any(each.writes or each.is_effect for each in (node, *inner))
+
+
+def is_pinned(node: Node) -> bool:
+    inner = (each for block in blocks(node.code) for each in block.nodes)
+    return any(each.is_pinned or each.writes for each in (node, *inner))
+
+
+def ancestors(roots: Iterable[Node]) -> set[Node]:
+    """The roots, and all statements whose values they need."""
+    found: set[Node] = set()
+    todo = list(roots)
+    while todo:
+        if (node := todo.pop()) not in found:
+            found.add(node)
+            todo.extend(ref.node for ref in refs(node.code))
+    return found
+
+
+def descendants(roots: Iterable[Node], nodes: list[Node]) -> set[Node]:
+    """The roots, and those of `nodes` that need their values."""
+    found = set(roots)
+    for node in nodes:
+        if any(ref.node in found for ref in refs(node.code)):
+            found.add(node)
+    return found
+
+
+def prune(block: Block) -> None:
+    """Drop the statements that neither the result nor an effect needs."""
+    nested = [each.block for each in walk_block(block) if isinstance(each, Func | ForLoop)]
+    for inner in reversed(nested):
+        _prune_one(inner)
+    _prune_one(block)
+
+
+def _prune_one(block: Block) -> None:
+    needed = {ref.node for ref in refs(block.result)}
+    for node in reversed(block.nodes):
+        if node in needed or has_effect(node):
+            needed.add(node)
+            needed.update(ref.node for ref in refs(node.code))
+    block.nodes = [node for node in block.nodes if node in needed]
+
+
+def predecessors(nodes: list[Node]) -> dict[Node, set[Node]]:
+    """For each: those whose values it needs, and those that must touch a variable before it."""
+    own = set(nodes)
+    before: dict[Node, set[Node]] = {}
+    readers: dict[str, list[Node]] = {}
+    writer: dict[str, Node] = {}
+    for node in nodes:
+        before[node] = {ref.node for ref in refs(node.code)} & own
+        written = writes(node) | ({"<effects>"} if node.is_effect else set())
+        for name in touches(node) | written:
+            before[node].update([writer[name]] if name in writer else ())
+            if name in written:
+                before[node].update(readers.pop(name, ()))
+                writer[name] = node
+            else:
+                readers.setdefault(name, []).append(node)
+    return before
+
+
+def free_refs(nodes: Collection[Node], result: Expr | None = None) -> list[Ref]:
+    """What they take from other statements, in the order of first use."""
+    exprs = [*(node.code for node in nodes), result]
+    inner = {n for expr in exprs for block in blocks(expr) for n in (*block.nodes, *block.params)}
+    own = inner.union(nodes)
+    return list(dict.fromkeys(ref for e in exprs for ref in refs(e) if ref.node not in own))
+
+
+def replacing(new: Mapping[Expr, Expr]) -> Callable[[Expr], Expr]:
+    """A change for rewrite(). A Ref to a part of a replaced value follows it."""
+
+    def change(expr: Expr) -> Expr:
+        if isinstance(expr, Ref):
+            for length in range(len(expr.path), -1, -1):
+                if (found := new.get(Ref(expr.node, expr.path[:length]))) is not None:
+                    return follow(found, expr.path[length:])
+        return new.get(expr, expr) if isinstance(expr, Var | MemberRef) else expr
+
+    return change
+
+
+class Cycle(Exception):
+    """These statements each need another of them to run first."""
+
+    def __init__(self, nodes: list[Node]) -> None:
+        super().__init__()
+        self.nodes = nodes
+
+
+def topological(nodes: list[Node], before: Mapping[Node, set[Node]]) -> list[Node]:
+    """The statements in the given order, but for those that a statement pulls ahead of itself."""
+    rank = {node: at for at, node in enumerate(nodes)}
+    done: dict[Node, None] = {}
+    path: dict[Node, None] = {}
+    stack = [(node, False) for node in reversed(nodes)]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            done[node] = path.pop(node)
+        elif node in path:
+            raise Cycle([*path][[*path].index(node) :])
+        elif node not in done:
+            path[node] = None
+            stack.append((node, True))
+            stack += [(n, False) for n in sorted(before[node], key=rank.__getitem__, reverse=True)]
+    return list(done)

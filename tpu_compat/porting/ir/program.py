@@ -1,0 +1,64 @@
+"""All of a project in the IR. Lifting makes it, the passes change it, and an emitter writes it."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from tpu_compat.porting.ir.classes import Classes
+from tpu_compat.porting.ir.nodes import Block, Cases, Member
+from tpu_compat.porting.ir.shared import SharedState
+from tpu_compat.porting.ir.weights import State, WeightOrder, Weights
+
+# The keys of Program.functions, besides the modes and the steps.
+MERGED, MODEL, LOSS, SCHEDULE = "merged", "model", "loss", "learning_rate"
+EVALUATION, METRICS = "evaluation", "metrics"
+
+
+@dataclasses.dataclass
+class Program:
+    """A project as statements.
+
+    `functions` starts with a block for each mode, which takes the features and the labels and gives
+    the loss, or a dict of predictions. The passes make of those a model, a loss, training steps and
+    an evaluation. METRICS gives a dict, once the evaluation has seen all batches.
+    """
+
+    shared: SharedState
+    functions: dict[str, Block]
+    modes: Cases
+    # Every variable that a checkpoint holds, or that a step uses.
+    stored: list[str] = dataclasses.field(default_factory=list)
+    # The weights that PREDICT restores from other variables.
+    served: dict[str, str] = dataclasses.field(default_factory=dict)
+    pipelines: dict[str, Block] = dataclasses.field(default_factory=dict)  # by mode
+    fixed_batch: bool = False
+
+    # The passes fill in the rest.
+    steps: list[str] = dataclasses.field(default_factory=list)  # a function for each train op
+    predictions: list[str] = dataclasses.field(default_factory=list)  # keys of the model's result
+    # The trainable weights that the loss depends on.
+    connected: list[str] = dataclasses.field(default_factory=list)
+    classes: Classes = dataclasses.field(init=False)
+    order: WeightOrder = dataclasses.field(default_factory=WeightOrder)
+    weights: Weights = dataclasses.field(default_factory=Weights)  # as the steps go over them
+    optimized: dict[Member, list[str]] = dataclasses.field(default_factory=dict)
+    trainer: State = dataclasses.field(default_factory=State)
+    evaluator: State = dataclasses.field(default_factory=State)
+    # Whether the original says where the replicas' gradients are added up.
+    sums_by_itself: bool = False
+
+    def __post_init__(self) -> None:
+        self.classes = Classes(self.shared)
+
+    @property
+    def step_blocks(self) -> list[Block]:
+        return [self.functions[name] for name in self.steps]
+
+    def blocks(self) -> list[tuple[str, Block]]:
+        """Every block that lies in no other, with a name."""
+        units = [each for each in self.classes.units.values() if each is not self.classes.root]
+        return [
+            *((each.scope.name, each.block) for each in units),
+            *self.functions.items(),
+            *((f"{mode}_input", block) for mode, block in self.pipelines.items()),
+        ]

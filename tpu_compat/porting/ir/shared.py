@@ -1,0 +1,134 @@
+"""What all modes of a port share: its variables, layers and data, and what is left for a person."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from tpu_compat.errors import ConversionError
+from tpu_compat.porting.ir import naming
+from tpu_compat.porting.ir.nodes import Expr, Lit, Member
+from tpu_compat.porting.ir.origins import Bound, Extent, Place, Source, TensorKey, leaves
+
+
+class Unported(NamedTuple):
+    """Something of the original's that the port does not do."""
+
+    where: str  # `file:line`, or "" where no line says it
+    what: str
+
+    def __str__(self) -> str:
+        return f"{self.where}: {self.what}" if self.where else self.what
+
+
+def located(place: Place) -> str:
+    return f"{place.file}:{place.line}" if place.line else place.file
+
+
+def refusal(place: Place | None, what: str, advice: str = "") -> ConversionError:
+    where = f"{located(place)}: " if place and place.file else ""
+    advice = advice or "Port that part by hand, or stay on the modern backend."
+    return ConversionError(f"{where}{what}, which `port` cannot write. {advice}")
+
+
+@dataclasses.dataclass
+class VariableFacts:
+    """A TF1 variable."""
+
+    name: str
+    shape: list[int]
+    dtype: str
+    trainable: bool
+    place: Place
+    sizes: list[Lit] = dataclasses.field(default_factory=list)  # the shape, as the author had it
+    initializer: Expr | None = None  # Keras's. None if there is none like it
+    fill: object = None  # the one number that it starts at, if it does
+    values: np.ndarray | None = None  # or the numbers
+    copies: str = ""  # or the variable whose first value it takes
+    is_used: bool = False
+    regularizer: Expr | None = None
+
+
+@dataclasses.dataclass
+class SharedState:
+    """The state that all modes share. Rules add to it."""
+
+    # The starting checkpoint's scalars, by name.
+    counters: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    # Whether to write stock layers and optimizers, and keras.ops.
+    uses_keras: bool = True
+    variables: dict[str, VariableFacts] = dataclasses.field(default_factory=dict)
+    members: dict[Hashable, Member] = dataclasses.field(default_factory=dict)
+    # The layer or optimizer that holds a variable.
+    holders: dict[str, Member] = dataclasses.field(default_factory=dict)
+    arrays: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    # Python that was carried over into inputs.py, by the name that it defines, and its data.
+    carried: dict[str, str] = dataclasses.field(default_factory=dict)
+    carried_data: dict[str, object] = dataclasses.field(default_factory=dict)
+    carried_objects: dict[Hashable, tuple[str, object]] = dataclasses.field(default_factory=dict)
+    # Names that the generated modules define or import.
+    reserved: frozenset[str] = frozenset()
+    files: dict[str, None] = dataclasses.field(default_factory=dict)
+    unported: list[Unported] = dataclasses.field(default_factory=list)
+    # The tensors that give a Keras metric's result.
+    metric_results: dict[TensorKey, Expr] = dataclasses.field(default_factory=dict)
+    has_other_floats: bool = False
+    # Why some calls were not written in the most readable way, each with its file and line.
+    declined: dict[str, None] = dataclasses.field(default_factory=dict)
+
+    def leave(self, place: Place | None, what: str) -> None:
+        feature = Unported(located(place) if place else "", what)
+        if feature not in self.unported:
+            self.unported.append(feature)
+
+    def hold(self, key: Hashable, member: Member) -> Member:
+        member = self.members.setdefault(key, member)
+        self.holders.update(dict.fromkeys(member.weights, member))
+        return member
+
+    def file(self, path: str | bytes) -> Lit:
+        """A file or a pattern that the port reads. It runs from another folder than the original."""
+        text = os.fsdecode(path)
+        if "://" not in text:
+            text = os.path.abspath(text)
+        self.files.setdefault(text)
+        return Lit(text, "path")
+
+    def array(self, value: np.ndarray, hint: str) -> str:
+        """Put an array into arrays.npz, and return its name there."""
+        alike = (name for name, other in self.arrays.items() if other.dtype == value.dtype)
+        name = next((each for each in alike if np.array_equal(self.arrays[each], value)), None)
+        if name is None:
+            name = naming.fresh(naming.snake(hint, "array"), [*self.arrays, "file", "allow_pickle"])
+            self.arrays[name] = value
+        return name
+
+    def setting_behind(self, source: Source | None) -> Source | None:
+        """A size that was read off a tensor's last axis is the width of the layer that made it."""
+        while isinstance(source, Bound) and isinstance(leaves(source)[0], Extent):
+            source = source.given
+        if not isinstance(source, Extent):
+            return source
+        op, index = source.tensor
+        todo, seen = [op.outputs[index]], set()
+        for tensor in todo if source.axis in (-1, todo[0].shape.rank - 1) else ():
+            for each in tensor.op.inputs:
+                facts = self.variables.get(each.op.name)
+                if (
+                    facts
+                    and facts.shape[-1:] == [source.value]
+                    and getattr(facts.sizes[-1], "source", None)
+                ):
+                    return facts.sizes[-1].source
+                if (
+                    each.op not in seen
+                    and each.shape.rank
+                    and each.shape.as_list()[-1] == source.value
+                ):
+                    seen.add(each.op)
+                    todo.append(each)
+        return None

@@ -1,0 +1,103 @@
+"""The lists of weights that a step goes over, and the state that is kept beside them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection
+from typing import NamedTuple
+
+from tpu_compat.checkpoints.names import slot_owner
+from tpu_compat.porting.ir.nodes import (
+    PARAMETER,
+    Block,
+    Cases,
+    Expr,
+    ForLoop,
+    Member,
+    Node,
+    Ref,
+    SlotList,
+    WeightList,
+)
+from tpu_compat.porting.ir.origins import Place
+from tpu_compat.porting.ir.types import WEIGHT
+
+STEP = "global_step"
+
+
+def case_of(weight: str) -> str:
+    return f"weight {weight}"
+
+
+def pattern_of(slot: str, weights: Collection[str]) -> tuple[str, str] | None:
+    """A slot's weight, and its name with `{}` for the weight's."""
+    if not (owner := slot_owner(slot, weights)):
+        return None
+    return owner[0], f"{slot.removesuffix('/'.join(owner))}{{}}/{owner[1]}"
+
+
+class Slot(NamedTuple):
+    """A variable that the update keeps for one weight."""
+
+    weight: str
+    listed: SlotList
+    hint: str  # a name for one of them
+
+
+@dataclasses.dataclass
+class Weights:
+    """The list that loops go over, and the slots that have a list beside it."""
+
+    names: list[str] = dataclasses.field(default_factory=list)
+    code: WeightList = WeightList()
+    slots: dict[str, Slot] = dataclasses.field(default_factory=dict)
+
+    @property
+    def cases(self) -> Cases:
+        return frozenset(map(case_of, self.names))
+
+    def owner_of(self, variable: str) -> str | None:
+        if variable in self.slots:
+            return self.slots[variable].weight
+        return variable if variable in self.names else None
+
+    def some(self, names: list[str], place: Place) -> Expr:
+        """A list of these alone."""
+        if len(names) == len(self.names):
+            return self.code
+        weight, only = self.parameter(place), frozenset(map(case_of, names))
+        return ForLoop(Block([], Ref(weight), [weight]), (self.code,), only=only)
+
+    def parameter(self, place: Place) -> Node:
+        return Node(PARAMETER, place, cases=self.cases, type=WEIGHT)
+
+
+@dataclasses.dataclass
+class WeightOrder:
+    """The model's weights by their TF1 names, in the order in which Keras lists them."""
+
+    paths: dict[str, str] = dataclasses.field(default_factory=dict)  # Keras's, of all
+    trainable: list[str] = dataclasses.field(default_factory=list)
+
+    def covering(self, names: Collection[str]) -> Weights:
+        """The shorter of the model's two lists that has these."""
+        has_all = not set(names) <= set(self.trainable)
+        return Weights([*self.paths] if has_all else self.trainable, WeightList(has_all))
+
+
+@dataclasses.dataclass
+class Slots:
+    """The slots of one kind."""
+
+    by_weight: dict[str, str]
+    fill: object  # the number that they start at, or None for the weight's own value
+
+
+@dataclasses.dataclass
+class State:
+    """The variables, optimizers and metrics that a generated Trainer or Evaluator keeps."""
+
+    singles: list[str] = dataclasses.field(default_factory=list)
+    lists: dict[str, Slots] = dataclasses.field(default_factory=dict)  # by their pattern
+    members: list[Member] = dataclasses.field(default_factory=list)
+    attributes: dict[str | Member, str] = dataclasses.field(default_factory=dict)  # of all three

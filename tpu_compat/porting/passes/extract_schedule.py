@@ -1,0 +1,119 @@
+"""Cuts the learning rate out of a step, as a function of the global step."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Collection
+
+from tpu_compat.porting.ir import dataflow
+from tpu_compat.porting.ir.nodes import (
+    PARAMETER,
+    Block,
+    Expr,
+    Func,
+    Invoke,
+    Lit,
+    Node,
+    Primitive,
+    Ref,
+    Var,
+    calls,
+    children,
+    invoke,
+    rewrite_block,
+    with_children,
+)
+from tpu_compat.porting.ir.program import SCHEDULE, Program
+from tpu_compat.porting.ir.types import TensorType
+from tpu_compat.porting.ir.weights import STEP
+
+# What APPLY and TensorFlow's own update ops call it.
+_RATE_ARGUMENTS = ("rate", "lr", "alpha")
+
+
+def extract_schedule(program: Program) -> None:
+    """Leaves the function SCHEDULE, from the first step that has a rate."""
+    for step in program.step_blocks:
+        if schedule := _taken_from(step, program.order.trainable):
+            program.functions[SCHEDULE] = schedule
+            return
+
+
+def _rate(step: Block, formula: Collection[Node], weights: list[str]) -> Node | None:
+    """What an update is given as its rate, or else the one scheduled number that shapes an update."""
+    scalars = {n for n in formula if isinstance(n.type, TensorType) and n.type.is_float_scalar}
+    for call in (node.code for node in dataflow.all_nodes(step) if node.writes):
+        for name, value in call.keywords if isinstance(call, Invoke) else ():
+            if name in _RATE_ARGUMENTS and isinstance(value, Ref) and value.node in scalars:
+                return value.node
+    scheduled = dataflow.descendants((n for n in formula if dataflow.reads(n.code)), step.nodes)
+    gradients = [node for node in step.nodes if calls(node.code, Primitive.GRADIENT)]
+    updates = dataflow.ancestors(n for n in step.nodes if dataflow.writes(n).intersection(weights))
+    updates -= dataflow.ancestors(gradients).union(formula)
+    for users in (updates & dataflow.descendants(gradients, step.nodes), updates):
+        found = (
+            {ref.node for node in users for ref in dataflow.refs(node.code)} & scalars & scheduled
+        )
+        if len(found) == 1:
+            return found.pop()
+    return None
+
+
+def _taken_from(step: Block, weights: list[str]) -> Block | None:
+    formula: dict[Node, None] = {}
+    for node in step.nodes:
+        is_pure = not dataflow.is_pinned(node) and dataflow.reads(node.code) <= {STEP}
+        if is_pure and all(ref.node in formula for ref in dataflow.free_refs([node])):
+            formula[node] = None
+    rate = _rate(step, formula, weights)
+    above = dataflow.ancestors([rate] if rate else [])
+    nodes = [node for node in formula if node in above]
+    reads = [node for node in nodes if dataflow.reads(node.code)]
+    if not rate or not reads:
+        return _constant_schedule(step)
+    span = step.nodes[step.nodes.index(reads[0]) : step.nodes.index(reads[-1])]
+    if any(STEP in dataflow.writes(node) for node in span):
+        return None
+    param = Node(PARAMETER, rate.place, "step")
+    schedule = _copied(Block(nodes, Ref(rate), [param]), {param: param})
+    kept: dict[Expr, Expr] = {
+        Ref(node): Ref(param)
+        for node in dataflow.all_nodes(schedule)
+        if calls(node.code, Primitive.READ)
+    }
+    rewrite_block(
+        schedule, lambda expr: Ref(param) if isinstance(expr, Var) else kept.get(expr, expr)
+    )
+    dataflow.prune(schedule)
+    # It is computed where the original read the step.
+    at = step.nodes.index(reads[0])
+    step.nodes.remove(rate)
+    step.nodes.insert(at, rate)
+    rate.code, rate.names = invoke(Primitive.SCHEDULE, Var(STEP, True)), [((), rate.scope, "rate")]
+    dataflow.prune(step)
+    return schedule
+
+
+def _constant_schedule(step: Block) -> Block | None:
+    """The rate is set at each step even so, or a checkpoint would bring an old one back."""
+    for node in step.nodes:
+        call = node.code
+        if calls(call, Primitive.APPLY) and isinstance(rate := dict(call.keywords)["rate"], Lit):
+            node.code = call.updated(rate=invoke(Primitive.SCHEDULE, Var(STEP, True)))
+            return Block([], rate, [Node(PARAMETER, node.place, "step")])
+    return None
+
+
+def _copied(block: Block, copies: dict[Node, Node]) -> Block:
+    def changed(expr: Expr) -> Expr:
+        if isinstance(expr, Func):
+            return Func(_copied(expr.block, copies), expr.name, expr.decorator)
+        if isinstance(expr, Ref):
+            return Ref(copies[expr.node], expr.path)
+        return with_children(expr, [changed(each) for each in children(expr)])
+
+    for node in [*block.params, *block.nodes]:
+        twin = copies.setdefault(node, copy.copy(node))
+        twin.code = changed(node.code)
+    params, nodes = ([copies[node] for node in each] for each in (block.params, block.nodes))
+    return Block(nodes, block.result and changed(block.result), params)

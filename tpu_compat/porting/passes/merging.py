@@ -1,0 +1,216 @@
+"""Lays blocks over each other: those of the three modes, or those of a loop's weights."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+from collections.abc import Hashable
+
+from tpu_compat.porting.ir import dataflow
+from tpu_compat.porting.ir.nodes import (
+    Block,
+    Cases,
+    Choice,
+    Compound,
+    Expr,
+    ForLoop,
+    Func,
+    Invoke,
+    Kind,
+    Lit,
+    Node,
+    Primitive,
+    Ref,
+    arguments,
+    calls,
+    children,
+    member_called,
+    outline_of,
+    rewrite,
+    rewrite_block,
+    with_children,
+)
+from tpu_compat.porting.ir.origins import Place, Scope
+from tpu_compat.porting.ir.types import UNKNOWN, joined
+
+
+def _skeleton(expr: Expr | None) -> Hashable:
+    """What two expressions share if they differ in their values only."""
+    if isinstance(expr, Lit | Ref | Choice) or expr is None:
+        return None
+    if isinstance(expr, Func | ForLoop):
+        return len(expr.block.params), getattr(expr, "decorator", None)
+    return (outline_of(expr), *map(_skeleton, children(expr))) if children(expr) else expr
+
+
+class Merger:
+    """Adds one block after another to the first. What they share is then there once."""
+
+    def __init__(self, of_modes: bool = False) -> None:
+        self._of_modes = of_modes
+        self._same: dict[Node, Node] = {}
+        self._scopes: dict[Scope, Scope] = {}
+
+    def mapped(self, expr: Expr) -> Expr:
+        """An expression of an added block, in terms of the merged one."""
+        return rewrite(expr, lambda each: self.moved(each) if isinstance(each, Ref) else each)
+
+    def _key(self, node: Node) -> Hashable:
+        """A library that no line of the project's calls has only its name scopes to go by."""
+        scope, is_update = node.origin if self._of_modes else ("", False)
+        place = node.place.file, node.place.line or scope
+        return place, is_update, node.width, _skeleton(node.code)
+
+    def moved(self, ref: Ref) -> Ref:
+        return Ref(self._same.get(ref.node, ref.node), ref.path)
+
+    def add(self, base: Block, other: Block, cases: Cases, new: Cases) -> None:
+        """`cases` are those of `base` so far, and `new` those of `other`."""
+        pairs = list(zip(base.params, other.params))
+        keys = [[self._key(node) for node in block.nodes] for block in (base, other)]
+        order: list[Node] = []
+        for kind, a, b, c, d in difflib.SequenceMatcher(
+            None, keys[0], keys[1], autojunk=False
+        ).get_opcodes():
+            order += base.nodes[a:b]
+            if kind == "equal":
+                pairs += zip(base.nodes[a:b], other.nodes[c:d])
+            else:
+                order += other.nodes[c:d]
+        for kept, added in pairs:
+            self._same[added] = kept
+            self._pair_scopes(kept.scope, added.scope)
+        for kept, added in pairs:
+            if not kept.is_parameter:
+                kept.code = self.either(kept.code, added.code, kept.cases, new)
+                kept.cases, kept.writes = kept.cases | new, kept.writes | added.writes
+                kept.reads |= added.reads
+            if added.type != UNKNOWN or not kept.is_parameter:  # PREDICT has no labels
+                kept.type = joined(kept.type, added.type)
+            kept.names += [(path, self._scopes.get(s, s), name) for path, s, name in added.names]
+        for node in other.nodes:
+            if node not in self._same:
+                node.code, node.scope = self.mapped(node.code), self._adopted(node.scope)
+                node.names = [(path, self._adopted(s), name) for path, s, name in node.names]
+        base.nodes = order
+        if base.result and other.result:
+            base.result = self.either(base.result, other.result, cases, new)
+
+    def either(self, kept: Expr, added: Expr, cases: Cases, new: Cases) -> Expr:
+        """An expression that is `kept` in `cases`, and `added` in `new`."""
+        if isinstance(kept, Func) and isinstance(added, Func):
+            self.add(kept.block, added.block, cases, new)
+            return kept
+        if _are_alike(kept, added):
+            pairs = zip(children(kept), children(added))
+            return with_children(kept, [self.either(a, b, cases, new) for a, b in pairs])
+        added = self.mapped(added)
+        options = kept.options if isinstance(kept, Choice) else ((cases, kept),)
+        return _choice([*options, (new, added)])
+
+    def _pair_scopes(self, kept: Scope | None, added: Scope | None) -> None:
+        while kept and added and kept.key == added.key and added not in self._scopes:
+            self._scopes[added] = kept
+            kept, added = kept.parent, added.parent
+
+    def _adopted(self, scope: Scope) -> Scope:
+        if scope not in self._scopes and scope.parent:
+            scope.parent = self._adopted(scope.parent)
+        return self._scopes.get(scope, scope)
+
+    def share_root(self, kept: Scope, added: Scope) -> None:
+        self._scopes[added] = kept
+
+
+def _are_alike(one: Expr, other: Expr) -> bool:
+    """Whether two calls, or two pieces of syntax, differ only below the top."""
+    if not isinstance(one, Compound | Invoke) or outline_of(one) != outline_of(other):
+        return False
+    return not isinstance(one, Invoke) or _skeleton(one.callee) == _skeleton(children(other)[0])
+
+
+def _choice(options: list[tuple[Cases, Expr]]) -> Expr:
+    by_value: dict[Expr, Cases] = {}
+    for cases, value in options:
+        by_value[value] = by_value.get(value, frozenset()) | cases
+    return (
+        Choice(tuple((cases, value) for value, cases in by_value.items()))
+        if len(by_value) > 1
+        else [*by_value][0]
+    )
+
+
+def pass_through(block: Block) -> None:
+    """`dropout(x) if training else x` is `dropout(x, training)`. Densifying a dense gradient is like it."""
+    active: dict[Node, Cases] = {}
+
+    def leads_to(value: Expr, other: Expr, cases: Cases) -> list[Node] | None:
+        """The statements that would hand `other` on as `value`, if they ran in `cases` too."""
+        if value == other:
+            return []
+        node = value.node if isinstance(value, Ref) and not value.path else None
+        if not node or active.get(node, node.cases) & cases:
+            return None
+        if not (member_called(node.code, Kind.DROPOUT) or calls(node.code, Primitive.DENSIFY)):
+            return None
+        rest = leads_to(arguments(node.code)[0], other, cases)
+        return None if rest is None else [*rest, node]
+
+    def simplified(expr: Expr) -> Expr:
+        options = list(expr.options) if isinstance(expr, Choice) else []
+        for at, (cases, other) in enumerate(options):
+            for _, value in options:
+                if nodes := leads_to(value, other, cases):
+                    for node in nodes:
+                        active.setdefault(node, node.cases)
+                        node.cases |= cases
+                    options[at] = cases, value
+                    return simplified(_choice(options))
+        return expr
+
+    rewrite_block(block, simplified)
+    for node, cases in active.items():
+        if member_called(node.code, Kind.DROPOUT) and isinstance(node.code, Invoke):
+            flag = Choice(((cases, Lit(True)), (node.cases - cases, Lit(False))))
+            node.code = Invoke(node.code.callee, node.code.args, (("training", flag),))
+
+
+def name_choices(block: Block) -> None:
+    """Choose between two statements' values where the later is made, and not where it is used."""
+    turns = {node: at for at, node in enumerate(block.nodes)}
+    made: dict[frozenset[Expr], Node] = {}
+
+    def named(expr: Expr) -> Expr:
+        values = [value for _, value in expr.options] if isinstance(expr, Choice) else []
+        refs = [value for value in values if isinstance(value, Ref)]
+        inner = [ref.node for ref in refs if ref.node in turns]
+        if (
+            not inner
+            or len(refs) < len(values)
+            or any(not r.node.is_parameter and r.node not in turns for r in refs)
+        ):
+            return expr
+        assert isinstance(expr, Choice)
+        if (key := frozenset([expr])) not in made:
+            last = max(inner, key=turns.__getitem__)
+            cases = frozenset().union(*(cases for cases, _ in expr.options))
+            node = made[key] = Node(
+                expr,
+                Place(last.scope, last.place.file, last.place.line),
+                last.hint,
+                last.time,
+                cases,
+                functools.reduce(joined, (ref.type for ref in refs)),
+            )
+            node.names = [
+                ((), s, name) for r in refs for path, s, name in r.node.names if path == r.path
+            ]
+            after.setdefault(last, []).append(node)
+        return Ref(made[key])
+
+    after: dict[Node, list[Node]] = {}
+    for node in block.nodes:
+        if not dataflow.blocks(node.code):
+            node.code = rewrite(node.code, named)
+    block.result = block.result and rewrite(block.result, named)
+    block.nodes = [each for node in block.nodes for each in (node, *after.get(node, ()))]

@@ -1,0 +1,70 @@
+"""Loads a written port, and gives it the original's weights and state as its checkpoint."""
+
+from __future__ import annotations
+
+import runpy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tpu_compat import scopes
+from tpu_compat.adapter.weights import read_state
+from tpu_compat.errors import ConversionError
+from tpu_compat.porting.folders import CHECKPOINT
+from tpu_compat.porting.reading import Original, Project
+from tpu_compat.task import custom_loop
+from tpu_compat.task.definition import Task
+from tpu_compat.types import Variable, Weight
+
+
+def load_task(folder: Path, batch_size: int) -> Task:
+    """What `parity --port` would load. The port asks the original for nothing but its batch size."""
+    with scopes.eager(), scopes.tf2_behavior():
+        scope = runpy.run_path(str(folder / "parity.py"), run_name="port_parity")
+        return scope["port"](Task(model=object, input_fn=object, batch_size=batch_size))
+
+
+def write_checkpoint(project: Project, original: Original, task: Task, folder: Path) -> None:
+    """The original's state, as the port's own. It is read back into a second trainer, and compared."""
+    built, source = project.training.call, original.source
+    if original.checkpoint is None and (settings := source.estimator._warm_start_settings):
+        with scopes.building(built.graph):
+            tf.compat.v1.train.warm_start(*settings)
+    names = [name for name in project.program.stored if name in built.variables]
+    values, _ = read_state(built, names, [], original.checkpoint, serves=False)
+    prefix, weights = (
+        str(folder / CHECKPOINT / "training"),
+        folder / CHECKPOINT / "model.weights.h5",
+    )
+    first = custom_loop.build(task, seed=0)
+    first.load({name: values[name] for name in first.variables if name in values})
+    weights.parent.mkdir()
+    first.model.save_weights(weights)
+    first.trainer.checkpoint().write(prefix)
+    del first
+    second = custom_loop.build(task, seed=1)
+    _spoil(second.variables)
+    second.model.load_weights(weights)
+    _require_equal(second.weights, values, weights.name)
+    _spoil(second.variables)
+    second.trainer.checkpoint().read(prefix).assert_consumed()
+    _require_equal(second.variables, values, "checkpoint")
+
+
+def _spoil(variables: Mapping[str, Variable]) -> None:
+    """Otherwise one that is not restored could be right by its initial value."""
+    for variable in variables.values():
+        if variable.dtype.is_floating or variable.dtype.is_integer:
+            variable.assign(tf.fill(variable.shape, tf.constant(77, variable.dtype)))
+
+
+def _require_equal(variables: Mapping[str, Weight], values: Mapping[str, Any], what: str) -> None:
+    for name, variable in variables.items():
+        is_float = name in values and np.asarray(values[name]).dtype.kind == "f"
+        if name in values and not np.array_equal(
+            variable.numpy(), values[name], equal_nan=is_float
+        ):
+            raise ConversionError(f"The port's {what} does not give {name} back as it was.")

@@ -1,1 +1,0 @@
-"""Gives statements the shape of a program: modes, classes and loops."""
