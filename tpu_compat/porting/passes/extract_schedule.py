@@ -14,9 +14,11 @@ from tpu_compat.porting.ir.nodes import (
     Invoke,
     Lit,
     Node,
+    Operator,
     Primitive,
     Ref,
     Var,
+    arguments,
     calls,
     children,
     invoke,
@@ -54,9 +56,17 @@ def _rate(step: Block, formula: Collection[Node], weights: list[str]) -> Node | 
         found = (
             {ref.node for node in users for ref in dataflow.refs(node.code)} & scalars & scheduled
         )
+        found -= {node for node in found if _scales(node, found)}
         if len(found) == 1:
             return found.pop()
     return None
+
+
+def _scales(node: Node, others: Collection[Node]) -> bool:
+    """Whether it is a fixed multiple of one of them, as a rate for some weights is."""
+    is_product = isinstance(node.code, Operator) and node.code.label == "*"
+    factors = [each for each in arguments(node.code) if not isinstance(each, Lit)]
+    return is_product and len(factors) == 1 and getattr(factors[0], "node", None) in others
 
 
 def _taken_from(step: Block, weights: list[str]) -> Block | None:

@@ -22,7 +22,7 @@ _CELLS = {
     "GRUCell": ("GRUCell", ("gate_kernel", "gate_bias", "candidate_kernel", "candidate_bias")),
     "BasicRNNCell": ("BasicRNNCell", ("kernel", "bias")),
 }
-_THEIRS = ("tf_keras.", "tensorflow.", "tpu_compat.tf1.")
+_THEIRS = ("tf_keras.", "tensorflow.")
 
 
 def _cell(lift: Lifter, cell: Any, path: str, held: dict[str, str]) -> Invoke:
