@@ -19,6 +19,9 @@ PLANTED = [
     ("modern.loop", "legacy", "Imports go down"),
     ("modern.loop", "internals.estimator_lib", "Modern knows nothing"),
     ("frontend.trainer", "modern.loop", "Others use modern"),
+    ("porting.passes.outline", "porting.emit.printing", "The compiler's data"),
+    ("porting.ir.nodes", "porting.tracing.records", "The compiler's data"),
+    ("porting.emit.state", "porting.lifting.table", "Passes and emitters"),
     ("modern.xla.regions", "modern.loop", "No folder or module lies on a cycle"),
 ]
 

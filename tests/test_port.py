@@ -198,9 +198,9 @@ def test_a_crash_of_the_compiler_is_reported_with_its_draft(tmp_path, monkeypatc
 @pytest.mark.slow
 def test_a_fallback_is_stated_with_its_cost_and_its_reason(tmp_path, monkeypatch):
     def wrong_in_keras(lift, op):
-        return invoke("tf.abs", lift.value(op.inputs[0])) if lift.holdings.uses_keras else None
+        return invoke("tf.abs" if lift.shared.uses_keras else "tf.square", lift.value(op.inputs[0]))
 
-    monkeypatch.setitem(table.FOR_OPS, "Square", [wrong_in_keras, *table.FOR_OPS["Square"]])
+    monkeypatch.setitem(table.FOR_OPS, "Square", [wrong_in_keras])
     result = port(task_of(regression()), tmp_path, steps=1)
     assert result.ok
     for text in (result.verdict(), (tmp_path / "README.md").read_text()):
@@ -292,3 +292,34 @@ def test_listeners_and_settings_that_are_not_ported_are_listed(tmp_path):
     said = command("port", "--out", tmp_path / "port", "--steps", 1, script).stdout
     assert "train.py:5: the saving listener Uploader is not ported" in said
     assert "keep_checkpoint_every_n_hours is not ported" in said and "save_summary" not in said
+
+
+@pytest.mark.slow
+def test_the_environment_and_rows_that_were_read_stay_out_of_the_source(tmp_path, monkeypatch):
+    monkeypatch.setenv("SITE", str(tmp_path / "private-site"))
+    write(tmp_path / "private-site" / "x.txt", "0.8125\n0.4375\n")
+    script = """
+        import os
+        import numpy as np
+        import tensorflow as tf
+
+        def input_fn():
+            path = os.getenv("SITE") + "/x.txt"
+            rows = tf.data.Dataset.from_tensor_slices(np.loadtxt(path, "f"))
+            lines = tf.data.TextLineDataset(path).map(tf.strings.to_number)
+            return tf.data.Dataset.zip((rows, lines)).repeat().batch(2)
+
+        def model_fn(features, labels, mode):
+            guess = features * tf.get_variable("w", initializer=2.0)
+            if mode == "infer":
+                return tf.estimator.EstimatorSpec(mode, guess)
+            loss = tf.reduce_mean(tf.square(guess - labels))
+            update = tf.train.AdadeltaOptimizer().minimize(loss, tf.train.get_global_step())
+            return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=update)
+
+        tf.estimator.Estimator(model_fn).train(input_fn, steps=3)
+    """
+    words = ["--verbose", "--steps=1", "--out", tmp_path / "port", write(tmp_path / "a.py", script)]
+    assert "a.py:17: ResourceApplyAdadelta is a raw op: " in command("port", *words).stdout
+    source = "".join((tmp_path / "port" / n).read_text() for n in (*OWN_FILES, "README.md"))
+    assert 'os.environ["SITE"]' in source and not re.search("private-site|0.8125", source)

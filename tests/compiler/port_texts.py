@@ -48,12 +48,13 @@ def _command_line(name, folder):
 
 
 def _written(name):
+    from tpu_compat import scopes
     from tpu_compat.cli.main import main
     from tpu_compat.porting import api, compiler
 
     def write(job, folder):
         folder.mkdir()
-        with api.compiling(folder):
+        with scopes.detached(), scopes.tf2_behavior():
             compiler.write_sources(job.original, folder, plain=name.startswith("plain-"))
         return api.Port(folder, None, [], [])
 

@@ -153,7 +153,8 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument(
             "--verbose",
             action="store_true",
-            help="show TensorFlow's start-up lines and deprecation notices, and our debug lines",
+            help="show TensorFlow's start-up lines and deprecation notices, our debug lines, and "
+            "under `port`, why a call became raw ops",
         )
     for sub in (parity, port):
         sub.add_argument(

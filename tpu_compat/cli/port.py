@@ -72,15 +72,13 @@ def _port(arguments: argparse.Namespace) -> Port:
 
     def write(request: Request) -> Port:
         from tpu_compat.capture.modes import ModelSource
-        from tpu_compat.checkpoints import state
         from tpu_compat.frontend.dispatch import options_of
         from tpu_compat.porting import api
         from tpu_compat.porting.reading import Original
         from tpu_compat.task.requests import batch_size_of
 
         estimator, asked = request.estimator, request.arguments
-        named = arguments.checkpoint or asked.get("checkpoint_path")
-        checkpoint = state.locate(named) if named else state.trained(estimator.model_dir)
+        checkpoint = script.checkpoint_for(request, arguments)
         training = asked if request.mode == "train" else {}
         original = Original(
             ModelSource(estimator, request.input_fn),

@@ -165,6 +165,7 @@ def rows_for_tf1(optimizer: Tf1Optimizer) -> list[Row]:
     """By its exact class: a subclass may have another rule. The caller checks each row's `when`."""
     kind = type(optimizer)
     named = [row for row in ROWS if row.tf1_class.endswith(f".{kind.__name__}")]
+    named *= kind.__module__.startswith("tensorflow.")  # a namesake must not ask for tf.contrib
     return [row for row in named if pkgutil.resolve_name(row.tf1_class) is kind]
 
 

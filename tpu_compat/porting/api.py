@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import re
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
 from tpu_compat import devices, log, scopes
@@ -162,16 +160,10 @@ def _best_attempt(job: Job, scratch: Path) -> Port:
     raise first
 
 
-@contextlib.contextmanager
-def compiling(draft: Path) -> Iterator[None]:
-    with crashes.reported(draft), scopes.detached(), scopes.tf2_behavior():
-        yield
-
-
 def _attempt(job: Job, draft: Path, fallback: str = "") -> Port:
     """With `fallback`, the reason for it, the plain version is written."""
     draft.mkdir()
-    with compiling(draft):
+    with crashes.reported(draft):
         log.logger.info("reading the model_fn and its input, and writing the port")
         read = compiler.write_sources(job.original, draft, plain=bool(fallback))
         task = port_state.load_task(draft, job.batch_size)

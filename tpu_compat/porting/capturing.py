@@ -21,7 +21,7 @@ from tpu_compat.graph.lineage import named_leaves
 from tpu_compat.internals import estimator_lib
 from tpu_compat.parity.reference import model_end
 from tpu_compat.porting import rules
-from tpu_compat.porting.ir.nodes import Block, Expr, method
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.origins import Place
 from tpu_compat.porting.ir.shared import SharedState, refusal
 from tpu_compat.porting.lifting import table
@@ -92,7 +92,7 @@ def _as_on_its_tpu(is_on_tpu: bool) -> contextlib.AbstractContextManager[None]:
     return patching.intercepted(estimator_lib.tpu_estimator, "_add_item_to_params", add)
 
 
-def lifted(build: Callable[[set[Call]], Block], shared: SharedState) -> Block:
+def lifted(build: Callable[[set[Call]], ir.Block], shared: SharedState) -> ir.Block:
     """`build` is told which calls to open. It is asked again until its statements have an order."""
     opened: set[Call] = set()
     members, holders = dict(shared.members), dict(shared.holders)
@@ -108,7 +108,7 @@ def lifted(build: Callable[[set[Call]], Block], shared: SharedState) -> Block:
 class Pipeline:
     """An input_fn, as the statements that make its Dataset."""
 
-    block: Block
+    block: ir.Block
     has_labels: bool
     origin: str
 
@@ -142,7 +142,7 @@ def lift_input(source: ModelSource, mode: str, shared: SharedState) -> Pipeline:
         what = "the input_fn takes its batches from queues, constants or several iterators"
         raise refusal(place, what, "Have it return one tf.data.Dataset.")
 
-    def build(opened: set[Call]) -> Block:
+    def build(opened: set[Call]) -> ir.Block:
         lift = Lifter(trace, shared, "input", graph, opened, portable=False)
         dataset = result if is_dataset else pulls[0][0]
         lift.lift([] if dataset is None else [internals.datasets.variant_of(dataset)])
@@ -190,7 +190,7 @@ def _noting_iterators(tracer: Tracer) -> Iterator[list[tuple[Any, Body]]]:
         yield pulls
 
 
-def _mapped(lift: Lifter, dataset: Expr, graph: Graph, body: Body, result: Nest) -> Expr:
+def _mapped(lift: Lifter, dataset: ir.Expr, graph: Graph, body: Body, result: Nest) -> ir.Expr:
     """What the input_fn does to a batch after get_next."""
     if isinstance(result, list | tuple) and len(result) == 2:
         result = result[0] if result[1] is None else tuple(result)
@@ -200,4 +200,4 @@ def _mapped(lift: Lifter, dataset: Expr, graph: Graph, body: Body, result: Nest)
         return dataset
     body.result, body.end = result, len(lift.trace.ops)
     function = rules.flow.function(lift, body, body.arguments, [result], lambda results: results[0])
-    return method(dataset, "map", function)
+    return ir.method(dataset, "map", function)

@@ -20,7 +20,7 @@ from tpu_compat.porting.emit import inputs_file, modules
 from tpu_compat.porting.emit.model_file import ModelFile
 from tpu_compat.porting.emit.train_file import TrainFile
 from tpu_compat.porting.importing import import_port
-from tpu_compat.porting.ir.nodes import Field
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.program import Program
 from tpu_compat.porting.ir.weights import WeightOrder
 from tpu_compat.porting.reading import Original, Project
@@ -72,7 +72,7 @@ def _tf1_names(program: Program, model: KerasModel) -> dict[int, str]:
         if path := program.classes.path(program.classes.root, name):
             weight = model
             for step in path:
-                weight = getattr(weight, step.name) if isinstance(step, Field) else weight[step]
+                weight = getattr(weight, step.name) if isinstance(step, ir.Field) else weight[step]
             names[id(weight)] = name
     if unknown := [weight.path for weight in model.weights if id(weight) not in names]:
         raise ConversionError(

@@ -17,8 +17,8 @@ from tpu_compat.parity.reference import model_end
 from tpu_compat.porting import capturing, unported
 from tpu_compat.porting.capturing import Pipeline, TracedMode
 from tpu_compat.porting.ir import dataflow, naming
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.modes import EVAL, PREDICT, TRAIN
-from tpu_compat.porting.ir.nodes import Block, Kind, Ref, keyed
 from tpu_compat.porting.ir.origins import Place
 from tpu_compat.porting.ir.program import METRICS, Program
 from tpu_compat.porting.ir.shared import SharedState, refusal
@@ -134,7 +134,7 @@ def _describe(traced: Mapping[str, TracedMode], shared: SharedState) -> None:
 
 def _lift_modes(
     traced: Mapping[str, TracedMode], shared: SharedState
-) -> tuple[dict[str, Block], list[str]]:
+) -> tuple[dict[str, ir.Block], list[str]]:
     blocks, gaps = {}, []
     for mode, each in traced.items():
         try:
@@ -146,7 +146,7 @@ def _lift_modes(
     return blocks, gaps
 
 
-def _lift_mode(traced: TracedMode, shared: SharedState, opened: set[Call]) -> Block:
+def _lift_mode(traced: TracedMode, shared: SharedState, opened: set[Call]) -> ir.Block:
     call, spec = traced.call, traced.call.spec
     lift = Lifter(traced.trace, shared, call.mode, call.graph, opened)
     place = Place(traced.trace.root, "", 0)
@@ -171,11 +171,11 @@ def _lift_mode(traced: TracedMode, shared: SharedState, opened: set[Call]) -> Bl
     except table.Declined:
         what = f"a result of the model_fn in mode {call.mode} comes from outside it"
         raise refusal(place, what) from None
-    return lift.finish(keyed(values.items()) if call.mode == PREDICT else values["loss"], params)
+    return lift.finish(ir.keyed(values.items()) if call.mode == PREDICT else values["loss"], params)
 
 
 def _lift_inputs(
-    source: ModelSource, blocks: Mapping[str, Block], shared: SharedState
+    source: ModelSource, blocks: Mapping[str, ir.Block], shared: SharedState
 ) -> dict[str, Pipeline]:
     pipelines = {
         mode: capturing.lift_input(source, mode, shared) for mode in (TRAIN, EVAL) if mode in blocks
@@ -189,12 +189,12 @@ def _lift_inputs(
     return pipelines
 
 
-def _metric_results(traced: TracedMode, shared: SharedState, gaps: list[str]) -> Block:
+def _metric_results(traced: TracedMode, shared: SharedState, gaps: list[str]) -> ir.Block:
     """The metrics' values. They are read after the last batch, and so can use nothing but variables."""
     values = {name: pair[0] for name, pair in traced.call.spec.eval_metric_ops.items()}
     lift = Lifter(traced.trace, shared, EVAL, traced.call.graph)
     for key, result in shared.metric_results.items():
-        lift.known[key] = Ref(lift.add(result, "result", 0))
+        lift.known[key] = ir.Ref(lift.add(result, "result", 0))
     written = {}
     lift.lift([])
     for name, value in values.items():
@@ -205,9 +205,9 @@ def _metric_results(traced: TracedMode, shared: SharedState, gaps: list[str]) ->
             gaps.append(f"the metric {name} is not ported: {brief(error)}")
     for name, result in written.items():
         nodes = dataflow.ancestors(ref.node for ref in dataflow.refs(result))
-        for member in dataflow.members((node.code for node in nodes), Kind.METRIC):
+        for member in dataflow.members((node.code for node in nodes), ir.Kind.METRIC):
             member.hint = naming.snake(name)
-    return lift.finish(keyed(written.items()))
+    return lift.finish(ir.keyed(written.items()))
 
 
 def _served(traced: Mapping[str, TracedMode]) -> dict[str, str]:

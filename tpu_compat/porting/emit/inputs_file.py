@@ -7,7 +7,7 @@ import functools
 from tpu_compat.porting.emit import modules, primitives
 from tpu_compat.porting.emit.printing import Context, Printer, condition_on, indented
 from tpu_compat.porting.ir import naming
-from tpu_compat.porting.ir.nodes import Block, Expr, Member, MemberRef, invoke, walk_block
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.program import Program
 from tpu_compat.porting.ir.shared import SharedState
 
@@ -30,19 +30,19 @@ def text(program: Program, origin: str) -> str:
 
 
 def _body(
-    block: Block, settings: modules.Constants, taken: list[str], shared: SharedState
+    block: ir.Block, settings: modules.Constants, taken: list[str], shared: SharedState
 ) -> list[str]:
-    tables: dict[Member, str] = {}
-    for part in (each for each in walk_block(block) if isinstance(each, MemberRef)):
+    tables: dict[ir.Member, str] = {}
+    for part in (each for each in ir.walk_block(block) if isinstance(each, ir.MemberRef)):
         tables.setdefault(part.member, naming.fresh("table", [*taken, *tables.values()]))
 
-    def leaf(expr: Expr) -> str | None:
-        return tables[expr.member] if isinstance(expr, MemberRef) else settings.text(expr)
+    def leaf(expr: ir.Expr) -> str | None:
+        return tables[expr.member] if isinstance(expr, ir.MemberRef) else settings.text(expr)
 
     template = functools.partial(primitives.template, shared=shared)
     printer = Printer(Context(None, leaf, condition_on(), template, [*taken, *tables.values()]))
     made = [
-        f"{name} = {printer.expression(invoke(table.callee, *table.args))}"
+        f"{name} = {printer.expression(ir.invoke(table.callee, *table.args))}"
         for table, name in tables.items()
     ]
     return made + printer.function(block, {}, frozenset())

@@ -10,23 +10,23 @@ import tensorflow as tf
 from tpu_compat.porting.emit import modules, primitives
 from tpu_compat.porting.emit.printing import Context, Printer, condition_on, indented
 from tpu_compat.porting.ir import constants, dataflow, naming
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.classes import Classes, Definition, Factory, Unit, items_of
-from tpu_compat.porting.ir.nodes import Expr, Kind, List, MemberRef, Primitive, Var, path_text, walk
 from tpu_compat.porting.ir.origins import Place
 from tpu_compat.porting.ir.program import MODEL, Program
 from tpu_compat.porting.ir.shared import refusal
 from tpu_compat.types import Nest
 
 
-def leaf_text(classes: Classes, unit: Unit, owner: str, expr: Expr) -> str | None:
+def leaf_text(classes: Classes, unit: Unit, owner: str, expr: ir.Expr) -> str | None:
     """A variable or a layer, as it is reached from `owner`."""
-    if not isinstance(expr, Var | MemberRef):
+    if not isinstance(expr, ir.Var | ir.MemberRef):
         return None
-    path = classes.path(unit, expr.name if isinstance(expr, Var) else expr.member)
+    path = classes.path(unit, expr.name if isinstance(expr, ir.Var) else expr.member)
     if not path:
         what = f"{getattr(expr, 'name', 'a layer')} is used in two parts that cannot share it"
         raise refusal(Place(unit.scope, unit.scope.file, 0), what)
-    return owner + path_text(path) + ".value" * (isinstance(expr, Var) and expr.raw)
+    return owner + ir.path_text(path) + ".value" * (isinstance(expr, ir.Var) and expr.raw)
 
 
 def takes_labels(program: Program) -> bool:
@@ -90,7 +90,7 @@ class ModelFile:
             n
             for b in blocks
             for n in b.nodes
-            if n.writes and any(isinstance(e, Var) and e.raw for e in walk(n.code))
+            if n.writes and any(isinstance(e, ir.Var) and e.raw for e in ir.walk(n.code))
         ]
         if not (raw or any(node.writes for node in nested)):
             return [f"model(FEATURES{labels}, training=True)"]
@@ -108,10 +108,10 @@ class ModelFile:
             *self._shared.carried,
             *(d.name for d in self._classes.definitions),
         ]
-        taken += definition.arguments if unit.member.kind is Kind.FUNCTION else ()
+        taken += definition.arguments if unit.member.kind is ir.Kind.FUNCTION else ()
 
-        def leaf(expr: Expr) -> str | None:
-            is_name = expr is Primitive.OWN_NAME
+        def leaf(expr: ir.Expr) -> str | None:
+            is_name = expr is ir.Primitive.OWN_NAME
             return own_name if is_name else leaf_text(self._classes, unit, "self", expr)
 
         template = functools.partial(primitives.template, shared=self._shared)
@@ -132,7 +132,7 @@ class ModelFile:
         body = self._printer(definition).function(unit.block, names, unit.cases)
         origin = f"one pass of the loop in {scope.name}" if scope.is_pass else scope.name
         summary = f'"""From {naming.as_prose(scope.file)}: {naming.as_prose(origin)}."""'
-        if unit.member.kind is Kind.FUNCTION:
+        if unit.member.kind is ir.Kind.FUNCTION:
             words = [*definition.inputs, *definition.arguments, *flags]
             return [f"def {definition.name}({', '.join(words)}):", *indented([summary, *body])]
         if is_root and "for_loss" in definition.flags:
@@ -165,12 +165,12 @@ class ModelFile:
         ]
         return lines + ["def build(self):", *indented(made[True]), ""] * bool(made[True])
 
-    def _constructor(self, definition: Definition, made: Expr, name: str, is_list: bool) -> str:
-        def text(expr: Expr, own_name: str) -> str:
+    def _constructor(self, definition: Definition, made: ir.Expr, name: str, is_list: bool) -> str:
+        def text(expr: ir.Expr, own_name: str) -> str:
             return self._printer(definition, own_name).expression(expr)
 
         stem = naming.singular(name)
-        if is_list and isinstance(made, List):
+        if is_list and isinstance(made, ir.List):
             return f"[{', '.join(text(e, repr(f'{stem}_{at}')) for at, e in enumerate(made.args))}]"
         return text(made, f"f'{stem}_{{i}}'" if is_list else repr(name))
 

@@ -14,7 +14,7 @@ import jinja2
 from tpu_compat.errors import ConversionError
 from tpu_compat.porting import runtime
 from tpu_compat.porting.ir import constants, naming
-from tpu_compat.porting.ir.nodes import Expr, Lit
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.origins import Bound, Formula, Setting, Source, leaves
 
 # The formatter drops those that a module does not use.
@@ -145,8 +145,8 @@ class Constants:
     def lines(self) -> list[str]:
         return [f"{name} = {value}" for (_, value), name in self._names.items()]
 
-    def text(self, expr: Expr) -> str | None:
-        source = expr.source if isinstance(expr, Lit) else None
+    def text(self, expr: ir.Expr) -> str | None:
+        source = expr.source if isinstance(expr, ir.Lit) else None
         return self._text(source) if source and _has_name(source) else None
 
     def _text(self, source: Source) -> str:

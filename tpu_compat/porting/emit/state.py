@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from tpu_compat.porting.emit.printing import Printer
 from tpu_compat.porting.ir import constants
-from tpu_compat.porting.ir.nodes import Expr, Lit, Var, invoke
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.program import Program
 from tpu_compat.porting.ir.weights import State, Weights, case_of
 
 
-def attribute(state: State, expr: Expr, weights: Weights) -> str | None:
+def attribute(state: State, expr: ir.Expr, weights: Weights) -> str | None:
     """The attribute for a variable, a member or a list of slots, if the state has it."""
     key = getattr(expr, "member", None) or getattr(expr, "pattern", None)
-    key = expr.name if isinstance(expr, Var) else key
+    key = expr.name if isinstance(expr, ir.Var) else key
     if key in state.attributes:
         return f"self.{state.attributes[key]}"
     if isinstance(key, str) and (slot := weights.slots.get(key)):
@@ -35,7 +35,7 @@ def constructor_lines(state: State, program: Program, printer: Printer) -> list[
             f"self.{names[pattern]} = [{made} for weight in {printer.expression(weights.code)}]"
         )
     for member in state.members:
-        made = printer.expression(invoke(member.callee, *member.args, **member.options))
+        made = printer.expression(ir.invoke(member.callee, *member.args, **member.options))
         lines.append(f"self.{names[member]} = {made}")
     return lines
 
@@ -48,17 +48,17 @@ def _like_weight(fill: object) -> str:
     return f"{constants.literal(fill)} * tf.ones_like(weight)"
 
 
-def _variable(name: str, program: Program) -> Expr:
+def _variable(name: str, program: Program) -> ir.Expr:
     facts = program.shared.variables[name]
     dtype = constants.tf_dtype(facts.dtype)
-    first: Expr
+    first: ir.Expr
     if facts.copies in program.weights.names:
-        first = invoke("tf.identity", Var(facts.copies))
+        first = ir.invoke("tf.identity", ir.Var(facts.copies))
     elif facts.values is not None:  # if they need a file, they are in it already
         first = constants.as_tensor(facts.values, facts.place, name, program.shared, False)
     elif facts.shape:
-        first = invoke("tf.constant", Lit(facts.fill or 0), dtype, Lit(tuple(facts.shape)))
+        first = ir.invoke("tf.constant", ir.Lit(facts.fill or 0), dtype, ir.Lit(tuple(facts.shape)))
     else:
-        first = Lit(0 if facts.fill is None else facts.fill)
-    typed = dtype if isinstance(first, Lit) else None
-    return invoke("tf.Variable", first, dtype=typed, trainable=Lit(False))
+        first = ir.Lit(0 if facts.fill is None else facts.fill)
+    typed = dtype if isinstance(first, ir.Lit) else None
+    return ir.invoke("tf.Variable", first, dtype=typed, trainable=ir.Lit(False))

@@ -9,23 +9,8 @@ from tpu_compat.porting.emit.model_file import leaf_text, takes_labels
 from tpu_compat.porting.emit.printing import Context, Printer, condition_on, indented
 from tpu_compat.porting.emit.weight_tests import WeightTests
 from tpu_compat.porting.ir import dataflow, modes
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.modes import EVAL, TRAIN
-from tpu_compat.porting.ir.nodes import (
-    Block,
-    Cases,
-    Expr,
-    Invoke,
-    Kind,
-    MemberRef,
-    Primitive,
-    SlotList,
-    Var,
-    WeightList,
-    listed,
-    method,
-    path_text,
-    tupled,
-)
 from tpu_compat.porting.ir.program import EVALUATION, LOSS, METRICS, SCHEDULE, Program
 from tpu_compat.porting.ir.weights import STEP, State, pattern_of
 
@@ -41,9 +26,9 @@ class _Function:
         condition = WeightTests(self._program.order).condition
         self.printer = Printer(Context(None, self._leaf, condition, file.template, file.taken))
 
-    def _leaf(self, expr: Expr) -> str | None:
+    def _leaf(self, expr: ir.Expr) -> str | None:
         program, own = self._program, self._own
-        if isinstance(expr, Var) and expr.name == STEP and own is program.trainer:
+        if isinstance(expr, ir.Var) and expr.name == STEP and own is program.trainer:
             return "self.global_step"
         if (
             text := self._file.constants.text(expr)
@@ -51,16 +36,16 @@ class _Function:
             and state.attribute(own, expr, program.weights)
         ):
             return text
-        self.uses_model |= isinstance(expr, Var | MemberRef | WeightList | Primitive)
-        if isinstance(expr, WeightList):
-            listed = f"model.{_attribute(expr)}"
-            self._weights = listed if own else ""
-            return "weights" if own else listed
-        if expr is Primitive.PENALTIES:
+        self.uses_model |= isinstance(expr, ir.Var | ir.MemberRef | ir.WeightList | ir.Primitive)
+        if isinstance(expr, ir.WeightList):
+            whole = f"model.{_attribute(expr)}"
+            self._weights = whole if own else ""
+            return "weights" if own else whole
+        if expr is ir.Primitive.PENALTIES:
             return "model.losses"
         return leaf_text(program.classes, program.classes.root, "model", expr)
 
-    def body(self, block: Block, cases: Cases) -> list[str]:
+    def body(self, block: ir.Block, cases: ir.Cases) -> list[str]:
         return self.printer.function(block, dict(zip(block.params, _PARAMETERS)), cases)
 
     def method(self, lines: list[str], has_model: bool = False) -> str:
@@ -69,7 +54,7 @@ class _Function:
         return "\n".join(first + [f"weights = {self._weights}"] * bool(self._weights) + lines)
 
 
-def _attribute(weights: WeightList) -> str:
+def _attribute(weights: ir.WeightList) -> str:
     return "weights" if weights.has_all else "trainable_weights"
 
 
@@ -82,18 +67,18 @@ class TrainFile:
         self.constants = modules.Constants(self.taken)
         self._loss_takes: list[str] = []
 
-    def template(self, call: Invoke) -> str:
+    def template(self, call: ir.Invoke) -> str:
         given = dict(call.keywords)
-        if call.callee is Primitive.MODEL:
+        if call.callee is ir.Primitive.MODEL:
             return f"model({{0}}, {'labels={labels}, ' * ('labels' in given)}training=True)"
-        if call.callee is Primitive.LOSS:
+        if call.callee is ir.Primitive.LOSS:
             words = {"model": "model", "training": "training={0}"}
             return f"compute_loss({', '.join(words.get(w, f'{{{w}}}') for w in self._loss_takes)})"
         return primitives.template(call, self.program.shared)
 
     def text(self) -> str:
         program, shared, loss = self.program, self.program.shared, self._loss()
-        tables = (each for each in shared.members.values() if each.kind is Kind.TABLE)
+        tables = (each for each in shared.members.values() if each.kind is ir.Kind.TABLE)
         paths = (program.classes.path(program.classes.root, each) for each in tables)
         body = modules.render(
             "train.py",
@@ -103,8 +88,8 @@ class TrainFile:
             averages=self._averages(),
             evaluator=EVALUATION in program.functions and self._evaluator(),
             has_schedule=SCHEDULE in program.functions,
-            tables=[f"model{path_text(path)}" for path in paths if path],
-            has_dropout=any(each.kind is Kind.DROPOUT for each in shared.members.values()),
+            tables=[f"model{ir.path_text(path)}" for path in paths if path],
+            has_dropout=any(each.kind is ir.Kind.DROPOUT for each in shared.members.values()),
             unpacked="%s" if self._has_labels else "(%s, None)",
             fixed_batch=program.fixed_batch,
             save_steps="STEPS_BETWEEN_CHECKPOINTS" in self._settings,
@@ -144,11 +129,13 @@ class TrainFile:
         program, function = self.program, _Function(self, self.program.trainer)
         lines = state.constructor_lines(program.trainer, program, function.printer)
         if STEP in program.order.paths:
-            counter = leaf_text(program.classes, program.classes.root, "model", Var(STEP, True))
+            counter = leaf_text(program.classes, program.classes.root, "model", ir.Var(STEP, True))
             lines.insert(0, f"self.global_step = {counter}")
         for member, names in program.optimized.items():
             some = program.weights.some(names, program.step_blocks[0].nodes[0].place)
-            lines.append(function.printer.expression(method(MemberRef(member), "build", some)))
+            lines.append(
+                function.printer.expression(ir.method(ir.MemberRef(member), "build", some))
+            )
         return function.method(lines, has_model=True)
 
     def _averages(self) -> str:
@@ -159,11 +146,13 @@ class TrainFile:
         show = function.printer.expression
         for pattern, slots in program.trainer.lists.items():
             if slots.by_weight == served:
-                pairs = f"zip({show(program.weights.code)}, {show(SlotList(pattern))}, strict=True)"
+                pairs = (
+                    f"zip({show(program.weights.code)}, {show(ir.SlotList(pattern))}, strict=True)"
+                )
                 some = f"[pair for pair in {pairs} if pair[1] is not None]"
                 has_all = len(served) == len(program.weights.names)
                 return function.method([f"pairs = {f'list({pairs})' if has_all else some}"])
-        pairs = show(listed(tupled(map(Var, pair)) for pair in served.items()))
+        pairs = show(ir.listed(ir.tupled(map(ir.Var, pair)) for pair in served.items()))
         return function.method([f"pairs = {pairs}"])
 
     def _evaluator(self) -> Mapping[str, str]:
@@ -182,8 +171,8 @@ class TrainFile:
 
     def parity(self) -> str:
         program, trainer = self.program, self.program.trainer
-        entries = {name: f"trainer.{trainer.attributes[name]}" for name in trainer.singles}
-        entries[STEP] = "trainer.global_step"
+        singles = {name: f"trainer.{trainer.attributes[name]}" for name in trainer.singles}
+        singles[STEP] = "trainer.global_step"
         lists = {
             p: f"zip(weights, trainer.{trainer.attributes[p]}, strict=True)" for p in trainer.lists
         }
@@ -196,7 +185,7 @@ class TrainFile:
                     if text not in lists.setdefault(found[1], text):
                         lists[found[1]] = f"[*{lists[found[1]]}, *{text}]"
         lines = [f"weights = trainer.model.{_attribute(program.weights.code)}"] * bool(lists)
-        items = "".join(f"{name!r}: {text}, " for name, text in (entries | lists).items())
+        items = "".join(f"{name!r}: {text}, " for name, text in (singles | lists).items())
         source = modules.render(
             "parity.py",
             evaluator=EVALUATION in program.functions,

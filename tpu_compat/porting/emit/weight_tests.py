@@ -6,7 +6,7 @@ import re
 
 from tpu_compat.errors import ConversionError
 from tpu_compat.porting.ir import modes
-from tpu_compat.porting.ir.nodes import Cases
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.weights import WeightOrder, case_of
 
 
@@ -16,7 +16,7 @@ class WeightTests:
     def __init__(self, order: WeightOrder) -> None:
         self._paths = {case_of(name): path for name, path in order.paths.items()}
 
-    def condition(self, cases: Cases, among: Cases) -> str:
+    def condition(self, cases: ir.Cases, among: ir.Cases) -> str:
         """A Context's `condition`, which has modes to tell apart too."""
         if not cases <= self._paths.keys():
             return modes.test_for(cases, among).text
@@ -32,7 +32,7 @@ class WeightTests:
         *_, words, prefix = min(found)
         return f"{prefix}is_named(weight, {', '.join(map(repr, words))})"
 
-    def _words(self, chosen: Cases, others: Cases) -> list[str] | None:
+    def _words(self, chosen: ir.Cases, others: ir.Cases) -> list[str] | None:
         """Few pieces of text, of which each chosen path has one, and no other path has any."""
         left, barred = (
             sorted(self._paths[each] for each in chosen),

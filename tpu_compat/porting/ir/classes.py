@@ -5,24 +5,12 @@ from __future__ import annotations
 import dataclasses
 from typing import NamedTuple
 
-from tpu_compat.porting.ir.nodes import (
-    Block,
-    Cases,
-    Expr,
-    Field,
-    Invoke,
-    Kind,
-    Lit,
-    Member,
-    MemberRef,
-    Path,
-    walk,
-)
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.origins import Scope
 from tpu_compat.porting.ir.shared import SharedState
 
 # A layer or a table, or a variable that is in no layer.
-Held = Member | str
+Held = ir.Member | str
 
 
 @dataclasses.dataclass(eq=False)
@@ -30,10 +18,10 @@ class Unit:
     """One instance of a generated class, or one call of a generated function."""
 
     scope: Scope
-    block: Block
-    cases: Cases
+    block: ir.Block
+    cases: ir.Cases
     holds: list[Held]
-    member: Member  # what its caller knows it by
+    member: ir.Member  # what its caller knows it by
 
 
 @dataclasses.dataclass
@@ -42,20 +30,23 @@ class Definition:
 
     name: str
     unit: Unit
-    arguments: dict[str, Lit]  # of the constructor, with the first unit's values
+    arguments: dict[str, ir.Lit]  # of the constructor, with the first unit's values
     kept: list[str]  # those that build() or call() needs
     attributes: list[str]  # for each of unit.holds
-    constructors: list[Expr]  # likewise
+    constructors: list[ir.Expr]  # likewise
     inputs: list[str]
     positional: int  # so many inputs are tensors, and Keras takes nothing else by position
     flags: list[str]
     # If it takes a Config: the field that stands for each of these arguments.
     settings: dict[str, str] | None = None
 
-    def calls(self) -> list[Invoke]:
+    def calls(self) -> list[ir.Invoke]:
         """All calls in its constructors."""
         return [
-            expr for each in self.constructors for expr in walk(each) if isinstance(expr, Invoke)
+            expr
+            for each in self.constructors
+            for expr in ir.walk(each)
+            if isinstance(expr, ir.Invoke)
         ]
 
 
@@ -67,10 +58,12 @@ class Factory(NamedTuple):
     argument: str
 
 
-def items_of(holder: Held) -> list[Member]:
+def items_of(holder: Held) -> list[ir.Member]:
     """The layers of a list of them."""
-    is_list = isinstance(holder, Member) and holder.kind is Kind.LIST
-    return [e.member for e in getattr(holder, "args", ()) if is_list and isinstance(e, MemberRef)]
+    is_list = isinstance(holder, ir.Member) and holder.kind is ir.Kind.LIST
+    return [
+        e.member for e in getattr(holder, "args", ()) if is_list and isinstance(e, ir.MemberRef)
+    ]
 
 
 @dataclasses.dataclass
@@ -78,20 +71,20 @@ class Classes:
     """The model as a tree of units. In both lists, each follows those that it uses."""
 
     shared: SharedState
-    units: dict[Member, Unit] = dataclasses.field(default_factory=dict)
+    units: dict[ir.Member, Unit] = dataclasses.field(default_factory=dict)
     definitions: list[Definition] = dataclasses.field(default_factory=list)
-    definition_of: dict[Member, Definition] = dataclasses.field(default_factory=dict)
+    definition_of: dict[ir.Member, Definition] = dataclasses.field(default_factory=dict)
     factories: dict[Factory, str] = dataclasses.field(default_factory=dict)  # with their names
 
     @property
     def root(self) -> Unit:
         return next(reversed(self.units.values()))
 
-    def route(self, unit: Unit, target: Held) -> list[tuple[Unit, int, Path]] | None:
+    def route(self, unit: Unit, target: Held) -> list[tuple[Unit, int, ir.Path]] | None:
         """The way down to a layer or a variable: at each unit, which attribute, and what follows."""
         holder = self.shared.holders.get(target) if isinstance(target, str) else None
         words = holder.weights[target].split(".") if holder and isinstance(target, str) else []
-        end = tuple(int(word) if word.isdigit() else Field(word) for word in words)
+        end = tuple(int(word) if word.isdigit() else ir.Field(word) for word in words)
         for at, held in enumerate(unit.holds):
             for step, item in [((), held), *(((i,), e) for i, e in enumerate(items_of(held)))]:
                 if item == (holder or target):
@@ -100,10 +93,10 @@ class Classes:
                     return [(unit, at, step), *rest]
         return None
 
-    def path(self, unit: Unit, target: Held) -> Path:
+    def path(self, unit: Unit, target: Held) -> ir.Path:
         """The same as attributes and indices. It is empty if the unit does not hold the target."""
         return tuple(
             step
             for inner, at, more in self.route(unit, target) or ()
-            for step in (Field(self.definition_of[inner.member].attributes[at]), *more)
+            for step in (ir.Field(self.definition_of[inner.member].attributes[at]), *more)
         )

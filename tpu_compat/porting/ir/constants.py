@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tpu_compat.porting.ir.nodes import Const, Expr, Lit, Name, invoke, listed
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.origins import Place
 from tpu_compat.porting.ir.shared import SharedState, refusal
 
@@ -26,8 +26,8 @@ def dtype_name(value: np.ndarray) -> str:
     return "string" if value.dtype.kind in "OSU" else value.dtype.name
 
 
-def tf_dtype(name: str) -> Name:
-    return Name(f"tf.{tf.as_dtype(name).name}")
+def tf_dtype(name: str) -> ir.Name:
+    return ir.Name(f"tf.{tf.as_dtype(name).name}")
 
 
 def python_value(value: Any) -> Any:
@@ -41,51 +41,51 @@ def python_value(value: Any) -> Any:
     return value
 
 
-def number(value: Any, place: Place, hint: str = "", **more: Any) -> Lit:
+def number(value: Any, place: Place, hint: str = "", **more: Any) -> ir.Lit:
     value = python_value(value)
     is_sized = type(value) in (int, float) and hint not in _STRUCTURAL
-    return Lit(value, hint, place.source_of(value, hint) if is_sized else None, **more)
+    return ir.Lit(value, hint, place.source_of(value, hint) if is_sized else None, **more)
 
 
-def written_out(value: np.ndarray, place: Place, hint: str = "") -> Expr:
+def written_out(value: np.ndarray, place: Place, hint: str = "") -> ir.Expr:
     if not value.ndim:
         return number(value, place, hint)
     if value.ndim == 1 and value.dtype.kind in "iu" and hint not in _STRUCTURAL:
         sources = place.sources_of(value.tolist())
-        return listed(Lit(v, hint, source) for v, source in zip(value.tolist(), sources))
-    return listed(written_out(np.asarray(row, value.dtype), place, hint) for row in value)
+        return ir.listed(ir.Lit(v, hint, source) for v, source in zip(value.tolist(), sources))
+    return ir.listed(written_out(np.asarray(row, value.dtype), place, hint) for row in value)
 
 
-def stored(value: np.ndarray, place: Place, hint: str, shared: SharedState) -> Expr:
+def stored(value: np.ndarray, place: Place, hint: str, shared: SharedState) -> ir.Expr:
     """An expression that loads it as a NumPy array."""
     if value.dtype.kind == "O":
         flat = [v.encode() if isinstance(v, str) else v for v in value.flat]
         if not all(isinstance(v, bytes) and not v.endswith(b"\0") for v in flat):
             raise refusal(place, "a constant holds objects, or text that ends in a zero byte")
         value = np.array(flat, bytes).reshape(value.shape)
-    return invoke("load_array", Const(shared.array(value, hint)))
+    return ir.invoke("load_array", ir.Const(shared.array(value, hint)))
 
 
 def as_tensor(
     value: np.ndarray, place: Place, hint: str, shared: SharedState, portable: bool
-) -> Expr:
+) -> ir.Expr:
     dtype = dtype_name(value)
     portable &= dtype in PORTABLE
-    named: Expr | None = None if dtype in NATURAL else tf_dtype(dtype)
+    named: ir.Expr | None = None if dtype in NATURAL else tf_dtype(dtype)
     if not value.size or (value.size > 4 and dtype != "string" and np.all(value == value.flat[0])):
         shape = written_out(np.array(value.shape, int), place, "size")
-        named = None if dtype == "float32" else Const(dtype) if portable else tf_dtype(dtype)
+        named = None if dtype == "float32" else ir.Const(dtype) if portable else tf_dtype(dtype)
         if not value.size or value.flat[0] in (0, 1):
             kind = "ones" if value.size and value.flat[0] else "zeros"
-            return invoke(f"{'ops' if portable else 'tf'}.{kind}", shape, dtype=named)
+            return ir.invoke(f"{'ops' if portable else 'tf'}.{kind}", shape, dtype=named)
         fill = number(value.flat[0], place, hint)
         if portable:
-            return invoke("ops.full", shape, fill, dtype=named)
-        return invoke("tf.constant", fill, dtype=named, shape=shape)
+            return ir.invoke("ops.full", shape, fill, dtype=named)
+        return ir.invoke("tf.constant", fill, dtype=named, shape=shape)
     if value.size > MOST_WRITTEN:
         array = stored(value, place, hint, shared)
-        return invoke("ops.array" if portable else "tf.constant", array)
-    return invoke(
+        return ir.invoke("ops.array" if portable else "tf.constant", array)
+    return ir.invoke(
         "ops.array" if portable else "tf.constant", written_out(value, place, hint), dtype=named
     )
 

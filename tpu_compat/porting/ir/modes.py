@@ -5,17 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from tpu_compat.porting.ir.nodes import (
-    Block,
-    Cases,
-    Choice,
-    Expr,
-    Flag,
-    ForLoop,
-    Func,
-    children,
-    walk_block,
-)
+from tpu_compat.porting.ir import nodes as ir
 
 TRAIN, EVAL, PREDICT = "train", "eval", "infer"
 MODES = frozenset([TRAIN, EVAL, PREDICT])
@@ -41,32 +31,32 @@ _TESTS = (
 )
 
 
-def test_for(cases: Cases, among: Cases, flags: Collection[str] = FLAGS) -> Test:
+def test_for(cases: ir.Cases, among: ir.Cases, flags: Collection[str] = FLAGS) -> Test:
     """A test on these flags that holds in `cases`, and in no other of `among`."""
     return next(t for t in _TESTS if among & t.holds_in == cases and t.flags <= {*flags})
 
 
-def flags_in(block: Block, cases: Cases) -> list[str]:
+def flags_in(block: ir.Block, cases: ir.Cases) -> list[str]:
     """The flags that a block needs, to run in these modes."""
-    needed = {each.name for each in walk_block(block) if isinstance(each, Flag)}
+    needed = {each.name for each in ir.walk_block(block) if isinstance(each, ir.Flag)}
     for some, among in _distinctions(block, cases):
         if some and some < among:
             needed |= test_for(some, among).flags
     return [flag for flag in FLAGS if flag in needed]
 
 
-def _distinctions(block: Block, whole: Cases) -> Iterator[tuple[Cases, Cases]]:
-    def inside(expr: Expr, among: Cases) -> Iterator[tuple[Cases, Cases]]:
-        if isinstance(expr, Choice):
+def _distinctions(block: ir.Block, whole: ir.Cases) -> Iterator[tuple[ir.Cases, ir.Cases]]:
+    def inside(expr: ir.Expr, among: ir.Cases) -> Iterator[tuple[ir.Cases, ir.Cases]]:
+        if isinstance(expr, ir.Choice):
             options = [(cases & among, value) for cases, value in expr.options if cases & among]
             for cases, value in options:
                 yield cases, frozenset() if cases == options[-1][0] else among
                 yield from inside(value, cases)
                 among -= cases
             return
-        if isinstance(expr, Func | ForLoop):
+        if isinstance(expr, ir.Func | ir.ForLoop):
             yield from _distinctions(expr.block, among)
-        for child in children(expr):
+        for child in ir.children(expr):
             yield from inside(child, among)
 
     for node in block.nodes:

@@ -7,7 +7,7 @@ import keyword
 import re
 from collections.abc import Collection
 
-from tpu_compat.porting.ir.nodes import Ref
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.origins import Scope
 
 # What the generated modules themselves use.
@@ -52,7 +52,7 @@ def as_prose(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9 _.,:;/()<>=+'-]", "?", text)
 
 
-def author_name(ref: Ref, scope: Scope | None, anywhere: bool = False) -> str | None:
+def author_name(ref: ir.Ref, scope: Scope | None, anywhere: bool = False) -> str | None:
     """What the author called it in `scope`, or with `anywhere`, as near to that as can be."""
     own = [(s, name) for path, s, name in ref.node.names if path == ref.path and name != "_"]
     here = [name for s, name in own if s is scope or scope is None]
@@ -61,6 +61,6 @@ def author_name(ref: Ref, scope: Scope | None, anywhere: bool = False) -> str | 
     return snake(found[0]) if found else None
 
 
-def suggested_name(ref: Ref, scope: Scope | None) -> str:
+def suggested_name(ref: ir.Ref, scope: Scope | None) -> str:
     key = next((step for step in ref.path[::-1] if isinstance(step, str)), None)
     return author_name(ref, scope, True) or snake(key or ref.node.hint)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.classes import Classes
-from tpu_compat.porting.ir.nodes import Block, Cases, Member
 from tpu_compat.porting.ir.shared import SharedState
 from tpu_compat.porting.ir.weights import State, WeightOrder, Weights
 
@@ -24,13 +24,13 @@ class Program:
     """
 
     shared: SharedState
-    functions: dict[str, Block]
-    modes: Cases
+    functions: dict[str, ir.Block]
+    modes: ir.Cases
     # Every variable that a checkpoint holds, or that a step uses.
     stored: list[str] = dataclasses.field(default_factory=list)
     # The weights that PREDICT restores from other variables.
     served: dict[str, str] = dataclasses.field(default_factory=dict)
-    pipelines: dict[str, Block] = dataclasses.field(default_factory=dict)  # by mode
+    pipelines: dict[str, ir.Block] = dataclasses.field(default_factory=dict)  # by mode
     fixed_batch: bool = False
 
     # The passes fill in the rest.
@@ -41,7 +41,7 @@ class Program:
     classes: Classes = dataclasses.field(init=False)
     order: WeightOrder = dataclasses.field(default_factory=WeightOrder)
     weights: Weights = dataclasses.field(default_factory=Weights)  # as the steps go over them
-    optimized: dict[Member, list[str]] = dataclasses.field(default_factory=dict)
+    optimized: dict[ir.Member, list[str]] = dataclasses.field(default_factory=dict)
     trainer: State = dataclasses.field(default_factory=State)
     evaluator: State = dataclasses.field(default_factory=State)
     # Whether the original says where the replicas' gradients are added up.
@@ -51,10 +51,10 @@ class Program:
         self.classes = Classes(self.shared)
 
     @property
-    def step_blocks(self) -> list[Block]:
+    def step_blocks(self) -> list[ir.Block]:
         return [self.functions[name] for name in self.steps]
 
-    def blocks(self) -> list[tuple[str, Block]]:
+    def blocks(self) -> list[tuple[str, ir.Block]]:
         """Every block that lies in no other, with a name."""
         units = [each for each in self.classes.units.values() if each is not self.classes.root]
         return [

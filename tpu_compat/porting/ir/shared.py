@@ -11,7 +11,7 @@ import numpy as np
 
 from tpu_compat.errors import ConversionError
 from tpu_compat.porting.ir import naming
-from tpu_compat.porting.ir.nodes import Expr, Lit, Member
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.origins import Bound, Extent, Place, Source, TensorKey, leaves
 
 
@@ -44,13 +44,13 @@ class VariableFacts:
     dtype: str
     trainable: bool
     place: Place
-    sizes: list[Lit] = dataclasses.field(default_factory=list)  # the shape, as the author had it
-    initializer: Expr | None = None  # Keras's. None if there is none like it
+    sizes: list[ir.Lit] = dataclasses.field(default_factory=list)  # the shape, as the author had it
+    initializer: ir.Expr | None = None  # Keras's. None if there is none like it
     fill: object = None  # the one number that it starts at, if it does
     values: np.ndarray | None = None  # or the numbers
     copies: str = ""  # or the variable whose first value it takes
     is_used: bool = False
-    regularizer: Expr | None = None
+    regularizer: ir.Expr | None = None
 
 
 @dataclasses.dataclass
@@ -62,9 +62,9 @@ class SharedState:
     # Whether to write stock layers and optimizers, and keras.ops.
     uses_keras: bool = True
     variables: dict[str, VariableFacts] = dataclasses.field(default_factory=dict)
-    members: dict[Hashable, Member] = dataclasses.field(default_factory=dict)
+    members: dict[Hashable, ir.Member] = dataclasses.field(default_factory=dict)
     # The layer or optimizer that holds a variable.
-    holders: dict[str, Member] = dataclasses.field(default_factory=dict)
+    holders: dict[str, ir.Member] = dataclasses.field(default_factory=dict)
     arrays: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     # Python that was carried over into inputs.py, by the name that it defines, and its data.
     carried: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -75,7 +75,7 @@ class SharedState:
     files: dict[str, None] = dataclasses.field(default_factory=dict)
     unported: list[Unported] = dataclasses.field(default_factory=list)
     # The tensors that give a Keras metric's result.
-    metric_results: dict[TensorKey, Expr] = dataclasses.field(default_factory=dict)
+    metric_results: dict[TensorKey, ir.Expr] = dataclasses.field(default_factory=dict)
     has_other_floats: bool = False
     # Why some calls were not written in the most readable way, each with its file and line.
     declined: dict[str, None] = dataclasses.field(default_factory=dict)
@@ -85,18 +85,18 @@ class SharedState:
         if feature not in self.unported:
             self.unported.append(feature)
 
-    def hold(self, key: Hashable, member: Member) -> Member:
+    def hold(self, key: Hashable, member: ir.Member) -> ir.Member:
         member = self.members.setdefault(key, member)
         self.holders.update(dict.fromkeys(member.weights, member))
         return member
 
-    def file(self, path: str | bytes) -> Lit:
+    def file(self, path: str | bytes) -> ir.Lit:
         """A file or a pattern that the port reads. It runs from another folder than the original."""
         text = os.fsdecode(path)
         if "://" not in text:
             text = os.path.abspath(text)
         self.files.setdefault(text)
-        return Lit(text, "path")
+        return ir.Lit(text, "path")
 
     def array(self, value: np.ndarray, hint: str) -> str:
         """Put an array into arrays.npz, and return its name there."""

@@ -7,18 +7,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from tpu_compat.checkpoints.names import slot_owner
-from tpu_compat.porting.ir.nodes import (
-    PARAMETER,
-    Block,
-    Cases,
-    Expr,
-    ForLoop,
-    Member,
-    Node,
-    Ref,
-    SlotList,
-    WeightList,
-)
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.origins import Place
 from tpu_compat.porting.ir.types import WEIGHT
 
@@ -40,7 +29,7 @@ class Slot(NamedTuple):
     """A variable that the update keeps for one weight."""
 
     weight: str
-    listed: SlotList
+    listed: ir.SlotList
     hint: str  # a name for one of them
 
 
@@ -49,11 +38,11 @@ class Weights:
     """The list that loops go over, and the slots that have a list beside it."""
 
     names: list[str] = dataclasses.field(default_factory=list)
-    code: WeightList = WeightList()
+    code: ir.WeightList = ir.WeightList()
     slots: dict[str, Slot] = dataclasses.field(default_factory=dict)
 
     @property
-    def cases(self) -> Cases:
+    def cases(self) -> ir.Cases:
         return frozenset(map(case_of, self.names))
 
     def owner_of(self, variable: str) -> str | None:
@@ -61,15 +50,15 @@ class Weights:
             return self.slots[variable].weight
         return variable if variable in self.names else None
 
-    def some(self, names: list[str], place: Place) -> Expr:
+    def some(self, names: list[str], place: Place) -> ir.Expr:
         """A list of these alone."""
         if len(names) == len(self.names):
             return self.code
         weight, only = self.parameter(place), frozenset(map(case_of, names))
-        return ForLoop(Block([], Ref(weight), [weight]), (self.code,), only=only)
+        return ir.ForLoop(ir.Block([], ir.Ref(weight), [weight]), (self.code,), only=only)
 
-    def parameter(self, place: Place) -> Node:
-        return Node(PARAMETER, place, cases=self.cases, type=WEIGHT)
+    def parameter(self, place: Place) -> ir.Node:
+        return ir.Node(ir.PARAMETER, place, cases=self.cases, type=WEIGHT)
 
 
 @dataclasses.dataclass
@@ -82,7 +71,7 @@ class WeightOrder:
     def covering(self, names: Collection[str]) -> Weights:
         """The shorter of the model's two lists that has these."""
         has_all = not set(names) <= set(self.trainable)
-        return Weights([*self.paths] if has_all else self.trainable, WeightList(has_all))
+        return Weights([*self.paths] if has_all else self.trainable, ir.WeightList(has_all))
 
 
 @dataclasses.dataclass
@@ -99,5 +88,5 @@ class State:
 
     singles: list[str] = dataclasses.field(default_factory=list)
     lists: dict[str, Slots] = dataclasses.field(default_factory=dict)  # by their pattern
-    members: list[Member] = dataclasses.field(default_factory=list)
-    attributes: dict[str | Member, str] = dataclasses.field(default_factory=dict)  # of all three
+    members: list[ir.Member] = dataclasses.field(default_factory=list)
+    attributes: dict[str | ir.Member, str] = dataclasses.field(default_factory=dict)  # of all three

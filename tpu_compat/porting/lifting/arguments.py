@@ -10,7 +10,7 @@ import tensorflow.compat.v2 as tf
 
 from tpu_compat import internals
 from tpu_compat.porting.ir import constants
-from tpu_compat.porting.ir.nodes import Const, Expr, Lit, Path, Var, invoke, keyed, listed, tupled
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.lifting.table import Declined
 from tpu_compat.porting.lifting.values import Values, steps_into
 from tpu_compat.porting.tracing.numbers import as_number
@@ -23,12 +23,12 @@ _SPECS = (tf.io.FixedLenFeature, tf.io.FixedLenSequenceFeature, tf.io.VarLenFeat
 class Arguments(Values):
     """Writes variables, numbers, containers and composite tensors."""
 
-    def operand(self, value: Any, hint: str = "") -> Expr:
+    def operand(self, value: Any, hint: str = "") -> ir.Expr:
         """The same for keras.ops, which takes Keras's own variables."""
         written = self.argument(value, hint)
-        return self.variable(written.name) if isinstance(written, Var) else written
+        return self.variable(written.name) if isinstance(written, ir.Var) else written
 
-    def argument(self, value: Any, hint: str = "") -> Expr:
+    def argument(self, value: Any, hint: str = "") -> ir.Expr:
         """Any Python value that a call was given."""
         if isinstance(value, tf.Variable):
             if not internals.variables.is_in_tf1_graph(value):
@@ -41,52 +41,52 @@ class Arguments(Values):
         if (number := as_number(value)) is not None and not isinstance(value, np.generic):
             return constants.number(number, self.place, hint)
         if value is None or isinstance(value, str | bytes | bool):
-            return Lit(value, hint)
+            return ir.Lit(value, hint)
         if isinstance(value, tf.DType) or (
             isinstance(value, type) and issubclass(value, np.generic)
         ):
             return constants.tf_dtype(tf.as_dtype(value).name)
         if isinstance(value, tf.TensorShape):
-            return invoke(
+            return ir.invoke(
                 "tf.TensorShape", self.argument(None if value.rank is None else value.as_list())
             )
         if isinstance(value, tf.compat.v1.Dimension):
-            return Lit(None)
+            return ir.Lit(None)
         if isinstance(value, np.ndarray | np.generic):
             return self._array(np.asarray(value), hint)
         return self._container(value, hint)
 
-    def _array(self, array: np.ndarray, hint: str) -> Expr:
+    def _array(self, array: np.ndarray, hint: str) -> ir.Expr:
         if not 0 < array.size <= constants.MOST_WRITTEN or array.dtype.kind not in "biuf":
             return constants.stored(array, self.place, hint, self.shared)
         written = constants.written_out(array, self.place, hint)
         if array.dtype.name in constants.NATURAL and not array.ndim:
             return written
-        return invoke("np.array", written, Const(array.dtype.name))
+        return ir.invoke("np.array", written, ir.Const(array.dtype.name))
 
-    def _container(self, value: Any, hint: str) -> Expr:
+    def _container(self, value: Any, hint: str) -> ir.Expr:
         if isinstance(value, _SPECS):
             fields = dict(zip(value._fields, value))
             given = {k: self.argument(v, k) for k, v in fields.items() if v is not None}
-            return invoke(f"tf.io.{type(value).__name__}", **given)
+            return ir.invoke(f"tf.io.{type(value).__name__}", **given)
         if isinstance(value, tf.TensorSpec):
             sizes = None if value.shape.rank is None else value.shape.as_list()
-            return invoke("tf.TensorSpec", Const(sizes), self.argument(value.dtype))
+            return ir.invoke("tf.TensorSpec", ir.Const(sizes), self.argument(value.dtype))
         if isinstance(value, Mapping) and all(type(key) in (str, int) for key in value):
-            return keyed((key, self.argument(each, str(key))) for key, each in value.items())
+            return ir.keyed((key, self.argument(each, str(key))) for key, each in value.items())
         if not isinstance(value, list | tuple | range):
             raise Declined(f"it takes a {type(value).__name__}")
         if len(value) > 4 * constants.MOST_WRITTEN and not [*self.tensors_in(list(value))]:
             if isinstance(value, list | range) and (array := as_array(value)) is not None:
                 return constants.stored(array, self.place, hint, self.shared)
-        items: list[Expr] = [self.argument(each, hint) for each in value]
+        items: list[ir.Expr] = [self.argument(each, hint) for each in value]
         numbers = [as_number(each) for each in value]
         for at, source in enumerate(self.place.sources_of(numbers) if "axis" not in hint else ()):
-            if isinstance(item := items[at], Lit):
-                items[at] = Lit(item.value, hint, source)
-        return tupled(items) if isinstance(value, tuple) else listed(items)
+            if isinstance(item := items[at], ir.Lit):
+                items[at] = ir.Lit(item.value, hint, source)
+        return ir.tupled(items) if isinstance(value, tuple) else ir.listed(items)
 
-    def _composite(self, value: Any, steps: dict[Path, Tensor]) -> Expr:
+    def _composite(self, value: Any, steps: dict[ir.Path, Tensor]) -> ir.Expr:
         resolved = [self.outermost(tensor) for tensor in steps.values()]
         owner, keys = resolved[0][0], tuple(key_of(tensor) for _, tensor in resolved)
         if keys not in owner.wholes and keys[0] not in owner.known:
@@ -95,12 +95,12 @@ class Arguments(Values):
             self.touched.update(map(key_of, steps.values()))
             return owner.wholes[keys]
         if isinstance(value, tf.SparseTensor):
-            return invoke(
+            return ir.invoke(
                 "tf.SparseTensor",
                 *map(self.value, (value.indices, value.values, value.dense_shape)),
             )
         if isinstance(value, tf.IndexedSlices):
-            return invoke("tf.IndexedSlices", *map(self.value, steps.values()))
+            return ir.invoke("tf.IndexedSlices", *map(self.value, steps.values()))
         raise Declined(f"it takes a {type(value).__name__} that no one call made")
 
 

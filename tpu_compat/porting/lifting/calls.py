@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from tpu_compat.porting.ir.nodes import Expr
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.lifting.lifter import Lifter
 from tpu_compat.porting.lifting.table import Declined
 from tpu_compat.porting.tracing.records import Call
 
 
 def arguments_of(
-    lift: Lifter, call: Call, written: dict[str, Expr] | None = None
-) -> tuple[list[Expr], dict[str, Expr]]:
+    lift: Lifter, call: Call, written: dict[str, ir.Expr] | None = None
+) -> tuple[list[ir.Expr], dict[str, ir.Expr]]:
     """Those without a default go by position. Those left at their default are left out."""
     assert call.public is not None
     args, keywords = [], {}

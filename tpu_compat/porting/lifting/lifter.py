@@ -12,7 +12,7 @@ import tensorflow.compat.v2 as tf
 from tpu_compat.graph import walk
 from tpu_compat.graph.variable_uses import DelayNotes
 from tpu_compat.porting.ir import dataflow
-from tpu_compat.porting.ir.nodes import Block, Const, Expr, Lit, Node, Ref, Var, invoke
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.origins import Place, TensorKey
 from tpu_compat.porting.ir.shared import located, refusal
 from tpu_compat.porting.lifting import ordering, table
@@ -51,15 +51,15 @@ class Lifter(Arguments):
         tensors = [each for each in self.roots if isinstance(each, tf.Tensor)]
         self._wanted = {key_of(each) for each in tensors}
         self.needed = set(self._needed([t.op for t in tensors if self._is_computed(t)], effects))
-        self._owners: dict[Op, Node] = {}
+        self._owners: dict[Op, ir.Node] = {}
         self._seen: set[Op | Call] = set()
-        self._made_by: dict[Node, Call] = {}
+        self._made_by: dict[ir.Node, Call] = {}
         self._accepted: set[Call] = set()
         self._reasons: dict[Op | Call, list[str]] = collections.defaultdict(list)
         for op in sorted(self.needed, key=self.time_of):
             self._lift_op(op)
 
-    def finish(self, result: Expr | None, params: Sequence[Node] = ()) -> Block:
+    def finish(self, result: ir.Expr | None, params: Sequence[ir.Node] = ()) -> ir.Block:
         try:
             nodes = ordering.in_order(
                 self.nodes, self.live, self._owners, self._writes_after_reads()
@@ -72,14 +72,14 @@ class Lifter(Arguments):
                 cycle.nodes[0].place, "a variable is written amid a layer's work"
             ) from None
         for key, value in self.known.items():
-            if isinstance(value, Ref) and value.node in self.made:
+            if isinstance(value, ir.Ref) and value.node in self.made:
                 value.node.names += [(value.path, *each) for each in self.trace.names.get(key, ())]
-        block = Block(nodes, result, list(params))
+        block = ir.Block(nodes, result, list(params))
         ordering.read_in_place(block)
         dataflow.prune(block)
         return block
 
-    def inside(self, body: Body, params: Nest = ()) -> tuple[Lifter, list[Node]]:
+    def inside(self, body: Body, params: Nest = ()) -> tuple[Lifter, list[ir.Node]]:
         """A Lifter for a nested function, and a node for each of its parameters."""
         inner = Lifter(self.trace, self.shared, self.mode, body.graph, self.opened, self.portable)
         inner.outer = self
@@ -114,7 +114,7 @@ class Lifter(Arguments):
         """Those that this mode runs."""
         return [op for op in self.trace.ops[call.first : call.end] if op in self._turns]
 
-    def stand_for(self, node: Node, call: Call) -> None:
+    def stand_for(self, node: ir.Node, call: Call) -> None:
         """For a rule that makes and binds its statement by itself, and returns Done."""
         forward = set(walk.ancestors(call.arguments["objectives"]))
         ops = [op for op in self.ops_of(call) if op not in forward]
@@ -235,7 +235,7 @@ class Lifter(Arguments):
         if made.on_accept:
             made.on_accept()
         self._seen.update(covered)
-        is_alias = isinstance(made.code, Ref | Lit | Var) or made.is_alias
+        is_alias = isinstance(made.code, ir.Ref | ir.Lit | ir.Var) or made.is_alias
         if is_alias and isinstance(outputs, tf.Tensor):
             self.known[key_of(outputs)] = made.code
             return self._keep_shapes(outputs, subject)
@@ -250,7 +250,7 @@ class Lifter(Arguments):
         last = max(counted, key=self.time_of, default=None)
         if last is not None:
             node.origin = re.sub(r"_\d+", "", last.name.rpartition("/")[0]), self.is_backward(last)
-        self.bind(outputs, Ref(node), covered)
+        self.bind(outputs, ir.Ref(node), covered)
         self._owners.update(dict.fromkeys(covered, node))
         if isinstance(subject, Call):
             self._made_by[node] = subject
@@ -265,7 +265,7 @@ class Lifter(Arguments):
         is_unary = len(subject.inputs) == len(subject.outputs) == 1
         if subject.get_attr(OVERRIDDEN) != b"Identity" or not is_unary:
             raise Declined("gradient_override_map gives it another gradient than Identity's")
-        whole = invoke("straight_through", self.value(subject.inputs[0]), made.code)
+        whole = ir.invoke("straight_through", self.value(subject.inputs[0]), made.code)
         return dataclasses.replace(made, code=whole, is_alias=False)
 
     def _is_shared_read(self, op: Op, covered: set[Op]) -> bool:
@@ -280,21 +280,21 @@ class Lifter(Arguments):
         """set_shape builds no op, and yet a later layer may depend on it."""
         for tensor in self.tensors_in(outputs):
             key, told = key_of(tensor), self.trace.shaped.get(key_of(tensor))
-            if not told or tensor.shape.rank is None or not isinstance(self.known.get(key), Ref):
+            if not told or tensor.shape.rank is None or not isinstance(self.known.get(key), ir.Ref):
                 continue
             if subject in told.chain():
                 continue
-            sizes = Const(
+            sizes = ir.Const(
                 [None, *tensor.shape.as_list()[1:]]
                 if self.portable and tensor.shape.rank
                 else tensor.shape.as_list()
             )
             shaped = self.add(
-                invoke("tf.ensure_shape", self.known[key], sizes),
+                ir.invoke("tf.ensure_shape", self.known[key], sizes),
                 "shaped",
                 self.time_of(tensor.op) + 0.5,
             )
-            shaped.type, self.known[key] = type_of(tensor), Ref(shaped)
+            shaped.type, self.known[key] = type_of(tensor), ir.Ref(shaped)
 
     def _check(
         self, made: Statement, covered: set[Op], outputs: set[TensorKey], subject: Op | Call
@@ -328,9 +328,9 @@ class Lifter(Arguments):
                 if not (is_known or is_table or name in mentioned):
                     raise Declined(f"it also depends on {tensor.op.name}")
 
-    def _writes_after_reads(self) -> dict[Node, set[Node]]:
+    def _writes_after_reads(self) -> dict[ir.Node, set[ir.Node]]:
         """For each write: the statements that name its variable, in place of an earlier read."""
-        before: dict[Node, set[Node]] = collections.defaultdict(set)
+        before: dict[ir.Node, set[ir.Node]] = collections.defaultdict(set)
         writes = collections.defaultdict(list)
         for op in filter(self._owners.get, self._effects):
             for name in self._writes(op):

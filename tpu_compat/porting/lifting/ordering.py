@@ -6,24 +6,16 @@ from collections.abc import Mapping
 
 from tpu_compat.graph import walk
 from tpu_compat.porting.ir import dataflow
-from tpu_compat.porting.ir.nodes import (
-    Block,
-    Expr,
-    Kind,
-    Node,
-    Primitive,
-    Ref,
-    Var,
-    calls,
-    member_called,
-    rewrite,
-)
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.types import Op
 
 
 def in_order(
-    nodes: list[Node], ops: list[Op], owners: Mapping[Op, Node], also: Mapping[Node, set[Node]]
-) -> list[Node]:
+    nodes: list[ir.Node],
+    ops: list[Op],
+    owners: Mapping[Op, ir.Node],
+    also: Mapping[ir.Node, set[ir.Node]],
+) -> list[ir.Node]:
     """As near to the order of their making as can be. Each of `ops` follows those it needs.
 
     `also` has further statements that must precede one.
@@ -32,7 +24,7 @@ def in_order(
     before = {node: {r.node for r in dataflow.refs(node.code)} & own for node in nodes}
     for node, earlier in also.items():
         before[node] |= {each for each in earlier if not _is_its_next_call(node, each)}
-    nearest: dict[Op, set[Node]] = {}
+    nearest: dict[Op, set[ir.Node]] = {}
     for op in ops:
         above = set().union(*(nearest.get(other, ()) for other in walk.needs(op)))
         if owner := owners.get(op):
@@ -41,19 +33,19 @@ def in_order(
     return dataflow.topological(sorted(nodes, key=lambda node: node.time), before)
 
 
-def _is_its_next_call(node: Node, other: Node) -> bool:
+def _is_its_next_call(node: ir.Node, other: ir.Node) -> bool:
     """In training, the fused kernel reads batch norm's statistics and makes no use of them."""
-    are_norms = all(member_called(each.code, Kind.BATCH_NORM) for each in (node, other))
+    are_norms = all(ir.member_called(each.code, ir.Kind.BATCH_NORM) for each in (node, other))
     is_same = are_norms and node.writes and node.writes == other.writes
     return other is node or bool(is_same and other.time > node.time)
 
 
-def read_in_place(block: Block) -> None:
+def read_in_place(block: ir.Block) -> None:
     """Use a variable itself, wherever nothing writes it between the read and the use."""
-    current: dict[Node, Var] = {}
+    current: dict[ir.Node, ir.Var] = {}
 
-    def change(expr: Expr) -> Expr:
-        return current.get(expr.node, expr) if isinstance(expr, Ref) and not expr.path else expr
+    def change(expr: ir.Expr) -> ir.Expr:
+        return current.get(expr.node, expr) if isinstance(expr, ir.Ref) and not expr.path else expr
 
     for node in block.nodes:
         assert node.code is not None
@@ -63,8 +55,10 @@ def read_in_place(block: Block) -> None:
         for read in stale if dataflow.blocks(node.code) else ():
             del current[read]
         if not dataflow.blocks(node.code):
-            node.code = rewrite(node.code, change)
+            node.code = ir.rewrite(node.code, change)
         for read in stale:
             current.pop(read, None)
-        if calls(node.code, Primitive.READ) and isinstance(variable := node.code.args[0], Var):
+        if ir.calls(node.code, ir.Primitive.READ) and isinstance(
+            variable := node.code.args[0], ir.Var
+        ):
             current[node] = variable

@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
-from tpu_compat.porting.ir.nodes import Expr
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.types import Nest, Op
 
 
@@ -15,7 +15,7 @@ from tpu_compat.types import Nest, Op
 class Statement:
     """What a rule returns, where an expression alone does not say enough."""
 
-    code: Expr
+    code: ir.Expr
     # The tensors that its value stands for. Default: the op's outputs, or the call's result.
     outputs: Nest = ...
     # The ops that it does the work of. Default: the op, or all of the call's.
@@ -51,7 +51,7 @@ class OtherKind(Declined):
 
 
 # It takes the Lifter and the op or the Call, and raises Declined if it does not fit.
-Rule = Callable[[Any, Any], Expr | Statement | Done]
+Rule = Callable[[Any, Any], ir.Expr | Statement | Done]
 _Rule = TypeVar("_Rule", bound=Rule)
 ANY = "*"
 # Each has the rule that is marked `first`, and then the other.

@@ -11,25 +11,7 @@ import tensorflow.compat.v2 as tf
 from tpu_compat import internals
 from tpu_compat.graph import walk
 from tpu_compat.porting.ir import constants
-from tpu_compat.porting.ir.nodes import (
-    PARAMETER,
-    Attribute,
-    Const,
-    Expr,
-    Field,
-    Index,
-    Lit,
-    Name,
-    Node,
-    Path,
-    Primitive,
-    Ref,
-    Var,
-    calls,
-    formula,
-    invoke,
-    listed,
-)
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.origins import Bound, Extent, Formula, Place, Source, TensorKey, leaves
 from tpu_compat.porting.ir.shared import SharedState
 from tpu_compat.porting.ir.types import (
@@ -58,21 +40,21 @@ _FOLDED = (
     "Shape",
 )
 # A Dataset has no such attribute. The step only tells its tensor from the object.
-_VARIANT = Field("variant")
-_SHAPES = Name("ops.shape"), Name("tf.shape")
+_VARIANT = ir.Field("variant")
+_SHAPES = ir.Name("ops.shape"), ir.Name("tf.shape")
 
 
-def steps_into(value: Any) -> dict[Path, Tensor] | None:
+def steps_into(value: Any) -> dict[ir.Path, Tensor] | None:
     """The tensors of an object that is made of them, by the path that leads to each."""
     if isinstance(value, tf.SparseTensor | tf.IndexedSlices):
         parts = {name: getattr(value, name) for name in ("values", "indices", "dense_shape")}
-        return {(Field(name),): t for name, t in parts.items() if tf.is_symbolic_tensor(t)}
+        return {(ir.Field(name),): t for name, t in parts.items() if tf.is_symbolic_tensor(t)}
     if isinstance(value, tf.RaggedTensor):
         splits = enumerate(value.nested_row_splits)
-        flat: dict[Path, Tensor] = {(Field("flat_values"),): value.flat_values}
-        return flat | {(Field("nested_row_splits"), at): each for at, each in splits}
+        flat: dict[ir.Path, Tensor] = {(ir.Field("flat_values"),): value.flat_values}
+        return flat | {(ir.Field("nested_row_splits"), at): each for at, each in splits}
     if isinstance(value, tf.TensorArray):
-        return {(Field("flow"),): value.flow}
+        return {(ir.Field("flow"),): value.flow}
     if isinstance(value, tf.data.Dataset):
         return {(_VARIANT,): internals.datasets.variant_of(value)}
     return None
@@ -91,15 +73,15 @@ def type_of(value: Nest, is_input: bool = False) -> Type:
     return UNKNOWN
 
 
-def size_along(shape_function: str, tensor: Expr, axis: object) -> Expr:
-    return Index((invoke(shape_function, tensor), Const(axis)))
+def size_along(shape_function: str, tensor: ir.Expr, axis: object) -> ir.Expr:
+    return ir.Index((ir.invoke(shape_function, tensor), ir.Const(axis)))
 
 
-def is_size(expr: Expr) -> bool:
+def is_size(expr: ir.Expr) -> bool:
     """Whether it was read off a tensor's shape, and so is not negative."""
-    if isinstance(expr, Index):
-        return calls(expr.args[0], *_SHAPES) and isinstance(expr.args[1], Const)
-    return isinstance(expr, Ref) and expr.node.type == SIZE
+    if isinstance(expr, ir.Index):
+        return ir.calls(expr.args[0], *_SHAPES) and isinstance(expr.args[1], ir.Const)
+    return isinstance(expr, ir.Ref) and expr.node.type == SIZE
 
 
 class Values:
@@ -119,15 +101,15 @@ class Values:
         self.opened, self.portable = opened, portable and shared.uses_keras
         self.outer: Values | None = None
         self.span: range | None = None  # of the trace's ops, if it has only part of the graph
-        self.nodes: list[Node] = []
-        self.made: set[Node] = set()
-        self.known: dict[TensorKey, Expr] = {}
+        self.nodes: list[ir.Node] = []
+        self.made: set[ir.Node] = set()
+        self.known: dict[TensorKey, ir.Expr] = {}
         self.touched: set[TensorKey] = set()
         self.place = Place(trace.root, "", 0)
-        self.wholes: dict[tuple[TensorKey, ...], Expr] = {}
+        self.wholes: dict[tuple[TensorKey, ...], ir.Expr] = {}
         # For the call in hand: the later reads that its ops were given, by those that it was.
         self.delayed: dict[TensorKey, Tensor] = {}
-        self._extents: dict[Extent, Expr] = {}
+        self._extents: dict[Extent, ir.Expr] = {}
         self._captures = {key_of(inner): t for t, inner in getattr(graph, "captures", ())}
 
     def produce(self, op: Op) -> None:
@@ -146,27 +128,27 @@ class Values:
         later = (self.time_of(user) - 0.1 for tensor in op.outputs for user in tensor.consumers())
         return min(later, default=0)
 
-    def add(self, expr: Expr, hint: str, time: float, place: Place | None = None) -> Node:
-        node = Node(expr, place or self.place, hint, time, frozenset([self.mode]))
+    def add(self, expr: ir.Expr, hint: str, time: float, place: Place | None = None) -> ir.Node:
+        node = ir.Node(expr, place or self.place, hint, time, frozenset([self.mode]))
         self.nodes.append(node)
         self.made.add(node)
         return node
 
-    def parameter(self, value: Nest, hint: str, place: Place) -> Node:
-        node = Node(PARAMETER, place, hint)
+    def parameter(self, value: Nest, hint: str, place: Place) -> ir.Node:
+        node = ir.Node(ir.PARAMETER, place, hint)
         self.made.add(node)
-        self.bind(value, Ref(node))
+        self.bind(value, ir.Ref(node))
         node.type = type_of(value, is_input=self.outer is None)
         return node
 
-    def bind(self, value: Nest, ref: Ref, among: Collection[Op] | None = None) -> None:
+    def bind(self, value: Nest, ref: ir.Ref, among: Collection[Op] | None = None) -> None:
         """From now on, `ref` stands for `value`."""
         if not ref.path:
             ref.node.type = SIZE if is_size(ref.node.code) else type_of(value)
         if (steps := steps_into(value)) is not None:
             self.wholes[tuple(map(key_of, steps.values()))] = ref
             for path, tensor in steps.items():
-                self.bind(tensor, Ref(ref.node, (*ref.path, *path)), among)
+                self.bind(tensor, ir.Ref(ref.node, (*ref.path, *path)), among)
             for tensor in [*steps.values()][:1]:  # the object goes by the name of its values
                 names = self.trace.names.get(key_of(tensor), ())
                 ref.node.names += [(ref.path, *each) for each in names]
@@ -213,10 +195,10 @@ class Values:
         is_read = tensor.op.type == "ReadVariableOp"
         return self.variable_name(tensor.op.inputs[0]) if is_read else None
 
-    def variable(self, name: str, raw: bool = False) -> Var:
+    def variable(self, name: str, raw: bool = False) -> ir.Var:
         """Keras would compute with one of another type in float32."""
         self.shared.variables[name].is_used = True
-        return Var(name, raw or self.shared.variables[name].dtype != "float32")
+        return ir.Var(name, raw or self.shared.variables[name].dtype != "float32")
 
     def static(self, tensor: Tensor) -> np.ndarray | None:
         """Its value, if that is a constant."""
@@ -252,7 +234,7 @@ class Values:
     def is_portable(self, *tensors: Tensor) -> bool:
         return self.portable and all(each.dtype.name in constants.PORTABLE for each in tensors)
 
-    def value(self, tensor: Tensor, hint: str = "") -> Expr:
+    def value(self, tensor: Tensor, hint: str = "") -> ir.Expr:
         """An expression that is a tensor, or a variable."""
         if (constant := self.static(tensor)) is not None:
             hint = hint or self.name_of(tensor)
@@ -261,14 +243,14 @@ class Values:
             )
         self.touched.add(key_of(tensor))
         if name := self.variable_name(tensor):
-            return Attribute((Var(name, True),), "handle")
+            return ir.Attribute((ir.Var(name, True),), "handle")
         owner, source = self.outermost(tensor)
         if not tf.is_symbolic_tensor(source):
             raise Declined("it takes a resource from outside the graph")
         if key_of(source) not in owner.known and owner.is_own(source):
             owner.produce(source.op)
         found = owner.known.get(key_of(source))
-        if found is None or (isinstance(found, Ref) and found.path[-1:] == (_VARIANT,)):
+        if found is None or (isinstance(found, ir.Ref) and found.path[-1:] == (_VARIANT,)):
             raise Declined(f"it takes {source.name}, for which the port has no value")
         return found
 
@@ -276,17 +258,17 @@ class Values:
         names = self.trace.names.get(key_of(tensor)) if tf.is_symbolic_tensor(tensor) else None
         return names[0][1] if names else "constant"
 
-    def plain(self, tensor: Tensor, hint: str = "") -> Expr:
+    def plain(self, tensor: Tensor, hint: str = "") -> ir.Expr:
         """For a place that gives a Python value its type: a small constant is written bare."""
         constant = self.static(tensor)
         if constant is None or not 0 < constant.size <= constants.MOST_WRITTEN:
             return self.value(tensor)
         written = constants.written_out(constant, self.origin(tensor), hint)
-        if isinstance(written, Lit) and tensor.dtype == tf.int32 and hint in ("", "size"):
+        if isinstance(written, ir.Lit) and tensor.dtype == tf.int32 and hint in ("", "size"):
             return self._size(written.value, written.source)
         return written
 
-    def natural(self, tensor: Tensor, hint: str = "") -> Expr:
+    def natural(self, tensor: Tensor, hint: str = "") -> ir.Expr:
         """For a place that converts it: bare only if it comes back in the same type."""
         return (
             self.plain(tensor, hint)
@@ -294,21 +276,21 @@ class Values:
             else self.value(tensor)
         )
 
-    def scalar(self, tensor: Tensor, hint: str = "") -> Expr:
+    def scalar(self, tensor: Tensor, hint: str = "") -> ir.Expr:
         """For an operand beside a tensor."""
         return self.plain(tensor, hint) if tensor.shape.rank == 0 else self.value(tensor)
 
-    def shape(self, tensor: Tensor) -> Expr:
+    def shape(self, tensor: Tensor) -> ir.Expr:
         """A list of sizes, where a size that the author took from a tensor still follows it."""
         constant, op = self.static(tensor), tensor.op
         if constant is None and op.type == "Shape" and self.is_portable(op.inputs[0], tensor):
-            return invoke("ops.shape", self.value(op.inputs[0]))
+            return ir.invoke("ops.shape", self.value(op.inputs[0]))
         if (entries := self._entries(tensor)) is None:
             return self.value(tensor)
         sizes = [each if isinstance(each, int) else None for each in entries]
         sources = self.origin(tensor).sources_of([*sizes])
         self.touched.add(key_of(tensor))
-        return listed(
+        return ir.listed(
             self.value(entry) if size is None else self._size(size, source)
             for entry, size, source in zip(entries, sizes, sources)
         )
@@ -328,25 +310,27 @@ class Values:
         )
         return None if None in parts else [entry for part in parts for entry in part or ()]
 
-    def _size(self, size: Any, source: Source | None) -> Expr:
+    def _size(self, size: Any, source: Source | None) -> ir.Expr:
         if source is None or not any(isinstance(leaf, Extent) for leaf in leaves(source)):
-            return Lit(size, "size", source)
+            return ir.Lit(size, "size", source)
         if isinstance(source, Bound):
             return self._size(size, source.given)
         if isinstance(source, Formula):
             if source.operation not in ("+", "-", "*", "//") or not source.parts[1:]:
-                return Lit(size, "size", source)  # a size may be a tensor, which int() cannot take
-            return formula(source.operation, [self._size(p.value, p) for p in source.parts])
+                return ir.Lit(
+                    size, "size", source
+                )  # a size may be a tensor, which int() cannot take
+            return ir.formula(source.operation, [self._size(p.value, p) for p in source.parts])
         assert isinstance(source, Extent)
         if source not in self._extents:
             self._extents[source] = self._extent(source)
         return self._extents[source]
 
-    def _extent(self, extent: Extent) -> Expr:
+    def _extent(self, extent: Extent) -> ir.Expr:
         op, index = extent.tensor
         tensor = self.known.get(extent.tensor)
-        if not isinstance(tensor, Ref) or calls(tensor.node.code, Primitive.READ):
-            return Lit(extent.value, "size")
+        if not isinstance(tensor, ir.Ref) or ir.calls(tensor.node.code, ir.Primitive.READ):
+            return ir.Lit(extent.value, "size")
         portable = self.portable and op.outputs[index].dtype.is_numeric
         size = size_along("ops.shape" if portable else "tf.shape", tensor, extent.axis)
         if not extent.scope:
@@ -354,7 +338,7 @@ class Values:
                 ref
                 for other, ref in self._extents.items()
                 if other.scope in self.place.scope.chain()
-                and isinstance(ref, Ref)
+                and isinstance(ref, ir.Ref)
                 and ref.node.code == size
             )
             return next(named, size)
@@ -362,7 +346,7 @@ class Values:
             size, extent.name, extent.time - 0.5, Place(extent.scope, self.place.file, 0)
         )
         node.names, node.type = [((), extent.scope, extent.name)], SIZE
-        return Ref(node)
+        return ir.Ref(node)
 
 
 def _adds_nothing(op: Op) -> bool:

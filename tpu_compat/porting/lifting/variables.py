@@ -10,7 +10,7 @@ import tensorflow.compat.v1 as tf
 
 from tpu_compat.graph import walk
 from tpu_compat.porting.ir import constants
-from tpu_compat.porting.ir.nodes import Expr, Lit, invoke
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.origins import Place
 from tpu_compat.porting.ir.shared import SharedState, VariableFacts, refusal
 from tpu_compat.porting.tracing.records import Trace
@@ -41,7 +41,7 @@ def describe(
         name, shape, variable.dtype.base_dtype.name, id(variable) in trained, place
     )
     sources = [shared.setting_behind(each) for each in place.sources_of([*shape])]
-    facts.sizes = [Lit(size, "size", source) for size, source in zip(shape, sources)]
+    facts.sizes = [ir.Lit(size, "size", source) for size, source in zip(shape, sources)]
     if start is not None:
         _describe_start(facts, start, shared)
     return facts
@@ -60,7 +60,7 @@ def _describe_start(facts: VariableFacts, start: Tensor, shared: SharedState) ->
     elif fixed is not None:
         _describe_constant(facts, np.asarray(fixed, start.dtype.as_numpy_dtype), shared)
     elif any(op.type == "Qr" for op in above):
-        facts.initializer = Lit("orthogonal", "initializer")
+        facts.initializer = ir.Lit("orthogonal", "initializer")
     elif len(draws := [op for op in above if op.type in _DRAWS]) == 1:
         scale, shift = _linear_in(start, draws[0])
         if scale is not None and shift is not None and np.size(scale) == np.size(shift) == 1:
@@ -88,7 +88,9 @@ def _describe_constant(facts: VariableFacts, value: np.ndarray, shared: SharedSt
         named = {0: "zeros", 1: "ones"}.get(facts.fill)
         number = constants.number(facts.fill, facts.place, "value")
         facts.initializer = (
-            Lit(named, "initializer") if named else invoke("keras.initializers.Constant", number)
+            ir.Lit(named, "initializer")
+            if named
+            else ir.invoke("keras.initializers.Constant", number)
         )
     else:
         facts.values = value
@@ -98,7 +100,7 @@ def _describe_constant(facts: VariableFacts, value: np.ndarray, shared: SharedSt
             if small
             else constants.stored(value, facts.place, facts.name, shared)
         )
-        facts.initializer = invoke("keras.initializers.Constant", written)
+        facts.initializer = ir.invoke("keras.initializers.Constant", written)
 
 
 def _linear_in(tensor: Tensor, draw: Op | None) -> tuple[Any, Any]:
@@ -126,8 +128,8 @@ def _linear_in(tensor: Tensor, draw: Op | None) -> tuple[Any, Any]:
     return (a - c, b - d) if op.type == "Sub" else (a + c, b + d)
 
 
-def _random(kind: str, scale: float, shift: float, facts: VariableFacts) -> Expr:
-    def number(value: float, hint: str) -> Lit:
+def _random(kind: str, scale: float, shift: float, facts: VariableFacts) -> ir.Expr:
+    def number(value: float, hint: str) -> ir.Lit:
         return constants.number(np.float32(value), facts.place, hint)
 
     is_centred = math.isclose(shift, -scale / 2 if kind == "uniform" else 0, rel_tol=1e-6)
@@ -144,22 +146,22 @@ def _random(kind: str, scale: float, shift: float, facts: VariableFacts) -> Expr
             ):
                 if math.isclose(spread**2 * fan, factor, rel_tol=1e-5):
                     if named := _NAMED.get((factor, mode, kind)):
-                        return Lit(named, "initializer")
+                        return ir.Lit(named, "initializer")
                     given = (
-                        Lit(round(factor, 6), "scale"),
-                        Lit(mode, "mode"),
-                        Lit(kind, "distribution"),
+                        ir.Lit(round(factor, 6), "scale"),
+                        ir.Lit(mode, "mode"),
+                        ir.Lit(kind, "distribution"),
                     )
-                    return invoke("keras.initializers.VarianceScaling", *given)
+                    return ir.invoke("keras.initializers.VarianceScaling", *given)
     if kind == "uniform":
-        return invoke(
+        return ir.invoke(
             "keras.initializers.RandomUniform",
             number(shift, "minval"),
             number(shift + scale, "maxval"),
         )
     name = "TruncatedNormal" if kind == "truncated_normal" else "RandomNormal"
     mean = number(shift, "mean") if shift else None
-    return invoke(f"keras.initializers.{name}", mean=mean, stddev=number(scale, "stddev"))
+    return ir.invoke(f"keras.initializers.{name}", mean=mean, stddev=number(scale, "stddev"))
 
 
 def _is_written(place: Place, *values: float) -> bool:

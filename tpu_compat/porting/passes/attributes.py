@@ -10,8 +10,8 @@ from collections.abc import Collection
 import keras
 
 from tpu_compat.porting.ir import naming
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.classes import Held, items_of
-from tpu_compat.porting.ir.nodes import Kind, Member
 
 # Scopes that a library adds, and that say only what kind of layer it is.
 _KINDS = {
@@ -46,7 +46,7 @@ def names_for(holds: list[Held], own: Collection[str], taken: Collection[str]) -
     names: list[str] = []
     wishes = [_wish(held, _scopes(held, own)[depth:], own, depth) for held in holds]
     for held, wish in zip(holds, wishes):
-        if isinstance(held, Member) and held.kind == Kind.CLASS and wishes.count(wish) > 1:
+        if isinstance(held, ir.Member) and held.kind == ir.Kind.CLASS and wishes.count(wish) > 1:
             wish = naming.snake(held.callee)
         wish = "kernel" if wish == "weights" else wish
         is_free = wish not in reserved() and wish not in naming.RESERVED
@@ -69,21 +69,21 @@ def _wish(held: Held, scopes: list[str], own: Collection[str], depth: int) -> st
         return naming.snake(
             "_".join([*words[-1:], re.sub(r"^Variable_\d+$", "variable", held.rpartition("/")[2])])
         )
-    if held.kind is Kind.LIST:
+    if held.kind is ir.Kind.LIST:
         first = _scopes(items_of(held)[0], own)[depth:]
         stem = re.sub(r"_?\d+$", "", naming.snake(first[-1])) if first else naming.snake(held.hint)
         return (
             "blocks"
-            if items_of(held)[0].kind == Kind.CLASS
+            if items_of(held)[0].kind == ir.Kind.CLASS
             else f"{_KINDS.get(stem, stem)}_layers".lstrip("_")
         )
-    if held.kind is Kind.EMBEDDING:
+    if held.kind is ir.Kind.EMBEDDING:
         [last] = (naming.snake(name.rpartition("/")[2]) for name in held.weights)
         return last if last not in ("embeddings", "weights", "w") or not words else words[-1]
     if len(held.weights) == 1 and held.callee == "keras.layers.Dense":
         [last] = (naming.snake(name.rpartition("/")[2]) for name in held.weights)
         if "_" in last.rstrip("_0123456789"):  # such as token_type_embeddings, and not kernel
             return last
-    if held.kind == Kind.CLASS:
+    if held.kind == ir.Kind.CLASS:
         return re.sub(r"_\d+$", "", words[-1]) if len(words) == 1 else naming.snake(held.callee)
-    return "_".join(words) if words and held.kind not in (Kind.RNN, Kind.CELL) else held.hint
+    return "_".join(words) if words and held.kind not in (ir.Kind.RNN, ir.Kind.CELL) else held.hint

@@ -8,35 +8,8 @@ import itertools
 from collections.abc import Callable, Hashable, Iterator
 
 from tpu_compat.porting.ir import modes, naming
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.classes import Classes, Definition, Held, Unit, items_of
-from tpu_compat.porting.ir.nodes import (
-    Argument,
-    Block,
-    Const,
-    Expr,
-    Flag,
-    ForLoop,
-    Func,
-    Invoke,
-    Kind,
-    Lit,
-    Member,
-    MemberRef,
-    Node,
-    Primitive,
-    Ref,
-    Var,
-    children,
-    formula,
-    invoke,
-    listed,
-    outline_of,
-    rewrite,
-    rewrite_block,
-    tupled,
-    walk,
-    walk_block,
-)
 from tpu_compat.porting.ir.origins import Bound, Extent, Formula, Setting, Source
 from tpu_compat.porting.ir.program import Program
 from tpu_compat.porting.ir.types import is_surely_tensor
@@ -55,11 +28,11 @@ _INITIALIZERS = {
 
 
 @dataclasses.dataclass(frozen=True)
-class _Handed(Expr):
+class _Handed(ir.Expr):
     """In a formula: a number that the unit is handed."""
 
     name: str
-    given: Lit = dataclasses.field(compare=False)
+    given: ir.Lit = dataclasses.field(compare=False)
 
 
 def define_classes(program: Program) -> None:
@@ -77,9 +50,9 @@ class _Definer:
     def define_all(self) -> None:
         units = self._units
         levels = collections.defaultdict(list)
-        heights: dict[Member, int] = {}
+        heights: dict[ir.Member, int] = {}
         for member, unit in units.items():
-            inner = (e.member for e in walk_block(unit.block) if isinstance(e, MemberRef))
+            inner = (e.member for e in ir.walk_block(unit.block) if isinstance(e, ir.MemberRef))
             heights[member] = 1 + max((heights.get(each, 0) for each in inner), default=0)
             levels[heights[member]].append(unit)
         for height in sorted(levels):
@@ -95,91 +68,93 @@ class _Definer:
     def _link(self, unit: Unit) -> None:
         """Call the inner units as their definitions want."""
 
-        def linked(expr: Expr) -> Expr:
-            callee = expr.callee if isinstance(expr, Invoke) else None
+        def linked(expr: ir.Expr) -> ir.Expr:
+            callee = expr.callee if isinstance(expr, ir.Invoke) else None
             if (
-                not isinstance(callee, MemberRef)
+                not isinstance(callee, ir.MemberRef)
                 or callee.member not in self._classes.definition_of
             ):
                 return expr
-            assert isinstance(expr, Invoke)
+            assert isinstance(expr, ir.Invoke)
             member, definition = callee.member, self._classes.definition_of[callee.member]
-            flags = {name: Flag(name) for name in definition.flags}
-            if member.kind is Kind.FUNCTION:
-                return invoke(definition.name, *expr.args, **member.options, **flags)
+            flags = {name: ir.Flag(name) for name in definition.flags}
+            if member.kind is ir.Kind.FUNCTION:
+                return ir.invoke(definition.name, *expr.args, **member.options, **flags)
             named = dict([*zip(definition.inputs, expr.args)][definition.positional :])
-            return invoke(callee, *expr.args[: definition.positional], **named, **flags)
+            return ir.invoke(callee, *expr.args[: definition.positional], **named, **flags)
 
-        rewrite_block(unit.block, linked)
+        ir.rewrite_block(unit.block, linked)
 
-    def _constructor(self, held: Held) -> Expr:
+    def _constructor(self, held: Held) -> ir.Expr:
         if isinstance(held, str):
             return self._weight(held)
-        if held.kind is Kind.LIST:
+        if held.kind is ir.Kind.LIST:
             made = [self._constructor(each) for each in items_of(held)]
             if len(set(made)) == 1:
-                return invoke(Primitive.REPEAT, made[0], held.args[0])
-            return listed(made)
+                return ir.invoke(ir.Primitive.REPEAT, made[0], held.args[0])
+            return ir.listed(made)
         options = dict(held.options)
         for name, attribute in held.weights.items() if held.kind.is_layer else ():
             facts, word = self._shared.variables[name], attribute
             word = "depthwise" if "Depthwise" in held.callee and word == "kernel" else word
-            if attribute in _INITIALIZERS and held.kind is not Kind.CELL:
+            if attribute in _INITIALIZERS and held.kind is not ir.Kind.CELL:
                 first = self._initializer(name)
                 options[f"{word}_initializer"] = (
                     dataclasses.replace(first, default=_INITIALIZERS[attribute])
-                    if isinstance(first, Lit)
+                    if isinstance(first, ir.Lit)
                     else first
                 )
             if facts.regularizer:
                 options[f"{word}_regularizer"] = facts.regularizer
-        return invoke(
+        return ir.invoke(
             held.callee,
             *held.args,
             **options,
-            name=None if held.kind is Kind.TABLE else Primitive.OWN_NAME,
+            name=None if held.kind is ir.Kind.TABLE else ir.Primitive.OWN_NAME,
         )
 
-    def _initializer(self, name: str) -> Expr:
+    def _initializer(self, name: str) -> ir.Expr:
         facts = self._shared.variables[name]
         if facts.initializer is None:
             what = f"Keras has no initialiser like that of {name}. It starts from the checkpoint, or else at zero"
             self._shared.leave(facts.place, what)
-        return facts.initializer or Lit("zeros", "initializer")
+        return facts.initializer or ir.Lit("zeros", "initializer")
 
-    def _weight(self, name: str) -> Expr:
+    def _weight(self, name: str) -> ir.Expr:
         facts = self._shared.variables[name]
-        return invoke(
+        return ir.invoke(
             "self.add_weight",
-            shape=tupled(facts.sizes),
+            shape=ir.tupled(facts.sizes),
             initializer=self._initializer(name),
             regularizer=facts.regularizer,
-            dtype=None if facts.dtype == "float32" else Const(facts.dtype),
-            trainable=None if facts.trainable else Const(False),
-            name=Primitive.OWN_NAME,
+            dtype=None if facts.dtype == "float32" else ir.Const(facts.dtype),
+            trainable=None if facts.trainable else ir.Const(False),
+            name=ir.Primitive.OWN_NAME,
         )
 
-    def _form(self, unit: Unit, constructors: list[Expr]) -> Hashable:
-        numbers: dict[Node, int] = {}
+    def _form(self, unit: Unit, constructors: list[ir.Expr]) -> Hashable:
+        numbers: dict[ir.Node, int] = {}
 
-        def form(expr: Expr | None) -> Hashable:
-            if isinstance(expr, Lit):
+        def form(expr: ir.Expr | None) -> Hashable:
+            if isinstance(expr, ir.Lit):
                 return isinstance(expr.value, str | bytes)
-            if isinstance(expr, Ref):
+            if isinstance(expr, ir.Ref):
                 return numbers.get(expr.node), expr.path
-            if isinstance(expr, Var | MemberRef):
+            if isinstance(expr, ir.Var | ir.MemberRef):
                 steps = (
-                    self._classes.route(unit, expr.name if isinstance(expr, Var) else expr.member)
+                    self._classes.route(
+                        unit, expr.name if isinstance(expr, ir.Var) else expr.member
+                    )
                     or []
                 )
                 return getattr(expr, "raw", None), *((at, more) for _, at, more in steps)
-            if expr is None or not (children(expr) or isinstance(expr, Func)):
+            if expr is None or not (ir.children(expr) or isinstance(expr, ir.Func)):
                 return expr
-            inner = of_block(expr.block) if isinstance(expr, Func | ForLoop) else None
-            blank = None if inner else outline_of(expr)
-            return blank, inner, *map(form, children(expr))
+            inner = of_block(expr.block) if isinstance(expr, ir.Func | ir.ForLoop) else None
+            blank = None if inner else ir.outline_of(expr)
+            return blank, inner, *map(form, ir.children(expr))
 
-        def of_block(block: Block) -> Hashable:
+        def of_block(block: ir.Block) -> Hashable:
             nodes = [*block.params, *block.nodes]
             numbers.update({node: len(numbers) + at for at, node in enumerate(nodes)})
             return tuple((node.cases, form(node.code)) for node in nodes), form(block.result)
@@ -192,35 +167,37 @@ class _Definer:
             *map(form, constructors),
         )
 
-    def _formula(self, source: Source, unit: Unit) -> Expr:
+    def _formula(self, source: Source, unit: Unit) -> ir.Expr:
         if isinstance(source, Bound):
             is_handed = source.scope in unit.scope.chain()
             if not is_handed or (unit is self._root and type(source.given) is not Source):
                 return self._formula(source.given, unit)
             outer = source.given if source.scope is unit.scope else source
-            return _Handed(source.name, Lit(source.value, source.name, outer))
+            return _Handed(source.name, ir.Lit(source.value, source.name, outer))
         if isinstance(source, Setting):
-            return _Handed(source.name, Lit(source.value, source.name, source))
+            return _Handed(source.name, ir.Lit(source.value, source.name, source))
         if isinstance(source, Formula):
-            return formula(source.operation, [self._formula(each, unit) for each in source.parts])
+            return ir.formula(
+                source.operation, [self._formula(each, unit) for each in source.parts]
+            )
         behind = self._shared.setting_behind(source) if isinstance(source, Extent) else None
-        return self._formula(behind, unit) if behind else Lit(source.value)
+        return self._formula(behind, unit) if behind else ir.Lit(source.value)
 
-    def _define(self, group: list[tuple[Unit, list[Expr]]]) -> None:
+    def _define(self, group: list[tuple[Unit, list[ir.Expr]]]) -> None:
         units = [unit for unit, _ in group]
         first, constructors = group[0]
-        is_class = first.member.kind is Kind.CLASS
+        is_class = first.member.kind is ir.Kind.CLASS
         taken = [*self._shared.reserved, *(each.name for each in self._classes.definitions)]
         inputs: list[str] = []
         for param in first.block.params:
             inputs.append(
-                naming.fresh(naming.suggested_name(Ref(param), first.scope), [*taken, *inputs])
+                naming.fresh(naming.suggested_name(ir.Ref(param), first.scope), [*taken, *inputs])
             )
         arguments = _Arguments([*taken, *inputs, *attributes.reserved(), "config", "settings"])
         columns = list(zip(*(_literals(unit.block, made) for unit, made in group)))
         formulas = [
             [
-                self._formula(lit.source, unit) if lit.source else Lit(lit.value)
+                self._formula(lit.source, unit) if lit.source else ir.Lit(lit.value)
                 for lit, unit in zip(column, units)
             ]
             for column in columns
@@ -229,18 +206,20 @@ class _Definer:
         chosen = [each or arguments.for_values(column) for each, column in zip(authors, columns)]
         remaining, kept = iter(chosen), []
 
-        def filler(in_method: bool) -> Callable[[Expr], Expr]:
-            def spelled(expr: Expr) -> Expr:
+        def filler(in_method: bool) -> Callable[[ir.Expr], ir.Expr]:
+            def spelled(expr: ir.Expr) -> ir.Expr:
                 if not isinstance(expr, _Handed):
                     return expr
                 kept.extend([expr.name] * in_method)
-                return Argument(expr.name, in_method)
+                return ir.Argument(expr.name, in_method)
 
-            return lambda expr: rewrite(next(remaining), spelled) if isinstance(expr, Lit) else expr
+            return lambda expr: (
+                ir.rewrite(next(remaining), spelled) if isinstance(expr, ir.Lit) else expr
+            )
 
-        rewrite_block(first.block, filler(is_class))
+        ir.rewrite_block(first.block, filler(is_class))
         constructors = [
-            rewrite(made, filler(isinstance(held, str)))
+            ir.rewrite(made, filler(isinstance(held, str)))
             for held, made in zip(first.holds, constructors)
         ]
         own = {name for held in first.holds for name in self._variables_of(held)}
@@ -266,7 +245,7 @@ class _Definer:
     def _variables_of(self, held: Held) -> Iterator[str]:
         if isinstance(held, str):
             yield held
-        elif held in self._units or held.kind is Kind.LIST:
+        elif held in self._units or held.kind is ir.Kind.LIST:
             inner = self._units[held].holds if held in self._units else items_of(held)
             yield from (name for each in inner for name in self._variables_of(each))
         else:
@@ -275,7 +254,7 @@ class _Definer:
     def _name(self, unit: Unit, taken: list[str]) -> str:
         if unit is self._root:
             return "Model"
-        if unit.member.kind is Kind.FUNCTION:
+        if unit.member.kind is ir.Kind.FUNCTION:
             return naming.fresh(naming.snake(unit.scope.name), taken)
         name = naming.camel(unit.scope.name)
         name = (
@@ -290,29 +269,29 @@ class _Arguments:
     def __init__(self, taken: list[str]) -> None:
         self._taken = taken
         self._names: dict[Hashable, str] = {}
-        self.columns: dict[str, tuple[Lit, ...]] = {}
+        self.columns: dict[str, tuple[ir.Lit, ...]] = {}
 
-    def _named(self, wish: str, column: tuple[Lit, ...]) -> _Handed:
+    def _named(self, wish: str, column: tuple[ir.Lit, ...]) -> _Handed:
         if (wish, column) not in self._names:
             name = naming.fresh(naming.snake(wish), [*self._taken, *self.columns])
             self._names[wish, column], self.columns[name] = name, column
         return _Handed(self._names[wish, column], column[0])
 
-    def for_formulas(self, formulas: list[Expr]) -> Expr | None:
+    def for_formulas(self, formulas: list[ir.Expr]) -> ir.Expr | None:
         """The author's own expression, if it has arguments and is the same in every unit."""
-        leaves = [[e for e in walk(each) if isinstance(e, _Handed)] for each in formulas]
+        leaves = [[e for e in ir.walk(each) if isinstance(e, _Handed)] for each in formulas]
         if len(set(formulas)) > 1 or not leaves[0]:
             return None
         columns = iter(zip(*leaves))
 
-        def named(expr: Expr) -> Expr:
+        def named(expr: ir.Expr) -> ir.Expr:
             if not isinstance(expr, _Handed):
                 return expr
             return self._named(expr.name, tuple(each.given for each in next(columns)))
 
-        return rewrite(formulas[0], named)
+        return ir.rewrite(formulas[0], named)
 
-    def for_values(self, column: tuple[Lit, ...]) -> Expr:
+    def for_values(self, column: tuple[ir.Lit, ...]) -> ir.Expr:
         if len(set(column)) == 1:
             return column[0]
         known = next((name for name, other in self.columns.items() if other == column), None)
@@ -324,15 +303,15 @@ class _Arguments:
         )
 
 
-def _literals(block: Block, constructors: list[Expr]) -> list[Lit]:
+def _literals(block: ir.Block, constructors: list[ir.Expr]) -> list[ir.Lit]:
     """Its numbers and texts, in the order in which rewrite() meets them."""
-    found: list[Lit] = []
+    found: list[ir.Lit] = []
 
-    def note(expr: Expr) -> Expr:
-        found.extend([expr] if isinstance(expr, Lit) else ())
+    def note(expr: ir.Expr) -> ir.Expr:
+        found.extend([expr] if isinstance(expr, ir.Lit) else ())
         return expr
 
-    rewrite_block(block, note)
+    ir.rewrite_block(block, note)
     for each in constructors:
-        rewrite(each, note)
+        ir.rewrite(each, note)
     return found

@@ -6,25 +6,7 @@ import copy
 from collections.abc import Collection
 
 from tpu_compat.porting.ir import dataflow
-from tpu_compat.porting.ir.nodes import (
-    PARAMETER,
-    Block,
-    Expr,
-    Func,
-    Invoke,
-    Lit,
-    Node,
-    Operator,
-    Primitive,
-    Ref,
-    Var,
-    arguments,
-    calls,
-    children,
-    invoke,
-    rewrite_block,
-    with_children,
-)
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.program import SCHEDULE, Program
 from tpu_compat.porting.ir.types import TensorType
 from tpu_compat.porting.ir.weights import STEP
@@ -41,15 +23,15 @@ def extract_schedule(program: Program) -> None:
             return
 
 
-def _rate(step: Block, formula: Collection[Node], weights: list[str]) -> Node | None:
+def _rate(step: ir.Block, formula: Collection[ir.Node], weights: list[str]) -> ir.Node | None:
     """What an update is given as its rate, or else the one scheduled number that shapes an update."""
     scalars = {n for n in formula if isinstance(n.type, TensorType) and n.type.is_float_scalar}
     for call in (node.code for node in dataflow.all_nodes(step) if node.writes):
-        for name, value in call.keywords if isinstance(call, Invoke) else ():
-            if name in _RATE_ARGUMENTS and isinstance(value, Ref) and value.node in scalars:
+        for name, value in call.keywords if isinstance(call, ir.Invoke) else ():
+            if name in _RATE_ARGUMENTS and isinstance(value, ir.Ref) and value.node in scalars:
                 return value.node
     scheduled = dataflow.descendants((n for n in formula if dataflow.reads(n.code)), step.nodes)
-    gradients = [node for node in step.nodes if calls(node.code, Primitive.GRADIENT)]
+    gradients = [node for node in step.nodes if ir.calls(node.code, ir.Primitive.GRADIENT)]
     updates = dataflow.ancestors(n for n in step.nodes if dataflow.writes(n).intersection(weights))
     updates -= dataflow.ancestors(gradients).union(formula)
     for users in (updates & dataflow.descendants(gradients, step.nodes), updates):
@@ -62,15 +44,15 @@ def _rate(step: Block, formula: Collection[Node], weights: list[str]) -> Node | 
     return None
 
 
-def _scales(node: Node, others: Collection[Node]) -> bool:
+def _scales(node: ir.Node, others: Collection[ir.Node]) -> bool:
     """Whether it is a fixed multiple of one of them, as a rate for some weights is."""
-    is_product = isinstance(node.code, Operator) and node.code.label == "*"
-    factors = [each for each in arguments(node.code) if not isinstance(each, Lit)]
+    is_product = isinstance(node.code, ir.Operator) and node.code.label == "*"
+    factors = [each for each in ir.arguments(node.code) if not isinstance(each, ir.Lit)]
     return is_product and len(factors) == 1 and getattr(factors[0], "node", None) in others
 
 
-def _taken_from(step: Block, weights: list[str]) -> Block | None:
-    formula: dict[Node, None] = {}
+def _taken_from(step: ir.Block, weights: list[str]) -> ir.Block | None:
+    formula: dict[ir.Node, None] = {}
     for node in step.nodes:
         is_pure = not dataflow.is_pinned(node) and dataflow.reads(node.code) <= {STEP}
         if is_pure and all(ref.node in formula for ref in dataflow.free_refs([node])):
@@ -84,46 +66,51 @@ def _taken_from(step: Block, weights: list[str]) -> Block | None:
     span = step.nodes[step.nodes.index(reads[0]) : step.nodes.index(reads[-1])]
     if any(STEP in dataflow.writes(node) for node in span):
         return None
-    param = Node(PARAMETER, rate.place, "step")
-    schedule = _copied(Block(nodes, Ref(rate), [param]), {param: param})
-    kept: dict[Expr, Expr] = {
-        Ref(node): Ref(param)
+    param = ir.Node(ir.PARAMETER, rate.place, "step")
+    schedule = _copied(ir.Block(nodes, ir.Ref(rate), [param]), {param: param})
+    kept: dict[ir.Expr, ir.Expr] = {
+        ir.Ref(node): ir.Ref(param)
         for node in dataflow.all_nodes(schedule)
-        if calls(node.code, Primitive.READ)
+        if ir.calls(node.code, ir.Primitive.READ)
     }
-    rewrite_block(
-        schedule, lambda expr: Ref(param) if isinstance(expr, Var) else kept.get(expr, expr)
+    ir.rewrite_block(
+        schedule, lambda expr: ir.Ref(param) if isinstance(expr, ir.Var) else kept.get(expr, expr)
     )
     dataflow.prune(schedule)
     # It is computed where the original read the step.
     at = step.nodes.index(reads[0])
     step.nodes.remove(rate)
     step.nodes.insert(at, rate)
-    rate.code, rate.names = invoke(Primitive.SCHEDULE, Var(STEP, True)), [((), rate.scope, "rate")]
+    rate.code, rate.names = (
+        ir.invoke(ir.Primitive.SCHEDULE, ir.Var(STEP, True)),
+        [((), rate.scope, "rate")],
+    )
     dataflow.prune(step)
     return schedule
 
 
-def _constant_schedule(step: Block) -> Block | None:
+def _constant_schedule(step: ir.Block) -> ir.Block | None:
     """The rate is set at each step even so, or a checkpoint would bring an old one back."""
     for node in step.nodes:
         call = node.code
-        if calls(call, Primitive.APPLY) and isinstance(rate := dict(call.keywords)["rate"], Lit):
-            node.code = call.updated(rate=invoke(Primitive.SCHEDULE, Var(STEP, True)))
-            return Block([], rate, [Node(PARAMETER, node.place, "step")])
+        if ir.calls(call, ir.Primitive.APPLY) and isinstance(
+            rate := dict(call.keywords)["rate"], ir.Lit
+        ):
+            node.code = call.updated(rate=ir.invoke(ir.Primitive.SCHEDULE, ir.Var(STEP, True)))
+            return ir.Block([], rate, [ir.Node(ir.PARAMETER, node.place, "step")])
     return None
 
 
-def _copied(block: Block, copies: dict[Node, Node]) -> Block:
-    def changed(expr: Expr) -> Expr:
-        if isinstance(expr, Func):
-            return Func(_copied(expr.block, copies), expr.name, expr.decorator)
-        if isinstance(expr, Ref):
-            return Ref(copies[expr.node], expr.path)
-        return with_children(expr, [changed(each) for each in children(expr)])
+def _copied(block: ir.Block, copies: dict[ir.Node, ir.Node]) -> ir.Block:
+    def changed(expr: ir.Expr) -> ir.Expr:
+        if isinstance(expr, ir.Func):
+            return ir.Func(_copied(expr.block, copies), expr.name, expr.decorator)
+        if isinstance(expr, ir.Ref):
+            return ir.Ref(copies[expr.node], expr.path)
+        return ir.with_children(expr, [changed(each) for each in ir.children(expr)])
 
     for node in [*block.params, *block.nodes]:
         twin = copies.setdefault(node, copy.copy(node))
         twin.code = changed(node.code)
     params, nodes = ([copies[node] for node in each] for each in (block.params, block.nodes))
-    return Block(nodes, block.result and changed(block.result), params)
+    return ir.Block(nodes, block.result and changed(block.result), params)

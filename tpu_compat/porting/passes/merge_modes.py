@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.modes import EVAL, PREDICT, TRAIN
-from tpu_compat.porting.ir.nodes import Expr, keyed, tupled
 from tpu_compat.porting.ir.program import MERGED, Program
 from tpu_compat.porting.passes import merging
 
@@ -13,7 +13,7 @@ def merge_modes(program: Program) -> None:
     blocks = {m: program.functions.pop(m) for m in (TRAIN, EVAL, PREDICT) if m in program.modes}
     whole, cases = blocks.pop(TRAIN), frozenset([TRAIN])
     loss, whole.result = whole.result, None
-    predictions: Expr = keyed(())
+    predictions: ir.Expr = ir.keyed(())
     for mode, block in blocks.items():
         assert loss and block.result
         merger, new = merging.Merger(of_modes=True), frozenset([mode])
@@ -25,7 +25,7 @@ def merge_modes(program: Program) -> None:
             predictions = merger.mapped(block.result)
         cases |= new
     assert loss
-    whole.result = tupled([loss, predictions])
+    whole.result = ir.tupled([loss, predictions])
     merging.pass_through(whole)
     merging.name_choices(whole)
     program.functions[MERGED] = whole

@@ -7,40 +7,18 @@ import functools
 from collections.abc import Hashable
 
 from tpu_compat.porting.ir import dataflow
-from tpu_compat.porting.ir.nodes import (
-    Block,
-    Cases,
-    Choice,
-    Compound,
-    Expr,
-    ForLoop,
-    Func,
-    Invoke,
-    Kind,
-    Lit,
-    Node,
-    Primitive,
-    Ref,
-    arguments,
-    calls,
-    children,
-    member_called,
-    outline_of,
-    rewrite,
-    rewrite_block,
-    with_children,
-)
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.origins import Place, Scope
 from tpu_compat.porting.ir.types import UNKNOWN, joined
 
 
-def _skeleton(expr: Expr | None) -> Hashable:
+def _skeleton(expr: ir.Expr | None) -> Hashable:
     """What two expressions share if they differ in their values only."""
-    if isinstance(expr, Lit | Ref | Choice) or expr is None:
+    if isinstance(expr, ir.Lit | ir.Ref | ir.Choice) or expr is None:
         return None
-    if isinstance(expr, Func | ForLoop):
+    if isinstance(expr, ir.Func | ir.ForLoop):
         return len(expr.block.params), getattr(expr, "decorator", None)
-    return (outline_of(expr), *map(_skeleton, children(expr))) if children(expr) else expr
+    return (ir.outline_of(expr), *map(_skeleton, ir.children(expr))) if ir.children(expr) else expr
 
 
 class Merger:
@@ -48,27 +26,27 @@ class Merger:
 
     def __init__(self, of_modes: bool = False) -> None:
         self._of_modes = of_modes
-        self._same: dict[Node, Node] = {}
+        self._same: dict[ir.Node, ir.Node] = {}
         self._scopes: dict[Scope, Scope] = {}
 
-    def mapped(self, expr: Expr) -> Expr:
+    def mapped(self, expr: ir.Expr) -> ir.Expr:
         """An expression of an added block, in terms of the merged one."""
-        return rewrite(expr, lambda each: self.moved(each) if isinstance(each, Ref) else each)
+        return ir.rewrite(expr, lambda each: self.moved(each) if isinstance(each, ir.Ref) else each)
 
-    def _key(self, node: Node) -> Hashable:
+    def _key(self, node: ir.Node) -> Hashable:
         """A library that no line of the project's calls has only its name scopes to go by."""
         scope, is_update = node.origin if self._of_modes else ("", False)
         place = node.place.file, node.place.line or scope
         return place, is_update, node.width, _skeleton(node.code)
 
-    def moved(self, ref: Ref) -> Ref:
-        return Ref(self._same.get(ref.node, ref.node), ref.path)
+    def moved(self, ref: ir.Ref) -> ir.Ref:
+        return ir.Ref(self._same.get(ref.node, ref.node), ref.path)
 
-    def add(self, base: Block, other: Block, cases: Cases, new: Cases) -> None:
+    def add(self, base: ir.Block, other: ir.Block, cases: ir.Cases, new: ir.Cases) -> None:
         """`cases` are those of `base` so far, and `new` those of `other`."""
         pairs = list(zip(base.params, other.params))
         keys = [[self._key(node) for node in block.nodes] for block in (base, other)]
-        order: list[Node] = []
+        order: list[ir.Node] = []
         for kind, a, b, c, d in difflib.SequenceMatcher(
             None, keys[0], keys[1], autojunk=False
         ).get_opcodes():
@@ -96,16 +74,16 @@ class Merger:
         if base.result and other.result:
             base.result = self.either(base.result, other.result, cases, new)
 
-    def either(self, kept: Expr, added: Expr, cases: Cases, new: Cases) -> Expr:
+    def either(self, kept: ir.Expr, added: ir.Expr, cases: ir.Cases, new: ir.Cases) -> ir.Expr:
         """An expression that is `kept` in `cases`, and `added` in `new`."""
-        if isinstance(kept, Func) and isinstance(added, Func):
+        if isinstance(kept, ir.Func) and isinstance(added, ir.Func):
             self.add(kept.block, added.block, cases, new)
             return kept
         if _are_alike(kept, added):
-            pairs = zip(children(kept), children(added))
-            return with_children(kept, [self.either(a, b, cases, new) for a, b in pairs])
+            pairs = zip(ir.children(kept), ir.children(added))
+            return ir.with_children(kept, [self.either(a, b, cases, new) for a, b in pairs])
         added = self.mapped(added)
-        options = kept.options if isinstance(kept, Choice) else ((cases, kept),)
+        options = kept.options if isinstance(kept, ir.Choice) else ((cases, kept),)
         return _choice([*options, (new, added)])
 
     def _pair_scopes(self, kept: Scope | None, added: Scope | None) -> None:
@@ -122,42 +100,47 @@ class Merger:
         self._scopes[added] = kept
 
 
-def _are_alike(one: Expr, other: Expr) -> bool:
+def _are_alike(one: ir.Expr, other: ir.Expr) -> bool:
     """Whether two calls, or two pieces of syntax, differ only below the top."""
-    if not isinstance(one, Compound | Invoke) or outline_of(one) != outline_of(other):
+    if not isinstance(one, ir.Compound | ir.Invoke) or ir.outline_of(one) != ir.outline_of(other):
         return False
-    return not isinstance(one, Invoke) or _skeleton(one.callee) == _skeleton(children(other)[0])
+    return not isinstance(one, ir.Invoke) or _skeleton(one.callee) == _skeleton(
+        ir.children(other)[0]
+    )
 
 
-def _choice(options: list[tuple[Cases, Expr]]) -> Expr:
-    by_value: dict[Expr, Cases] = {}
+def _choice(options: list[tuple[ir.Cases, ir.Expr]]) -> ir.Expr:
+    by_value: dict[ir.Expr, ir.Cases] = {}
     for cases, value in options:
         by_value[value] = by_value.get(value, frozenset()) | cases
     return (
-        Choice(tuple((cases, value) for value, cases in by_value.items()))
+        ir.Choice(tuple((cases, value) for value, cases in by_value.items()))
         if len(by_value) > 1
         else [*by_value][0]
     )
 
 
-def pass_through(block: Block) -> None:
+def pass_through(block: ir.Block) -> None:
     """`dropout(x) if training else x` is `dropout(x, training)`. Densifying a dense gradient is like it."""
-    active: dict[Node, Cases] = {}
+    active: dict[ir.Node, ir.Cases] = {}
 
-    def leads_to(value: Expr, other: Expr, cases: Cases) -> list[Node] | None:
+    def leads_to(value: ir.Expr, other: ir.Expr, cases: ir.Cases) -> list[ir.Node] | None:
         """The statements that would hand `other` on as `value`, if they ran in `cases` too."""
         if value == other:
             return []
-        node = value.node if isinstance(value, Ref) and not value.path else None
+        node = value.node if isinstance(value, ir.Ref) and not value.path else None
         if not node or active.get(node, node.cases) & cases:
             return None
-        if not (member_called(node.code, Kind.DROPOUT) or calls(node.code, Primitive.DENSIFY)):
+        if not (
+            ir.member_called(node.code, ir.Kind.DROPOUT)
+            or ir.calls(node.code, ir.Primitive.DENSIFY)
+        ):
             return None
-        rest = leads_to(arguments(node.code)[0], other, cases)
+        rest = leads_to(ir.arguments(node.code)[0], other, cases)
         return None if rest is None else [*rest, node]
 
-    def simplified(expr: Expr) -> Expr:
-        options = list(expr.options) if isinstance(expr, Choice) else []
+    def simplified(expr: ir.Expr) -> ir.Expr:
+        options = list(expr.options) if isinstance(expr, ir.Choice) else []
         for at, (cases, other) in enumerate(options):
             for _, value in options:
                 if nodes := leads_to(value, other, cases):
@@ -168,21 +151,21 @@ def pass_through(block: Block) -> None:
                     return simplified(_choice(options))
         return expr
 
-    rewrite_block(block, simplified)
+    ir.rewrite_block(block, simplified)
     for node, cases in active.items():
-        if member_called(node.code, Kind.DROPOUT) and isinstance(node.code, Invoke):
-            flag = Choice(((cases, Lit(True)), (node.cases - cases, Lit(False))))
-            node.code = Invoke(node.code.callee, node.code.args, (("training", flag),))
+        if ir.member_called(node.code, ir.Kind.DROPOUT) and isinstance(node.code, ir.Invoke):
+            flag = ir.Choice(((cases, ir.Lit(True)), (node.cases - cases, ir.Lit(False))))
+            node.code = ir.Invoke(node.code.callee, node.code.args, (("training", flag),))
 
 
-def name_choices(block: Block) -> None:
+def name_choices(block: ir.Block) -> None:
     """Choose between two statements' values where the later is made, and not where it is used."""
     turns = {node: at for at, node in enumerate(block.nodes)}
-    made: dict[frozenset[Expr], Node] = {}
+    made: dict[frozenset[ir.Expr], ir.Node] = {}
 
-    def named(expr: Expr) -> Expr:
-        values = [value for _, value in expr.options] if isinstance(expr, Choice) else []
-        refs = [value for value in values if isinstance(value, Ref)]
+    def named(expr: ir.Expr) -> ir.Expr:
+        values = [value for _, value in expr.options] if isinstance(expr, ir.Choice) else []
+        refs = [value for value in values if isinstance(value, ir.Ref)]
         inner = [ref.node for ref in refs if ref.node in turns]
         if (
             not inner
@@ -190,11 +173,11 @@ def name_choices(block: Block) -> None:
             or any(not r.node.is_parameter and r.node not in turns for r in refs)
         ):
             return expr
-        assert isinstance(expr, Choice)
+        assert isinstance(expr, ir.Choice)
         if (key := frozenset([expr])) not in made:
             last = max(inner, key=turns.__getitem__)
             cases = frozenset().union(*(cases for cases, _ in expr.options))
-            node = made[key] = Node(
+            node = made[key] = ir.Node(
                 expr,
                 Place(last.scope, last.place.file, last.place.line),
                 last.hint,
@@ -206,11 +189,11 @@ def name_choices(block: Block) -> None:
                 ((), s, name) for r in refs for path, s, name in r.node.names if path == r.path
             ]
             after.setdefault(last, []).append(node)
-        return Ref(made[key])
+        return ir.Ref(made[key])
 
-    after: dict[Node, list[Node]] = {}
+    after: dict[ir.Node, list[ir.Node]] = {}
     for node in block.nodes:
         if not dataflow.blocks(node.code):
-            node.code = rewrite(node.code, named)
-    block.result = block.result and rewrite(block.result, named)
+            node.code = ir.rewrite(node.code, named)
+    block.result = block.result and ir.rewrite(block.result, named)
     block.nodes = [each for node in block.nodes for each in (node, *after.get(node, ()))]

@@ -7,29 +7,8 @@ import itertools
 from collections.abc import Hashable, Iterator
 
 from tpu_compat.porting.ir import dataflow, naming
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.classes import Held, Unit
-from tpu_compat.porting.ir.nodes import (
-    PARAMETER,
-    Block,
-    Cases,
-    Expr,
-    Func,
-    Invoke,
-    Kind,
-    Member,
-    MemberRef,
-    Node,
-    Ref,
-    Var,
-    children,
-    one_or_tuple,
-    outline_of,
-    parts_of,
-    rewrite,
-    rewrite_block,
-    walk,
-    walk_block,
-)
 from tpu_compat.porting.ir.origins import Place, Scope
 from tpu_compat.porting.ir.program import EVALUATION, LOSS, METRICS, MODEL, Program
 from tpu_compat.porting.ir.shared import SharedState
@@ -46,20 +25,24 @@ def outline(program: Program) -> None:
     program.classes.units = outliner.units
 
 
-def _held_besides(program: Program) -> Iterator[Expr]:
+def _held_besides(program: Program) -> Iterator[ir.Expr]:
     """What the model keeps although it does not use it: for the loss, or because a checkpoint has it."""
     functions = program.functions
-    yield from (each for each in walk_block(functions[LOSS]) if isinstance(each, Var | MemberRef))
+    yield from (
+        each for each in ir.walk_block(functions[LOSS]) if isinstance(each, ir.Var | ir.MemberRef)
+    )
     evaluated = [
-        e for k in (EVALUATION, METRICS) if k in functions for e in walk_block(functions[k])
+        e for k in (EVALUATION, METRICS) if k in functions for e in ir.walk_block(functions[k])
     ]
-    stepped = [each for step in program.step_blocks for each in walk_block(step)]
-    yield from map(MemberRef, dataflow.members([*stepped, *evaluated], Kind.TABLE))
-    yield from (each for each in evaluated if isinstance(each, Var) and each.name in program.stored)
-    yield from (Var(name) for name in program.stored if program.shared.variables[name].trainable)
+    stepped = [each for step in program.step_blocks for each in ir.walk_block(step)]
+    yield from map(ir.MemberRef, dataflow.members([*stepped, *evaluated], ir.Kind.TABLE))
+    yield from (
+        each for each in evaluated if isinstance(each, ir.Var) and each.name in program.stored
+    )
+    yield from (ir.Var(name) for name in program.stored if program.shared.variables[name].trainable)
 
 
-def _scope_of(nodes: list[Node]) -> Scope:
+def _scope_of(nodes: list[ir.Node]) -> Scope:
     """The innermost scope that they all lie in."""
     chains = zip(*(node.scope.chain() for node in nodes))
     shared = [each[0] for each in itertools.takewhile(lambda s: len(set(s)) == 1, chains)]
@@ -69,33 +52,35 @@ def _scope_of(nodes: list[Node]) -> Scope:
 class _Outliner:
     """Makes the units. It works from the innermost functions outward, and from the first statement to the last."""
 
-    def __init__(self, model: Block, modes: Cases, shared: SharedState) -> None:
+    def __init__(self, model: ir.Block, modes: ir.Cases, shared: SharedState) -> None:
         self._model, self._modes, self._shared = model, modes, shared
-        self.units: dict[Member, Unit] = {}
-        self._moved: dict[Expr, Expr] = {}
+        self.units: dict[ir.Member, Unit] = {}
+        self._moved: dict[ir.Expr, ir.Expr] = {}
         self._owned: set[Held] = set()
-        self._users: dict[Node, list[tuple[Node | None, Ref]]] = collections.defaultdict(list)
-        self._first: dict[Held, Node] = {}
+        self._users: dict[ir.Node, list[tuple[ir.Node | None, ir.Ref]]] = collections.defaultdict(
+            list
+        )
+        self._first: dict[Held, ir.Node] = {}
         for node in model.nodes:
             for ref in dataflow.refs(node.code):
                 self._users[ref.node].append((node, ref))
         for ref in dataflow.refs(model.result):
             self._users[ref.node].append((None, ref))
         for kind in (
-            MemberRef,
-            Var,
+            ir.MemberRef,
+            ir.Var,
         ):  # a layer belongs where it is called, wherever its weights are read
             for node in model.nodes:
-                for expr in walk(node.code):
+                for expr in ir.walk(node.code):
                     if isinstance(expr, kind):
                         self._first.setdefault(self.held(expr), node)
         # For each input: its place among the run's free values, or the variable that it is.
-        self._inputs: dict[Member, list[int | Expr]] = {}
+        self._inputs: dict[ir.Member, list[int | ir.Expr]] = {}
 
-    def held(self, expr: Expr) -> Held:
-        if isinstance(expr, MemberRef):
+    def held(self, expr: ir.Expr) -> Held:
+        if isinstance(expr, ir.MemberRef):
             return expr.member
-        assert isinstance(expr, Var)
+        assert isinstance(expr, ir.Var)
         return self._shared.holders.get(expr.name, expr.name)
 
     def root(self, others: list[Held]) -> None:
@@ -104,32 +89,36 @@ class _Outliner:
         scope = _scope_of(model.nodes) if model.nodes else Scope("model_fn", "", 0, None)
         self._find_twins(scope, model.nodes)
         model.nodes = self._outline(scope, model.nodes)
-        model.result = model.result and rewrite(model.result, dataflow.replacing(self._moved))
+        model.result = model.result and ir.rewrite(model.result, dataflow.replacing(self._moved))
         holds = [
             *self._unowned(model.nodes, model.result),
             *(e for e in others if e not in self._owned),
         ]
-        member = Member(Kind.CLASS, "Model")
+        member = ir.Member(ir.Kind.CLASS, "Model")
         self.units[member] = Unit(scope, model, self._modes, [*dict.fromkeys(holds)], member)
 
-    def _groups(self, scope: Scope, nodes: list[Node]) -> Iterator[tuple[Scope | None, list[Node]]]:
+    def _groups(
+        self, scope: Scope, nodes: list[ir.Node]
+    ) -> Iterator[tuple[Scope | None, list[ir.Node]]]:
         depth = len(scope.chain())
 
-        def child(node: Node) -> Scope | None:
+        def child(node: ir.Node) -> Scope | None:
             return next(iter(node.scope.chain()[depth:]), None)
 
         return ((inner, list(run)) for inner, run in itertools.groupby(nodes, child))
 
-    def _find_twins(self, scope: Scope, nodes: list[Node]) -> None:
+    def _find_twins(self, scope: Scope, nodes: list[ir.Node]) -> None:
         """A function that runs again on the same variables is the same layer, called again."""
-        self._copies: dict[tuple[Scope, Node], list[list[Node]]] = collections.defaultdict(list)
-        self._original: dict[tuple[Scope, Node], tuple[Scope, Node]] = {}
-        self._made: dict[tuple[Scope, Node], tuple[Member, list[Ref]]] = {}
-        self._free: dict[tuple[Scope, Node], list[Ref]] = {}
-        self._members: dict[tuple[Scope, Node], list[Node]] = {}
-        seen: dict[Hashable, tuple[Scope, Node]] = {}
+        self._copies: dict[tuple[Scope, ir.Node], list[list[ir.Node]]] = collections.defaultdict(
+            list
+        )
+        self._original: dict[tuple[Scope, ir.Node], tuple[Scope, ir.Node]] = {}
+        self._made: dict[tuple[Scope, ir.Node], tuple[ir.Member, list[ir.Ref]]] = {}
+        self._free: dict[tuple[Scope, ir.Node], list[ir.Ref]] = {}
+        self._members: dict[tuple[Scope, ir.Node], list[ir.Node]] = {}
+        seen: dict[Hashable, tuple[Scope, ir.Node]] = {}
 
-        def visit(outer: Scope, run: list[Node]) -> None:
+        def visit(outer: Scope, run: list[ir.Node]) -> None:
             for inner, group in self._groups(outer, run):
                 if inner is None:
                     continue
@@ -144,12 +133,12 @@ class _Outliner:
 
         visit(scope, nodes)
 
-    def _outline(self, scope: Scope, nodes: list[Node]) -> list[Node]:
+    def _outline(self, scope: Scope, nodes: list[ir.Node]) -> list[ir.Node]:
         kept = []
         for inner, group in self._groups(scope, nodes):
             if inner is None:
                 for node in group:
-                    node.code = rewrite(node.code, dataflow.replacing(self._moved))
+                    node.code = ir.rewrite(node.code, dataflow.replacing(self._moved))
                 kept += group
             elif self._original.get((inner, group[0])) in self._made:
                 kept.append(self._call_again(inner, group))
@@ -157,91 +146,93 @@ class _Outliner:
                 kept += self._close(inner, group, self._outline(inner, group))
         return kept
 
-    def _exits(self, group: list[Node]) -> list[Ref]:
+    def _exits(self, group: list[ir.Node]) -> list[ir.Ref]:
         inside = set(group)
         found = (ref for node in group for user, ref in self._users[node] if user not in inside)
         return list(dict.fromkeys(found))
 
-    def _unowned(self, nodes: list[Node], result: Expr | None = None) -> list[Held]:
-        exprs = (e for code in [*(n.code for n in nodes), result] for e in walk(code))
-        found = (self.held(each) for each in exprs if isinstance(each, MemberRef | Var))
-        wanted = (each for each in found if isinstance(each, str) or each.kind != Kind.FUNCTION)
+    def _unowned(self, nodes: list[ir.Node], result: ir.Expr | None = None) -> list[Held]:
+        exprs = (e for code in [*(n.code for n in nodes), result] for e in ir.walk(code))
+        found = (self.held(each) for each in exprs if isinstance(each, ir.MemberRef | ir.Var))
+        wanted = (each for each in found if isinstance(each, str) or each.kind != ir.Kind.FUNCTION)
         return [each for each in dict.fromkeys(wanted) if each not in self._owned]
 
-    def _close(self, scope: Scope, group: list[Node], nodes: list[Node]) -> list[Node]:
+    def _close(self, scope: Scope, group: list[ir.Node], nodes: list[ir.Node]) -> list[ir.Node]:
         """One call in place of `nodes`, or they themselves."""
         inside, key = {*group, *nodes}, (scope, group[0])
         holds = [each for each in self._unowned(nodes) if self._first[each] in inside]
         foreign = [
             expr
             for node in nodes
-            for expr in walk(node.code)
-            if isinstance(expr, MemberRef | Var)
+            for expr in ir.walk(node.code)
+            if isinstance(expr, ir.MemberRef | ir.Var)
             and self._first.get(self.held(expr), node) not in inside
         ]
         written = frozenset().union(*map(dataflow.writes, nodes))
-        is_stuck = any(isinstance(e, MemberRef) or e.raw or e.name in written for e in foreign)
+        is_stuck = any(isinstance(e, ir.MemberRef) or e.raw or e.name in written for e in foreign)
         size = sum(1 + 2 * bool(dataflow.blocks(node.code)) for node in nodes if node.type != SIZE)
         size += sum(isinstance(each, str) for each in holds) + bool(holds) * scope.is_pass
         exits = self._exits(group)
         for copy in self._copies[key]:
             turn = dict(zip(copy, group))
-            exits += [r for e in self._exits(copy) if (r := Ref(turn[e.node], e.path)) not in exits]
+            exits += [
+                r for e in self._exits(copy) if (r := ir.Ref(turn[e.node], e.path)) not in exits
+            ]
         if is_stuck or size < _FEWEST or not exits or (scope.is_pass and not holds):
             return nodes
-        inputs: list[Expr] = [*dataflow.free_refs(nodes), *dict.fromkeys(foreign)]
+        inputs: list[ir.Expr] = [*dataflow.free_refs(nodes), *dict.fromkeys(foreign)]
         inputs.sort(key=lambda each: (_is_optional(each, group), _turn(each, scope)))
         if not inputs or (holds and _is_optional(inputs[0], group)):
             return nodes
-        member = Member(Kind.CLASS if holds else Kind.FUNCTION, "", hint=scope.name)
+        member = ir.Member(ir.Kind.CLASS if holds else ir.Kind.FUNCTION, "", hint=scope.name)
         member.weights = dict.fromkeys(
             sorted(set().union(*(dataflow.reads(n.code) for n in nodes))), ""
         )
-        block = Block(
-            nodes, one_or_tuple([rewrite(e, dataflow.replacing(self._moved)) for e in exits])
+        block = ir.Block(
+            nodes, ir.one_or_tuple([ir.rewrite(e, dataflow.replacing(self._moved)) for e in exits])
         )
         block.params = [_parameter(each, scope, group) for each in inputs]
-        exact = dict(zip(inputs, map(Ref, block.params)))
-        rewrite_block(
-            block, lambda expr: exact.get(expr, expr) if isinstance(expr, Ref | Var) else expr
+        exact = dict(zip(inputs, map(ir.Ref, block.params)))
+        ir.rewrite_block(
+            block, lambda expr: exact.get(expr, expr) if isinstance(expr, ir.Ref | ir.Var) else expr
         )
         cases = frozenset().union(*(node.cases for node in nodes))
         self.units[member] = Unit(scope, block, cases, holds, member)
         self._owned.update(holds)
-        known = [rewrite(ref, dataflow.replacing(self._moved)) for ref in self._free[key]]
+        known = [ir.rewrite(ref, dataflow.replacing(self._moved)) for ref in self._free[key]]
         self._made[key] = member, exits
         self._inputs[member] = [known.index(e) if e in known else e for e in inputs]
         call = self._call(member, inputs, exits, group)
         self._first[member] = group[0]
         return [call]
 
-    def _call_again(self, scope: Scope, group: list[Node]) -> Node:
+    def _call_again(self, scope: Scope, group: list[ir.Node]) -> ir.Node:
         key = scope, group[0]
         member, exits = self._made[self._original[key]]
         turn = dict(zip(self._members[self._original[key]], group))
-        known = [rewrite(ref, dataflow.replacing(self._moved)) for ref in self._free[key]]
+        known = [ir.rewrite(ref, dataflow.replacing(self._moved)) for ref in self._free[key]]
         inputs = [known[each] if isinstance(each, int) else each for each in self._inputs[member]]
         return self._call(
-            member, inputs, [Ref(turn[each.node], each.path) for each in exits], group
+            member, inputs, [ir.Ref(turn[each.node], each.path) for each in exits], group
         )
 
     def _call(
-        self, member: Member, inputs: list[Expr], exits: list[Ref], group: list[Node]
-    ) -> Node:
+        self, member: ir.Member, inputs: list[ir.Expr], exits: list[ir.Ref], group: list[ir.Node]
+    ) -> ir.Node:
         first = self.units[member].scope
         own = next((scope for scope in group[0].scope.chain() if scope.key == first.key), first)
-        call = Node(
-            Invoke(MemberRef(member), tuple(inputs)),
+        call = ir.Node(
+            ir.Invoke(ir.MemberRef(member), tuple(inputs)),
             Place(own.parent or own, own.file, own.called_at or own.line),
             "x",
         )
         call.cases = frozenset().union(*(node.cases for node in group))
         call.writes = frozenset().union(*map(dataflow.writes, group))
-        call.is_pinned = member.kind == Kind.CLASS or any(map(dataflow.is_pinned, group))
+        call.is_pinned = member.kind == ir.Kind.CLASS or any(map(dataflow.is_pinned, group))
         kinds = [each.type if each.node.cases == call.cases else UNKNOWN for each in exits]
         is_nest = len(kinds) == 1 and isinstance(kinds[0], TupleType)  # which is not unpacked
         call.type = UNKNOWN if is_nest else one_or_several(kinds)
-        for old, new in zip(exits, parts_of(call, len(exits))):
+        for old, new in zip(exits, ir.parts_of(call, len(exits))):
             self._moved[old] = new
             call.names += [
                 (new.path, s, name) for path, s, name in old.node.names if path == old.path
@@ -250,19 +241,19 @@ class _Outliner:
         return call
 
 
-def _is_optional(given: Expr, group: list[Node]) -> bool:
+def _is_optional(given: ir.Expr, group: list[ir.Node]) -> bool:
     """Keras takes only a tensor by position: not a size, and not None."""
-    if not isinstance(given, Ref):
+    if not isinstance(given, ir.Ref):
         return True
     cases = frozenset().union(*(node.cases for node in group))
     return given.type == SIZE or bool(given.node.cases and given.node.cases < cases)
 
 
-def _turn(given: Expr, scope: Scope) -> int:
+def _turn(given: ir.Expr, scope: Scope) -> int:
     """Its place among the author's own parameters."""
     names = (
         [name for path, s, name in given.node.names if s is scope and path == given.path]
-        if isinstance(given, Ref)
+        if isinstance(given, ir.Ref)
         else []
     )
     return min(
@@ -271,33 +262,33 @@ def _turn(given: Expr, scope: Scope) -> int:
     )
 
 
-def _parameter(given: Expr, scope: Scope, group: list[Node]) -> Node:
-    node = Node(PARAMETER, Place(scope, "", 0))
-    if isinstance(given, Ref):
+def _parameter(given: ir.Expr, scope: Scope, group: list[ir.Node]) -> ir.Node:
+    node = ir.Node(ir.PARAMETER, Place(scope, "", 0))
+    if isinstance(given, ir.Ref):
         node.hint = naming.suggested_name(given, scope)
         node.type = UNKNOWN if _is_optional(given, group) and given.type != SIZE else given.type
         node.names = [((), s, name) for path, s, name in given.node.names if path == given.path]
-    elif isinstance(given, Var):
+    elif isinstance(given, ir.Var):
         node.hint = given.name.rpartition("/")[2]
     return node
 
 
-def _exact_form(scope: Scope, group: list[Node]) -> Hashable:
+def _exact_form(scope: Scope, group: list[ir.Node]) -> Hashable:
     """Equal for two runs that differ only in the tensors that they are given."""
     numbers: dict[object, int] = {ref: -at - 1 for at, ref in enumerate(dataflow.free_refs(group))}
 
-    def form(expr: Expr | None) -> Hashable:
-        if isinstance(expr, Ref):
+    def form(expr: ir.Expr | None) -> Hashable:
+        if isinstance(expr, ir.Ref):
             return numbers[expr] if expr in numbers else (numbers[expr.node], expr.path)
-        if isinstance(expr, MemberRef) and not expr.member.weights:
+        if isinstance(expr, ir.MemberRef) and not expr.member.weights:
             return expr.member.callee, tuple(expr.member.args)
-        if isinstance(expr, Func):
+        if isinstance(expr, ir.Func):
             return of_nodes([*expr.block.params, *expr.block.nodes]), form(expr.block.result)
-        if expr is None or not children(expr):
+        if expr is None or not ir.children(expr):
             return expr
-        return outline_of(expr), *map(form, children(expr))
+        return ir.outline_of(expr), *map(form, ir.children(expr))
 
-    def of_nodes(nodes: list[Node]) -> Hashable:
+    def of_nodes(nodes: list[ir.Node]) -> Hashable:
         numbers.update({node: len(numbers) + at for at, node in enumerate(nodes)})
         return tuple((node.cases, form(node.code)) for node in nodes)
 

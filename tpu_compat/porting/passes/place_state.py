@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tpu_compat.optimizers.table import TF1_AVERAGE
 from tpu_compat.porting.ir import dataflow, naming
-from tpu_compat.porting.ir.nodes import Kind, Member, Primitive, SlotList, arguments, calls
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.program import EVALUATION, METRICS, Program
 from tpu_compat.porting.ir.shared import SharedState
 from tpu_compat.porting.ir.weights import Slot, Slots, State, pattern_of
@@ -32,8 +32,8 @@ def place_state(program: Program) -> None:
     shared, order = program.shared, program.order
     nodes = [node for step in program.step_blocks for node in step.nodes]
     for call in (node.code for node in nodes):
-        if calls(call, Primitive.APPLY):
-            [optimizer] = dataflow.members([call], Kind.OPTIMIZER)
+        if ir.calls(call, ir.Primitive.APPLY):
+            [optimizer] = dataflow.members([call], ir.Kind.OPTIMIZER)
             program.optimized[optimizer] = dataflow.variables(call.args[1])
     held = {name for optimizer in program.optimized for name in optimizer.weights}
     own = [name for name in program.stored if name not in order.paths and name not in held]
@@ -43,7 +43,9 @@ def place_state(program: Program) -> None:
     program.trainer = trainer = _state(own, [*program.optimized], weights.names, shared)
     for pattern, slots in trainer.lists.items():
         hint = naming.singular(trainer.attributes[pattern])
-        weights.slots |= {s: Slot(w, SlotList(pattern), hint) for w, s in slots.by_weight.items()}
+        weights.slots |= {
+            s: Slot(w, ir.SlotList(pattern), hint) for w, s in slots.by_weight.items()
+        }
     if EVALUATION in program.functions:
         blocks = program.functions[EVALUATION], program.functions[METRICS]
         exprs = [
@@ -51,12 +53,12 @@ def place_state(program: Program) -> None:
         ]
         names = (n for each in exprs for n in dataflow.variables(each) if n not in order.paths)
         # The results' order, in which the loss comes first.
-        metrics = dataflow.members([*arguments(blocks[1].result)[1:2], *exprs], Kind.METRIC)
+        metrics = dataflow.members([*ir.arguments(blocks[1].result)[1:2], *exprs], ir.Kind.METRIC)
         program.evaluator = _state([*dict.fromkeys(names)], metrics, [], shared)
 
 
 def _state(
-    names: list[str], members: list[Member], weights: list[str], shared: SharedState
+    names: list[str], members: list[ir.Member], weights: list[str], shared: SharedState
 ) -> State:
     """The slots of one kind that all start alike become one list."""
     state = State(members=members)
@@ -73,9 +75,9 @@ def _state(
             state.singles += slots.values()
         else:
             state.lists[pattern] = Slots(slots, fill)
-    keys: list[str | Member] = [*state.singles, *state.lists, *members]
+    keys: list[str | ir.Member] = [*state.singles, *state.lists, *members]
     for key in keys:
-        wish = key.hint if isinstance(key, Member) else _wish(key, key in state.lists)
+        wish = key.hint if isinstance(key, ir.Member) else _wish(key, key in state.lists)
         state.attributes[key] = naming.fresh(wish, [*_TAKEN, *state.attributes.values()])
     for facts in (shared.variables[name] for name in state.singles):
         if facts.fill is None and facts.values is None and facts.copies not in weights:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tpu_compat.porting.ir import dataflow
-from tpu_compat.porting.ir.nodes import Block, Expr, Node, Ref, rewrite
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.program import Program
 
 
@@ -12,17 +12,17 @@ def share_repeats(program: Program) -> None:
         _share(step)
 
 
-def _share(block: Block) -> None:
-    seen: dict[Expr, Node] = {}
-    moved: dict[Expr, Expr] = {}
+def _share(block: ir.Block) -> None:
+    seen: dict[ir.Expr, ir.Node] = {}
+    moved: dict[ir.Expr, ir.Expr] = {}
     for node in block.nodes:
-        node.code = rewrite(node.code, dataflow.replacing(moved))
+        node.code = ir.rewrite(node.code, dataflow.replacing(moved))
         for inner in dataflow.functions(node.code):
             _share(inner)
         if written := dataflow.writes(node):
             seen = {known: by for known, by in seen.items() if not dataflow.touches(by) & written}
         elif not dataflow.is_pinned(node) and seen.setdefault(node.code, node) is not node:
             if seen[node.code].cases == node.cases:
-                moved[Ref(node)] = Ref(seen[node.code])
-    block.result = block.result and rewrite(block.result, dataflow.replacing(moved))
+                moved[ir.Ref(node)] = ir.Ref(seen[node.code])
+    block.result = block.result and ir.rewrite(block.result, dataflow.replacing(moved))
     dataflow.prune(block)

@@ -6,35 +6,8 @@ import dataclasses
 from collections.abc import Collection, Mapping
 
 from tpu_compat.porting.ir import dataflow, naming
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.modes import EVAL, TRAIN
-from tpu_compat.porting.ir.nodes import (
-    PARAMETER,
-    Block,
-    Cases,
-    Choice,
-    Const,
-    Expr,
-    Invoke,
-    Kind,
-    Lit,
-    Member,
-    MemberRef,
-    Node,
-    Primitive,
-    Ref,
-    Var,
-    arguments,
-    calls,
-    entries,
-    invoke,
-    keyed,
-    method,
-    one_or_tuple,
-    parts_of,
-    rewrite_block,
-    walk,
-    walk_block,
-)
 from tpu_compat.porting.ir.origins import Place, Setting, leaves
 from tpu_compat.porting.ir.program import EVALUATION, LOSS, MERGED, METRICS, MODEL, Program
 from tpu_compat.porting.ir.shared import refusal
@@ -50,7 +23,7 @@ def split_model(program: Program) -> None:
     """
     whole, modes = program.functions.pop(MERGED), program.modes
     (features, labels), nodes = whole.params, whole.nodes
-    loss, predictions = arguments(whole.result)[0], entries(arguments(whole.result)[1])
+    loss, predictions = ir.arguments(whole.result)[0], ir.entries(ir.arguments(whole.result)[1])
     of_loss = _above([loss], nodes)
     in_model = _model(whole, of_loss, predictions)
     _widen(nodes, in_model, features, modes)
@@ -58,49 +31,55 @@ def split_model(program: Program) -> None:
     in_loss = (of_loss | dataflow.ancestors(in_several)).intersection(nodes) - in_model
     rest = [node for node in nodes if node not in in_model and node not in in_loss]
     place = Place(features.scope, "", 0)
-    outputs = Node(PARAMETER, place, "outputs")
-    model = Block([node for node in nodes if node in in_model], None, [features, labels])
-    losses = Block([node for node in nodes if node in in_loss], loss, [features, labels, outputs])
+    outputs = ir.Node(ir.PARAMETER, place, "outputs")
+    model = ir.Block([node for node in nodes if node in in_model], None, [features, labels])
+    losses = ir.Block(
+        [node for node in nodes if node in in_loss], loss, [features, labels, outputs]
+    )
     call_model, call_loss = _stand_in(model, "outputs", place), _stand_in(losses, "loss", place)
     groups = dict.fromkeys(in_model, call_model) | dict.fromkeys(in_loss, call_loss)
     trained = [node for node in nodes if TRAIN in node.cases]
     order = _training_order(trained, groups, call_model, call_loss)
 
-    named = _give_outputs(model, Block([*losses.nodes, *rest], loss), losses, predictions, modes)
+    named = _give_outputs(model, ir.Block([*losses.nodes, *rest], loss), losses, predictions, modes)
     loss = _give_losses(losses, rest, call_loss)
     takes_labels = any(ref.node is labels for ref in dataflow.refs_in(model))
-    call_model.code = invoke(
-        Primitive.MODEL, Ref(features), labels=Ref(labels) if takes_labels else None
+    call_model.code = ir.invoke(
+        ir.Primitive.MODEL, ir.Ref(features), labels=ir.Ref(labels) if takes_labels else None
     )
     used = {ref.node for ref in dataflow.refs_in(losses)}
-    given = {param.hint: Ref(param) for param in losses.params if param in used}
-    call_loss.code = invoke(Primitive.LOSS, Const(True), **given)
+    given = {param.hint: ir.Ref(param) for param in losses.params if param in used}
+    call_loss.code = ir.invoke(ir.Primitive.LOSS, ir.Const(True), **given)
     call_model.type = outputs.type = DictType({key: _type_of(each) for key, each in named.items()})
     program.functions |= {MODEL: model, LOSS: losses}
     if EVAL in modes:
         evaluated = [node for node in rest if EVAL in node.cases]
-        _evaluate(program, Block([call_loss, *evaluated], loss, losses.params))
-    step = program.functions[_STEP] = Block(order, loss, [features, labels])
-    rewrite_block(step, dataflow.replacing({Ref(outputs): Ref(call_model)}))
+        _evaluate(program, ir.Block([call_loss, *evaluated], loss, losses.params))
+    step = program.functions[_STEP] = ir.Block(order, loss, [features, labels])
+    ir.rewrite_block(step, dataflow.replacing({ir.Ref(outputs): ir.Ref(call_model)}))
     program.steps, program.predictions = [_STEP], [*(predictions or named)]
     _note_needs(program, [model, losses], step)
 
 
-def _stand_in(block: Block, hint: str, place: Place) -> Node:
+def _stand_in(block: ir.Block, hint: str, place: Place) -> ir.Node:
     """A statement for a call of the block."""
-    node = Node(Const(None), place, hint, is_pinned=True, is_effect=True)
+    node = ir.Node(ir.Const(None), place, hint, is_pinned=True, is_effect=True)
     node.writes = frozenset().union(*map(dataflow.writes, block.nodes))
     node.reads = frozenset().union(*map(dataflow.touches, block.nodes))
     return node
 
 
-def _type_of(expr: Expr | None) -> Type:
-    return expr.type if isinstance(expr, Ref) else UNKNOWN
+def _type_of(expr: ir.Expr | None) -> Type:
+    return expr.type if isinstance(expr, ir.Ref) else UNKNOWN
 
 
 def _give_outputs(
-    model: Block, later: Block, losses: Block, predictions: Mapping[str, Expr], modes: Cases
-) -> dict[str, Expr]:
+    model: ir.Block,
+    later: ir.Block,
+    losses: ir.Block,
+    predictions: Mapping[str, ir.Expr],
+    modes: ir.Cases,
+) -> dict[str, ir.Expr]:
     """Have the model return the predictions and all that `later` needs of it, by their keys."""
     own = set(model.nodes)
     taken = [ref for ref in dataflow.free_refs(later.nodes, later.result) if ref.node in own]
@@ -112,46 +91,54 @@ def _give_outputs(
             wish = naming.author_name(ref, None, True) or otherwise
             keys[ref] = naming.fresh(naming.snake(wish), named)
             named[keys[ref]] = ref
-    model.result = keyed(named.items())
+    model.result = ir.keyed(named.items())
     if any(ref.node.cases and ref.node.cases < modes for ref in dataflow.refs(model.result)):
-        model.result = invoke("computed", model.result)
-    outputs = Ref(losses.params[-1])
-    rewrite_block(later, dataflow.replacing({ref: outputs[keys[ref]] for ref in taken}))
+        model.result = ir.invoke("computed", model.result)
+    outputs = ir.Ref(losses.params[-1])
+    ir.rewrite_block(later, dataflow.replacing({ref: outputs[keys[ref]] for ref in taken}))
     losses.result = later.result
     return named
 
 
-def _give_losses(losses: Block, rest: list[Node], call: Node) -> Ref:
+def _give_losses(losses: ir.Block, rest: list[ir.Node], call: ir.Node) -> ir.Ref:
     """Have the block return the loss and all that `rest` needs of it. Returns the call's loss."""
     own, loss = set(losses.nodes), losses.result
     assert loss
     extra = [ref for ref in dataflow.free_refs(rest) if ref.node in own and ref != loss]
     results = [loss, *extra]
-    losses.result, parts = one_or_tuple(results), parts_of(call, len(results))
+    losses.result, parts = ir.one_or_tuple(results), ir.parts_of(call, len(results))
     call.type = one_or_several([*map(_type_of, results)])
     names = ["loss", *(naming.suggested_name(ref, None) for ref in extra)]
     call.names = [(part.path, call.scope, name) for part, name in zip(parts, names)]
-    moved: dict[Expr, Expr] = {old: new for old, new in zip(results, parts) if isinstance(old, Ref)}
-    rewrite_block(Block(rest), dataflow.replacing(moved))
+    moved: dict[ir.Expr, ir.Expr] = {
+        old: new for old, new in zip(results, parts) if isinstance(old, ir.Ref)
+    }
+    ir.rewrite_block(ir.Block(rest), dataflow.replacing(moved))
     return parts[0]
 
 
-def _evaluate(program: Program, block: Block) -> None:
+def _evaluate(program: Program, block: ir.Block) -> None:
     """`block` begins with the training's call of the loss. Its mean becomes the first metric."""
     original = block.nodes[0]
-    assert isinstance(original.code, Invoke) and block.result
-    call = block.nodes[0] = dataclasses.replace(original, code=original.code.updated(Const(False)))
-    mean = MemberRef(Member(Kind.METRIC, "keras.metrics.Mean", hint="loss"))
-    block.nodes.append(Node(method(mean, "update_state", block.result), call.place, is_effect=True))
+    assert isinstance(original.code, ir.Invoke) and block.result
+    call = block.nodes[0] = dataclasses.replace(
+        original, code=original.code.updated(ir.Const(False))
+    )
+    mean = ir.MemberRef(ir.Member(ir.Kind.METRIC, "keras.metrics.Mean", hint="loss"))
+    block.nodes.append(
+        ir.Node(ir.method(mean, "update_state", block.result), call.place, is_effect=True)
+    )
     block.result, results = None, program.functions[METRICS]
-    rewrite_block(block, dataflow.replacing({Ref(original): Ref(call)}))
-    results.result = keyed({"loss": method(mean, "result"), **entries(results.result)}.items())
+    ir.rewrite_block(block, dataflow.replacing({ir.Ref(original): ir.Ref(call)}))
+    results.result = ir.keyed(
+        {"loss": ir.method(mean, "result"), **ir.entries(results.result)}.items()
+    )
     program.functions[EVALUATION] = block
 
 
-def _note_needs(program: Program, forward: list[Block], step: Block) -> None:
+def _note_needs(program: Program, forward: list[ir.Block], step: ir.Block) -> None:
     """Which variables are stored and trained, and whether the batch size is written into the code."""
-    used = [each.name for each in walk_block(step) if isinstance(each, Var)]
+    used = [each.name for each in ir.walk_block(step) if isinstance(each, ir.Var)]
     program.stored = [*dict.fromkeys([*program.stored, *used])]
     nodes = (node for block in forward for node in block.nodes if TRAIN in node.cases)
     read = {name for node in nodes for name in dataflow.reads(node.code)}
@@ -160,17 +147,21 @@ def _note_needs(program: Program, forward: list[Block], step: Block) -> None:
         for name, facts in program.shared.variables.items()
         if facts.trainable and (name in read or facts.regularizer)
     ]
-    exprs = (each for block in (*forward, step) for each in walk_block(block))
-    sources = (leaf for e in exprs if isinstance(e, Lit) and e.source for leaf in leaves(e.source))
+    exprs = (each for block in (*forward, step) for each in ir.walk_block(block))
+    sources = (
+        leaf for e in exprs if isinstance(e, ir.Lit) and e.source for leaf in leaves(e.source)
+    )
     # TPUEstimator's own key in `params`.
     program.fixed_batch |= any(isinstance(e, Setting) and e.name == "batch_size" for e in sources)
 
 
-def _above(exprs: Collection[Expr], nodes: Collection[Node]) -> set[Node]:
+def _above(exprs: Collection[ir.Expr], nodes: Collection[ir.Node]) -> set[ir.Node]:
     return dataflow.ancestors(r.node for e in exprs for r in dataflow.refs(e)).intersection(nodes)
 
 
-def _model(whole: Block, of_loss: set[Node], predictions: Mapping[str, Expr]) -> set[Node]:
+def _model(
+    whole: ir.Block, of_loss: set[ir.Node], predictions: Mapping[str, ir.Expr]
+) -> set[ir.Node]:
     """The predictions, every layer, and what else applies or updates a variable before the loss."""
     nodes = whole.nodes
     on_features, on_labels = (dataflow.descendants([param], nodes) for param in whole.params)
@@ -178,14 +169,14 @@ def _model(whole: Block, of_loss: set[Node], predictions: Mapping[str, Expr]) ->
         (
             node.time
             for node in of_loss
-            if TRAIN in node.cases and not calls(node.code, Primitive.READ)
+            if TRAIN in node.cases and not ir.calls(node.code, ir.Primitive.READ)
         ),
         default=0,
     )
     roots = _above(predictions.values(), nodes)
     for node in nodes:
         has_layer = any(
-            isinstance(e, MemberRef) and e.member.kind.is_layer for e in walk(node.code)
+            isinstance(e, ir.MemberRef) and e.member.kind.is_layer for e in ir.walk(node.code)
         )
         is_forward = TRAIN in node.cases and node.time < end and dataflow.has_effect(node)
         applies = node in of_loss and node in on_features and node not in on_labels
@@ -193,10 +184,12 @@ def _model(whole: Block, of_loss: set[Node], predictions: Mapping[str, Expr]) ->
             roots.add(node)
     model = dataflow.ancestors(roots).intersection(nodes)
     for node in nodes:
-        if isinstance(node.code, Choice) and all(r.node in model for r in dataflow.refs(node.code)):
+        if isinstance(node.code, ir.Choice) and all(
+            r.node in model for r in dataflow.refs(node.code)
+        ):
             model.add(node)
         if node in model and any(
-            e in (Primitive.GRADIENT, Primitive.PENALTIES) for e in walk(node.code)
+            e in (ir.Primitive.GRADIENT, ir.Primitive.PENALTIES) for e in ir.walk(node.code)
         ):
             late = next(n for n in nodes if n in roots and node in dataflow.ancestors([n]))
             what = "the model runs again after the gradients or the loss are taken, as with a second training op"
@@ -204,7 +197,7 @@ def _model(whole: Block, of_loss: set[Node], predictions: Mapping[str, Expr]) ->
     return model
 
 
-def _widen(nodes: list[Node], model: set[Node], features: Node, modes: Cases) -> None:
+def _widen(nodes: list[ir.Node], model: set[ir.Node], features: ir.Node, modes: ir.Cases) -> None:
     """The predictions' last steps, such as a softmax, may as well run in training too."""
     trained = [node for node in nodes if TRAIN in node.cases]
     before_training = dataflow.ancestors(trained)
@@ -212,7 +205,9 @@ def _widen(nodes: list[Node], model: set[Node], features: Node, modes: Cases) ->
         ref.path for node in trained for ref in dataflow.refs(node.code) if ref.node is features
     }
     for node in nodes:
-        is_plain = not any(isinstance(each, MemberRef | Choice) for each in walk(node.code))
+        is_plain = not any(
+            isinstance(each, ir.MemberRef | ir.Choice) for each in ir.walk(node.code)
+        )
         is_plain &= not dataflow.blocks(node.code) and not dataflow.is_pinned(node)
         refs = dataflow.refs(node.code)
         is_ready = all(
@@ -223,15 +218,15 @@ def _widen(nodes: list[Node], model: set[Node], features: Node, modes: Cases) ->
 
 
 def _training_order(
-    nodes: list[Node], groups: Mapping[Node, Node], model: Node, loss: Node
-) -> list[Node]:
+    nodes: list[ir.Node], groups: Mapping[ir.Node, ir.Node], model: ir.Node, loss: ir.Node
+) -> list[ir.Node]:
     """The step's statements: the calls of the model and the loss, and next what else is differentiated."""
-    before: dict[Node, set[Node]] = {model: set(), loss: {model}}
+    before: dict[ir.Node, set[ir.Node]] = {model: set(), loss: {model}}
     for node, earlier in dataflow.predecessors(nodes).items():
         own = groups.get(node, node)
         before.setdefault(own, set()).update({groups.get(each, each) for each in earlier} - {own})
-    gradients = {node for node in nodes if calls(node.code, Primitive.GRADIENT)}
-    taped = _above([arguments(node.code)[0] for node in gradients], nodes)
+    gradients = {node for node in nodes if ir.calls(node.code, ir.Primitive.GRADIENT)}
+    taped = _above([ir.arguments(node.code)[0] for node in gradients], nodes)
     wished = sorted((n for n in nodes if n not in groups), key=lambda node: node not in taped)
     try:
         order = dataflow.topological([model, loss, *wished], before)

@@ -3,67 +3,59 @@
 from __future__ import annotations
 
 from tpu_compat.porting.ir import dataflow
-from tpu_compat.porting.ir.nodes import (
-    Block,
-    Const,
-    Expr,
-    Invoke,
-    Node,
-    Primitive,
-    Ref,
-    calls,
-    invoke,
-)
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.program import Program
 
-_SUMS = Primitive.REPLICA_SUM, Primitive.ALL_REDUCE
+_SUMS = ir.Primitive.REPLICA_SUM, ir.Primitive.ALL_REDUCE
 # They commute with a sum over replicas.
-_LINEAR = Primitive.DENSIFY, Primitive.USED_ROWS, Primitive.ALL_ROWS
+_LINEAR = ir.Primitive.DENSIFY, ir.Primitive.USED_ROWS, ir.Primitive.ALL_ROWS
 
 
 def sum_replicas(program: Program) -> None:
     """It also has each GRADIENT give a list with an entry for every one of program.weights."""
     for step in program.step_blocks:
         codes = [node.code for node in dataflow.all_nodes(step)]
-        own_sums = any(calls(each, *_SUMS) or _takes_shares(each) for each in codes)
+        own_sums = any(ir.calls(each, *_SUMS) or _takes_shares(each) for each in codes)
         program.sums_by_itself |= own_sums
-        gradients = [node for node in step.nodes if calls(node.code, Primitive.GRADIENT)]
+        gradients = [node for node in step.nodes if ir.calls(node.code, ir.Primitive.GRADIENT)]
         # A Keras optimizer adds up what it is given, which saves a sum of our own.
         by_optimizer = not own_sums and _go_straight_to_keras(step, gradients)
         for node in gradients:
             _take(node, step, program, by_optimizer)
             if not (own_sums or by_optimizer):
-                node.code = invoke(Primitive.REPLICA_MEAN, node.code)
+                node.code = ir.invoke(ir.Primitive.REPLICA_MEAN, node.code)
         for node in step.nodes if by_optimizer else ():
-            if calls(node.code, Primitive.APPLY):
-                node.code = node.code.updated(is_share=Const(True))
+            if ir.calls(node.code, ir.Primitive.APPLY):
+                node.code = node.code.updated(is_share=ir.Const(True))
 
 
-def _takes_shares(expr: Expr) -> bool:
-    return calls(expr, Primitive.APPLY) and dict(expr.keywords)["is_share"] == Const(True)
+def _takes_shares(expr: ir.Expr) -> bool:
+    return ir.calls(expr, ir.Primitive.APPLY) and dict(expr.keywords)["is_share"] == ir.Const(True)
 
 
-def _go_straight_to_keras(step: Block, taken: list[Node]) -> bool:
+def _go_straight_to_keras(step: ir.Block, taken: list[ir.Node]) -> bool:
     gradients = set(taken)
     for node in step.nodes:
         uses_one = any(ref.node in gradients for ref in dataflow.refs(node.code))
-        if uses_one and not calls(node.code, Primitive.APPLY):
-            if not calls(node.code, *_LINEAR):
+        if uses_one and not ir.calls(node.code, ir.Primitive.APPLY):
+            if not ir.calls(node.code, *_LINEAR):
                 return False
             gradients.add(node)
     return True
 
 
-def _take(node: Node, step: Block, program: Program, of_share: bool) -> None:
-    assert isinstance(node.code, Invoke)
+def _take(node: ir.Node, step: ir.Block, program: Program, of_share: bool) -> None:
+    assert isinstance(node.code, ir.Invoke)
     (objective, variables), weights = node.code.args, program.weights
     if of_share or "of_share" in dict(node.code.keywords):
-        share = Node(invoke(Primitive.SHARE, objective), node.place, "share", cases=node.cases)
+        share = ir.Node(
+            ir.invoke(ir.Primitive.SHARE, objective), node.place, "share", cases=node.cases
+        )
         share.comment = "The optimizer adds up the replicas' gradients."
         # It is differentiated too, so it goes up to the loss.
         turns = [step.nodes.index(ref.node) + 1 for ref in dataflow.refs(objective)]
         step.nodes.insert(max(turns, default=step.nodes.index(node)), share)
-        objective = Ref(share)
+        objective = ir.Ref(share)
     names = dataflow.variables(variables)
     chosen = None if {*names} == {*program.connected} else weights.some(names, node.place)
-    node.code = invoke(Primitive.GRADIENT, objective, weights.code, chosen=chosen)
+    node.code = ir.invoke(ir.Primitive.GRADIENT, objective, weights.code, chosen=chosen)

@@ -8,19 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tpu_compat.porting.ir import constants
-from tpu_compat.porting.ir.nodes import (
-    Const,
-    Expr,
-    Index,
-    ListUse,
-    Lit,
-    Name,
-    Operator,
-    between,
-    invoke,
-    listed,
-    operation,
-)
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.lifting.lifter import Lifter
 from tpu_compat.porting.lifting.table import Declined, OtherKind, Statement, call_rule, op_rule
 from tpu_compat.porting.tracing.functions import GRADIENTS
@@ -94,7 +82,7 @@ _REDUCTIONS = {"Sum": "sum", "Mean": "mean", "Max": "max", "Min": "min", "Prod":
 _REDUCTIONS |= {"All": "all", "Any": "any"}
 
 
-def operands(lift: Lifter, first: Tensor, second: Tensor) -> tuple[Expr, Expr]:
+def operands(lift: Lifter, first: Tensor, second: Tensor) -> tuple[ir.Expr, ir.Expr]:
     """One of them stays a tensor, which gives the other its type."""
     if lift.static(first) is None:
         return lift.value(first), lift.scalar(second)
@@ -116,68 +104,68 @@ def _operator(lift: Lifter, op: Op) -> Statement:
         raise Declined("its channels come first")
     sign, (first, second) = _OPERATORS[op.type], op.inputs
     right = lift.scalar(second)
-    if isinstance(right, Lit) and not right.source and right.value == _NEUTRAL.get(sign):
+    if isinstance(right, ir.Lit) and not right.source and right.value == _NEUTRAL.get(sign):
         return Statement(lift.value(first), is_alias=True)
     if _is_the_same_in_python(lift, op, sign):
-        return Statement(operation(sign, lift.scalar(first), right), hint="factor")
-    return Statement(operation(sign, *operands(lift, *op.inputs)), hint=_HINTS.get(sign, ""))
+        return Statement(ir.operation(sign, lift.scalar(first), right), hint="factor")
+    return Statement(ir.operation(sign, *operands(lift, *op.inputs)), hint=_HINTS.get(sign, ""))
 
 
 @op_rule("Neg")
-def _negative(lift: Lifter, op: Op) -> Expr:
-    return Operator((lift.value(op.inputs[0]),), "-")
+def _negative(lift: Lifter, op: Op) -> ir.Expr:
+    return ir.Operator((lift.value(op.inputs[0]),), "-")
 
 
 @op_rule(*_FUNCTIONS)
-def _function(lift: Lifter, op: Op) -> Expr:
+def _function(lift: Lifter, op: Op) -> ir.Expr:
     in_keras, in_tf = _FUNCTIONS[op.type]
     first = op.inputs[0]
     portable = in_keras and lift.is_portable(*op.inputs)
     if op.type == "Div" and first.dtype.is_floating:
-        return operation("/", *operands(lift, *op.inputs))
+        return ir.operation("/", *operands(lift, *op.inputs))
     if op.type == "SquaredDifference" and lift.is_portable(first):
-        return invoke("ops.square", operation("-", *operands(lift, *op.inputs)))
+        return ir.invoke("ops.square", ir.operation("-", *operands(lift, *op.inputs)))
     if len(op.inputs) == 1:
-        given: tuple[Expr, ...] = (
+        given: tuple[ir.Expr, ...] = (
             lift.natural(first) if first.shape.rank == 0 else lift.value(first),
         )
     elif first.dtype.name in constants.NATURAL:
         given = operands(lift, *op.inputs)
     else:
         given = lift.value(first), lift.scalar(op.inputs[1])
-    return invoke(f"ops.{in_keras}" if portable else f"tf.{in_tf}", *given)
+    return ir.invoke(f"ops.{in_keras}" if portable else f"tf.{in_tf}", *given)
 
 
 @op_rule("Cast")
-def _cast(lift: Lifter, op: Op) -> Expr:
+def _cast(lift: Lifter, op: Op) -> ir.Expr:
     source, dtype = op.inputs[0], op.outputs[0].dtype.name
     if op.get_attr("Truncate"):
         raise Declined("it truncates")
     if source.op.type == "ArgMax" and dtype == "int32" and lift.is_portable(source.op.inputs[0]):
-        return invoke(
+        return ir.invoke(
             "ops.argmax",
             lift.value(source.op.inputs[0]),
             axis=lift.plain(source.op.inputs[1], "axis"),
         )
     if lift.is_portable(op.outputs[0]) and source.dtype.name in (*constants.PORTABLE, "int64"):
-        return invoke("ops.cast", lift.value(source), Const(dtype))
-    return invoke("tf.cast", lift.value(source), constants.tf_dtype(dtype))
+        return ir.invoke("ops.cast", lift.value(source), ir.Const(dtype))
+    return ir.invoke("tf.cast", lift.value(source), constants.tf_dtype(dtype))
 
 
 @op_rule("AddN")
 def _sum_of_many(lift: Lifter, op: Op) -> Statement:
     terms = [lift.value(each) for each in op.inputs]
     if len(terms) <= 3:
-        return Statement(operation("+", *terms), hint="total")
-    function = Name("sum" if lift.is_portable(*op.inputs) else "tf.add_n", ListUse.UNORDERED)
-    return Statement(invoke(function, listed(terms)), hint="total")
+        return Statement(ir.operation("+", *terms), hint="total")
+    function = ir.Name("sum" if lift.is_portable(*op.inputs) else "tf.add_n", ir.ListUse.UNORDERED)
+    return Statement(ir.invoke(function, ir.listed(terms)), hint="total")
 
 
 @op_rule(*_REDUCTIONS)
 def _reduction(lift: Lifter, op: Op) -> Statement:
     source, name = op.inputs[0], _REDUCTIONS[op.type]
     axes, rank = lift.static(op.inputs[1]), source.shape.rank
-    keeps = Lit(op.get_attr("keep_dims"), "keepdims", default=False)
+    keeps = ir.Lit(op.get_attr("keep_dims"), "keepdims", default=False)
     portable = lift.is_portable(source) and (source.dtype.is_floating or op.type != "Mean")
     if axes is None:
         is_all = op.inputs[1].op.type == "Range" and op.inputs[1].op.inputs[1].op.type == "Rank"
@@ -185,22 +173,26 @@ def _reduction(lift: Lifter, op: Op) -> Statement:
     elif rank is not None and len({*(int(a) % max(rank, 1) for a in axes.flat)}) == rank:
         axis = None
     else:
-        axis = Const(axes.item() if axes.size == 1 else tuple(axes.tolist()))
+        axis = ir.Const(axes.item() if axes.size == 1 else tuple(axes.tolist()))
     if source.op.type == "Pack" and axis is None and not keeps.value and len(source.op.inputs) > 3:
-        items = listed(lift.value(each) for each in source.op.inputs)
-        return Statement(invoke(Name(f"tf.reduce_{name}", ListUse.UNORDERED), items), hint=name)
+        items = ir.listed(lift.value(each) for each in source.op.inputs)
+        return Statement(
+            ir.invoke(ir.Name(f"tf.reduce_{name}", ir.ListUse.UNORDERED), items), hint=name
+        )
     function = f"ops.{name}" if portable else f"tf.reduce_{name}"
-    return Statement(invoke(function, lift.value(source), axis=axis, keepdims=keeps), hint=name)
+    return Statement(ir.invoke(function, lift.value(source), axis=axis, keepdims=keeps), hint=name)
 
 
 @op_rule("ArgMax", "ArgMin")
-def _place_of_extreme(lift: Lifter, op: Op) -> Expr:
+def _place_of_extreme(lift: Lifter, op: Op) -> ir.Expr:
     source, name, dtype = op.inputs[0], op.type.lower(), op.outputs[0].dtype.name
     axis = lift.plain(op.inputs[1], "axis")
-    if not (lift.is_portable(source) and isinstance(axis, Lit)):
-        return invoke(f"tf.{name}", lift.value(source), axis, output_type=constants.tf_dtype(dtype))
-    place = invoke(f"ops.{name}", lift.value(source), axis=axis)
-    return place if dtype == "int32" else invoke("ops.cast", place, Const(dtype))
+    if not (lift.is_portable(source) and isinstance(axis, ir.Lit)):
+        return ir.invoke(
+            f"tf.{name}", lift.value(source), axis, output_type=constants.tf_dtype(dtype)
+        )
+    place = ir.invoke(f"ops.{name}", lift.value(source), axis=axis)
+    return place if dtype == "int32" else ir.invoke("ops.cast", place, ir.Const(dtype))
 
 
 @op_rule("MatMul", "BatchMatMul", "BatchMatMulV2")
@@ -212,51 +204,51 @@ def _product(lift: Lifter, op: Op) -> Statement:
         words = (
             ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adjoint_a", "adjoint_b")
         )
-        flags = {word: Lit(value, default=False) for word, value in zip(words, flipped)}
-        return Statement(invoke("tf.matmul", *factors, **flags), hint="product")
+        flags = {word: ir.Lit(value, default=False) for word, value in zip(words, flipped)}
+        return Statement(ir.invoke("tf.matmul", *factors, **flags), hint="product")
     flip, *axes = ["transpose"] if op.type == "MatMul" else ["swapaxes", -1, -2]
     factors = [
-        invoke(f"ops.{flip}", each, *map(Const, axes)) if turn else each
+        ir.invoke(f"ops.{flip}", each, *map(ir.Const, axes)) if turn else each
         for each, turn in zip(factors, flipped)
     ]
-    return Statement(invoke("ops.matmul", *factors), hint="product")
+    return Statement(ir.invoke("ops.matmul", *factors), hint="product")
 
 
 @call_rule("special_math_ops.einsum")
-def _einsum(lift: Lifter, call: Call) -> Expr:
+def _einsum(lift: Lifter, call: Call) -> ir.Expr:
     inputs = call.arguments["inputs"]
     factors = [lift.operand(each) for each in inputs]
     function = "ops.einsum" if lift.is_portable(call.result) else "tf.einsum"
-    return invoke(function, Const(call.arguments["equation"]), *factors)
+    return ir.invoke(function, ir.Const(call.arguments["equation"]), *factors)
 
 
 @call_rule("math_ops.tensordot")
-def _tensordot(lift: Lifter, call: Call) -> Expr:
+def _tensordot(lift: Lifter, call: Call) -> ir.Expr:
     given = call.arguments
     if not lift.is_portable(call.result) or [*lift.tensors_in(given["axes"])]:
         raise OtherKind("keras.ops takes no such type or axes")
     axes = lift.argument(given["axes"], "axes")
-    return invoke("ops.tensordot", lift.operand(given["a"]), lift.operand(given["b"]), axes)
+    return ir.invoke("ops.tensordot", lift.operand(given["a"]), lift.operand(given["b"]), axes)
 
 
 @call_rule("clip_ops.clip_by_value")
-def _clip(lift: Lifter, call: Call) -> Expr:
+def _clip(lift: Lifter, call: Call) -> ir.Expr:
     value, *limits = (call.arguments[name] for name in ("t", "clip_value_min", "clip_value_max"))
     if not all(type(each) in (int, float) for each in limits) or not tf.is_symbolic_tensor(value):
         raise OtherKind("its limits are no plain numbers")
     if not lift.is_portable(call.result) or lift.trace.call_around(value.op, GRADIENTS):
         raise OtherKind("keras.ops takes no such type, and no sparse gradient")
-    return invoke("ops.clip", lift.argument(value), *map(lift.argument, limits))
+    return ir.invoke("ops.clip", lift.argument(value), *map(lift.argument, limits))
 
 
 @op_rule("Select", "SelectV2")
-def _where(lift: Lifter, op: Op) -> Expr:
+def _where(lift: Lifter, op: Op) -> ir.Expr:
     test, yes, no = op.inputs
     if op.type == "Select" and (test.shape.rank is None or yes.shape.rank is None):
         raise Declined("the rank of its operands is not known")
     condition = lift.value(test)
     if op.type == "Select" and 0 < test.shape.rank < yes.shape.rank:  # TF1 chooses whole rows
-        condition = Index((condition, between(), *[Const(None)] * (yes.shape.rank - 1)))
+        condition = ir.Index((condition, ir.between(), *[ir.Const(None)] * (yes.shape.rank - 1)))
     if lift.is_portable(yes):
-        return invoke("ops.where", condition, *operands(lift, yes, no))
-    return invoke("tf.where", condition, lift.value(yes), lift.value(no))
+        return ir.invoke("ops.where", condition, *operands(lift, yes, no))
+    return ir.invoke("tf.where", condition, lift.value(yes), lift.value(no))

@@ -6,19 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from tpu_compat.porting.ir import constants
-from tpu_compat.porting.ir.nodes import (
-    Const,
-    Expr,
-    Index,
-    List,
-    Lit,
-    Name,
-    between,
-    calls,
-    invoke,
-    listed,
-    operation,
-)
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.lifting.lifter import OVERRIDDEN, Lifter
 from tpu_compat.porting.lifting.table import Declined, OtherKind, Statement, call_rule, op_rule
 from tpu_compat.porting.lifting.values import is_size, size_along
@@ -45,19 +33,19 @@ def _same(lift: Lifter, op: Op) -> Statement:
 def _all_the_same(lift: Lifter, op: Op) -> Statement:
     if OVERRIDDEN in op.node_def.attr:
         raise Declined("it changes the gradient")
-    return Statement(listed(map(lift.value, op.inputs)), list(op.outputs))
+    return Statement(ir.listed(map(lift.value, op.inputs)), list(op.outputs))
 
 
 @op_rule("Reshape")
 def _reshape(lift: Lifter, op: Op) -> Statement:
     source, shape = op.inputs[0], lift.shape(op.inputs[1])
     function = _function(lift, source, "reshape") if _is_sizes(shape) else "tf.reshape"
-    return Statement(invoke(function, lift.value(source), shape), hint="reshaped")
+    return Statement(ir.invoke(function, lift.value(source), shape), hint="reshaped")
 
 
-def _is_sizes(shape: Expr) -> bool:
+def _is_sizes(shape: ir.Expr) -> bool:
     """Whether it is a list or a tuple, which keras.ops needs, and no tensor."""
-    return isinstance(shape, List) or calls(shape, Name("ops.shape"))
+    return isinstance(shape, ir.List) or ir.calls(shape, ir.Name("ops.shape"))
 
 
 @op_rule("Transpose")
@@ -67,7 +55,7 @@ def _transpose(lift: Lifter, op: Op) -> Statement:
         "tf.transpose" if lift.static(order) is None else _function(lift, source, "transpose")
     )
     return Statement(
-        invoke(function, lift.value(source), lift.plain(order, "perm")), hint="transposed"
+        ir.invoke(function, lift.value(source), lift.plain(order, "perm")), hint="transposed"
     )
 
 
@@ -77,15 +65,17 @@ def _expand(lift: Lifter, op: Op) -> Statement:
     if axis is None:
         raise Declined("its axis is computed")
     function = _function(lift, source, "expand_dims")
-    return Statement(invoke(function, lift.value(source), Const(axis.item())), hint="expanded")
+    return Statement(
+        ir.invoke(function, lift.value(source), ir.Const(axis.item())), hint="expanded"
+    )
 
 
 @op_rule("Squeeze")
 def _squeeze(lift: Lifter, op: Op) -> Statement:
     source, axes = op.inputs[0], op.get_attr("squeeze_dims")
-    axis = Const(axes[0] if len(axes) == 1 else tuple(axes)) if axes else None
+    axis = ir.Const(axes[0] if len(axes) == 1 else tuple(axes)) if axes else None
     function = _function(lift, source, "squeeze")
-    return Statement(invoke(function, lift.value(source), axis=axis), hint="squeezed")
+    return Statement(ir.invoke(function, lift.value(source), axis=axis), hint="squeezed")
 
 
 @op_rule("ConcatV2")
@@ -93,27 +83,27 @@ def _concatenate(lift: Lifter, op: Op) -> Statement:
     *parts, axis = op.inputs
     is_shape = parts[0].dtype.is_integer and parts[0].shape.rank == 1
     portable = lift.is_portable(*parts) and not is_shape and lift.static(axis) is not None
-    items = listed(map(lift.value if portable else lift.natural, parts))
+    items = ir.listed(map(lift.value if portable else lift.natural, parts))
     function = "ops.concatenate" if portable else "tf.concat"
-    return Statement(invoke(function, items, axis=lift.plain(axis, "axis")), hint="joined")
+    return Statement(ir.invoke(function, items, axis=lift.plain(axis, "axis")), hint="joined")
 
 
 @op_rule("Pack")
 def _stack(lift: Lifter, op: Op) -> Statement:
     portable = lift.is_portable(*op.inputs) and op.inputs[0].shape.rank != 0
-    items = listed(map(lift.value if portable else lift.natural, op.inputs))
-    axis = Lit(op.get_attr("axis"), "axis", default=0)
+    items = ir.listed(map(lift.value if portable else lift.natural, op.inputs))
+    axis = ir.Lit(op.get_attr("axis"), "axis", default=0)
     return Statement(
-        invoke("ops.stack" if portable else "tf.stack", items, axis=axis), hint="stacked"
+        ir.invoke("ops.stack" if portable else "tf.stack", items, axis=axis), hint="stacked"
     )
 
 
 @op_rule("Unpack")
 def _unstack(lift: Lifter, op: Op) -> Statement:
     function = _function(lift, op.inputs[0], "unstack")
-    given = {"num": Const(op.get_attr("num")), "axis": Const(op.get_attr("axis"))}
+    given = {"num": ir.Const(op.get_attr("num")), "axis": ir.Const(op.get_attr("axis"))}
     return Statement(
-        invoke(function, lift.value(op.inputs[0]), **given), list(op.outputs), hint="part"
+        ir.invoke(function, lift.value(op.inputs[0]), **given), list(op.outputs), hint="part"
     )
 
 
@@ -121,23 +111,23 @@ def _unstack(lift: Lifter, op: Op) -> Statement:
 def _split(lift: Lifter, op: Op) -> Statement:
     axis, source = op.inputs
     function = "tf.split" if lift.static(axis) is None else _function(lift, source, "split")
-    count = Const(op.get_attr("num_split"))
-    parts = invoke(function, lift.value(source), count, axis=lift.plain(axis, "axis"))
+    count = ir.Const(op.get_attr("num_split"))
+    parts = ir.invoke(function, lift.value(source), count, axis=lift.plain(axis, "axis"))
     return Statement(parts, list(op.outputs), hint="part")
 
 
 @op_rule("Tile")
 def _tile(lift: Lifter, op: Op) -> Statement:
     source, counts = op.inputs[0], lift.shape(op.inputs[1])
-    function = _function(lift, source, "tile") if isinstance(counts, List) else "tf.tile"
-    return Statement(invoke(function, lift.value(source), counts), hint="tiled")
+    function = _function(lift, source, "tile") if isinstance(counts, ir.List) else "tf.tile"
+    return Statement(ir.invoke(function, lift.value(source), counts), hint="tiled")
 
 
 @op_rule("Pad")
 def _pad(lift: Lifter, op: Op) -> Statement:
     source, widths = op.inputs
     portable = lift.is_portable(source) and lift.static(widths) is not None
-    padded = invoke(
+    padded = ir.invoke(
         "ops.pad" if portable else "tf.pad", lift.value(source), lift.plain(widths, "padding")
     )
     return Statement(padded, hint="padded")
@@ -149,42 +139,42 @@ def _fill(lift: Lifter, op: Op) -> Statement:
     portable = lift.is_portable(op.outputs[0]) and (_is_sizes(shape))
     if fill is None or dtype == tf.string or fill not in (0, 1):
         return Statement(
-            invoke("ops.full" if portable else "tf.fill", shape, lift.natural(op.inputs[1]))
+            ir.invoke("ops.full" if portable else "tf.fill", shape, lift.natural(op.inputs[1]))
         )
-    named = Const(dtype.name) if portable else constants.tf_dtype(dtype.name)
+    named = ir.Const(dtype.name) if portable else constants.tf_dtype(dtype.name)
     kind = "ones" if fill else "zeros"
     function = f"{'ops' if portable else 'tf'}.{kind}"
     return Statement(
-        invoke(function, shape, dtype=None if dtype == tf.float32 else named), hint=kind
+        ir.invoke(function, shape, dtype=None if dtype == tf.float32 else named), hint=kind
     )
 
 
 @op_rule("Range")
-def _range(lift: Lifter, op: Op) -> Expr:
+def _range(lift: Lifter, op: Op) -> ir.Expr:
     start, _, step = map(lift.static, op.inputs)
     given = [lift.natural(each, "size") for each in op.inputs]
     given = given if step != 1 else given[1:2] if start == 0 else given[:2]
     portable = lift.portable and op.outputs[0].dtype == tf.int32
-    return invoke("ops.arange" if portable else "tf.range", *given)
+    return ir.invoke("ops.arange" if portable else "tf.range", *given)
 
 
 @op_rule("Shape")
-def _shape(lift: Lifter, op: Op) -> Expr:
+def _shape(lift: Lifter, op: Op) -> ir.Expr:
     dtype = op.outputs[0].dtype.name
     named = None if dtype == "int32" else constants.tf_dtype(dtype)
-    return invoke("tf.shape", lift.value(op.inputs[0]), out_type=named)
+    return ir.invoke("tf.shape", lift.value(op.inputs[0]), out_type=named)
 
 
 @op_rule("OneHot")
-def _one_hot(lift: Lifter, op: Op) -> Expr:
+def _one_hot(lift: Lifter, op: Op) -> ir.Expr:
     indices, depth, on, off = op.inputs
     if not (lift.static(on) == 1 and lift.static(off) == 0 and op.get_attr("axis") == -1):
         raise Declined("it has other values than 1 and 0, or another axis than the last")
     dtype = op.outputs[0].dtype
     if lift.portable and dtype == tf.float32 and lift.static(depth) is not None:
-        return invoke("ops.one_hot", lift.value(indices), lift.plain(depth, "depth"))
+        return ir.invoke("ops.one_hot", lift.value(indices), lift.plain(depth, "depth"))
     named = constants.tf_dtype(dtype.name)
-    return invoke("tf.one_hot", lift.value(indices), lift.plain(depth, "depth"), dtype=named)
+    return ir.invoke("tf.one_hot", lift.value(indices), lift.plain(depth, "depth"), dtype=named)
 
 
 @op_rule("GatherV2")
@@ -193,41 +183,41 @@ def _gather(lift: Lifter, op: Op) -> Statement:
     if op.get_attr("batch_dims") or lift.static(axis) is None:
         raise Declined("it has batch_dims, or a computed axis")
     function = "ops.take" if lift.is_portable(source) else "tf.gather"
-    taken = invoke(
+    taken = ir.invoke(
         function, lift.value(source), lift.natural(indices), axis=lift.plain(axis, "axis")
     )
     return Statement(taken, hint="gathered")
 
 
 @call_rule("array_ops.sequence_mask")
-def _sequence_mask(lift: Lifter, call: Call) -> Expr:
+def _sequence_mask(lift: Lifter, call: Call) -> ir.Expr:
     lengths, longest = call.arguments["lengths"], call.arguments["maxlen"]
     if not (lift.is_portable(call.result) and type(longest) is int and tf.is_tensor(lengths)):
         raise OtherKind("its length is no plain number, or keras.ops takes no such type")
     limit = lift.argument(longest, "maxlen")
     if lengths.dtype != tf.int32:
         raise OtherKind("its lengths are not int32")
-    ends = Index((lift.argument(lengths), Const(...), Const(None)))
-    mask = operation("<", invoke("ops.arange", limit), ends)
+    ends = ir.Index((lift.argument(lengths), ir.Const(...), ir.Const(None)))
+    mask = ir.operation("<", ir.invoke("ops.arange", limit), ends)
     dtype = call.result.dtype.name
-    return mask if dtype == "bool" else invoke("ops.cast", mask, Const(dtype))
+    return mask if dtype == "bool" else ir.invoke("ops.cast", mask, ir.Const(dtype))
 
 
 @op_rule("Slice")
 def _slice(lift: Lifter, op: Op) -> Statement:
     begins, sizes = lift.static(op.inputs[1]), lift.shape(op.inputs[2])
-    if begins is None or not isinstance(sizes, List) or len(sizes.args) != len(begins):
+    if begins is None or not isinstance(sizes, ir.List) or len(sizes.args) != len(begins):
         raise Declined("its start or its list of sizes is computed")
     pieces = []
     for begin, size in zip(begins.tolist(), sizes.args):
-        if not isinstance(size, Lit) and not is_size(size):
+        if not isinstance(size, ir.Lit) and not is_size(size):
             raise Declined("a computed size might be -1")
-        start = Const(begin) if begin else None
-        stop = None if size == Lit(-1) else operation("+", start, size) if start else size
-        pieces.append(between(start, stop))
-    while pieces[1:] and pieces[-1] == between():
+        start = ir.Const(begin) if begin else None
+        stop = None if size == ir.Lit(-1) else ir.operation("+", start, size) if start else size
+        pieces.append(ir.between(start, stop))
+    while pieces[1:] and pieces[-1] == ir.between():
         pieces.pop()
-    return Statement(Index((lift.value(op.inputs[0]), *pieces)), hint="part")
+    return Statement(ir.Index((lift.value(op.inputs[0]), *pieces)), hint="part")
 
 
 @op_rule("StridedSlice")
@@ -239,24 +229,24 @@ def _subscript(lift: Lifter, op: Op) -> Statement:
     masks = {
         k: op.get_attr(f"{k}_mask") for k in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")
     }
-    pieces: list[Expr] = []
+    pieces: list[ir.Expr] = []
     for at, (begin, end, stride) in enumerate(zip(*columns)):
         has = {name for name, mask in masks.items() if mask >> at & 1}
         if has & {"ellipsis", "new_axis"}:
-            pieces.append(Const(... if "ellipsis" in has else None))
+            pieces.append(ir.Const(... if "ellipsis" in has else None))
         elif "shrink_axis" in has:
             pieces.append(begin)
         else:
             start, stop = None if "begin" in has else begin, None if "end" in has else end
-            pieces.append(between(start, stop, None if stride == Lit(1) else stride))
+            pieces.append(ir.between(start, stop, None if stride == ir.Lit(1) else stride))
     is_shape = source.op.type == "Shape" and source.dtype == tf.int32
-    if is_shape and len(pieces) == 1 and isinstance(axis := pieces[0], Lit):
+    if is_shape and len(pieces) == 1 and isinstance(axis := pieces[0], ir.Lit):
         function = _function(lift, inner := source.op.inputs[0], "shape")
         return Statement(size_along(function, lift.value(inner), axis.value), hint="size")
-    return Statement(Index((lift.value(source), *(pieces or [Const(...)]))), hint="part")
+    return Statement(ir.Index((lift.value(source), *(pieces or [ir.Const(...)]))), hint="part")
 
 
-def _entries(lift: Lifter, vector: Tensor) -> list[Expr] | None:
+def _entries(lift: Lifter, vector: Tensor) -> list[ir.Expr] | None:
     constant = lift.static(vector)
     if constant is not None:
         return [

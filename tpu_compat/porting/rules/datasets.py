@@ -9,19 +9,7 @@ import numpy as np
 import tensorflow.compat.v2 as tf
 
 from tpu_compat.porting.ir import constants
-from tpu_compat.porting.ir.nodes import (
-    Attribute,
-    Expr,
-    Func,
-    Lit,
-    Name,
-    Ref,
-    invoke,
-    keyed,
-    listed,
-    method,
-    tupled,
-)
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.lifting import table
 from tpu_compat.porting.lifting.arguments import as_array
 from tpu_compat.porting.lifting.calls import arguments_of
@@ -37,24 +25,24 @@ table.watch(ARRAYS)
 _FILES = ("filenames", "file_pattern")
 
 
-def from_arrays(lift: Lifter, call: Call) -> Expr:
+def from_arrays(lift: Lifter, call: Call) -> ir.Expr:
     """numpy_input_fn, whose queue becomes a Dataset."""
     given, lift.place = call.arguments, call.place
     rows = given["x"] if given["y"] is None else (given["x"], given["y"])
-    dataset = invoke(f"{_METHOD}from_tensor_slices", _rows(lift, rows, "rows"))
-    count = Lit(given["num_epochs"], default=None)
-    dataset = method(Ref(lift.add(dataset, "dataset", 0)), "repeat", count=count)
+    dataset = ir.invoke(f"{_METHOD}from_tensor_slices", _rows(lift, rows, "rows"))
+    count = ir.Lit(given["num_epochs"], default=None)
+    dataset = ir.method(ir.Ref(lift.add(dataset, "dataset", 0)), "repeat", count=count)
     if given["shuffle"]:
-        dataset = method(dataset, "shuffle", lift.argument(given["queue_capacity"]))
-    return method(dataset, "batch", lift.argument(given["batch_size"], "batch_size"))
+        dataset = ir.method(dataset, "shuffle", lift.argument(given["queue_capacity"]))
+    return ir.method(dataset, "batch", lift.argument(given["batch_size"], "batch_size"))
 
 
-def _rows(lift: Lifter, value: Any, hint: str) -> Expr:
+def _rows(lift: Lifter, value: Any, hint: str) -> ir.Expr:
     """A Dataset's examples. However few, they are stored, unless the author typed them."""
     if type(value) is tuple:
-        return tupled(_rows(lift, each, hint) for each in value)
+        return ir.tupled(_rows(lift, each, hint) for each in value)
     if isinstance(value, Mapping) and all(type(key) in (str, int) for key in value):
-        return keyed((key, _rows(lift, each, str(key))) for key, each in value.items())
+        return ir.keyed((key, _rows(lift, each, str(key))) for key, each in value.items())
     array = lift.static(value) if isinstance(value, tf.Tensor) else value
     if isinstance(value, list) and not [*lift.tensors_in(value)]:
         array = as_array(value)
@@ -64,9 +52,9 @@ def _rows(lift: Lifter, value: Any, hint: str) -> Expr:
     return lift.argument(value, hint)
 
 
-def _functions(lift: Lifter, call: Call, arguments: dict[str, Any]) -> dict[str, Expr]:
+def _functions(lift: Lifter, call: Call, arguments: dict[str, Any]) -> dict[str, ir.Expr]:
     """Each argument that is a function, as the call traced it."""
-    written: dict[str, Expr] = {}
+    written: dict[str, ir.Expr] = {}
     for name, value in arguments.items():
         if (
             callable(value)
@@ -81,7 +69,7 @@ def _functions(lift: Lifter, call: Call, arguments: dict[str, Any]) -> dict[str,
                 raise Declined(f"its {name} was never traced")
             body = bodies[-1]
             made = function(lift, body, body.arguments, [body.result], lambda results: results[0])
-            written[name] = Func(made.block, made.name or name.replace("_func", "_fn"))
+            written[name] = ir.Func(made.block, made.name or name.replace("_func", "_fn"))
     return written
 
 
@@ -90,8 +78,8 @@ def _wraps(wrapper: object, function: object) -> bool:
     return len(cells) == 1 and cells[0].cell_contents is function
 
 
-def _files(lift: Lifter, arguments: dict[str, Any]) -> dict[str, Expr]:
-    written: dict[str, Expr] = {}
+def _files(lift: Lifter, arguments: dict[str, Any]) -> dict[str, ir.Expr]:
+    written: dict[str, ir.Expr] = {}
     for name in arguments.keys() & _FILES:
         value = arguments[name]
         value = lift.static(value) if isinstance(value, tf.Tensor) else value
@@ -101,38 +89,38 @@ def _files(lift: Lifter, arguments: dict[str, Any]) -> dict[str, Expr]:
         if isinstance(paths, str | bytes):
             written[name] = lift.shared.file(paths)
         elif isinstance(paths, list) and all(isinstance(each, str | bytes) for each in paths):
-            written[name] = listed(map(lift.shared.file, paths))
+            written[name] = ir.listed(map(lift.shared.file, paths))
     return written
 
 
-def _applied(lift: Lifter, call: Call) -> Expr:
+def _applied(lift: Lifter, call: Call) -> ir.Expr:
     made = lift.trace.factories.get(call.arguments["transformation_func"])
     if not (made and made.public):
         raise Declined("it applies a transformation that is not TensorFlow's")
     source, given = lift.argument(call.arguments["self"]), made.arguments
     written = _functions(lift, call, given)
     if made.public.name.endswith(".map_and_batch"):
-        mapped = method(
-            source, "map", written["map_func"], num_parallel_calls=Name("tf.data.AUTOTUNE")
+        mapped = ir.method(
+            source, "map", written["map_func"], num_parallel_calls=ir.Name("tf.data.AUTOTUNE")
         )
         drops = lift.argument(given["drop_remainder"])
-        return method(
+        return ir.method(
             mapped,
             "batch",
             lift.argument(given["batch_size"], "batch_size"),
             drop_remainder=drops,
         )
     args, keywords = arguments_of(lift, made, written)
-    return method(source, "apply", invoke(made.public.name, *args, **keywords))
+    return ir.method(source, "apply", ir.invoke(made.public.name, *args, **keywords))
 
 
-def _generated(lift: Lifter, call: Call) -> Expr:
+def _generated(lift: Lifter, call: Call) -> ir.Expr:
     given = call.arguments
     generator = Carrier(lift, call.place).callable(given["generator"], "generate")
     extra = None if given["args"] is None else lift.argument(tuple(given["args"]))
     signature = lift.argument(call.result.element_spec)
-    return invoke(
-        f"{_METHOD}from_generator", Name(generator), args=extra, output_signature=signature
+    return ir.invoke(
+        f"{_METHOD}from_generator", ir.Name(generator), args=extra, output_signature=signature
     )
 
 
@@ -158,14 +146,14 @@ def _dataset(lift: Lifter, call: Call) -> Statement:
         if "tensors" in given:
             written["tensors"] = _rows(lift, given["tensors"], "tensors")
         written |= {
-            k: Name("tf.data.AUTOTUNE")
+            k: ir.Name("tf.data.AUTOTUNE")
             for k, v in given.items()
             if type(v) is int and v == -1 and ("parallel" in k or k == "buffer_size")
         }
         args, keywords = arguments_of(lift, call, written)
         is_method = name.startswith(_METHOD) and "self" in given
-        expr = invoke(
-            Attribute((lift.argument(given["self"]),), own) if is_method else name,
+        expr = ir.invoke(
+            ir.Attribute((lift.argument(given["self"]),), own) if is_method else name,
             *args,
             **keywords,
         )
@@ -177,15 +165,15 @@ def _python(lift: Lifter, call: Call) -> Statement:
     given = call.arguments
     carried = Carrier(lift, call.place)
     name = "tf.py_function" if given["use_eager_py_func"] else "tf.numpy_function"
-    inputs = listed(
+    inputs = ir.listed(
         lift.value(each) if isinstance(each, tf.Tensor) else lift.argument(each)
         for each in given["inp"]
     )
     types = lift.argument(given["Tout"] if given["Tout"] is not None else [])
     stateful = (
-        None if given["use_eager_py_func"] else Lit(given["stateful"] is not False, default=True)
+        None if given["use_eager_py_func"] else ir.Lit(given["stateful"] is not False, default=True)
     )
-    called = invoke(
-        name, Name(carried.callable(given["func"], "compute")), inputs, types, stateful=stateful
+    called = ir.invoke(
+        name, ir.Name(carried.callable(given["func"], "compute")), inputs, types, stateful=stateful
     )
     return Statement(called, hint="result", is_pinned=True, is_effect=True, checks_inputs=False)

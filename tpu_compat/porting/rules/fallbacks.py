@@ -9,7 +9,7 @@ import tensorflow.compat.v2 as tf
 
 from tpu_compat import internals
 from tpu_compat.graph import random_ops, walk
-from tpu_compat.porting.ir.nodes import Expr, Lit, invoke, listed
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.shared import refusal
 from tpu_compat.porting.lifting import table
 from tpu_compat.porting.lifting.calls import arguments_of
@@ -46,14 +46,14 @@ def _public(lift: Lifter, call: Call) -> Statement:
     draws = any(random_ops.holds_stream(op) for op in work)
     prints = any(op.type.startswith("Print") for op in work)
     return Statement(
-        invoke(call.public.name, *args, **keywords), is_pinned=draws or prints, is_effect=prints
+        ir.invoke(call.public.name, *args, **keywords), is_pinned=draws or prints, is_effect=prints
     )
 
 
 @op_rule("CheckNumerics")
-def _checked(lift: Lifter, op: Op) -> Expr:
-    return invoke(
-        "tf.debugging.check_numerics", lift.value(op.inputs[0]), Lit(op.get_attr("message"))
+def _checked(lift: Lifter, op: Op) -> ir.Expr:
+    return ir.invoke(
+        "tf.debugging.check_numerics", lift.value(op.inputs[0]), ir.Lit(op.get_attr("message"))
     )
 
 
@@ -73,12 +73,12 @@ def _raw(lift: Lifter, op: Op) -> Statement:
     if not function or is_foreign or walk.called_functions(op.node_def) or _is_unwritable(op):
         raise Declined("tf.raw_ops cannot run it outside its TF1 graph")
     names = [name for name in inspect.signature(function).parameters if name != "name"]
-    given: dict[str, Expr] = {}
+    given: dict[str, ir.Expr] = {}
     inputs = list(op.inputs)
     for name, argument in zip(names, op.op_def.input_arg):
         count = _count(op, argument)
         taken = [lift.value(inputs.pop(0)) for _ in range(1 if count is None else count)]
-        given[name] = taken[0] if count is None else listed(taken)
+        given[name] = taken[0] if count is None else ir.listed(taken)
     defaults = {
         each.name: each.default_value for each in op.op_def.attr if each.HasField("default_value")
     }
@@ -94,7 +94,7 @@ def _raw(lift: Lifter, op: Op) -> Statement:
         outputs.append(left.pop(0) if count is None else [left.pop(0) for _ in range(count)])
     writes = list(filter(None, map(walk.variable_name, walk.written_by([op]))))
     return Statement(
-        invoke(f"tf.raw_ops.{op.type}", **given),
+        ir.invoke(f"tf.raw_ops.{op.type}", **given),
         outputs[0] if len(outputs) == 1 else outputs,
         writes=writes,
         is_pinned=internals.graphs.is_stateful(op),
@@ -120,9 +120,9 @@ def _count(op: Op, argument: Any) -> int | None:
     return len(op.get_attr(argument.type_list_attr)) if argument.type_list_attr else None
 
 
-def _attribute(lift: Lifter, value: Any, name: str) -> Expr:
+def _attribute(lift: Lifter, value: Any, name: str) -> ir.Expr:
     if isinstance(value, list):
-        return listed(_attribute(lift, each, name) for each in value)
+        return ir.listed(_attribute(lift, each, name) for each in value)
     if type(value).__name__ == "TensorShapeProto":
         return lift.argument(tf.TensorShape(value))
     if type(value).__name__ == "TensorProto":

@@ -8,18 +8,7 @@ import tensorflow.compat.v2 as tf
 
 from tpu_compat import internals
 from tpu_compat.graph import walk
-from tpu_compat.porting.ir.nodes import (
-    Expr,
-    Func,
-    Lit,
-    Ref,
-    arguments,
-    invoke,
-    listed,
-    method,
-    one_or_tuple,
-    tupled,
-)
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.shared import refusal
 from tpu_compat.porting.lifting.lifter import Lifter
 from tpu_compat.porting.lifting.table import Declined, OtherKind, Statement, call_rule, op_rule
@@ -36,8 +25,8 @@ def function(
     body: Body,
     params: Sequence[Nest],
     results: Sequence[Nest],
-    pack: Callable[[list[Expr]], Expr | None] = one_or_tuple,
-) -> Func:
+    pack: Callable[[list[ir.Expr]], ir.Expr | None] = ir.one_or_tuple,
+) -> ir.Func:
     """`results` are the parts of what it returned that are wanted. The rest still has its effects."""
     inner, nodes = lift.inside(body, params)
     everything = [leaf for leaf in tf.nest.flatten(body.result) if isinstance(leaf, tf.Operation)]
@@ -45,22 +34,22 @@ def function(
     inner.lift([*inner.tensors_in(list(results)), *everything, *waited])
     written = [_as_result(inner, each) for each in results]
     result = pack(written)
-    return Func(inner.finish(result or tupled(()), nodes), body.name)
+    return ir.Func(inner.finish(result or ir.tupled(()), nodes), body.name)
 
 
-def _as_result(lift: Lifter, value: Nest) -> Expr:
+def _as_result(lift: Lifter, value: Nest) -> ir.Expr:
     if isinstance(value, tf.Variable):
-        return invoke("tf.identity", lift.argument(value))
+        return ir.invoke("tf.identity", lift.argument(value))
     if isinstance(value, tf.Tensor):
         return lift.natural(value) if value.shape.rank == 0 else lift.value(value)
     return lift.argument(value)
 
 
-def _named(body: Func, name: str) -> Func:
-    return Func(body.block, body.name or name)
+def _named(body: ir.Func, name: str) -> ir.Func:
+    return ir.Func(body.block, body.name or name)
 
 
-def _branches(lift: Lifter, call: Call, count: int) -> tuple[list[Func], Nest]:
+def _branches(lift: Lifter, call: Call, count: int) -> tuple[list[ir.Func], Nest]:
     """Each returns just those results that something needs."""
     bodies, outputs = [call.arguments[at] for at in range(count)], tf.nest.flatten(call.result)
     returned = [tf.nest.flatten(body.result) for body in bodies]
@@ -81,8 +70,8 @@ def _cond(lift: Lifter, call: Call) -> Statement:
     (yes, no), outputs = _branches(lift, call, 2)
     test = call.arguments["pred"]
     test = lift.value(test) if isinstance(test, tf.Tensor) else lift.argument(test)
-    is_on_size = isinstance(test, Ref) and any(map(is_size, arguments(test.node.code)))
-    chosen = invoke(
+    is_on_size = isinstance(test, ir.Ref) and any(map(is_size, ir.arguments(test.node.code)))
+    chosen = ir.invoke(
         "cond_on_size" if is_on_size else "tf.cond",
         test,
         _named(yes, "if_true"),
@@ -94,8 +83,8 @@ def _cond(lift: Lifter, call: Call) -> Statement:
 @call_rule(CASE)
 def _case(lift: Lifter, call: Call) -> Statement:
     branches, outputs = _branches(lift, call, call.arguments["count"])
-    named = listed(_named(each, "branch") for each in branches)
-    chosen = invoke("tf.switch_case", lift.argument(call.arguments["index"]), named)
+    named = ir.listed(_named(each, "branch") for each in branches)
+    chosen = ir.invoke("tf.switch_case", lift.argument(call.arguments["index"]), named)
     return Statement(chosen, outputs, hint="chosen", checks_inputs=False)
 
 
@@ -105,7 +94,7 @@ def _loop(lift: Lifter, call: Call) -> Statement:
     test, body = given["cond"], given["body"]
     keeps_going = function(lift, test, tf.nest.flatten(test.arguments), [test.result])
     steps = function(
-        lift, body, tf.nest.flatten(body.arguments), tf.nest.flatten(body.result), tupled
+        lift, body, tf.nest.flatten(body.arguments), tf.nest.flatten(body.result), ir.tupled
     )
     start = [_as_result(lift, each) for each in tf.nest.flatten(given["loop_vars"])]
     options = {}
@@ -114,16 +103,16 @@ def _loop(lift: Lifter, call: Call) -> Statement:
             given["maximum_iterations"], "maximum_iterations"
         )
     if given.get("shape_invariants") is not None:
-        options["shape_invariants"] = tupled(
+        options["shape_invariants"] = ir.tupled(
             map(lift.argument, tf.nest.flatten(given["shape_invariants"]))
         )
     if given.get("back_prop") is False:
-        options["back_prop"] = Lit(False)
-    looped = invoke(
+        options["back_prop"] = ir.Lit(False)
+    looped = ir.invoke(
         "tf.while_loop",
         _named(keeps_going, "goes_on"),
         _named(steps, "body"),
-        tupled(start),
+        ir.tupled(start),
         **options,
     )
     return Statement(looped, tuple(tf.nest.flatten(call.result)), hint="final", checks_inputs=False)
@@ -136,9 +125,9 @@ def _tensor_array(lift: Lifter, call: Call) -> Statement:
         raise OtherKind("it makes no new TensorArray")
     names = ("size", "dynamic_size", "element_shape")
     options = {name: lift.argument(given[name], name) for name in names if given[name] is not None}
-    options["infer_shape"] = Lit(bool(given["infer_shape"]), default=True)
-    made = invoke(
-        "tf.TensorArray", lift.argument(given["dtype"]), clear_after_read=Lit(False), **options
+    options["infer_shape"] = ir.Lit(bool(given["infer_shape"]), default=True)
+    made = ir.invoke(
+        "tf.TensorArray", lift.argument(given["dtype"]), clear_after_read=ir.Lit(False), **options
     )
     return Statement(made, given["self"], hint="array")
 
@@ -151,7 +140,8 @@ def _array_method(lift: Lifter, call: Call) -> Statement:
     name, owner = call.name.partition(".")[2], lift.argument(array)
     is_array = steps_into(call.result) is not None
     return Statement(
-        method(owner, name, *(_as_result(lift, e) for e in rest)), hint="array" if is_array else ""
+        ir.method(owner, name, *(_as_result(lift, e) for e in rest)),
+        hint="array" if is_array else "",
     )
 
 
@@ -163,10 +153,14 @@ def _called(lift: Lifter, op: Op) -> Statement:
     wanted = [at for at, output in enumerate(op.outputs) if lift.is_needed(output)]
     results = [graph.outputs[at] for at in wanted]
     body = function(
-        lift, Body(graph, tuple(graph.inputs), results, "function"), graph.inputs, results, tupled
+        lift,
+        Body(graph, tuple(graph.inputs), results, "function"),
+        graph.inputs,
+        results,
+        ir.tupled,
     )
     return Statement(
-        invoke(body, *map(lift.value, op.inputs)), tuple(op.outputs[at] for at in wanted)
+        ir.invoke(body, *map(lift.value, op.inputs)), tuple(op.outputs[at] for at in wanted)
     )
 
 
@@ -185,13 +179,13 @@ def _custom_gradient(lift: Lifter, call: Call) -> Statement:
     kept = [t for op in lift.trace.ops[backward.first : backward.end] for t in op.inputs]
     outer.lift([*results, *kept])
     inner.lift(inner.tensors_in(gradients))
-    back = inner.finish(one_or_tuple([_as_result(inner, each) for each in gradients]), upstream)
-    defined = outer.add(Func(back, "gradient"), "gradient", backward.end)
-    value = one_or_tuple([outer.value(each) for each in results]) or tupled(())
-    block = outer.finish(tupled([value, Ref(defined)]), params)
-    wrapped = Func(block, forward.name or "with_gradient", "tf.custom_gradient")
+    back = inner.finish(ir.one_or_tuple([_as_result(inner, each) for each in gradients]), upstream)
+    defined = outer.add(ir.Func(back, "gradient"), "gradient", backward.end)
+    value = ir.one_or_tuple([outer.value(each) for each in results]) or ir.tupled(())
+    block = outer.finish(ir.tupled([value, ir.Ref(defined)]), params)
+    wrapped = ir.Func(block, forward.name or "with_gradient", "tf.custom_gradient")
     outputs = tf.nest.flatten(call.result)
-    called = invoke(wrapped, *map(lift.value, given))
+    called = ir.invoke(wrapped, *map(lift.value, given))
     return Statement(
         called, outputs[0] if len(outputs) == 1 else outputs, hint="x", checks_inputs=False
     )

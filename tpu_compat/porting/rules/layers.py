@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tpu_compat.porting.ir import constants
-from tpu_compat.porting.ir.nodes import Expr, Kind, Lit, Member, MemberRef, invoke
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.origins import Formula, Source
 from tpu_compat.porting.lifting.lifter import OVERRIDDEN, Lifter
 from tpu_compat.porting.lifting.table import (
@@ -33,11 +33,11 @@ _CONVOLUTIONS = {"Conv2D": "Conv2D", "Conv3D": "Conv3D", "DepthwiseConv2dNative"
 
 def layer(
     lift: Lifter,
-    member: Member,
-    inputs: Sequence[Expr],
+    member: ir.Member,
+    inputs: Sequence[ir.Expr],
     output: object,
     covers: Sequence[Op] | None = None,
-    **keywords: Expr | None,
+    **keywords: ir.Expr | None,
 ) -> Statement:
     """A call of a layer, or of the one that holds these weights already."""
     shared, key = lift.shared, tuple(member.weights)
@@ -48,7 +48,7 @@ def layer(
     if len(trained) > 1 or any(each.dtype != "float32" for each in facts):
         raise Declined("its weights are not float32, or only some are trained")
     if trained == {False}:
-        member.options["trainable"] = Lit(False)
+        member.options["trainable"] = ir.Lit(False)
     earlier = shared.members.get(key)
     if earlier is None and any(name in shared.holders for name in key):
         raise Declined("another layer holds one of its weights")
@@ -58,7 +58,7 @@ def layer(
         raise Declined("its weights are used before it is called")
     if earlier and _computes(earlier) != _computes(member):
         raise Declined("its weights serve a layer with other settings")
-    called = invoke(MemberRef(earlier or member), *inputs, **keywords)
+    called = ir.invoke(ir.MemberRef(earlier or member), *inputs, **keywords)
     return Statement(
         called, output, covers, "x", on_accept=lambda: shared.hold(key, member) and None
     )
@@ -77,7 +77,7 @@ def _is_used_before(lift: Lifter, name: str, covers: Sequence[Op]) -> bool:
     return False
 
 
-def _computes(member: Member) -> tuple[object, ...]:
+def _computes(member: ir.Member) -> tuple[object, ...]:
     """Only training knows whether statistics are kept."""
     options = {name: value for name, value in member.options.items() if name != "momentum"}
     return member.callee, member.args, options
@@ -97,18 +97,18 @@ def direct_read(lift: Lifter, tensor: Tensor) -> tuple[str, list[Op]] | None:
 class _Linear:
     """A kernel's product, with the bias and the activation that follow it."""
 
-    member: Member
+    member: ir.Member
     output: Tensor
     covers: list[Op]
 
     def extend(self, lift: Lifter, width: int) -> None:
-        self.member.options["use_bias"] = Lit(False, default=True)
+        self.member.options["use_bias"] = ir.Lit(False, default=True)
         if (op := self._next(lift)) and op.type in ("BiasAdd", "Add", "AddV2"):
             is_last_axis = op.type != "BiasAdd" or op.get_attr("data_format") == b"NHWC"
             bias = direct_read(lift, op.inputs[1]) if op.inputs[0] is self.output else None
             if bias and is_last_axis and op.inputs[1].shape.as_list() == [width]:
                 self.member.weights[bias[0]] = "bias"
-                self.member.options["use_bias"] = Lit(True, default=True)
+                self.member.options["use_bias"] = ir.Lit(True, default=True)
                 self._take(op, *bias[1])
         name, place = None, lift.trace.place_of(self.output.op)
         if (
@@ -119,7 +119,7 @@ class _Linear:
             name = op.type.lower()
             self._take(op)
         self.member.options = {
-            "activation": Lit(name, "activation", default=None),
+            "activation": ir.Lit(name, "activation", default=None),
             **self.member.options,
         }
 
@@ -134,23 +134,23 @@ class _Linear:
 
 
 def _linear(
-    lift: Lifter, member: Member, source: Tensor, output: Tensor, covers: list[Op]
+    lift: Lifter, member: ir.Member, source: Tensor, output: Tensor, covers: list[Op]
 ) -> Statement:
     found = _Linear(member, output, covers)
     found.extend(lift, output.shape.as_list()[-1] if output.shape.rank else -1)
     return layer(lift, member, [lift.value(source)], found.output, found.covers)
 
 
-def _size(lift: Lifter, name: str, axis: int, hint: str) -> Lit:
+def _size(lift: Lifter, name: str, axis: int, hint: str) -> ir.Lit:
     facts = lift.shared.variables[name]
     size = facts.sizes[axis]
     source = getattr(size, "source", None) or facts.place.source_of(facts.shape[axis], hint)
-    return Lit(facts.shape[axis], hint, source)
+    return ir.Lit(facts.shape[axis], hint, source)
 
 
-def _dense(lift: Lifter, kernel: str) -> Member:
+def _dense(lift: Lifter, kernel: str) -> ir.Member:
     units = _size(lift, kernel, 1, "units")
-    return Member(Kind.LAYER, "keras.layers.Dense", [units], {}, {kernel: "kernel"}, "dense")
+    return ir.Member(ir.Kind.LAYER, "keras.layers.Dense", [units], {}, {kernel: "kernel"}, "dense")
 
 
 def _has_channels(source: Tensor) -> bool:
@@ -198,11 +198,11 @@ def _convolution(lift: Lifter, op: Op) -> Statement:
         "padding": pads,
         "dilation_rate": rate,
     }
-    member = Member(
-        Kind.LAYER, f"keras.layers.{kind}", [size], {**options}, {name: "kernel"}, "conv"
+    member = ir.Member(
+        ir.Kind.LAYER, f"keras.layers.{kind}", [size], {**options}, {name: "kernel"}, "conv"
     )
     if kind == "DepthwiseConv2D":
-        member.options["depth_multiplier"] = Lit(filters, "depth_multiplier", default=1)
+        member.options["depth_multiplier"] = ir.Lit(filters, "depth_multiplier", default=1)
     else:
         member.args.insert(0, _size(lift, name, -1, "filters"))
     return _linear(lift, member, source, op.outputs[0], [op, *kernel[1]])
@@ -226,13 +226,15 @@ def _dilated_convolution(lift: Lifter, call: Call) -> Statement:
         raise Declined(
             "its rate is computed, its channels are in groups, or its padding is explicit"
         )
-    options: dict[str, Expr] = {
-        "padding": Lit(given["padding"].lower(), "padding", default="valid"),
-        "dilation_rate": Lit(tuple(spread[0].tolist()), "dilation_rate"),
+    options: dict[str, ir.Expr] = {
+        "padding": ir.Lit(given["padding"].lower(), "padding", default="valid"),
+        "dilation_rate": ir.Lit(tuple(spread[0].tolist()), "dilation_rate"),
     }
     name = kernel.op.name
-    sized = [_size(lift, name, -1, "filters"), Lit(tuple(sizes), "kernel_size")]
-    member = Member(Kind.LAYER, "keras.layers.Conv2D", [*sized], options, {name: "kernel"}, "conv")
+    sized = [_size(lift, name, -1, "filters"), ir.Lit(tuple(sizes), "kernel_size")]
+    member = ir.Member(
+        ir.Kind.LAYER, "keras.layers.Conv2D", [*sized], options, {name: "kernel"}, "conv"
+    )
     return _linear(lift, member, source, call.result, ops)
 
 
@@ -246,11 +248,17 @@ def _transposed_convolution(lift: Lifter, call: Call) -> Statement:
         raise Declined(
             "it is dilated, has channels first or an output_padding, or no kernel of its own"
         )
-    name, pads = kernel.op.name, Lit(given["padding"], "padding", default="valid")
-    sized = [_size(lift, name, 2, "filters"), Lit(tuple(kernel.shape.as_list()[:2]), "kernel_size")]
-    options: dict[str, Expr] = {"strides": Lit(strides, "strides", default=(1, 1)), "padding": pads}
-    member = Member(
-        Kind.LAYER, "keras.layers.Conv2DTranspose", [*sized], options, {name: "kernel"}, "deconv"
+    name, pads = kernel.op.name, ir.Lit(given["padding"], "padding", default="valid")
+    sized = [
+        _size(lift, name, 2, "filters"),
+        ir.Lit(tuple(kernel.shape.as_list()[:2]), "kernel_size"),
+    ]
+    options: dict[str, ir.Expr] = {
+        "strides": ir.Lit(strides, "strides", default=(1, 1)),
+        "padding": pads,
+    }
+    member = ir.Member(
+        ir.Kind.LAYER, "keras.layers.Conv2DTranspose", [*sized], options, {name: "kernel"}, "deconv"
     )
     made = _linear(lift, member, source, call.result, lift.ops_of(call))
     made.checks_inputs = False  # it is also handed the shape of its result
@@ -279,11 +287,11 @@ def _convolution_1d(lift: Lifter, call: Call) -> Statement:
     options = {
         "strides": constants.number(op.get_attr("strides")[2], lift.place, "strides", default=1),
         "padding": pads,
-        "dilation_rate": Lit(op.get_attr("dilations")[2], "dilation_rate", default=1),
+        "dilation_rate": ir.Lit(op.get_attr("dilations")[2], "dilation_rate", default=1),
     }
     sizes = [_size(lift, name, -1, "filters"), constants.number(size, lift.place, "kernel_size")]
-    member = Member(
-        Kind.LAYER, "keras.layers.Conv1D", [*sizes], {**options}, {name: "kernel"}, "conv"
+    member = ir.Member(
+        ir.Kind.LAYER, "keras.layers.Conv1D", [*sizes], {**options}, {name: "kernel"}, "conv"
     )
     return _linear(lift, member, source, call.result, covers)
 
@@ -303,9 +311,11 @@ def _embedding(lift: Lifter, op: Op) -> Statement:
     )
     is_large = math.prod(facts.shape) > _CHEAP_TO_COPY
     callee = "SparseEmbedding" if by_rows and is_large else "keras.layers.Embedding"
-    if (earlier := lift.shared.holders.get(facts.name)) and earlier.kind is Kind.EMBEDDING:
+    if (earlier := lift.shared.holders.get(facts.name)) and earlier.kind is ir.Kind.EMBEDDING:
         callee = earlier.callee  # only training has an optimizer
-    member = Member(Kind.EMBEDDING, callee, [*sizes], {}, {facts.name: "embeddings"}, "embedding")
+    member = ir.Member(
+        ir.Kind.EMBEDDING, callee, [*sizes], {}, {facts.name: "embeddings"}, "embedding"
+    )
     return layer(lift, member, [lift.value(op.inputs[1])], op.outputs[0], [op])
 
 
@@ -321,14 +331,14 @@ def _dropout(lift: Lifter, call: Call) -> Statement:
     if origin is None and (kept := lift.place.source_of(1 - share, "keep_prob")):
         origin = Formula(share, "-", (Source(1.0), kept))
     key = (
-        Kind.DROPOUT,
+        ir.Kind.DROPOUT,
         next(op.name for op in lift.ops_of(call) if op.type == "RandomUniform"),
         share,
     )
     # Two dropouts with one seed drop the same units, in Keras as in TF1.
-    seeded: dict[str, Expr] = {} if seed is None else {"seed": Lit(int(seed), "seed")}
-    given: list[Expr] = [Lit(share, "dropout_rate", origin)]
-    member = Member(Kind.DROPOUT, "keras.layers.Dropout", given, seeded, hint="dropout")
+    seeded: dict[str, ir.Expr] = {} if seed is None else {"seed": ir.Lit(int(seed), "seed")}
+    given: list[ir.Expr] = [ir.Lit(share, "dropout_rate", origin)]
+    member = ir.Member(ir.Kind.DROPOUT, "keras.layers.Dropout", given, seeded, hint="dropout")
     member = lift.shared.members.setdefault(key, member)
-    dropped = invoke(MemberRef(member), lift.argument(source), training=Lit(True))
+    dropped = ir.invoke(ir.MemberRef(member), lift.argument(source), training=ir.Lit(True))
     return Statement(dropped, hint="x", is_pinned=True)

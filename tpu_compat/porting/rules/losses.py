@@ -5,17 +5,7 @@ from __future__ import annotations
 import tensorflow as tf
 
 from tpu_compat.porting.ir import constants
-from tpu_compat.porting.ir.nodes import (
-    Expr,
-    Kind,
-    Lit,
-    Member,
-    MemberRef,
-    Primitive,
-    invoke,
-    method,
-    operation,
-)
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.lifting.lifter import Lifter
 from tpu_compat.porting.lifting.table import Declined, OtherKind, Statement, call_rule, op_rule
 from tpu_compat.porting.tracing.records import Call, key_of
@@ -37,9 +27,9 @@ def _weighted_loss(lift: Lifter, call: Call) -> Statement:
         raise Declined("keras.ops cannot take its losses here")
     kinds = tf.compat.v1.losses.Reduction
     if _is_one(lift, weights) and reduction != kinds.NONE:
-        total = invoke("ops.sum" if reduction == kinds.SUM else "ops.mean", lift.value(losses))
+        total = ir.invoke("ops.sum" if reduction == kinds.SUM else "ops.mean", lift.value(losses))
     elif reduction == kinds.SUM_BY_NONZERO_WEIGHTS:
-        total = invoke("weighted_loss", lift.value(losses), lift.argument(weights))
+        total = ir.invoke("weighted_loss", lift.value(losses), lift.argument(weights))
     else:
         raise Declined(f"it has weights, and the reduction {reduction}")
     return Statement(total, hint="loss")
@@ -53,7 +43,7 @@ def _keras_loss(lift: Lifter, call: Call) -> Statement:
     )
     if not (is_mean and tf.is_symbolic_tensor(given["losses"]) and lift.is_portable(call.result)):
         raise Declined("it is no plain mean in float32")
-    return Statement(invoke("ops.mean", lift.value(given["losses"])), hint="loss")
+    return Statement(ir.invoke("ops.mean", lift.value(given["losses"])), hint="loss")
 
 
 def _penalty(lift: Lifter, term: Tensor) -> tuple[str, dict[str, float]] | None:
@@ -88,9 +78,11 @@ def _penalty(lift: Lifter, term: Tensor) -> tuple[str, dict[str, float]] | None:
     return None
 
 
-def _regularizer(factors: dict[str, float]) -> Expr:
+def _regularizer(factors: dict[str, float]) -> ir.Expr:
     name = "".join(sorted(factors)).upper()
-    return invoke(f"keras.regularizers.{name}", *(Lit(v, k) for k, v in sorted(factors.items())))
+    return ir.invoke(
+        f"keras.regularizers.{name}", *(ir.Lit(v, k) for k, v in sorted(factors.items()))
+    )
 
 
 @op_rule("AddN", first=True)
@@ -109,15 +101,15 @@ def _regularized(lift: Lifter, op: Op) -> Statement:
     if (present or lift.mode != "train") and present != wanted:
         raise Declined("its penalties are not those of the first such sum")
     holders = filter(None, map(lift.shared.holders.get, wanted))
-    if any(each.kind in (Kind.RNN, Kind.CELL) for each in holders):
+    if any(each.kind in (ir.Kind.RNN, ir.Kind.CELL) for each in holders):
         raise Declined("an RNN's weight has a penalty")
     for name, regularizer in wanted.items():
         variables[name].regularizer = regularizer
     terms = [
         *(lift.value(term) for term, each in found if not each),
-        invoke("sum", Primitive.PENALTIES),
+        ir.invoke("sum", ir.Primitive.PENALTIES),
     ]
-    return Statement(operation("+", *terms), hint="total", reads=wanted)
+    return Statement(ir.operation("+", *terms), hint="total", reads=wanted)
 
 
 @call_rule("metrics_impl.mean")
@@ -132,18 +124,19 @@ def _mean(lift: Lifter, call: Call) -> Statement:
         raise Declined("its weights have another rank than its values")
     result, _ = call.result
     held = {call.final[name].op.name: name for name in ("total", "count")}
-    member = Member(Kind.METRIC, "keras.metrics.Mean", weights=held, hint="mean")
+    member = ir.Member(ir.Kind.METRIC, "keras.metrics.Mean", weights=held, hint="mean")
     given = [lift.value(values), *([] if weights is None else [lift.argument(weights)])]
     if values.shape.rank not in (0, 1):  # Keras would average each example's values first
         given[1:] = [
-            invoke("ops.broadcast_to", each, invoke("ops.shape", given[0])) for each in given[1:]
+            ir.invoke("ops.broadcast_to", each, ir.invoke("ops.shape", given[0]))
+            for each in given[1:]
         ]
-        given = [invoke("ops.ravel", each) for each in given]
-    counted = method(MemberRef(member), "update_state", *given)
+        given = [ir.invoke("ops.ravel", each) for each in given]
+    counted = ir.method(ir.MemberRef(member), "update_state", *given)
 
     def accept() -> None:
         lift.shared.hold(tuple(held), member)
-        lift.shared.metric_results[key_of(result)] = method(MemberRef(member), "result")
+        lift.shared.metric_results[key_of(result)] = ir.method(ir.MemberRef(member), "result")
 
     # Estimator runs the update for its effect, so what that returns needs no value.
     return Statement(counted, None, writes=[*held], on_accept=accept)

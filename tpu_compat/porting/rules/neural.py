@@ -5,7 +5,7 @@ from __future__ import annotations
 import tensorflow as tf
 
 from tpu_compat.porting.ir import constants
-from tpu_compat.porting.ir.nodes import Const, Expr, Lit, invoke
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.lifting.lifter import Lifter
 from tpu_compat.porting.lifting.table import Declined, OtherKind, Statement, call_rule, op_rule
 from tpu_compat.porting.rules.windows import padding, sourced, window
@@ -27,7 +27,7 @@ def _pool(lift: Lifter, op: Op) -> Statement:
         raise Declined("keras.ops needs float32, channels last, and no explicit padding")
     function = "ops.max_pool" if op.type.startswith("Max") else "ops.average_pool"
     size, strides = sourced(lift, size, "pool_size"), sourced(lift, strides, "strides")
-    pooled = invoke(function, lift.value(op.inputs[0]), size, strides=strides, padding=pads)
+    pooled = ir.invoke(function, lift.value(op.inputs[0]), size, strides=strides, padding=pads)
     return Statement(pooled, hint="pooled")
 
 
@@ -38,22 +38,22 @@ def _convolution(lift: Lifter, op: Op) -> Statement:
         raise Declined("keras.ops needs float32, channels last, and no explicit padding")
     function = "ops.conv" if op.type == "Conv2D" else "ops.depthwise_conv"
     given = {"strides": sourced(lift, strides, "strides"), "padding": pads, "dilation_rate": rate}
-    return Statement(invoke(function, *map(lift.value, op.inputs), **given), hint="convolved")
+    return Statement(ir.invoke(function, *map(lift.value, op.inputs), **given), hint="convolved")
 
 
 @op_rule("LeakyRelu")
-def _leaky_relu(lift: Lifter, op: Op) -> Expr:
+def _leaky_relu(lift: Lifter, op: Op) -> ir.Expr:
     slope = constants.number(tf.float32.as_numpy_dtype(op.get_attr("alpha")), lift.place, "alpha")
     function = "ops.leaky_relu" if lift.is_portable(op.inputs[0]) else "tf.nn.leaky_relu"
-    return invoke(function, lift.value(op.inputs[0]), slope)
+    return ir.invoke(function, lift.value(op.inputs[0]), slope)
 
 
 @call_rule("nn_impl.swish")
-def _swish(lift: Lifter, call: Call) -> Expr:
+def _swish(lift: Lifter, call: Call) -> ir.Expr:
     is_plain = type(call.arguments["beta"]) is float and call.arguments["beta"] == 1
     if not (is_plain and lift.is_portable(call.result)):
         raise Declined("it has a beta, or is not float32")
-    return invoke("ops.silu", lift.argument(call.arguments["features"]))
+    return ir.invoke("ops.silu", lift.argument(call.arguments["features"]))
 
 
 @call_rule("nn_ops._wrap_2d_function")
@@ -63,7 +63,7 @@ def _softmax(lift: Lifter, call: Call) -> Statement:
         raise OtherKind("it is no softmax along a fixed axis")
     function = f"ops.{name}" if lift.is_portable(call.result) else f"tf.nn.{name}"
     source = lift.argument(call.arguments["inputs"])
-    return Statement(invoke(function, source, axis=Lit(axis, "axis", default=-1)), hint=name)
+    return Statement(ir.invoke(function, source, axis=ir.Lit(axis, "axis", default=-1)), hint=name)
 
 
 @call_rule("nn_impl.moments")
@@ -74,9 +74,9 @@ def _moments(lift: Lifter, call: Call) -> Statement:
     )
     if not all(type(axis) is int for axis in axes):
         raise Declined("its axes are computed")
-    keeps = Lit(bool(given.get("keep_dims") or given.get("keepdims")), "keepdims", default=False)
+    keeps = ir.Lit(bool(given.get("keep_dims") or given.get("keepdims")), "keepdims", default=False)
     function = "ops.moments" if lift.is_portable(call.result[0]) else "tf.nn.moments"
-    return Statement(invoke(function, lift.argument(given["x"]), Const(axes), keepdims=keeps))
+    return Statement(ir.invoke(function, lift.argument(given["x"]), ir.Const(axes), keepdims=keeps))
 
 
 @call_rule(*_RENAMED)
@@ -86,7 +86,7 @@ def _renamed(lift: Lifter, call: Call) -> Statement:
         key: call.arguments[key] for key in _RENAMED[call.name] if call.arguments[key] is not None
     }
     written = {key: lift.argument(value, key) for key, value in given.items()}
-    return Statement(invoke(f"tf.nn.{name}", **written), hint="losses")
+    return Statement(ir.invoke(f"tf.nn.{name}", **written), hint="losses")
 
 
 @call_rule("embedding_ops.safe_embedding_lookup_sparse", "embedding_ops.embedding_lookup_sparse")
@@ -102,7 +102,7 @@ def _sparse_embedding(lift: Lifter, call: Call) -> Statement:
         if given.get(k) is not None
     }
     if given["combiner"] is None:
-        options["combiner"] = Lit("mean")
+        options["combiner"] = ir.Lit("mean")
     function = f"tf.nn.{call.name.partition('.')[2]}"
-    looked_up = invoke(function, *map(lift.argument, (tables[0], ids, weights)), **options)
+    looked_up = ir.invoke(function, *map(lift.argument, (tables[0], ids, weights)), **options)
     return Statement(looked_up, hint="embedded")

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tpu_compat.graph import walk
 from tpu_compat.porting.ir import constants
-from tpu_compat.porting.ir.nodes import Expr, Kind, Lit, Member, invoke
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.lifting.lifter import Lifter
 from tpu_compat.porting.lifting.table import Declined, OtherKind, Statement, call_rule
 from tpu_compat.porting.rules.layers import layer
@@ -20,15 +20,15 @@ _PARTS = ("gamma", "beta", "moving_mean", "moving_variance")
 _LEAST_EPSILON = 1.001e-5
 
 
-def _affine(variables: dict[str, Variable | None]) -> tuple[dict[str, str], dict[str, Expr]]:
+def _affine(variables: dict[str, Variable | None]) -> tuple[dict[str, str], dict[str, ir.Expr]]:
     held = {v.op.name: part for part, v in variables.items() if isinstance(v, tf.Variable)}
     flags = {"center": "beta", "scale": "gamma"}
     return held, {
-        flag: Lit(part in held.values(), flag, default=True) for flag, part in flags.items()
+        flag: ir.Lit(part in held.values(), flag, default=True) for flag, part in flags.items()
     }
 
 
-def _number(lift: Lifter, value: Any, hint: str) -> Lit:
+def _number(lift: Lifter, value: Any, hint: str) -> ir.Lit:
     fixed = lift.static(value) if tf.is_tensor(value) else value
     if fixed is None:
         raise Declined(f"its {hint or 'epsilon'} is computed")
@@ -81,21 +81,21 @@ def _batch_norm(
     frozen = {lift.shared.variables[name].trainable for name in held if name not in statistics}
     if written not in (set(), set(statistics)) or (training and frozen == {False}):
         raise Declined("it updates only one statistic, or trains frozen weights")
-    options: dict[str, Expr] = {
-        "axis": Lit(-1 if axis in (-1, source.shape.rank - 1) else axis, "axis", default=-1),
+    options: dict[str, ir.Expr] = {
+        "axis": ir.Lit(-1 if axis in (-1, source.shape.rank - 1) else axis, "axis", default=-1),
         "momentum": _number(lift, momentum, "momentum")
         if written or not training
-        else Lit(1.0, "momentum"),
+        else ir.Lit(1.0, "momentum"),
         "epsilon": _number(lift, max(epsilon, _LEAST_EPSILON) if fused else epsilon, "epsilon"),
         **flags,
     }
     name = "FusedBatchNormalization" if fused else "keras.layers.BatchNormalization"
-    member = Member(Kind.BATCH_NORM, name, [], options, held, "batch_norm")
+    member = ir.Member(ir.Kind.BATCH_NORM, name, [], options, held, "batch_norm")
     earlier = lift.shared.members.get(tuple(held))
     if training and earlier and earlier.options["momentum"] != options["momentum"]:
         raise Declined("it is called again with another momentum")
     made = layer(
-        lift, member, [lift.value(source)], output, covers, training=Lit(training, "training")
+        lift, member, [lift.value(source)], output, covers, training=ir.Lit(training, "training")
     )
     made.writes = statistics if written else ()
     if training and not written:
@@ -146,14 +146,16 @@ def _layer_norm(
     if not held or any(shape != source.shape.as_list()[-1:] for shape in shapes):
         raise Declined("its weights do not go along the last axis")
     small: Any = _number(lift, epsilon, "").value
-    options = {"epsilon": Lit(float(small), "epsilon"), **flags}
-    member = Member(Kind.LAYER, "keras.layers.LayerNormalization", [], options, held, "layer_norm")
+    options = {"epsilon": ir.Lit(float(small), "epsilon"), **flags}
+    member = ir.Member(
+        ir.Kind.LAYER, "keras.layers.LayerNormalization", [], options, held, "layer_norm"
+    )
     return layer(lift, member, [lift.value(source)], output)
 
 
 @call_rule("nn_impl.batch_normalization")
-def _normalize(lift: Lifter, call: Call) -> Expr:
+def _normalize(lift: Lifter, call: Call) -> ir.Expr:
     names = ("x", "mean", "variance", "offset", "scale", "variance_epsilon")
     if not lift.is_portable(call.result):
         raise Declined("keras.ops takes no such type")
-    return invoke("normalize", *(lift.operand(call.arguments[name], name) for name in names))
+    return ir.invoke("normalize", *(lift.operand(call.arguments[name], name) for name in names))

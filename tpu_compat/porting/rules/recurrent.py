@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tpu_compat import internals
 from tpu_compat.porting.ir import constants
-from tpu_compat.porting.ir.nodes import Invoke, Kind, Lit, Member, Name, invoke, listed
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.lifting.lifter import Lifter
 from tpu_compat.porting.lifting.table import Declined, OtherKind, Statement, call_rule
 from tpu_compat.porting.rules.layers import layer
@@ -25,7 +25,7 @@ _CELLS = {
 _THEIRS = ("tf_keras.", "tensorflow.")
 
 
-def _cell(lift: Lifter, cell: Any, path: str, held: dict[str, str]) -> Invoke:
+def _cell(lift: Lifter, cell: Any, path: str, held: dict[str, str]) -> ir.Invoke:
     name, attributes = _CELLS.get(type(cell).__name__, ("", ()))
     settings = internals.keras.cell_settings(cell)
     activation = getattr(settings.get("activation"), "__name__", "tanh")
@@ -42,8 +42,8 @@ def _cell(lift: Lifter, cell: Any, path: str, held: dict[str, str]) -> Invoke:
         {each: f"{path}.{attribute}".lstrip(".") for each, attribute in zip(names, attributes)}
     )
     facts = [lift.shared.variables[each] for each in names]
-    usual = [Lit("glorot_uniform"), Lit("ones" if name == "GRUCell" else "zeros")] * 2
-    usual[3] = Lit("zeros")
+    usual = [ir.Lit("glorot_uniform"), ir.Lit("ones" if name == "GRUCell" else "zeros")] * 2
+    usual[3] = ir.Lit("zeros")
     options = {
         f"{attribute}_initializer": each.initializer
         for attribute, each, default in zip(attributes, facts, usual)
@@ -53,7 +53,7 @@ def _cell(lift: Lifter, cell: Any, path: str, held: dict[str, str]) -> Invoke:
         options["forget_bias"] = constants.number(
             settings["forget_bias"], lift.place, "forget_bias", default=1.0
         )
-    return invoke(name, constants.number(int(cell.output_size), lift.place, "units"), **options)
+    return ir.invoke(name, constants.number(int(cell.output_size), lift.place, "units"), **options)
 
 
 @call_rule("rnn.dynamic_rnn")
@@ -72,10 +72,12 @@ def _dynamic_rnn(lift: Lifter, call: Call) -> Statement:
         cells = [_cell(lift, cell, "stack.0.cell", held)]
     outputs, state = call.result
     start = given["initial_state"]
-    if len(tf.nest.flatten(state)) != sum(1 + (each.callee == Name("LSTMCell")) for each in cells):
+    if len(tf.nest.flatten(state)) != sum(
+        1 + (each.callee == ir.Name("LSTMCell")) for each in cells
+    ):
         raise Declined("its state is not its cells' own")
-    options = {"time_major": Lit(bool(given["time_major"]), default=False)}
-    member = Member(Kind.RNN, "DynamicRNN", [listed(cells)], {**options}, held, "rnn")
+    options = {"time_major": ir.Lit(bool(given["time_major"]), default=False)}
+    member = ir.Member(ir.Kind.RNN, "DynamicRNN", [ir.listed(cells)], {**options}, held, "rnn")
     lengths = given["sequence_length"]
     made = layer(
         lift,
@@ -83,7 +85,7 @@ def _dynamic_rnn(lift: Lifter, call: Call) -> Statement:
         [lift.value(source)],
         (outputs, tf.nest.flatten(state)),
         lengths=None if lengths is None else lift.argument(lengths),
-        state=None if start is None else listed(map(lift.value, tf.nest.flatten(start))),
+        state=None if start is None else ir.listed(map(lift.value, tf.nest.flatten(start))),
     )
     made.hint = "states"
     return made
@@ -98,11 +100,16 @@ def _one_step(lift: Lifter, call: Call) -> Statement:
     source, state = call.arguments["inputs"], call.arguments["state"]
     held: dict[str, str] = {}
     made = _cell(lift, cell, "", held)
-    member = Member(
-        Kind.CELL, _CELLS[type(cell).__name__][0], [*made.args], dict(made.keywords), held, "cell"
+    member = ir.Member(
+        ir.Kind.CELL,
+        _CELLS[type(cell).__name__][0],
+        [*made.args],
+        dict(made.keywords),
+        held,
+        "cell",
     )
     output, new = call.result
-    given = [lift.value(source), listed(map(lift.value, tf.nest.flatten(state)))]
+    given = [lift.value(source), ir.listed(map(lift.value, tf.nest.flatten(state)))]
     stepped = layer(lift, member, given, (output, tf.nest.flatten(new)))
     stepped.hint = "output"
     return stepped

@@ -7,17 +7,7 @@ import tensorflow.compat.v1 as tf
 
 from tpu_compat import internals
 from tpu_compat.porting.ir import constants
-from tpu_compat.porting.ir.nodes import (
-    Expr,
-    Kind,
-    Lit,
-    Member,
-    MemberRef,
-    Primitive,
-    Var,
-    invoke,
-    method,
-)
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.shared import refusal
 from tpu_compat.porting.lifting.lifter import Lifter
 from tpu_compat.porting.lifting.table import Declined, OtherKind, Statement, call_rule, op_rule
@@ -25,14 +15,14 @@ from tpu_compat.porting.tracing.records import Call
 from tpu_compat.types import Op, Tensor
 
 _ASSIGNMENTS = {
-    "AssignVariableOp": Primitive.ASSIGN,
-    "AssignAddVariableOp": Primitive.ASSIGN_ADD,
-    "AssignSubVariableOp": Primitive.ASSIGN_SUB,
+    "AssignVariableOp": ir.Primitive.ASSIGN,
+    "AssignAddVariableOp": ir.Primitive.ASSIGN_ADD,
+    "AssignSubVariableOp": ir.Primitive.ASSIGN_SUB,
 }
 _SCATTERS = {
-    "ResourceScatterUpdate": Primitive.SCATTER_UPDATE,
-    "ResourceScatterAdd": Primitive.SCATTER_ADD,
-    "ResourceScatterSub": Primitive.SCATTER_SUB,
+    "ResourceScatterUpdate": ir.Primitive.SCATTER_UPDATE,
+    "ResourceScatterAdd": ir.Primitive.SCATTER_ADD,
+    "ResourceScatterSub": ir.Primitive.SCATTER_SUB,
 }
 _FROM_TENSORS, _FROM_FILE = (
     ("LookupTableImportV2", "InitializeTableV2"),
@@ -40,7 +30,7 @@ _FROM_TENSORS, _FROM_FILE = (
 )
 
 
-def _variable(lift: Lifter, op: Op, raw: bool = False) -> Var:
+def _variable(lift: Lifter, op: Op, raw: bool = False) -> ir.Var:
     name = lift.variable_name(op.inputs[0])
     if name not in lift.shared.variables:
         raise Declined("its resource is no variable of the model_fn's")
@@ -50,32 +40,32 @@ def _variable(lift: Lifter, op: Op, raw: bool = False) -> Var:
 @op_rule("ReadVariableOp")
 def _read(lift: Lifter, op: Op) -> Statement:
     variable = _variable(lift, op)
-    return Statement(invoke(Primitive.READ, variable), hint=variable.name.rpartition("/")[2])
+    return Statement(ir.invoke(ir.Primitive.READ, variable), hint=variable.name.rpartition("/")[2])
 
 
 @op_rule(*_ASSIGNMENTS)
 def _assignment(lift: Lifter, op: Op) -> Statement:
     variable, value = _variable(lift, op), lift.scalar(op.inputs[1])
-    return Statement(invoke(_ASSIGNMENTS[op.type], variable, value), writes=[variable.name])
+    return Statement(ir.invoke(_ASSIGNMENTS[op.type], variable, value), writes=[variable.name])
 
 
 @op_rule(*_SCATTERS)
 def _scatter(lift: Lifter, op: Op) -> Statement:
     variable = _variable(lift, op, raw=True)
     rows, indices = lift.value(op.inputs[2]), lift.value(op.inputs[1])
-    return Statement(invoke(_SCATTERS[op.type], variable, rows, indices), writes=[variable.name])
+    return Statement(ir.invoke(_SCATTERS[op.type], variable, rows, indices), writes=[variable.name])
 
 
 @op_rule("ResourceGather")
 def _rows(lift: Lifter, op: Op) -> Statement:
-    depth = Lit(op.get_attr("batch_dims"), default=0)
-    rows = invoke(
+    depth = ir.Lit(op.get_attr("batch_dims"), default=0)
+    rows = ir.invoke(
         "tf.gather", _variable(lift, op, raw=True), lift.natural(op.inputs[1]), batch_dims=depth
     )
     return Statement(rows, hint="rows")
 
 
-def _initializer(lift: Lifter, handle: Tensor) -> Expr:
+def _initializer(lift: Lifter, handle: Tensor) -> ir.Expr:
     table = lift.outside(handle).op
     kinds = (*_FROM_TENSORS, _FROM_FILE)
     fills = [op for op in table.outputs[0].consumers() if op.type in kinds]
@@ -87,16 +77,16 @@ def _initializer(lift: Lifter, handle: Tensor) -> Expr:
     if any(each is None for each in given):
         raise refusal(place, f"the lookup table {table.name} is filled with computed tensors")
     if fill.type == _FROM_FILE:
-        columns = [Lit(fill.get_attr(name)) for name in ("key_index", "value_index")]
-        size = Lit(
+        columns = [ir.Lit(fill.get_attr(name)) for name in ("key_index", "value_index")]
+        size = ir.Lit(
             None if fill.get_attr("vocab_size") < 0 else fill.get_attr("vocab_size"), default=None
         )
         file, mark = (
             lift.shared.file(np.asarray(given[0]).item()),
-            Lit(fill.get_attr("delimiter"), default="\t"),
+            ir.Lit(fill.get_attr("delimiter"), default="\t"),
         )
         order = types[0], columns[0], types[1], columns[1]
-        return invoke(
+        return ir.invoke(
             "tf.lookup.TextFileInitializer", file, *order, vocab_size=size, delimiter=mark
         )
     pairs = [
@@ -105,12 +95,12 @@ def _initializer(lift: Lifter, handle: Tensor) -> Expr:
         else constants.written_out(array, place, "index")
         for array, hint in zip(map(np.asarray, given), ("keys", "values"))
     ]
-    return invoke("tf.lookup.KeyValueTensorInitializer", *pairs, *types)
+    return ir.invoke("tf.lookup.KeyValueTensorInitializer", *pairs, *types)
 
 
-def _table(lift: Lifter, kind: str, *args: Expr) -> MemberRef:
-    member = Member(Kind.TABLE, f"tf.lookup.{kind}", [*args], hint="table")
-    return MemberRef(lift.shared.members.setdefault((kind, args), member))
+def _table(lift: Lifter, kind: str, *args: ir.Expr) -> ir.MemberRef:
+    member = ir.Member(ir.Kind.TABLE, f"tf.lookup.{kind}", [*args], hint="table")
+    return ir.MemberRef(lift.shared.members.setdefault((kind, args), member))
 
 
 @op_rule("LookupTableFindV2")
@@ -121,13 +111,15 @@ def _find(lift: Lifter, op: Op) -> Statement:
     table = _table(
         lift, "StaticHashTable", _initializer(lift, handle), lift.plain(default, "index")
     )
-    return Statement(method(table, "lookup", lift.value(keys)), hint="ids")
+    return Statement(ir.method(table, "lookup", lift.value(keys)), hint="ids")
 
 
 @op_rule("LookupTableSizeV2")
-def _size(lift: Lifter, op: Op) -> Expr:
-    default = Lit("" if lift.outside(op.inputs[0]).op.get_attr("value_dtype") == tf.string else -1)
-    return method(
+def _size(lift: Lifter, op: Op) -> ir.Expr:
+    default = ir.Lit(
+        "" if lift.outside(op.inputs[0]).op.get_attr("value_dtype") == tf.string else -1
+    )
+    return ir.method(
         _table(lift, "StaticHashTable", _initializer(lift, op.inputs[0]), default), "size"
     )
 
@@ -145,4 +137,4 @@ def _find_or_hash(lift: Lifter, call: Call) -> Statement:
         raise Declined("its table has another default than -1")
     count = constants.number(buckets, lift.place, "num_oov_buckets")
     table = _table(lift, "StaticVocabularyTable", _initializer(lift, finds[0].inputs[0]), count)
-    return Statement(method(table, "lookup", lift.argument(keys)), hint="ids")
+    return Statement(ir.method(table, "lookup", lift.argument(keys)), hint="ids")

@@ -12,22 +12,7 @@ from tpu_compat.checkpoints.counters import is_beta_power
 from tpu_compat.graph import gradients, walk
 from tpu_compat.optimizers import table as optimizers
 from tpu_compat.porting.ir import constants
-from tpu_compat.porting.ir.nodes import (
-    Const,
-    Expr,
-    Kind,
-    ListUse,
-    Lit,
-    Member,
-    MemberRef,
-    Name,
-    Primitive,
-    Ref,
-    Var,
-    WeightIndex,
-    invoke,
-    listed,
-)
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.types import PER_WEIGHT
 from tpu_compat.porting.lifting.lifter import Lifter
 from tpu_compat.porting.lifting.table import (
@@ -58,21 +43,23 @@ def _gradients(lift: Lifter, call: Call) -> Done:
     reduction = sharded and internals.optimizers.tf1_argument(
         sharded.arguments["self"], "reduction"
     )
-    objective = objectives[0] if len(objectives) == 1 else listed(objectives)
-    of_share = Const(True) if reduction == tf.losses.Reduction.MEAN else None
-    taken = invoke(Primitive.GRADIENT, objective, listed(map(Var, used)), of_share=of_share)
+    objective = objectives[0] if len(objectives) == 1 else ir.listed(objectives)
+    of_share = ir.Const(True) if reduction == tf.losses.Reduction.MEAN else None
+    taken = ir.invoke(
+        ir.Primitive.GRADIENT, objective, ir.listed(map(ir.Var, used)), of_share=of_share
+    )
     node = lift.add(taken, "gradients", call.first)
     node.type, node.is_pinned = PER_WEIGHT, True
     for name, gradient in used.items():
-        ref = Ref(node, (WeightIndex(name),))
+        ref = ir.Ref(node, (ir.WeightIndex(name),))
         if isinstance(gradient, tf.IndexedSlices) and (sparse := _rows_of(lift, name)):
-            ref = Ref(lift.add(invoke(sparse, ref), "gradient", call.end))
+            ref = ir.Ref(lift.add(ir.invoke(sparse, ref), "gradient", call.end))
         lift.bind(gradient, ref)
     lift.stand_for(node, call)
     return Done()
 
 
-def _rows_of(lift: Lifter, name: str) -> Primitive | None:
+def _rows_of(lift: Lifter, name: str) -> ir.Primitive | None:
     """Which rows a sparse gradient lists decides which an optimizer moves, and TF2 lists others."""
     for op in sorted(lift.needed, key=lift.time_of):
         if not any(lift.variable_name(tensor) == name for tensor in op.inputs):
@@ -80,20 +67,20 @@ def _rows_of(lift: Lifter, name: str) -> Primitive | None:
         if op.type.endswith("While"):
             what = f"a loop gathers from {name}, and a row whose gradient is exactly 0 counts as unused"
             lift.shared.leave(lift.trace.place_of(op), what)
-            return Primitive.USED_ROWS
+            return ir.Primitive.USED_ROWS
         call = lift.trace.call_around(op, COND)
         branches = [call.arguments[at].graph.get_operations() for at in (0, 1)] if call else [[]]
         if all(
             any(o.type == "ResourceGather" and lift.variable_name(o.inputs[0]) == name for o in ops)
             for ops in branches
         ):
-            return Primitive.ALL_ROWS
+            return ir.Primitive.ALL_ROWS
     return None
 
 
 @call_rule(DENSIFYING)
 def _densified(lift: Lifter, call: Call) -> Statement:
-    dense = invoke(Primitive.DENSIFY, lift.argument(call.arguments["value"]))
+    dense = ir.invoke(ir.Primitive.DENSIFY, lift.argument(call.arguments["value"]))
     return Statement(dense, hint="gradient")
 
 
@@ -102,17 +89,17 @@ def _summed(lift: Lifter, op: Op) -> Statement:
     groups = lift.static(op.inputs[1])
     if groups is None or len(groups) != 1:
         raise Declined("it sums over groups of replicas")
-    kind = Primitive.REPLICA_SUM if lift.is_backward(op) else Primitive.ALL_REDUCE
-    return Statement(invoke(kind, lift.value(op.inputs[0])), hint="total")
+    kind = ir.Primitive.REPLICA_SUM if lift.is_backward(op) else ir.Primitive.ALL_REDUCE
+    return Statement(ir.invoke(kind, lift.value(op.inputs[0])), hint="total")
 
 
 @call_rule("clip_ops.clip_by_global_norm")
 def _clipped(lift: Lifter, call: Call) -> Statement:
     given = call.arguments
-    items = listed(lift.argument(each) for each in call.final["t_list"])
+    items = ir.listed(lift.argument(each) for each in call.final["t_list"])
     norm = None if given["use_norm"] is None else lift.argument(given["use_norm"])
-    clipped = invoke(
-        Name("tf.clip_by_global_norm", ListUse.PARALLEL),
+    clipped = ir.invoke(
+        ir.Name("tf.clip_by_global_norm", ir.ListUse.PARALLEL),
         items,
         lift.argument(given["clip_norm"], "clip_norm"),
         use_norm=norm,
@@ -122,8 +109,10 @@ def _clipped(lift: Lifter, call: Call) -> Statement:
 
 @call_rule("clip_ops.global_norm")
 def _norm(lift: Lifter, call: Call) -> Statement:
-    items = listed(lift.argument(each) for each in call.final["t_list"] if each is not None)
-    return Statement(invoke(Name("tf.linalg.global_norm", ListUse.UNORDERED), items), hint="norm")
+    items = ir.listed(lift.argument(each) for each in call.final["t_list"] if each is not None)
+    return Statement(
+        ir.invoke(ir.Name("tf.linalg.global_norm", ir.ListUse.UNORDERED), items), hint="norm"
+    )
 
 
 @call_rule("learning_rate_schedule.__call__")
@@ -132,11 +121,13 @@ def _piecewise(lift: Lifter, call: Call) -> Statement:
     if type(schedule).__name__ != "PiecewiseConstantDecay" or call.result.dtype != tf.float32:
         raise OtherKind("it is no PiecewiseConstantDecay in float32")
     given = [
-        listed(lift.plain(e, "rate") if tf.is_tensor(e) else lift.argument(e, "rate") for e in each)
+        ir.listed(
+            lift.plain(e, "rate") if tf.is_tensor(e) else lift.argument(e, "rate") for e in each
+        )
         for each in (schedule.boundaries, schedule.values)
     ]
     step = lift.argument(call.arguments["step"])
-    return Statement(invoke("piecewise_constant", step, *given), hint="rate")
+    return Statement(ir.invoke("piecewise_constant", step, *given), hint="rate")
 
 
 @call_rule("optimizer.apply_gradients")
@@ -167,14 +158,14 @@ def _optimizer(lift: Lifter, call: Call) -> Statement:
     if callable(rate) or (tf.is_tensor(rate) and (rate.dtype, rate.shape.rank) != (tf.float32, 0)):
         raise Declined("its learning rate is no float32 scalar")
     held |= dict.fromkeys(powers, "")
-    member = Member(Kind.OPTIMIZER, row.in_port, [], {**options}, held, "optimizer")
+    member = ir.Member(ir.Kind.OPTIMIZER, row.in_port, [], {**options}, held, "optimizer")
     # Keras's own Adam treats a sparse gradient otherwise, so it is handed dense ones.
-    applied = invoke(
-        Primitive.APPLY,
-        listed(_unsummed(lift, gradient, dense=bool(powers)) for gradient, _ in pairs),
-        listed(map(Var, weights)),
-        optimizer=MemberRef(member),
-        is_share=Const(any(_is_summed(gradient) for gradient, _ in pairs)),
+    applied = ir.invoke(
+        ir.Primitive.APPLY,
+        ir.listed(_unsummed(lift, gradient, dense=bool(powers)) for gradient, _ in pairs),
+        ir.listed(map(ir.Var, weights)),
+        optimizer=ir.MemberRef(member),
+        is_share=ir.Const(any(_is_summed(gradient) for gradient, _ in pairs)),
         rate=lift.argument(rate, "learning_rate"),
         step=None if step is None else lift.variable(step.op.name),
     )
@@ -194,19 +185,19 @@ def _row_of(lift: Lifter, optimizer: Tf1Optimizer) -> optimizers.Row:
     raise Declined(f"ports have no Keras class for {type(optimizer).__name__}")
 
 
-def _setting(lift: Lifter, optimizer: object, theirs: str, ours: str) -> Lit:
+def _setting(lift: Lifter, optimizer: object, theirs: str, ours: str) -> ir.Lit:
     value = internals.optimizers.tf1_argument(optimizer, theirs)
     fixed = lift.static(value) if tf.is_tensor(value) else value
     if fixed is None or callable(fixed):
         raise Declined(f"its {theirs} is computed")
     return (
-        Lit(fixed, default=False)
+        ir.Lit(fixed, default=False)
         if type(fixed) is bool
         else constants.number(fixed, lift.place, ours)
     )
 
 
-def _counts_global_steps(lift: Lifter, powers: list[str], options: dict[str, Lit]) -> bool:
+def _counts_global_steps(lift: Lifter, powers: list[str], options: dict[str, ir.Lit]) -> bool:
     """Keras's Adam has a count where TF1's has powers, and the port keeps it at the global step."""
     stored = lift.shared.counters
     counted = any(each.name == "global_step" for each in walk.written_by(lift.needed))
@@ -227,10 +218,12 @@ def _is_summed(gradient: Gradient) -> bool:
     return isinstance(gradient, tf.Tensor) and gradient.op.type == "CrossReplicaSum"
 
 
-def _unsummed(lift: Lifter, gradient: Gradient, dense: bool) -> Expr:
+def _unsummed(lift: Lifter, gradient: Gradient, dense: bool) -> ir.Expr:
     """A Keras optimizer sums over the replicas by itself."""
     given = lift.argument(gradient.op.inputs[0] if _is_summed(gradient) else gradient)
     if not (dense and isinstance(gradient, tf.IndexedSlices)):
         return given
-    node = lift.add(invoke(Primitive.DENSIFY, given), "gradient", lift.time_of(gradient.op) + 0.5)
-    return Ref(node)
+    node = lift.add(
+        ir.invoke(ir.Primitive.DENSIFY, given), "gradient", lift.time_of(gradient.op) + 0.5
+    )
+    return ir.Ref(node)

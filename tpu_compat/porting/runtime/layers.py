@@ -36,8 +36,8 @@ class FusedBatchNormalization(keras.layers.BatchNormalization):
 
             return (centered * (gamma * factor) + beta, mean, variance), gradient
 
-        gamma = ops.convert_to_tensor(self.gamma) if self.scale else ops.ones(rows.shape[1:])
-        beta = ops.convert_to_tensor(self.beta) if self.center else ops.zeros(rows.shape[1:])
+        gamma = ops.copy(self.gamma) if self.scale else ops.ones(rows.shape[1:])
+        beta = ops.copy(self.beta) if self.center else ops.zeros(rows.shape[1:])
         rows, mean, variance = normalized(rows, gamma, beta)
         unbiased = variance * count / ops.maximum(count - 1, 1)
         self.moving_mean.assign_sub((self.moving_mean - mean) * (1 - self.momentum))

@@ -1,0 +1,95 @@
+"""The compiler as a whole, without a proof."""
+
+import re
+
+import pytest
+import tensorflow.compat.v1 as tf
+from support import ROOT, estimator, regression, rows
+
+from tpu_compat import scopes
+from tpu_compat.capture.modes import ModelSource
+from tpu_compat.porting import compiler, reading
+from tpu_compat.porting.emit.train_file import TrainFile
+from tpu_compat.porting.ir.dump import dump, dump_block
+from tpu_compat.porting.lifting import table
+
+from . import port_texts
+
+
+def original(model_fn, folder):
+    return reading.Original(
+        ModelSource(estimator(model_fn, folder / "run", "legacy"), rows()), None
+    )
+
+
+def written(model_fn, folder):
+    folder.mkdir(exist_ok=True)
+    with scopes.detached(), scopes.tf2_behavior():
+        return compiler.write_sources(original(model_fn, folder), folder, plain=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", port_texts.NAMES)
+def test_the_text_of_a_port_is_as_stored(name):
+    """If the change is meant, see port_texts.py."""
+    assert port_texts.text_of(name) == (port_texts.STORED / f"{name}.txt").read_text()
+
+
+def test_a_variables_name_changes_nothing_else(tmp_path):
+    def text(name):
+        def train_op(loss):
+            count, optimizer = (
+                tf.Variable(1.0, False, name=name),
+                tf.train.MomentumOptimizer(0.1, 0.9),
+            )
+            before = count.read_value()
+            with tf.control_dependencies([count.assign_add(1.0)]):
+                pairs = [
+                    (tf.clip_by_norm(g, before), v) for g, v in optimizer.compute_gradients(loss)
+                ]
+            return optimizer.apply_gradients(pairs, tf.train.get_global_step())
+
+        written(regression(train_op=train_op), tmp_path / name)
+        return (tmp_path / name / "train.py").read_text().replace(f"self.{name}", "self.count")
+
+    plain = text("counter")
+    assert "mean_over_replicas(tape.gradient" in plain and text("summed") == plain
+
+
+def test_the_emitter_changes_nothing_and_a_raw_op_has_its_reason(tmp_path):
+    def train_op(loss):
+        return tf.train.AdadeltaOptimizer().minimize(loss, tf.train.get_global_step())
+
+    project = written(regression(train_op=train_op), tmp_path)
+    before = dump(project.program)
+    again = TrainFile(project.program, project.settings, project.has_labels).text()
+    assert again == (tmp_path / "train.py").read_text() and dump(project.program) == before
+    line, why = (
+        train_op.__code__.co_firstlineno + 1,
+        "ports have no Keras class for AdadeltaOptimizer",
+    )
+    assert f"test_compiler.py:{line}: ResourceApplyAdadelta is a raw op: {why}" in "\n".join(
+        project.program.shared.declined
+    )
+
+
+def test_two_rules_cannot_share_a_rank():
+    with pytest.raises(ValueError, match="MatMul have the same rank"):
+        table.op_rule("MatMul")(print)
+
+
+def test_the_manual_shows_the_real_dump(tmp_path, load):
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    blocks = re.findall(
+        r"```\w*\n(.*?)```", page.partition("## One call through the compiler")[2], re.S
+    )
+    source, lifted, shaped, model = blocks[:4]
+    model_fn = load(source).model_fn
+    with scopes.detached(), scopes.tf2_behavior(), scopes.building(tf.Graph()):
+        program = reading.read(original(model_fn, tmp_path), frozenset(), False).program
+    assert dump_block(program.functions["train"], "train").replace("subject.py", "net.py") == lifted
+    functions = written(model_fn, tmp_path).program.functions
+    dumps = "\n".join(dump_block(functions[name], name) for name in ("model", "train_step"))
+    assert dumps.replace("subject.py", "net.py") == shaped
+    text = (tmp_path / "model.py").read_text().replace("subject.py", "net.py")
+    assert model in text
