@@ -112,7 +112,7 @@ def _candidates(call: ModelFnCall) -> list[str]:
         t
         for t in ends
         if lineage.variables[t.name] and lineage.inputs[t.name] and t.shape.rank
-        if not any(path.startswith("labels") for path in lineage.inputs[t.name])
+        if not lineage.needs_labels(t)
     )
     return list(dict.fromkeys(f"{t.op.name} {t.shape.as_list()}" for t in usable))
 

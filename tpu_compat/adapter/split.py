@@ -115,7 +115,7 @@ class _Splitter:
                 ) from None
         lineage = Lineage.trace(chosen.values(), predict.inputs)
         for key, tensor in chosen.items():
-            if any(path.startswith("labels") for path in lineage.inputs[tensor.name]):
+            if lineage.needs_labels(tensor):
                 raise ConversionError(f"{key} is computed from the labels. Choose other outputs=.")
         self._named = all(
             name not in offered

@@ -39,10 +39,13 @@ class ModelFnCall:
         keys = (tf.GraphKeys.GLOBAL_VARIABLES, tf.GraphKeys.LOCAL_VARIABLES)
         return {v.op.name: v for key in keys for v in self.graph.get_collection(key)}
 
+    @property
+    def ends(self) -> list[Tensor]:
+        """The predictions, or the loss."""
+        return walk.elements(self.spec.predictions if self.mode == "infer" else self.spec.loss)
+
     def lineage(self) -> Lineage:
-        """Of the predictions, or of the loss."""
-        ends = self.spec.predictions if self.mode == "infer" else self.spec.loss
-        return Lineage.trace(walk.elements(ends), self.inputs)
+        return Lineage.trace(self.ends, self.inputs)
 
 
 def capture_model_fn(

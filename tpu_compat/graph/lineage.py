@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import collections.abc
 import dataclasses
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 
 import tensorflow.compat.v1 as tf
 
@@ -97,6 +97,25 @@ class Lineage:
             for name in _union(self.variables[t.name] for t in op.inputs if self.is_weight(t)):
                 found[name] = found.get(name, before) & before - {name}
         return found
+
+    def last_that(self, fits: Callable[[Tensor], bool], ends: Sequence[Tensor]) -> list[Tensor]:
+        """Going back from `ends` through what both inputs and variables make: the first that fit."""
+        found, seen, todo = [], set(), list(reversed(ends))
+        while todo:
+            tensor = todo.pop()
+            if tensor.name in seen or not (
+                self.inputs[tensor.name] and self.variables[tensor.name]
+            ):
+                continue
+            seen.add(tensor.name)
+            if fits(tensor):
+                found.append(tensor)
+            else:
+                todo.extend(reversed(list(tensor.op.inputs)))
+        return found
+
+    def needs_labels(self, tensor: Tensor) -> bool:
+        return any(path.startswith("labels") for path in self.inputs[tensor.name])
 
     def is_weight(self, tensor: Tensor) -> bool:
         """Whether `tensor` comes from variables alone."""

@@ -42,25 +42,16 @@ def find_boundary(
                 and other.inputs[tensor.name]
             ):
                 twins[other.signature(tensor)].append(tensor)
-    shared, seen = [], set()
-    todo = list(reversed(outputs))
-    while todo:
-        tensor = todo.pop()
-        if tensor.name in seen or not (
-            predict.variables[tensor.name] and predict.inputs[tensor.name]
-        ):
-            continue
-        seen.add(tensor.name)
+
+    def twins_of(tensor: Tensor) -> list[Tensor]:
         alike = twins.get(predict.signature(tensor), [])
-        same = [twin for twin in alike if twin.name == tensor.name]
         # Automatic names shift when one mode builds extra ops. A variable pins an op down anyway.
-        if not same and len(alike) == 1 and predict.applies_weights(tensor.op):
-            same = alike
-        if same:
-            shared.append(SharedTensor(tensor, same[0]))
-        else:
-            todo.extend(reversed(list(tensor.op.inputs)))
-    return shared
+        if len(alike) == 1 and predict.applies_weights(tensor.op):
+            return alike
+        return [twin for twin in alike if twin.name == tensor.name]
+
+    shared = predict.last_that(lambda tensor: bool(twins_of(tensor)), outputs)
+    return [SharedTensor(tensor, twins_of(tensor)[0]) for tensor in shared]
 
 
 def unscaled(objective: Tensor) -> Tensor:
@@ -130,25 +121,19 @@ def likely_outputs(loss: Tensor, lineage: Lineage) -> list[Tensor]:
         return not all(_adds_up(weight, penalties) for weight in weights)
 
     def has_no_labels(tensor: Tensor) -> bool:
-        return not any(path.startswith("labels") for path in lineage.inputs[tensor.name])
+        return not lineage.needs_labels(tensor)
 
     tests = [ends_a_layer] if has_no_labels(loss) else [ends_a_layer, has_no_labels]
     return [tensor for test in tests for tensor in _last_that(test, loss, lineage)]
 
 
 def _last_that(fits: Callable[[Tensor], bool], loss: Tensor, lineage: Lineage) -> list[Tensor]:
-    ends, seen, todo = [], set(), [loss]
-    while todo:
-        tensor = todo.pop()
-        computed = lineage.inputs[tensor.name] and lineage.variables[tensor.name]
-        if tensor.name in seen or not (computed and tensor.dtype.is_floating):
-            continue
-        seen.add(tensor.name)
-        if is_visible(tensor.op) and not calls_a_function(tensor.op) and fits(tensor):
-            ends.append(tensor)
-        else:
-            todo.extend(reversed(list(tensor.op.inputs)))
-    return ends
+    def stops(tensor: Tensor) -> bool:
+        if not tensor.dtype.is_floating:
+            return True  # and is no output, nor is anything behind it
+        return is_visible(tensor.op) and not calls_a_function(tensor.op) and fits(tensor)
+
+    return [tensor for tensor in lineage.last_that(stops, [loss]) if tensor.dtype.is_floating]
 
 
 def _adds_up(tensor: Tensor, penalties: set[str]) -> bool:

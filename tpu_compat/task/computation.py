@@ -120,22 +120,14 @@ def _loss(tensors: Sequence[Tensor], calls: Sequence[gradients.GradientCall]) ->
 def _predictions(tensors: Sequence[Tensor], inputs: dict[str, Tensor]) -> dict[str, Tensor]:
     """The last tensors with a batch dimension that the model computes without the labels."""
     lineage = Lineage.trace(tensors, inputs)
-    outputs, seen, todo = [], set(), list(reversed(tensors))
-    while todo:
-        tensor = todo.pop()
-        sources = lineage.inputs[tensor.name]
-        if tensor.name in seen or not (sources and lineage.variables[tensor.name]):
-            continue
-        seen.add(tensor.name)
-        usable = (
-            tensor.shape.rank
-            and tensor.dtype.is_floating
-            and not internals.graphs.is_stateful(tensor.op)
+
+    def is_output(tensor: Tensor) -> bool:
+        usable = bool(tensor.shape.rank) and tensor.dtype.is_floating
+        return usable and not (
+            internals.graphs.is_stateful(tensor.op) or lineage.needs_labels(tensor)
         )
-        if usable and not any(path.startswith("labels") for path in sources):
-            outputs.append(tensor)
-        else:
-            todo.extend(reversed(list(tensor.op.inputs)))
+
+    outputs = lineage.last_that(is_output, tensors)
     if not outputs:
         raise ConversionError(
             "The computation has no per-example result that is free of the labels. Return one."

@@ -13,7 +13,6 @@ from tpu_compat import internals, patching
 from tpu_compat.capture.model_fn import ModelFnCall
 from tpu_compat.checkpoints.views import AVERAGE
 from tpu_compat.graph import walk
-from tpu_compat.graph.lineage import Lineage
 from tpu_compat.internals.variables import stored_as
 from tpu_compat.types import Op, Variable
 
@@ -61,9 +60,8 @@ def settings(built: ModelFnCall, kept: Sequence[Kept]) -> dict[str, Any] | str:
 
 def served(call: ModelFnCall) -> set[str]:
     """The checkpoint's names for the averages that this mode's results come from."""
-    ends = walk.elements(call.spec.predictions if call.mode == "infer" else call.spec.loss)
-    lineage = Lineage.trace(ends, call.inputs)
-    used = set().union(*(lineage.variables[end.name] for end in ends))
+    lineage = call.lineage()
+    used = set().union(*(lineage.variables[end.name] for end in call.ends))
     saver = call.spec.scaffold.saver
     listed = internals.variables.saved_by(saver) if saver else None
     renamed = {}

@@ -13,7 +13,6 @@ from tpu_compat.capture.modes import capture_mode
 from tpu_compat.checkpoints import state
 from tpu_compat.errors import ConversionError, brief
 from tpu_compat.graph import model_boundary, walk
-from tpu_compat.graph.lineage import Lineage
 from tpu_compat.internals.variables import stored_as
 from tpu_compat.task import keras_parts
 from tpu_compat.task.definition import Task
@@ -42,8 +41,7 @@ def unconfirmed(
     task: Task, call: ModelFnCall, prefix: str, model: KerasModel, doubtful: Collection[str]
 ) -> list[str] | str:
     """The `doubtful` variables that no agreeing output comes from, or why none can run."""
-    ends = walk.elements(call.spec.predictions if call.mode == "infer" else call.spec.loss)
-    lineage = Lineage.trace(ends, call.inputs)
+    lineage = call.lineage()
     try:
         with scopes.building(call.graph), tf.Session() as session:
             _start(session, prefix)
