@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import tensorflow.compat.v1 as tf
 
@@ -176,12 +176,13 @@ class Specializer:
 def _prune(function: FunctionDef) -> None:
     """Keep what the results need. A function would otherwise run forgotten update ops too."""
     nodes = {node.name: node for node in function.node_def}
-    needed, todo = set(), [*function.ret.values(), *function.control_ret.values()]
-    while todo:
-        name = todo.pop().lstrip("^").partition(":")[0]
-        if name in nodes and name not in needed:
-            needed.add(name)
-            todo.extend(nodes[name].input)
+
+    def sources(refs: Iterable[str]) -> list[str]:
+        names = (ref.lstrip("^").partition(":")[0] for ref in refs)
+        return [name for name in names if name in nodes]
+
+    results = sources([*function.ret.values(), *function.control_ret.values()])
+    needed = set(walk.in_order(results, lambda name: sources(nodes[name].input)))
     for index in reversed(range(len(function.node_def))):
         if function.node_def[index].name not in needed:
             del function.node_def[index]

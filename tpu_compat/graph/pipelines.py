@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import tensorflow as tf
 
 from tpu_compat import internals
 from tpu_compat.graph import walk
-from tpu_compat.types import Dataset, NodeDef, Op, Tensor
+from tpu_compat.types import Dataset, Tensor
 
 # Ops that have an effect, or read something that may change.
 _OBSERVABLE = re.compile(
@@ -62,7 +62,7 @@ def as_written(dataset: Dataset) -> Dataset:
 
 def has_effects(variant: Tensor) -> bool:
     """Whether a dataset in a graph has effects, or reads state."""
-    return any(_OBSERVABLE.search(node.op) for node in _nodes_of(walk.ancestors([variant])))
+    return any(_OBSERVABLE.search(node.op) for node in walk.all_nodes(walk.ancestors([variant])))
 
 
 def may_read_ahead(variants: Iterable[Tensor]) -> bool:
@@ -74,15 +74,7 @@ def is_observable(dataset: Dataset) -> bool:
     if internals.datasets.is_opaque(dataset):
         return True
     graphs = internals.datasets.function_graphs(dataset)
-    nodes = (node for graph in graphs for node in _nodes_of(graph.get_operations()))
+    nodes = (node for graph in graphs for node in walk.all_nodes(graph.get_operations()))
     return any(_OBSERVABLE.search(node.op) for node in nodes) or any(
         map(is_observable, internals.datasets.sources_of(dataset))
     )
-
-
-def _nodes_of(ops: Iterable[Op]) -> Iterator[NodeDef]:
-    for op in ops:
-        if op.type != "Const":  # which may hold the whole training set
-            yield op.node_def
-            for function in walk.functions_below(op.graph, op.node_def).values():
-                yield from function.definition.node_def

@@ -87,14 +87,11 @@ def in_order(
 
 def data_ancestors(roots: Iterable[Tensor], given: Collection[str] = ()) -> set[Op]:
     """The ops that the values of `roots` come from, without those that they only wait for."""
-    ops: set[Op] = set()
-    todo = list(roots)
-    while todo:
-        tensor = todo.pop()
-        if tensor.name not in given and tensor.op not in ops:
-            ops.add(tensor.op)
-            todo.extend(tensor.op.inputs)
-    return ops
+
+    def sources(tensors: Iterable[Tensor]) -> list[Op]:
+        return [tensor.op for tensor in tensors if tensor.name not in given]
+
+    return set(in_order(sources(roots), lambda op: sources(op.inputs)))
 
 
 def reached(
@@ -207,6 +204,15 @@ def inner_nodes(op: Op) -> Iterator[NodeDef]:
 def nodes_of(op: Op) -> list[NodeDef]:
     """The op's own NodeDef, and those inside it."""
     return [op.node_def, *inner_nodes(op)]
+
+
+def all_nodes(ops: Iterable[Op]) -> Iterator[NodeDef]:
+    """The NodeDefs of `ops` and of every function that they name, a dataset's too."""
+    for op in ops:
+        if op.type != "Const":  # which may hold the whole training set
+            yield op.node_def
+            for function in functions_below(op.graph, op.node_def).values():
+                yield from function.definition.node_def
 
 
 def written_by(ops: Iterable[Op]) -> list[Op]:

@@ -13,6 +13,7 @@ from tpu_compat.checkpoints.keras_weights import LoadReport, assign, named_weigh
 from tpu_compat.checkpoints.mappings import LoadedNames
 from tpu_compat.checkpoints.transfer import Match
 from tpu_compat.errors import CheckpointError, abbreviate
+from tpu_compat.graph import walk
 from tpu_compat.internals.keras import tf_variable
 from tpu_compat.task.definition import Task
 from tpu_compat.types import KerasModel, KerasOptimizer, NameMapping, StrPath, Weight
@@ -129,16 +130,16 @@ def _require_only_served(match: Match, averages: Collection[str]) -> None:
     shadows, example = {*match.view.sources(averages)}, next(iter(averages))
     nodes = {node.name: node for node in transfer.graph_beside(match.prefix).node}
     weights = {*match.view.sources(match.view.by_weight.values())}
-    waiting = [
+    writes = [
         node.name
         for node in nodes.values()
         if node.input and node.input[0] in weights and re.search("Apply|Assign|Scatter", node.op)
     ]
-    read = {*waiting}
-    while waiting:
-        names = {name.partition(":")[0] for name in nodes[waiting.pop()].input if name[0] != "^"}
-        waiting += names - read
-        read |= names
+
+    def sources(name: str) -> list[str]:
+        return [ref.partition(":")[0] for ref in nodes[name].input if ref[0] != "^"]
+
+    read = set(walk.in_order(writes, sources))
     if not read or not shadows <= nodes.keys() or shadows & read:
         raise CheckpointError(
             f"{match.prefix} also has moving averages, such as {example}, and nothing shows whether the "

@@ -102,14 +102,10 @@ def is_unruly(inputs: Mapping[str, Tensor], python_is: bool) -> bool:
     pipeline = [op for op in graph.get_operations() if "Dataset" in op.type]
     if graph.get_collection(tf.GraphKeys.QUEUE_RUNNERS):
         return True
-    for op in {*pipeline, *walk.ancestors([*inputs.values(), *pipeline])}:
-        if op.type == "Const":  # which may hold the whole training set
-            continue
-        below = walk.functions_below(op.graph, op.node_def).values()
-        for node in [op.node_def, *(n for function in below for n in function.definition.node_def)]:
-            racing = "deterministic" in node.attr and node.attr["deterministic"].s == b"false"
-            if racing or (python_is and "PyFunc" in node.op and not sites.is_switch(node)):
-                return True
+    for node in walk.all_nodes({*pipeline, *walk.ancestors([*inputs.values(), *pipeline])}):
+        racing = "deterministic" in node.attr and node.attr["deterministic"].s == b"false"
+        if racing or (python_is and "PyFunc" in node.op and not sites.is_switch(node)):
+            return True
     return False
 
 
