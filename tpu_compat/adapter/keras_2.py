@@ -58,7 +58,7 @@ class ConvertedModel(Converted, keras.Model):
         if self.loss:
             return super().train_step(data)
         features, labels = self._unpack(data)
-        loss = self._train_on_own_loss(features, labels, self.trainable_weights)
+        loss = self._train_on_own_loss(features, labels)
         return self._own_logs(loss, features, labels)
 
     def test_step(self, data: Nest) -> dict[str, Tensor]:
@@ -68,9 +68,7 @@ class ConvertedModel(Converted, keras.Model):
         return self._own_logs(self.runner.own_loss(features, labels, False), features, labels)
 
     def _own_logs(self, loss: Tensor, features: Nest, labels: Nest) -> dict[str, Tensor]:
-        internals.keras.loss_tracker(self).update_state(
-            loss, tf.shape(tf.nest.flatten(features)[0])[0]
-        )
+        self._track_loss(loss, features)
         if internals.keras.has_compiled_metrics(self):
             self.compiled_metrics.update_state(labels, self(features, training=False))
         results = {metric.name: metric.result() for metric in self.compiled_metrics.metrics}
@@ -190,14 +188,7 @@ class AdamWeightDecay(exact.AdamWeightDecay, keras.optimizers.Optimizer):
 class Tf1AdamW(exact.AdamW, keras.optimizers.Optimizer):
     """tf.contrib.opt.AdamWOptimizer."""
 
-    def get_config(self) -> dict[str, Any]:
-        config = super().get_config()
-        return {**config, "decay_rate": keras.saving.serialize_keras_object(config["decay_rate"])}
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Tf1AdamW:
-        decay = keras.saving.deserialize_keras_object(config["decay_rate"], custom_objects)
-        return super().from_config({**config, "decay_rate": decay}, custom_objects)
+    SAVING = keras.saving
 
 
 @register

@@ -78,10 +78,8 @@ class ConvertedModel(Converted, keras.Model):
         if self.loss:
             return super().train_step(data)
         features, labels = self._unpack(data)
-        loss = self._train_on_own_loss(features, labels, self.trainable_weights)
-        internals.keras.loss_tracker(self).update_state(
-            loss, tf.shape(tf.nest.flatten(features)[0])[0]
-        )
+        loss = self._train_on_own_loss(features, labels)
+        self._track_loss(loss, features)
         return self.compute_metrics(
             features, labels, self(features) if internals.keras.has_compiled_metrics(self) else None
         )
@@ -111,14 +109,7 @@ class AdamWeightDecay(exact.AdamWeightDecay, keras.optimizers.Optimizer):
 class Tf1AdamW(exact.AdamW, keras.optimizers.Optimizer):
     """tf.contrib.opt.AdamWOptimizer."""
 
-    def get_config(self) -> dict[str, Any]:
-        config = super().get_config()
-        return {**config, "decay_rate": keras.saving.serialize_keras_object(config["decay_rate"])}
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Tf1AdamW:
-        decay = keras.saving.deserialize_keras_object(config["decay_rate"], custom_objects)
-        return super().from_config({**config, "decay_rate": decay}, custom_objects)
+    SAVING = keras.saving
 
 
 @register

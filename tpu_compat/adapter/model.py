@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -85,7 +85,12 @@ class Converted:
         by_key = {key: tf.TensorSpec(spec.shape, spec.dtype, key) for key, spec in by_key.items()}
         return None if any(re.search(r"(^|/)part\d+$|^\d+$", key) for key in by_key) else by_key
 
-    def _train_on_own_loss(self, features: Nest, labels: Nest, weights: Sequence[Weight]) -> Tensor:
+    def _track_loss(self, loss: Tensor, features: Nest) -> None:
+        rows = tf.shape(tf.nest.flatten(features)[0])[0]
+        internals.keras.loss_tracker(self).update_state(loss, rows)
+
+    def _train_on_own_loss(self: Any, features: Nest, labels: Nest) -> Tensor:
+        weights = self.trainable_weights
         with tf.GradientTape() as tape:
             loss = self.runner.own_loss(features, labels, training=True)
             objective = loss / tf.distribute.get_strategy().num_replicas_in_sync

@@ -50,10 +50,7 @@ class LoadReport:
 
 def named_weights(model: KerasModel) -> dict[str, Weight]:
     """A built model's weights, by names that a checkpoint can hold, layer after layer."""
-    try:
-        weights = list(model.weights)
-    except ValueError:
-        weights = []
+    weights = internals.keras.all_weights(model)
     if not weights and not getattr(model, "built", True):
         raise CheckpointError("The model has no weights yet. Call it on a batch first.")
     by_name: dict[str, Weight] = {}

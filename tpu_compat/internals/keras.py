@@ -120,11 +120,11 @@ def sublayers(layer: KerasModel) -> list[KerasModel]:
 
 def own_weights(layer: KerasModel) -> list[Weight]:
     """Without those of its sublayers. Trainable ones first, each group in creation order."""
-    below = {id(weight) for child in sublayers(layer) for weight in _all_weights(child)}
-    return [weight for weight in _all_weights(layer) if id(weight) not in below]
+    below = {id(weight) for child in sublayers(layer) for weight in all_weights(child)}
+    return [weight for weight in all_weights(layer) if id(weight) not in below]
 
 
-def _all_weights(layer: KerasModel) -> list[Weight]:
+def all_weights(layer: KerasModel) -> list[Weight]:
     try:
         return list(layer.weights)
     except ValueError:  # a tf-keras Model that was never called

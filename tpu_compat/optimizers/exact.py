@@ -199,6 +199,7 @@ class AdamW(_Moments):
     `decay_rate` is its `weight_decay`: a number, or a schedule.
     """
 
+    SAVING: Any  # the `saving` module of its Keras, which stores such a schedule
     decay_rate: Rate
 
     def __init__(
@@ -225,6 +226,15 @@ class AdamW(_Moments):
             rows.subtract(w, tf.cast(decay, w.dtype) * rows.of(w))
         direction = self._direction(_Rows(tf.convert_to_tensor(gradient)), m, v)
         w.assign_sub(self._corrected(rate) * direction)
+
+    def get_config(self) -> dict[str, Any]:
+        config = super().get_config()
+        return {**config, "decay_rate": self.SAVING.serialize_keras_object(config["decay_rate"])}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> AdamW:
+        decay = cls.SAVING.deserialize_keras_object(config["decay_rate"], custom_objects)
+        return super().from_config({**config, "decay_rate": decay}, custom_objects)  # type: ignore[misc]
 
 
 class LazyAdam(_Moments):
