@@ -16,7 +16,7 @@ import tensorflow as tf
 from tpu_compat import scopes, storage
 from tpu_compat.adapter import weights
 from tpu_compat.adapter.graphs import Graphs, capture_graphs
-from tpu_compat.adapter.split import Outputs, split_modes
+from tpu_compat.adapter.split import Outputs, Splitter
 from tpu_compat.capture.modes import ModelSource
 from tpu_compat.checkpoints import state
 from tpu_compat.checkpoints.keras_weights import WeightNotes
@@ -70,8 +70,9 @@ def from_graphs(
     source: ModelSource, graphs: Graphs, prefix: str | None, outputs: Outputs, keras_version: int
 ) -> KerasModel:
     with scopes.detached():
-        split = split_modes(graphs.calls, outputs, graphs.why_not_trainable)
-        bundle = split.bundle
+        splitter = Splitter(graphs.calls, outputs)
+        bundle = splitter.bundle(graphs.why_not_trainable)
+        used_tables = {mode: splitter.tables(mode) for mode in bundle.graphs}
         bundle.why_no_eval = graphs.why_no_eval
         values: dict[str, np.ndarray] = {}
         for mode in bundle.graphs:
@@ -82,7 +83,7 @@ def from_graphs(
             unread = built.variables.keys() - values.keys()
             names = [weight["name"] for weight in bundle.weights if weight["name"] in unread]
             restored, tables = weights.read_state(
-                built, names, split.tables[mode], prefix, mode == "infer"
+                built, names, used_tables[mode], prefix, mode == "infer"
             )
             values.update(restored)
             bundle.tables.update({f"{mode}/{name}": packed for name, packed in tables.items()})

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
@@ -25,23 +24,7 @@ from tpu_compat.types import Element, Graph, Op, Tensor, Variable
 Outputs = str | Sequence[str] | Mapping[str, str] | None
 
 
-@dataclasses.dataclass(frozen=True)
-class SplitModel:
-    """A model_fn's graphs, cut into slices. Its weights and tables have no values yet."""
-
-    bundle: Bundle
-    tables: dict[str, list[Op]]  # the lookup tables that each mode's slices use
-
-
-def split_modes(
-    graphs: Mapping[str, ModelFnCall], outputs: Outputs, why_not_trainable: str
-) -> SplitModel:
-    splitter = _Splitter(graphs, outputs)
-    bundle = splitter.bundle(why_not_trainable)
-    return SplitModel(bundle, {mode: splitter.tables(mode) for mode in bundle.graphs})
-
-
-class _Splitter:
+class Splitter:
     """Cuts one slice after another, and collects what each graph must keep for them."""
 
     def __init__(self, graphs: Mapping[str, ModelFnCall], outputs: Outputs) -> None:
@@ -52,6 +35,7 @@ class _Splitter:
         self._outputs, self._single = self._choose_outputs(outputs)
 
     def bundle(self, why_not_trainable: str) -> Bundle:
+        """Its weights and tables have no values yet."""
         predict = self._graphs["infer"]
         self._cut("predict", "infer", predict.inputs, self._outputs)
         if "train" in self._graphs:
@@ -103,9 +87,10 @@ class _Splitter:
             offered = {}
         if wanted is None:
             return offered, not isinstance(predictions, dict)
-        names = [wanted] if isinstance(wanted, str) else list(wanted)
+        keys = [wanted] if isinstance(wanted, str) else list(wanted)
+        names = list(wanted.values()) if isinstance(wanted, Mapping) else keys
         chosen = {}
-        for key, name in zip(names, wanted.values() if isinstance(wanted, Mapping) else names):
+        for key, name in zip(keys, names):
             try:
                 chosen[key] = offered[name] if name in offered else _tensor(predict.graph, name)
             except (KeyError, ValueError):
@@ -117,10 +102,7 @@ class _Splitter:
         for key, tensor in chosen.items():
             if lineage.needs_labels(tensor):
                 raise ConversionError(f"{key} is computed from the labels. Choose other outputs=.")
-        self._named = all(
-            name not in offered
-            for name in (wanted.values() if isinstance(wanted, Mapping) else names)
-        )
+        self._named = offered.keys().isdisjoint(names)
         return chosen, isinstance(wanted, str)
 
     def _cut_training(self) -> None:

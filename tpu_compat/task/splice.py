@@ -106,16 +106,10 @@ class _SplicedGraph:
         self._other = other.lineage()
         if self._mode == "infer":
             outputs = walk.elements(self._spec.predictions)
-            self._boundary = [
-                pair.in_predict
-                for pair in model_boundary.find_boundary(outputs, self._lineage, self._other)
-            ]
+            pairs = model_boundary.find_boundary(outputs, self._lineage, self._other)
         else:
-            outputs = walk.elements(other.spec.predictions)
-            self._boundary = [
-                pair.in_loss
-                for pair in model_boundary.find_boundary(outputs, self._other, self._lineage)
-            ]
+            pairs = model_boundary.find_boundary(other.ends, self._other, self._lineage)
+        self._boundary = [p.in_predict if self._mode == "infer" else p.in_loss for p in pairs]
         if not self._boundary:
             raise ConversionError(
                 "The loss and the predictions of this model_fn share no tensor, so there is no "
