@@ -9,6 +9,7 @@ import contextlib
 import functools
 import gc
 from collections.abc import Iterator
+from typing import Any
 
 from tpu_compat import internals, patching
 from tpu_compat.types import Graph
@@ -67,6 +68,16 @@ def rare_collections() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*usual)
+
+
+@contextlib.contextmanager
+def pushed(stack: list[Any], item: object) -> Iterator[None]:
+    """For a setting whose scopes nest: meanwhile, `item` is the last of `stack`."""
+    stack.append(item)
+    try:
+        yield
+    finally:
+        stack.pop()
 
 
 def control_flow_v2() -> contextlib.AbstractContextManager[None]:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 
-from tpu_compat import log
+from tpu_compat import log, scopes
 from tpu_compat.errors import NO_TPU_ADVICE, DeviceError
 from tpu_compat.options import Options
 
@@ -24,10 +23,5 @@ def require_cores() -> int:
     return cores
 
 
-@contextlib.contextmanager
-def switched_on(cores: int) -> Iterator[None]:
-    _switched_on.append(cores)
-    try:
-        yield
-    finally:
-        _switched_on.pop()
+def switched_on(cores: int) -> contextlib.AbstractContextManager[None]:
+    return scopes.pushed(_switched_on, cores)

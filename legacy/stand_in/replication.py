@@ -102,10 +102,7 @@ def device_code() -> Iterator[None]:
             kwargs["initial_value"] = value
         return create(**kwargs)
 
-    graph, scope = tf.get_default_graph(), tf.get_variable_scope()
-    getter = tf.variable_scope(
-        scope, custom_getter=model_scope.unpartitioned, auxiliary_name_scope=False
-    )
+    graph, getter = tf.get_default_graph(), model_scope.unpartitioned()
     with model_scope.resource_variables(), tf.variable_creator_scope(constant_start), getter:
         yield
     summaries = graph.get_collection_ref(tf.GraphKeys.SUMMARIES)

@@ -110,13 +110,16 @@ def resource_variables() -> contextlib.AbstractContextManager[None]:
     return tf.variable_creator_scope(lambda create, **kw: create(**{**kw, "use_resource": True}))
 
 
-def unpartitioned(
-    getter: Callable[..., Variable], name: str, *args: Any, **kwargs: Any
-) -> Variable:
+def unpartitioned() -> contextlib.AbstractContextManager[object]:
     """TPU code ignores partitioners, as TensorFlow's own does."""
-    if kwargs.pop("partitioner", None) is not None:
-        log.once(f"{name} is not partitioned: a TPU holds each variable whole.")
-    return getter(name, *args, **kwargs)
+
+    def whole(getter: Callable[..., Variable], name: str, *args: Any, **kwargs: Any) -> Variable:
+        if kwargs.pop("partitioner", None) is not None:
+            log.once(f"{name} is not partitioned: a TPU holds each variable whole.")
+        return getter(name, *args, **kwargs)
+
+    scope = tf.get_variable_scope()
+    return tf.variable_scope(scope, custom_getter=whole, auxiliary_name_scope=False)
 
 
 @contextlib.contextmanager

@@ -30,14 +30,11 @@ def capture_core(estimator: Estimator, input_fn: InputFn, mode: str) -> Captured
         # Google's wrapper knows which arguments and params a model_fn gets on a TPU.
         model_fn = EstimatorNotes.of(estimator).model_fn
         caller = tpu._ModelFnWrapper(model_fn, estimator.config, estimator.params, context)
-        scope = tf.get_variable_scope()
         with (
             internals.tpu_function.tpu_shard_context(context.num_replicas),
             model_scope.model_fn_scope(),
             _marking_outside_compilation(),
-            tf.variable_scope(
-                scope, custom_getter=model_scope.unpartitioned, auxiliary_name_scope=False
-            ),
+            model_scope.unpartitioned(),
         ):
             call = capture_model_fn(caller._call_model_fn, features, labels, mode)
     spec = call.spec

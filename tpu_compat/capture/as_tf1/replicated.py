@@ -12,7 +12,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from tpu_compat import internals, patching
+from tpu_compat import internals, patching, scopes
 from tpu_compat.graph import gradients, walk
 from tpu_compat.graph.captured import Reduction, Replication
 from tpu_compat.types import Gradient, Op, Tensor, Variable
@@ -42,11 +42,8 @@ def as_one_of(replicas: int, notes: Replication) -> Iterator[None]:
     ) -> Op:
         summed = kwargs.get("experimental_aggregate_gradients", True)
         pairs = [(mark(g) if summed and not applying else g, x) for g, x in grads_and_vars]
-        applying.append(optimizer)
-        try:
+        with scopes.pushed(applying, optimizer):
             return apply(optimizer, pairs, *args, **kwargs)
-        finally:
-            applying.pop()
 
     def average(
         update: Callable[..., Tensor], variable: Variable, value: Tensor, *args: Any, **kwargs: Any

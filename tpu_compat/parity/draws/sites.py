@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from tpu_compat import internals
+from tpu_compat import internals, scopes
 from tpu_compat.graph import random_ops, walk
 from tpu_compat.parity.draws import numbers
 from tpu_compat.parity.draws.numbers import Key
@@ -88,10 +88,10 @@ class Sites:
             return self._switched(op, built) if _building.owners[-1] is self else None
 
         def create(make: Callable[..., Variable], **keywords: Any) -> Variable:
-            with _owned_by(self if initialisers else None):
+            with scopes.pushed(_building.owners, self if initialisers else None):
                 return make(**keywords)
 
-        with _owned_by(self), internals.graphs.replacing_outputs(take):
+        with scopes.pushed(_building.owners, self), internals.graphs.replacing_outputs(take):
             with tf.variable_creator_scope(create):
                 yield
 
@@ -240,7 +240,7 @@ def entry_for(index: int, name: str, kind: str, drawn: np.ndarray, calls: int = 
 
 def suspended() -> contextlib.AbstractContextManager[None]:
     """Meanwhile, this thread's random ops stay as they are."""
-    return _owned_by(None)
+    return scopes.pushed(_building.owners, None)
 
 
 def unkeyed(ops: Sequence[Op]) -> list[str]:
@@ -285,12 +285,3 @@ def _kind_of(op: Op) -> str | None:
     ):
         return None
     return numbers.kind_of(op.type)
-
-
-@contextlib.contextmanager
-def _owned_by(sites: Sites | None) -> Iterator[None]:
-    _building.owners.append(sites)
-    try:
-        yield
-    finally:
-        _building.owners.pop()

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from tpu_compat import internals
+from tpu_compat import internals, scopes
 
 __all__ = [
     "all_summary_ops",
@@ -30,26 +29,17 @@ _conditions: list[Any] = []
 create_file_writer = _ops.create_file_writer
 
 
-@contextlib.contextmanager
-def _recording_if(condition: Any) -> Iterator[None]:
-    _conditions.append(condition)
-    try:
-        yield
-    finally:
-        _conditions.pop()
-
-
 def always_record_summaries() -> Any:
-    return _recording_if(True)
+    return scopes.pushed(_conditions, True)
 
 
 def never_record_summaries() -> Any:
-    return _recording_if(False)
+    return scopes.pushed(_conditions, False)
 
 
 def record_summaries_every_n_global_steps(n: int, global_step: Any = None) -> Any:
     step = tf.train.get_or_create_global_step() if global_step is None else global_step
-    return _recording_if(lambda: tf.equal(step % n, 0))
+    return scopes.pushed(_conditions, lambda: tf.equal(step % n, 0))
 
 
 def should_record_summaries() -> Any:
