@@ -17,7 +17,7 @@ from tpu_compat.modern.callbacks.stopping import StopAfterCount
 from tpu_compat.modern.callbacks.training import training_callbacks
 from tpu_compat.modern.captured.run import GraphRun
 from tpu_compat.modern.config import StepsPerCall, TrainConfig
-from tpu_compat.modern.controller import Callback, Controller, LoopCall, closing
+from tpu_compat.modern.controller import Callback, Controller, closing
 from tpu_compat.modern.distribute import strategies
 from tpu_compat.modern.recovery import Recovery, Yielded
 from tpu_compat.modern.run import Run
@@ -90,7 +90,8 @@ def predict(run: Run) -> Iterator[Nest]:
         for again in itertools.count():
             try:
                 _open(run, again > 0, run.checkpoint)
-                yield from yielded.rest_of(_predictions(run.predict_batch, callbacks))
+                calls = Controller(callbacks, lambda: 0, StepsPerCall(1)).calls(run.predict_batch)
+                yield from yielded.rest_of(call.predictions for call in calls)
                 return
             except tf.errors.OpError as error:
                 if not recovery.survives(error, yielded.count):
@@ -103,13 +104,6 @@ def predict_from(
     """Predict with an open run that has no hooks, on other batches or its own, and leave it open."""
     with closing([]):
         yield from run.predictions(batches, may_read_ahead)
-
-
-def _predictions(
-    advance: Callable[[LoopCall], None], callbacks: Sequence[Callback]
-) -> Iterator[Nest]:
-    for call in Controller(callbacks, lambda: 0, StepsPerCall(1)).calls(advance):
-        yield call.predictions
 
 
 @contextlib.contextmanager

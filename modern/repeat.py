@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,8 +13,7 @@ NEVER = 2**62
 INDEX = tf.TensorSpec([], tf.int64)
 
 
-@dataclasses.dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     """What came of one call."""
 
     steps: int

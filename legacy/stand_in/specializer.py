@@ -118,12 +118,8 @@ class Specializer:
         elif node.op == "XlaReplicaId":
             self._call(function, node, [], lambda: [tf.constant(core)], "id")
         elif node.op == "InfeedDequeue":
-            self._call(
-                function,
-                node,
-                [],
-                lambda: queues.take("infeed", core, [attr["dtype"].type], [attr["shape"].shape]),
-            )
+            dtypes, shapes = [attr["dtype"].type], [attr["shape"].shape]
+            self._call(function, node, [], lambda: queues.take("infeed", core, dtypes, shapes))
         elif node.op == "InfeedDequeueTuple":
             dtypes, shapes = list(attr["dtypes"].list.type), list(attr["shapes"].list.shape)
             self._call(
@@ -166,9 +162,7 @@ class Specializer:
             function.ret[key] = new + ref[len(old) :] if ref.startswith(old) else ref
 
     def _add(self, function: FunctionDef) -> None:
-        context = internals.context.context()
-        context.add_function_def(function)
-        defined = internals.atomic_function.AtomicFunction(function.signature.name, context, None)
+        defined = internals.eager.registered(function)
         for graph in {self._graph, walk.outermost(self._graph)}:
             internals.graphs.add_function(graph, defined)
 

@@ -164,11 +164,9 @@ def _is_newest(prefix: str, folder: str) -> bool:
 def _clear(prefix: str) -> None:
     """Remove a staging folder, unless somebody else has put something there."""
     staging = prefix + _STAGING
-    entries = (
-        [name.rstrip("/") for name in gfile.listdir(staging)] if gfile.isdir(staging) else None
-    )
-    if entries is None:
+    if not gfile.isdir(staging):
         return
+    entries = [name.rstrip("/") for name in gfile.listdir(staging)]
     own = [entry for entry in entries if _STAGED_FILE.fullmatch(entry)]
     if own == entries:
         return gfile.rmtree(staging)

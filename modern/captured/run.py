@@ -103,8 +103,7 @@ class GraphRun:
                 call.single()
             last_alone = bool(in_step or feeds)
             if call.count > last_alone:
-                outcome = self.loop.run(call.count - last_alone, call.stop_at)
-                call.steps, call.loss = outcome.steps, outcome.loss
+                call.steps, call.loss = self.loop.run(call.count - last_alone, call.stop_at)
             if last_alone:
                 first_replica, *_ = self.single_steps.take(in_step, [feeds], index=call.steps)
                 call.steps, call.loss = call.steps + 1, float(tf.reshape(first_replica.loss, []))
@@ -146,10 +145,13 @@ class GraphRun:
         return self.state.session.run(self.captured.metrics)
 
     def write_checkpoint(self, prefix: str, with_graph: bool) -> None:
-        self.state.write_checkpoint(prefix, with_graph)
+        with scopes.building(self.captured.graph), self.state.runtime.bookkeeping():
+            saver = self.captured.scaffold.saver
+            saver.save(self.state.session, prefix, write_meta_graph=with_graph, write_state=False)
 
     def trainable_values(self) -> Mapping[str, Tensor]:
-        return self.state.trainable_values()
+        variables = self.captured.graph.get_collection("trainable_variables")
+        return {variable.op.name: self.state.runtime.read(variable.op) for variable in variables}
 
     def xla_mode(self, batch: Nest) -> XlaMode:
         """How much of the step on `batch` jit="auto" gives to XLA."""

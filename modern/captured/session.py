@@ -55,7 +55,9 @@ class GraphSession(internals.session.SessionInterface):  # type: ignore[name-def
         by_reference = {self._graph.get_tensor_by_name(k).ref(): v for k, v in feeds.items()}
         handler = internals.sessions.fetch_handler(self._graph, fetches, by_reference)
         values = compute([*handler.fetches(), *handler.targets()], feeds)
-        return self._results(handler, [_to_numpy(value) for value in values])
+        arrays = [value.numpy() if tf.is_tensor(value) else value for value in values]
+        with scopes.building(self._graph):  # a variable may be a key, and has a hash only there
+            return handler.build_results(self, arrays)
 
     def prepared(
         self, fetches: Nest
@@ -63,10 +65,6 @@ class GraphSession(internals.session.SessionInterface):  # type: ignore[name-def
         """The tensors behind `fetches`, and what turns their values into run()'s result."""
         handler = internals.sessions.fetch_handler(self._graph, fetches, {})
         return handler.fetches(), functools.partial(handler.build_results, self)
-
-    def _results(self, handler: Any, values: Sequence[np.ndarray]) -> Nest:
-        with scopes.building(self._graph):  # a variable may be a key, and has a hash only there
-            return handler.build_results(self, values)
 
     def make_callable(
         self, fetches: Nest, feed_list: Sequence[Tensor] = (), accept_options: bool = False
@@ -98,7 +96,3 @@ def refuse_tracing(options: tf.compat.v1.RunOptions | None) -> None:
             "A hook asks for Session tracing or debugging (RunOptions), and the modern backend has "
             "no Session. Use tf.profiler.experimental.start() and stop(), or the legacy backend."
         )
-
-
-def _to_numpy(value: Tensor) -> np.ndarray:
-    return value.numpy() if tf.is_tensor(value) else value

@@ -1,4 +1,4 @@
-"""The variables of a captured graph: initialised, restored, read and saved."""
+"""The variables of a captured graph: initialised, restored and read."""
 
 from __future__ import annotations
 
@@ -77,15 +77,6 @@ class GraphState:
 
     def read_global_step(self) -> Tensor:
         return self.runtime.read(self._global_step)
-
-    def write_checkpoint(self, prefix: str, with_graph: bool) -> None:
-        with scopes.building(self.captured.graph), self.runtime.bookkeeping():
-            saver = self.captured.scaffold.saver
-            saver.save(self.session, prefix, write_meta_graph=with_graph, write_state=False)
-
-    def trainable_values(self) -> Mapping[str, Tensor]:
-        variables = self.captured.graph.get_collection("trainable_variables")
-        return {variable.op.name: self.runtime.read(variable.op) for variable in variables}
 
     def _compute(
         self, elements: Sequence[Element], feeds: Mapping[str, np.ndarray]

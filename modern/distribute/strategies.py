@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tpu_compat import devices, internals, scopes
+from tpu_compat.internals.strategies import is_multi_worker
 from tpu_compat.modern.distribute import cluster
 from tpu_compat.options import Options
 from tpu_compat.types import Gradient, Nest, Strategy, Tensor, Variable
@@ -66,10 +67,6 @@ def is_one_cpu(strategy: Strategy) -> bool:
         and ":CPU:" in strategy.extended.worker_devices[0]
         and not is_tpu(strategy)
     )
-
-
-def is_multi_worker(strategy: Strategy) -> bool:
-    return internals.strategies.is_multi_worker(strategy)
 
 
 def is_chief(strategy: Strategy) -> bool:

@@ -151,8 +151,7 @@ class TaskRun:
         state.write(prefix, values)
 
     def advance(self, call: LoopCall) -> None:
-        outcome = self.loop.run(call.count, call.stop_at)
-        call.steps, call.loss = outcome.steps, outcome.loss
+        call.steps, call.loss = self.loop.run(call.count, call.stop_at)
         self.replicated.broadcast_replica_0()
 
     def predict_batch(self, call: LoopCall) -> None:

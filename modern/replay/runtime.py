@@ -89,7 +89,8 @@ class GraphRuntime:
             return strategies.copies(self.variables[op])[0].handle
         with self._lock:
             if op not in self._handles:
-                with tf.init_scope(), _on(self.pins.of(op)):
+                pin = self.pins.of(op)
+                with tf.init_scope(), tf.device(pin) if pin else contextlib.nullcontext():
                     self._handles[op] = self._create(op)
             return self._handles[op]
 
@@ -250,10 +251,6 @@ class GraphRuntime:
         variables = self.graph.get_collection("variables")
         variables += self.graph.get_collection("local_variables")
         return [variable.initializer for variable in variables]
-
-
-def _on(device: str | None) -> contextlib.AbstractContextManager[None]:
-    return tf.device(device) if device else contextlib.nullcontext()
 
 
 def _new_iterator(op: Op) -> Tensor:
