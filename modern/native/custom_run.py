@@ -16,7 +16,7 @@ from tpu_compat.internals.keras import tf_variable
 from tpu_compat.modern.native.metrics import Scored
 from tpu_compat.modern.native.run import Impose, Pass, TaskRun
 from tpu_compat.modern.step import StepOutput
-from tpu_compat.optimizers.update import UpdateFacts
+from tpu_compat.optimizers.update import Update
 from tpu_compat.task import custom_loop, keras_parts
 from tpu_compat.task.definition import CustomLoop, Task
 from tpu_compat.types import Gradient, Nest, Tensor, Variable
@@ -117,21 +117,15 @@ def run_class(task: Task) -> type[TaskRun]:
     return CustomRun if task.loop else TaskRun
 
 
-class _OwnUpdate:
+class _OwnUpdate(Update):
     """What can be said of an update that is the trainer's own code."""
 
     def __init__(self, loop: CustomLoop) -> None:
         self._schedule = loop.learning_rate
         self.state: dict[str, Variable] = {}
 
-    def clipped(self, gradients: Sequence[Gradient]) -> Sequence[Gradient]:
-        return gradients
-
     def rate(self, step: Tensor) -> Tensor | None:
         return self._schedule and self._schedule(step)
-
-    def facts(self, replicated: bool) -> UpdateFacts:
-        return {}
 
 
 class _OwnMetrics:

@@ -15,11 +15,11 @@ from tpu_compat.internals.keras import tf_variable
 from tpu_compat.modern.distribute import strategies
 from tpu_compat.modern.replay.runtime import GraphRuntime
 from tpu_compat.optimizers.tf1_optimizers import rate_of, unwrapped
-from tpu_compat.optimizers.update import UpdateFacts
+from tpu_compat.optimizers.update import Update
 from tpu_compat.types import Gradient, Op, Strategy, Tensor, Tf1Optimizer, Variable, Weight
 
 
-class Tf1Update:
+class Tf1Update(Update):
     """Builds the optimizer in a TF1 graph, so that its slots, names and schedule are TF1's."""
 
     def __init__(
@@ -77,15 +77,6 @@ class Tf1Update:
             for placeholder, value in zip(parts(stand_in)[:2], parts(gradient))
         }
         self._runtime.replay(given, on_replica=True)(walk.elements(update))
-
-    def clipped(self, gradients: Sequence[Gradient]) -> Sequence[Gradient]:
-        return gradients
-
-    def facts(self, replicated: bool) -> UpdateFacts:
-        return {}
-
-    def set_step(self, step: int) -> None:
-        """Do nothing, since the optimizer reads the run's own global step."""
 
     def rate(self, step: Tensor) -> Tensor | None:
         if self._rate is None:

@@ -15,7 +15,7 @@ from tpu_compat.internals import optimizers as private
 from tpu_compat.internals.keras import is_keras_3, tf_variable
 from tpu_compat.notes import Notes
 from tpu_compat.optimizers import exact, table
-from tpu_compat.optimizers.update import UpdateFacts
+from tpu_compat.optimizers.update import Update, UpdateFacts
 from tpu_compat.types import Gradient, KerasOptimizer, Tensor, Variable, Weight
 
 
@@ -35,7 +35,7 @@ class _OptimizerNotes(Notes):
     slots: Sequence[_BuiltSlot] | None = None
 
 
-class KerasUpdate:
+class KerasUpdate(Update):
     """Builds `optimizer` for `weights`, which are keyed by their checkpoint names.
 
     `others` are the weights that it does not train, of which it may still keep averages.

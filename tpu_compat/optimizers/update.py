@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Protocol, TypedDict
+from typing import TypedDict
 
 from tpu_compat.types import Gradient, Tensor, Variable
 
@@ -20,19 +20,24 @@ class UpdateFacts(TypedDict, total=False):
     needless_slots: list[str]  # those that TF1 fills and this optimizer may lack
 
 
-class Update(Protocol):
-    """An optimizer, built for one list of weights."""
+class Update:
+    """An optimizer, built for one list of weights. By default, little is known of its inside."""
 
     state: dict[str, Variable]  # by their names in a checkpoint
 
     def apply(self, gradients: Sequence[Gradient | None]) -> None:
         """On a replica: takes the gradients of all replicas together, and updates the weights."""
+        raise NotImplementedError
 
-    def clipped(self, gradients: Sequence[Gradient]) -> Sequence[Gradient]: ...
+    def clipped(self, gradients: Sequence[Gradient]) -> Sequence[Gradient]:
+        return gradients
 
     def rate(self, step: Tensor) -> Tensor | None:
         """The learning rate at a global step."""
+        raise NotImplementedError
 
-    def set_step(self, step: int) -> None: ...
+    def set_step(self, step: int) -> None:
+        """For an optimizer that counts its own steps, and does not read the run's."""
 
-    def facts(self, replicated: bool) -> UpdateFacts: ...
+    def facts(self, replicated: bool) -> UpdateFacts:
+        return {}
