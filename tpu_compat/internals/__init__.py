@@ -7,7 +7,7 @@ tf1/names/table.py.
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -22,18 +22,6 @@ if TYPE_CHECKING:
     from tpu_compat.internals import strategies as strategies
     from tpu_compat.internals import variables as variables
 
-_ACCESSORS = (
-    "datasets",
-    "eager",
-    "exports",
-    "graphs",
-    "keras",
-    "old_keras",
-    "optimizers",
-    "sessions",
-    "strategies",
-    "variables",
-)
 _MODULES = {
     "all_util": "tensorflow.python.util.all_util",
     "atomic_function": "tensorflow.python.eager.polymorphic_function.atomic_function",
@@ -62,6 +50,7 @@ _MODULES = {
     "function_def_to_graph": "tensorflow.python.framework.function_def_to_graph",
     "function_pb2": "tensorflow.core.framework.function_pb2",
     "function_utils": "tensorflow.python.util.function_utils",
+    "gen_image_ops": "tensorflow.python.ops.gen_image_ops",
     "gen_resource_variable_ops": "tensorflow.python.ops.gen_resource_variable_ops",
     "gen_state_ops": "tensorflow.python.ops.gen_state_ops",
     "gen_tpu_ops": "tensorflow.python.ops.gen_tpu_ops",
@@ -113,7 +102,8 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES and name not in _ACCESSORS:
+    path = _MODULES.get(name, f"{__name__}.{name}")
+    if name not in _MODULES and not importlib.util.find_spec(path):
         raise AttributeError(name)
-    module = globals()[name] = importlib.import_module(_MODULES.get(name, f"{__name__}.{name}"))
+    module = globals()[name] = importlib.import_module(path)
     return module

@@ -28,11 +28,9 @@ def apply() -> None:
     internals.exports.alias_legacy_layers()
     all_mends.apply()
     private.restore_loaded(lookup.load)
-    _import_on_access(tf, "tensorflow", "estimator")
-    _import_on_access(tf.compat.v2, "tensorflow.compat.v2", "estimator")
-    _import_on_access(
-        internals.exports.unwrapped(tf.compat.v1), "tensorflow.compat.v1", "estimator"
-    )
+    _import_estimator_on_access(tf, "tensorflow")
+    _import_estimator_on_access(tf.compat.v2, "tensorflow.compat.v2")
+    _import_estimator_on_access(internals.exports.unwrapped(tf.compat.v1), "tensorflow.compat.v1")
     _join_compat_modules()
     _mend_write_graph()
     _mend_int64_list()
@@ -60,9 +58,9 @@ def _drop_estimator_deprecations() -> None:
     patching.permanent(internals.deprecation, "deprecated", unless_estimator)
 
 
-def _import_on_access(module: types.ModuleType, path: str, member: str) -> None:
+def _import_estimator_on_access(module: types.ModuleType, path: str) -> None:
     def import_member(name: str) -> types.ModuleType:
-        if name != member:
+        if name != "estimator":
             raise AttributeError(f"module {path!r} has no attribute {name!r}")
         return importlib.import_module(f"{path}.{name}")
 

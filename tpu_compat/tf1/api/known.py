@@ -6,6 +6,8 @@ import fnmatch
 import re
 from typing import NamedTuple
 
+from tpu_compat.tf1.names.table import NO_EMBEDDINGS
+
 
 class Known(NamedTuple):
     """One difference."""
@@ -21,7 +23,6 @@ class Known(NamedTuple):
         return any(re.search(rf"[A-Z*]\w*\.{method}$", each) for each in self.names.split())
 
 
-_NO_EMBEDDINGS = "TPU embeddings are not supported. Use tf.nn.embedding_lookup."
 DIFFERENCES = [
     Known("config.experimental_list_devices", "Gone. Use tf.config.list_logical_devices."),
     Known(
@@ -80,7 +81,7 @@ DIFFERENCES = [
         "Gone. The converter takes Keras's recurrent layers.",
     ),
     Known("raw_ops.CompareAndBitpack", "Gone. Compare, and pack the bits with tf.bitwise."),
-    Known("raw_ops.*GradAccumDebug tpu.experimental.*Parameters", _NO_EMBEDDINGS),
+    Known("raw_ops.*GradAccumDebug tpu.experimental.*Parameters", NO_EMBEDDINGS),
     Known(
         "autograph.experimental.set_loop_options",
         "Has lost `back_prop`. Leave it out, and pass the others by keyword.",

@@ -73,9 +73,7 @@ def of(function: Any) -> Signature | None:
 
 def spell(value: object) -> str:
     """A literal's repr. Anything else gets a name in <>, which is the same in every process."""
-    if isinstance(value, tf.DType):
-        return f"<{value.name}>"
-    if isinstance(value, enum.Enum):
+    if isinstance(value, (tf.DType, enum.Enum)):
         return f"<{value.name}>"
     if isinstance(value, (list, tuple)):
         inner = ", ".join(map(spell, value))

@@ -11,22 +11,6 @@ from tpu_compat.types import Tensor
 _TO_YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
 
 
-def image_projective_transform_v2(
-    images: Tensor,
-    transforms: Tensor,
-    output_shape: Tensor,
-    interpolation: str,
-    name: str | None = None,
-) -> Tensor:
-    return tf.raw_ops.ImageProjectiveTransformV2(
-        images=images,
-        transforms=transforms,
-        output_shape=output_shape,
-        interpolation=interpolation,
-        name=name,
-    )
-
-
 def adjust_hsv_in_yiq(
     images: Tensor, delta_h: Tensor, scale_s: Tensor, scale_v: Tensor, name: str | None = None
 ) -> Tensor:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
+from tpu_compat import internals
 from tpu_compat.tf1.kernels import crosses, images, search
 from tpu_compat.tf1.names import lookup, refused, table, wheel_files
 from tpu_compat.types import Tensor, Variable
@@ -34,7 +35,8 @@ KERNELS = {
         crosses.sparse_feature_cross_v2,
         images.adjust_hsv_in_yiq,
         images.image_connected_components,
-        images.image_projective_transform_v2,
+        # It has moved into TensorFlow.
+        internals.gen_image_ops.image_projective_transform_v2,  # type: ignore[attr-defined]
         images.resampler,
         search.bipartite_match,
         search.gather_tree,

@@ -161,17 +161,12 @@ ADVICE: dict[str, str] = {
     f"{_C}.tpu.keras_to_tpu_model": "Build the Keras model under tf.distribute.TPUStrategy.",
 }
 
+NO_EMBEDDINGS = "TPU embeddings are not supported. Use tf.nn.embedding_lookup."
 # Names and keywords that exist, and are refused when used: (severity for `check`, what to do).
 _MODEL_PARALLEL = "Model parallelism is not supported. Use one core for each replica."
 LIMITED: dict[str, tuple[str, str]] = {
-    "EmbeddingConfigSpec": (
-        "error",
-        "TPU embeddings are not supported. Use tf.nn.embedding_lookup.",
-    ),
-    "embedding_config_spec": (
-        "error",
-        "TPU embeddings are not supported. Use tf.nn.embedding_lookup.",
-    ),
+    "EmbeddingConfigSpec": ("error", NO_EMBEDDINGS),
+    "embedding_config_spec": ("error", NO_EMBEDDINGS),
     "num_cores_per_replica": ("error", f"Only 1 will do. {_MODEL_PARALLEL}"),
     "input_partition_dims": ("error", _MODEL_PARALLEL),
     "experimental_distribute": (
