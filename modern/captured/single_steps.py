@@ -29,12 +29,8 @@ class SingleSteps:
         replicated: ReplicatedStep,
         source: GraphInput,
     ) -> None:
-        self._captured, self._step, self._replicated, self._input = (
-            captured,
-            step,
-            replicated,
-            source,
-        )
+        self._captured, self._step = captured, step
+        self._replicated, self._input = replicated, source
         self._traces: dict[object, Callable[..., list[StepOutput]]] = {}
 
     def take(

@@ -46,9 +46,8 @@ def noting_gradients() -> Iterator[list[GradientCall]]:
     graph = tf.get_default_graph()
     notes, thread = _CallNotes.of(graph), threading.get_ident()
     outer = notes.calls
-    if (
-        outer is not None and notes.thread == thread
-    ):  # a second cut would hide the call from the first
+    # A second cut would hide the call from the first.
+    if outer is not None and notes.thread == thread:
         known = len(outer)
         yield calls
         calls += outer[known:]

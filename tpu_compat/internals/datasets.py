@@ -13,12 +13,7 @@ from typing import Any
 import tensorflow as tf
 
 from tpu_compat import internals, patching
-from tpu_compat.types import (
-    Dataset,
-    Graph,
-    Op,
-    Tensor,
-)
+from tpu_compat.types import Dataset, Graph, Op, Tensor
 
 
 def variant_of(dataset: Dataset) -> Tensor:

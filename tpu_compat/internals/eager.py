@@ -12,10 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tpu_compat import internals, patching
-from tpu_compat.types import (
-    ConcreteFunction,
-    Tensor,
-)
+from tpu_compat.types import ConcreteFunction, Tensor
 
 
 def numpy_view(tensor: Tensor) -> np.ndarray:

@@ -13,14 +13,7 @@ from typing import Any
 import tensorflow as tf
 
 from tpu_compat import internals, patching
-from tpu_compat.types import (
-    Element,
-    Graph,
-    NodeDef,
-    Op,
-    Tensor,
-    Variable,
-)
+from tpu_compat.types import Element, Graph, NodeDef, Op, Tensor, Variable
 
 _PRESERVED = "_grappler_do_not_remove"
 _ORIGINAL = "__original_position__"

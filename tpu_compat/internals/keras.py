@@ -12,12 +12,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from tpu_compat import internals, patching
-from tpu_compat.types import (
-    KerasModel,
-    Nest,
-    Variable,
-    Weight,
-)
+from tpu_compat.types import KerasModel, Nest, Variable, Weight
 
 
 def is_keras_3(thing: object) -> bool:

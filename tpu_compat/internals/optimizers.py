@@ -8,13 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tpu_compat import internals, patching
-from tpu_compat.types import (
-    Gradient,
-    KerasOptimizer,
-    Tf1Optimizer,
-    Variable,
-    Weight,
-)
+from tpu_compat.types import Gradient, KerasOptimizer, Tf1Optimizer, Variable, Weight
 
 
 def tf1_argument(optimizer: Tf1Optimizer, name: str) -> Any:

@@ -9,13 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tpu_compat import internals
-from tpu_compat.types import (
-    Graph,
-    Hook,
-    Listener,
-    Nest,
-    Tensor,
-)
+from tpu_compat.types import Graph, Hook, Listener, Nest, Tensor
 
 
 def fetch_handler(graph: Graph, fetches: Nest, feeds: Mapping[Any, np.ndarray]) -> Any:

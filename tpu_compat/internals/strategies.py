@@ -8,9 +8,7 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from tpu_compat import internals, patching
-from tpu_compat.types import (
-    Strategy,
-)
+from tpu_compat.types import Strategy
 
 # The function of `internals.tpu` that names the device on which a TPU is started.
 TPU_SYSTEM_DEVICE = "_tpu_system_device_name"

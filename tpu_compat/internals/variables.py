@@ -9,11 +9,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tpu_compat import internals, patching
-from tpu_compat.types import (
-    Op,
-    Tensor,
-    Variable,
-)
+from tpu_compat.types import Op, Tensor, Variable
 
 COLLECTIONS = tf.compat.v1.GraphKeys._VARIABLE_COLLECTIONS
 

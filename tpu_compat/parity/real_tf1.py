@@ -105,17 +105,8 @@ def _ways_to_make(folder: str) -> Iterator[list[str]]:
         yield [uv, "venv", "--quiet", "--no-project", "--seed", "--python", "3.7", folder]
     for conda in filter(None, map(shutil.which, _CONDAS)):
         source = ["--override-channels", "--channel", "conda-forge"]
-        yield [
-            conda,
-            "create",
-            "--yes",
-            "--quiet",
-            "--prefix",
-            folder,
-            *source,
-            "python=3.7",
-            "pip",
-        ]
+        packages = ["python=3.7", "pip"]
+        yield [conda, "create", "--yes", "--quiet", "--prefix", folder, *source, *packages]
 
 
 def _interpreter(folder: Path) -> Path:

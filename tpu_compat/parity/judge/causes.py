@@ -225,14 +225,9 @@ def first_layer(
                     f"the first layer that differs is {previous}, or what lies between it and {layer}",
                 )
         previous = layer
-    return (
-        None
-        if previous is None
-        else (
-            previous,
-            f"all layers agree up to the last, {previous}; what follows it differs",
-        )
-    )
+    if previous is None:
+        return None
+    return previous, f"all layers agree up to the last, {previous}; what follows it differs"
 
 
 def _meaning(factor: float, sizes: Mapping[str, int]) -> str | None:

@@ -292,9 +292,8 @@ class TrainingPhase(Phase):
                 layer = layer[0], f"{layer[1]}; {doubt}"
             if not (cause := self.draws.cause()):
                 if layer and self.draws.expects_any:
-                    return layer[
-                        0
-                    ], f"{layer[1]}. If it has dropout or noise, look at its rate and place"
+                    hint = "If it has dropout or noise, look at its rate and place"
+                    return layer[0], f"{layer[1]}. {hint}"
                 return layer
             return (layer[0], f"{cause}; {layer[1]}") if layer else cause
 

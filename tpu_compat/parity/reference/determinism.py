@@ -16,15 +16,7 @@ from tpu_compat.checkpoints.counters import is_beta_power
 from tpu_compat.graph import gradients, model_boundary, walk
 from tpu_compat.graph.hooks import hooks_with_effects
 from tpu_compat.internals import estimator_lib
-from tpu_compat.types import (
-    Element,
-    Estimator,
-    EstimatorSpec,
-    ModelFn,
-    Session,
-    Tensor,
-    Variable,
-)
+from tpu_compat.types import Element, Estimator, EstimatorSpec, ModelFn, Session, Tensor, Variable
 
 # The length of the run, where nobody says.
 LONG_RUN = 1_000_000
