@@ -225,6 +225,14 @@ def test_a_task_and_an_optimizer_take_no_order_that_nothing_confirms(tmp_path):
     ).train(steps=1)
 
 
+def test_another_optimizers_checkpoint_is_refused(tmp_path, monkeypatch):
+    original, model = task_of(three), Three(["query", "key", "value"], True)
+    Trainer(original, "legacy", tmp_path).train(steps=1)
+    monkeypatch.setattr(tf.train, "AdamOptimizer", tf.train.GradientDescentOptimizer)
+    with pytest.raises(CheckpointError, match="trained with Adam"):
+        tpu_compat.to_keras_optimizer(original, model, tmp_path)
+
+
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)])
 def test_a_swapped_model_must_apply_equal_layers_in_the_originals_order(tmp_path, order):
     def model():

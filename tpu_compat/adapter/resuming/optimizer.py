@@ -346,6 +346,11 @@ def _restore(update: KerasUpdate, prefix: str, rule: _Rule, layouts: Mapping[str
         )
     step = state.global_step(prefix)
     powers = state.read(prefix, [name for name in stored if name.endswith("beta2_power")])
+    if powers and "beta_2" not in rule.arguments:
+        raise CheckpointError(
+            f"{prefix} was trained with Adam, and this task has another optimizer. Pass a "
+            "checkpoint that this task trained."
+        )
     for power in powers.values():
         expected = rule.arguments["beta_2"] ** (step + 1)
         if not math.isclose(power, expected, rel_tol=1e-2, abs_tol=1e-6):
