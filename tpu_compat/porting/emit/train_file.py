@@ -30,11 +30,8 @@ class _Function:
         program, own = self._program, self._own
         if isinstance(expr, ir.Var) and expr.name == STEP and own is program.trainer:
             return "self.global_step"
-        if (
-            text := self._file.constants.text(expr)
-            or own
-            and state.attribute(own, expr, program.weights)
-        ):
+        kept = own and state.attribute(own, expr, program.weights)
+        if text := self._file.constants.text(expr) or kept:
             return text
         self.uses_model |= isinstance(expr, ir.Var | ir.MemberRef | ir.WeightList | ir.Primitive)
         if isinstance(expr, ir.WeightList):
