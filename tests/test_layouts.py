@@ -215,6 +215,7 @@ def test_a_task_and_an_optimizer_take_no_order_that_nothing_confirms(tmp_path):
     for task in (swapped, native):
         with pytest.raises(CheckpointError, match="only their order.*mapping="):
             Trainer(task, model_dir=tmp_path).train(steps=1)
+    Three("abc", False)  # which leaves the next model's layers other numbers than a Task's have
     model = Three("abc", False)
     with pytest.raises(CheckpointError, match="only their order"):
         tpu_compat.to_keras_optimizer(original, model, tmp_path)

@@ -35,6 +35,8 @@ class Structure:
     aliases: dict[str, str] = dataclasses.field(default_factory=dict)
     # Each layer that TF1 lays out otherwise, with its own weights' names.
     layers: list[tuple[KerasModel, list[str]]] = dataclasses.field(default_factory=list)
+    # The names that Keras made up from layers' classes, such as dense_2.
+    automatic: set[str] = dataclasses.field(default_factory=set)
 
     @classmethod
     def of(cls, model: KerasModel, weights: Mapping[str, Weight]) -> Structure:
@@ -46,6 +48,7 @@ class Structure:
                 if re.fullmatch(r"[Vv]ariable(_\d+)?", last):
                     last = _attributes(layer).get(id(weights[name]), last)
                 structure.aliases.setdefault(name, "/".join([*path, last]))
+            structure.automatic.update([layer.name] * _is_unnamed(layer))
             if own and _kind(layer):
                 structure.layers.append((layer, own))
         return structure
@@ -121,10 +124,13 @@ def _layers(
     attributes = _attributes(layer)
     for child in internals.keras.sublayers(layer):
         if id(child) not in seen:
-            bare = re.sub(r"_\d+$", "", child.name).replace("_", "")
-            unnamed = bare == type(child).__name__.lower().replace("_", "")
-            name = attributes.get(id(child), child.name) if unnamed else child.name
+            name = attributes.get(id(child), child.name) if _is_unnamed(child) else child.name
             yield from _layers(child, [*path, name], seen)
+
+
+def _is_unnamed(layer: KerasModel) -> bool:
+    bare = re.sub(r"_\d+$", "", layer.name).replace("_", "")
+    return bare == type(layer).__name__.lower().replace("_", "")
 
 
 def _attributes(layer: KerasModel) -> dict[int, str]:

@@ -15,6 +15,8 @@ from tpu_compat.checkpoints.pairing.keras_layers import Form, Structure, form_of
 from tpu_compat.checkpoints.pairing.matching import Matcher, Pairing
 from tpu_compat.errors import CheckpointError, abbreviate
 
+_NUMBER = re.compile(r"_\d+$")
+
 
 def pair_up(
     sources: Shapes,
@@ -36,7 +38,7 @@ def pair_up(
     wholes = {} if targets.keys() & sources.keys() == targets.keys() else _wholes(sources, targets)
     wholes = {name: wholes.get(name) or Layout(name) for name in _whole_names(sources, wholes)}
     offered = {name: layout.shape(sources) for name, layout in wholes.items()}
-    given = _given_layouts(mapping, offered, targets)
+    given = _given_layouts(_renumbered(mapping.layouts, targets, structure), offered, targets)
     taken = {name for layout in given.values() for name in layout.names}
     offered = {name: shape for name, shape in offered.items() if name not in taken}
 
@@ -108,9 +110,29 @@ def _whole_names(sources: Shapes, wholes: Mapping[str, Layout]) -> list[str]:
     return [owners.get(name, name) for name in sources]
 
 
-def _given_layouts(mapping: WeightMapping, sources: Shapes, targets: Shapes) -> dict[str, Layout]:
+def _renumbered(
+    given: Mapping[str, Layout], targets: Shapes, structure: Structure
+) -> Mapping[str, Layout]:
+    """Keras numbers unnamed layers on through a process, so a model that is built again has other names."""
+    stems = {_NUMBER.sub("", each) for each in structure.automatic}
+
+    def form(name: str) -> list[str]:
+        return [bare if (bare := _NUMBER.sub("", e)) in stems else e for e in name.split("/")]
+
+    old, new = (sorted(e, key=lambda n: (form(n), names.natural_key(n))) for e in (given, targets))
+    if [*map(form, old)] != [*map(form, new)]:
+        return given
+    changes = {pair for a, b in zip(old, new) for pair in zip(a.split("/"), b.split("/"))}
+    # A name that both have, and that would move, may be one that the author chose.
+    moved = ({pair[side] for pair in changes if pair[0] != pair[1]} for side in (0, 1))
+    return given if set.intersection(*moved) else {b: given[a] for a, b in zip(old, new)}
+
+
+def _given_layouts(
+    given: Mapping[str, Layout], sources: Shapes, targets: Shapes
+) -> dict[str, Layout]:
     layouts = {}
-    for weight, layout in mapping.layouts.items():
+    for weight, layout in given.items():
         name = one_named(weight, targets, "weight")
         layouts[name] = layout.over(lambda each: Layout(one_named(each, sources, "TF1 variable")))
         if (shape := layouts[name].shape(sources)) != list(targets[name]):
