@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 from . import compare
@@ -16,6 +17,7 @@ TESTS = Path(__file__).resolve().parents[1]
 CACHE = TESTS.parent / "build" / "generated"
 BACKENDS = ("legacy", "modern")
 PORT = "port"
+MOST_SECONDS = 300
 
 
 class RunFailed(Exception):
@@ -46,7 +48,11 @@ class Worker:
             self._start()
         request = {"program": str(program), "outcome": str(outcome), **more}
         print(json.dumps(request), file=self._process.stdin, flush=True)
+        # A mutant's loop may never end.
+        limit = threading.Timer(MOST_SECONDS, self._process.kill)
+        limit.start()
         line = self._process.stdout.readline()
+        limit.cancel()
         if not line:
             self._log.seek(0)
             said = self._log.read()[-2000:].decode(errors="replace")
