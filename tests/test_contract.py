@@ -237,3 +237,9 @@ def test_tpu_estimator_on_cpu(backend, tmp_path):
 
 def test_a_step_count_may_be_a_float():
     assert train_on_both(regression(), steps=7 / 2)["global_step"] == 4
+
+
+def test_a_stock_hook_may_count_in_floats_too(tmp_path):
+    hooks = [tf.train.StopAtStepHook(last_step=15 / 2), tf.train.StepCounterHook(7 / 2)]
+    trained = estimator(regression(), tmp_path, "modern").train(rows(), hooks=hooks)
+    assert trained.get_variable_value("global_step") == 8

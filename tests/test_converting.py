@@ -210,3 +210,13 @@ def test_a_meta_file_that_cannot_predict_is_refused(tmp_path, output, cause):
         tf.train.export_meta_graph(str(tmp_path / "m.meta"))
     with pytest.raises(ConversionError, match=cause):
         StoredGraph.read(str(tmp_path / "m.meta"), [output])
+
+
+def test_a_saved_model_that_serves_with_dropout_is_named(tmp_path, caplog):
+    with tf.Graph().as_default(), tf.Session() as session:
+        x = tf.placeholder(tf.float32, [None, 3])
+        tf.saved_model.simple_save(
+            session, str(tmp_path / "m"), {"x": x}, {"y": tf.nn.dropout(x, rate=0.5)}
+        )
+    StoredGraph.read(str(tmp_path / "m"), [])
+    assert "always on, as in training" in caplog.text

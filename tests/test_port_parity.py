@@ -13,6 +13,7 @@ from support import ROOT, Spec, command, python, write
 import tpu_compat
 from tpu_compat import Task, Trainer
 from tpu_compat.errors import AmbiguousDialectError, InputFileError
+from tpu_compat.graph.hooks import hooks_with_effects
 from tpu_compat.tf1.dialect import import_hook
 
 WORDS = {"words": [["a", "b", ""], ["b", "", ""]]}
@@ -186,6 +187,46 @@ def test_a_task_keeps_the_hooks_of_its_call_that_change_numbers(tmp_path, own_pr
     assert (
         Trainer(task, "legacy").evaluate()["loss"] == Trainer(task).evaluate()["loss"] == 7 * 3 + 1
     )
+
+
+class Halving(tf.train.LoggingTensorHook):
+    def after_run(self, context, values):
+        weight = tf.trainable_variables()[0]
+        weight.load(context.session.run(weight) / 2, context.session)
+
+
+class EveryStep(tf.train.LoggingTensorHook):
+    def __init__(self):
+        super().__init__([], every_n_iter=1)
+
+
+def test_a_hook_is_judged_by_whose_code_it_runs_and_not_by_its_name(tmp_path):
+    named = type("StopAtNothing", (tf.train.SessionRunHook,), {"end": lambda self, session: None})()
+    halving, patched = Halving([], every_n_iter=1), tf.train.StopAtStepHook(1)
+    patched.after_run = halving.after_run
+    stock = [EveryStep(), tf.train.StopAtStepHook(1), tf.train.CheckpointSaverHook("run", 1)]
+    assert hooks_with_effects([*stock, named, halving, patched]) == [named, halving, patched]
+
+
+def test_a_subclass_of_the_saver_runs_in_a_proof_but_saves_nothing(tmp_path):
+    class Saver(tf.train.CheckpointSaverHook):
+        def before_run(self, context):
+            steps.append(1)
+            return super().before_run(context)
+
+    steps = []
+    with tf.Graph().as_default():
+        step = tf.assign_add(tf.train.create_global_step(), 1)
+        hooks = hooks_with_effects([Saver(str(tmp_path), save_steps=1, saver=tf.train.Saver())])
+        with tf.train.MonitoredSession(hooks=hooks) as session:
+            session.run(step)
+    assert steps == [1] and tf.train.latest_checkpoint(str(tmp_path)) is None
+
+
+def test_a_task_names_the_hooks_that_it_leaves_out(tmp_path, own_project, caplog):
+    source = SCRIPT.replace("steps=10**9", "hooks=[tf.train.StopAtStepHook(3)]")
+    Task.from_script([write(tmp_path / "train.py", source), tmp_path / "run"])
+    assert "leaves out the script's StopAtStepHook" in caplog.text
 
 
 @pytest.mark.slow

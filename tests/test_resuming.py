@@ -203,6 +203,18 @@ def test_a_constraint_is_kept(tmp_path, converted):
     assert_ends_at(model, tmp_path)
 
 
+def test_order_alone_does_not_decide_which_weight_keeps_a_constraint():
+    def model_fn(features, labels, mode):
+        limited = tf.layers.dense(tf.cast(features, tf.float32), 2, kernel_constraint=tf.abs)
+        loss = tf.reduce_mean(tf.layers.dense(limited, 2))
+        update = train.GradientDescentOptimizer(0.1).minimize(loss, train.get_global_step())
+        return Spec(mode, loss=loss, train_op=update)
+
+    model = keras.Sequential([keras.Input([2]), *(keras.layers.Dense(2, name=n) for n in "ab")])
+    with pytest.raises(CheckpointError, match="only their order"):
+        tpu_compat.to_keras_optimizer(Task.from_model_fn(model_fn, batches, batch_size=8), model)
+
+
 def test_a_schedule_that_was_built_under_update_ops():
     task = original(optimizer=lambda: train.AdamOptimizer(decay()))
     optimizer = tpu_compat.to_keras_optimizer(task, tpu_compat.to_keras(task, keras_version=3))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import AbstractContextManager
 
 import tensorflow as tf
@@ -12,6 +13,7 @@ from tpu_compat.modern.captured.session import refuse_tracing
 from tpu_compat.modern.captured.state import GraphState
 from tpu_compat.modern.controller import Callback, LoopCall
 from tpu_compat.modern.repeat import NEVER
+from tpu_compat.options import whole_steps
 from tpu_compat.types import Hook
 
 train = tf.compat.v1.train
@@ -99,7 +101,7 @@ class HookCallback(Callback):
             call.count = max(1, min(call.count, left))
             return left > 0
         if kind is train.StopAtStepHook:
-            due = internals.sessions.last_step(hook)
+            due = math.ceil(min(internals.sessions.last_step(hook), NEVER))
         elif kind in _TIMED or internals.sessions.is_early_stopping(hook):
             due = call.first_step + _steps_until_due(hook, call.first_step)
         else:
@@ -115,5 +117,5 @@ class HookCallback(Callback):
 
 def _steps_until_due(hook: Hook, now: int) -> int:
     """A timer that goes by the clock is asked again between calls, which are short."""
-    steps = internals.sessions.steps_until_due(hook, now)
+    steps = whole_steps(internals.sessions.steps_until_due(hook, now))
     return NEVER - now if steps is None else steps

@@ -132,7 +132,9 @@ def task_from(
     try:
         with scopes.building(tf.Graph()):
             # No guard undoes what the script writes, since its Task goes on reading that.
-            task = intercept(lambda: script.run(owns_process=False), started, requests.task_of)
+            task = intercept(
+                lambda: script.run(owns_process=False), started, requests.task_for_a_user
+            )
         requests.INVOCATIONS[task] = started
         return task
     finally:

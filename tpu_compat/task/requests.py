@@ -9,13 +9,13 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from tpu_compat import scopes
+from tpu_compat import log, scopes
 from tpu_compat.capture import model_scope
 from tpu_compat.capture.modes import ModelSource, capture_mode
 from tpu_compat.capture.notes import EstimatorNotes
 from tpu_compat.capture.tpu_use import on_cpu
-from tpu_compat.errors import InputFileError
-from tpu_compat.graph.hooks import hooks_with_effects
+from tpu_compat.errors import InputFileError, abbreviate
+from tpu_compat.graph.hooks import hooks_with_effects, only_watches
 from tpu_compat.internals import estimator_lib
 from tpu_compat.scripts import Invocation, Request, with_entries
 from tpu_compat.task import made_up_text
@@ -60,6 +60,16 @@ def task_of(request: Request) -> Task:
 
     params = {k: v for k, v in own.items() if k != "batch_size"} if isinstance(own, Mapping) else {}
     return Task.from_model_fn(model_fn, input_fn, batch_size=batch_size_of(request), params=params)
+
+
+def task_for_a_user(request: Request) -> Task:
+    """As task_of, and says which of the call's hooks it lacks."""
+    if left_out := [*filter(only_watches, request.arguments.get("hooks") or ())]:
+        log.logger.warning(
+            f"the Task leaves out the script's {abbreviate(type(h).__name__ for h in left_out)}: "
+            "whatever runs a Task decides when to save, log and stop."
+        )
+    return task_of(request)
 
 
 def made_up_input(specs: Nest, texts: Callable[[], Nest]) -> InputFn:

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 from google.protobuf.message import DecodeError
 
-from tpu_compat import internals, scopes
+from tpu_compat import internals, log, scopes
 from tpu_compat.capture import imports
 from tpu_compat.errors import ConversionError, InputFileError, abbreviate, brief
 from tpu_compat.graph import random_ops, walk
@@ -78,8 +78,7 @@ class StoredGraph:
                 f"{abbreviate(chosen)} of {path} depends on no placeholder or input pipeline, so the "
                 "model would have no input. Choose other outputs=, or convert the script."
             )
-        if path.endswith(".meta"):
-            _refuse_training_graph(path, ends, starts, specs)
+        _refuse_training_graph(path, ends, starts, specs)
         texts = {
             key: made_up_text.text_for(graph.as_graph_element(name), assets)
             for key, name in inputs.items()
@@ -158,7 +157,10 @@ def _how_to_choose(graph: tf.Graph, offered: Mapping[str, str]) -> str:
 def _refuse_training_graph(
     path: str, ends: Sequence[Tensor], starts: Collection[str], specs: Mapping[str, tf.TensorSpec]
 ) -> None:
-    """Dropout and batch statistics are in order only where a cond or a scalar can turn them off."""
+    """Dropout and batch statistics are in order only where a cond or a scalar can turn them off.
+
+    A SavedModel's answers are what its clients got, so there they are kept, and named.
+    """
 
     def always_needed(op: Op) -> list[Op]:
         is_cond = op.type == "Merge" and all(t.op.type != "NextIteration" for t in op.inputs)
@@ -171,6 +173,10 @@ def _refuse_training_graph(
         by_batch = "is_training" in op.node_def.attr and op.get_attr("is_training")
         drops = "dropout" in op.name.lower() and random_ops.has_stream(op.node_def)
         if by_batch or (drops and not has_scalar):
+            if not path.endswith(".meta"):
+                return log.logger.warning(
+                    f"{path} serves with {op.name} always on, as in training. So does its conversion."
+                )
             raise ConversionError(
                 f"{path} is a training graph: {op.name} is always on, so its outputs are not "
                 "the model's predictions. Convert an export of the model, or the script."

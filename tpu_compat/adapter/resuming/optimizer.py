@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -101,7 +101,12 @@ def build_optimizer(
         rule = _rule_of(built, applications, flavour)
     applied = applications[0].pairs
     trained = {stored_as(variable).name: variable for _, variable in applied}
-    layouts = _layouts(built, model, mapping, trained, checkpoint)
+    averaged = {stored_as(variable).name for each in kept for variable in each.variables}
+    treatments = {
+        name: (name in (rule.excluded or ()), name in averaged, variable.constraint)
+        for name, variable in trained.items()
+    }
+    layouts = _layouts(built, model, mapping, treatments, checkpoint)
     named = keras_weights.named_weights(model)
     trainable = {id(weight) for weight in model.trainable_weights}
     by_id = {id(weight): name for name, weight in named.items()}
@@ -242,10 +247,13 @@ def _layouts(
     built: ModelFnCall,
     model: KerasModel,
     mapping: NameMapping | None,
-    trained: Collection[str],
+    trained: Mapping[str, Hashable],
     checkpoint: StrPath | None,
 ) -> dict[str, Layout]:
-    """For each weight that has a variable. Each trainable one must have one that is trained."""
+    """For each weight that has a variable. Each trainable one must have one that is trained.
+
+    `trained` says how the update treats each variable. Order may pair those that are treated alike.
+    """
     weights = keras_weights.named_weights(model)
     listed = built.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
     shapes = dict(map(stored_as, listed))
@@ -271,13 +279,17 @@ def _layouts(
     if checkpoint is not None and pairing.ambiguous:
         # A weight that holds its variable's stored value is that variable, and takes its slots.
         prefix = state.locate(checkpoint)
-        for name in [*pairing.ambiguous]:
-            layout = pairing.layouts[name]
-            stored = layout.apply(state.read(prefix, layout.names).__getitem__)
-            with scopes.eager():
-                if np.array_equal(weights[name].numpy(), stored):
+        doubted = {name: pairing.layouts[name] for name in pairing.ambiguous}
+        stored = state.read(prefix, {each for layout in doubted.values() for each in layout.names})
+        with scopes.eager():
+            for name, layout in doubted.items():
+                if np.array_equal(weights[name].numpy(), layout.apply(stored.__getitem__)):
                     del pairing.ambiguous[name]
         transfer.refuse_guesses(pairing, prefix, transfer.GET_A_MAPPING)
+    guessed = [pairing.layouts[name].names[0] for name in pairing.ambiguous]
+    kinds = {(tuple(shapes[name]), trained.get(name)) for name in guessed}
+    if len(kinds) > len({shape for shape, _ in kinds}):
+        transfer.refuse_guesses(pairing, "the model_fn", transfer.GET_A_MAPPING)
     return pairing.layouts
 
 
