@@ -169,7 +169,11 @@ def first_request(
             f"The script {ending} without calling {at}, after its {', '.join(dict.fromkeys(passed))} "
             "had been passed over. Pass the flags that take it straight there, or choose another call."
         )
-    raise InputFileError(
+    raise no_call()
+
+
+def no_call() -> InputFileError:
+    return InputFileError(
         "The script ended without calling an Estimator's train, evaluate or predict. Pass the "
         "flags that make it do so (such as --do_train), and iterate over what predict returns. If "
         "it has finished its training, give it an empty model directory, and give the finished one "

@@ -109,6 +109,10 @@ def _parser() -> argparse.ArgumentParser:
         "--tf1", action="store_true", help="prove it against real TF 1.15; see `setup --tf1`"
     )
 
+    port.add_argument(
+        "--no-flags", action="store_true", help="fix the script's flags, and so run it only once"
+    )
+
     check = command("check", "List what will not run in a file or folder. Exit 1 if anything.")
     check.add_argument(
         "--tpu", metavar="TOPOLOGY", help="compile a script's step for a TPU, such as v5e:2x4"

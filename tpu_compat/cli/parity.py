@@ -6,11 +6,13 @@ import argparse
 import contextlib
 import dataclasses
 import os
+import re
 import runpy
 import shlex
 import shutil
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
@@ -126,7 +128,8 @@ def _compare(arguments: argparse.Namespace) -> Report:
             if arguments.against:
                 wiring.play(arguments.against, comparison)
             elif arguments.legacy_python or arguments.tf1:
-                with _recording_elsewhere(arguments, program, checkpoint) as pipe:
+                at_call = dataclasses.replace(program, at=arguments.at)
+                with _recording_elsewhere(arguments, at_call, checkpoint) as pipe:
                     wiring.play(pipe, comparison)
             else:
                 _run_reference(request, arguments, comparison)
@@ -135,7 +138,33 @@ def _compare(arguments: argparse.Namespace) -> Report:
         report.checkpoint = checkpoint or ""
         return report
 
+    if arguments.port and _is_of_a_whole_script(arguments.port[0]):
+        return _with_its_folder(arguments, compare)
     return script.intercept(arguments, compare)
+
+
+def _is_of_a_whole_script(path: Path) -> bool:
+    """Ports of Tasks, those written by hand and those of the first release have no plan."""
+    return bool(re.search(rb"^WHOLE_SCRIPT = True\b", path.read_bytes(), re.MULTILINE))
+
+
+def _with_its_folder(arguments: argparse.Namespace, compare: Callable[[Request], Report]) -> Report:
+    quiet.load_tensorflow()
+    from tpu_compat.porting import api
+    from tpu_compat.porting.folder_proof import judging
+
+    directions = script.directions(arguments)
+    with (
+        script.protected(),
+        api.rehearsed(lambda: script.run(arguments), directions) as (original, scratch),
+    ):
+        arguments.at = original.leading.kind
+        with original.as_at_its_calls():
+            report = compare(original.request)
+        guard.leave_no_trace(str(scratch))
+        if not report.first_difference:
+            judging.judge(original, arguments.port[0].parent, report)
+    return report
 
 
 def _load_port(request: Request, path: Path, name: str) -> tuple[Task, Task]:

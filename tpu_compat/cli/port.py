@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import dataclasses
 import json
 import os
 import shlex
@@ -13,12 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tpu_compat import masking
-from tpu_compat.cli import script
+from tpu_compat.cli import quiet, redrafts, script
 from tpu_compat.errors import InputFileError
-from tpu_compat.options import whole_steps
 from tpu_compat.parity import real_tf1
 from tpu_compat.parity.elsewhere import Elsewhere
-from tpu_compat.scripts import Request
 
 if TYPE_CHECKING:
     from tpu_compat.porting.api import Port
@@ -45,7 +42,11 @@ def main(arguments: argparse.Namespace) -> int:
     for each in result.leftovers:
         print(f"Left for a person: {each}")
     if held := [name for name in DATA if (result.folder / name).exists()]:
-        print(f"It holds data that the script had in memory: {', '.join(held)}.")
+        print(
+            f"It holds data of yours that the script had in memory, read or prepared: {', '.join(held)}."
+        )
+    if result.flags:
+        print(f"Its train.py takes {', '.join(f'--{name}' for name in result.flags)}.")
     print(f"Wrote {shown}. {result.verdict()}")
     return PROVEN if result.ok else UNPROVEN
 
@@ -67,32 +68,23 @@ def _port(arguments: argparse.Namespace) -> Port:
     options = [word for name, value in given.items() if value for word in (f"--{name}", str(value))]
     again = ["--port", os.path.join(arguments.out, "parity.py"), *["--tf1"] * arguments.tf1]
     command = shlex.join(masking.masked(["tpu-compat", "parity", *again, *options, *words]))
-    if arguments.checkpoint and "://" not in arguments.checkpoint:
-        arguments.checkpoint = os.path.abspath(arguments.checkpoint)
 
-    def write(request: Request) -> Port:
-        from tpu_compat.capture.modes import ModelSource
-        from tpu_compat.frontend.dispatch import options_of
-        from tpu_compat.porting import api
-        from tpu_compat.porting.reading import Original
-        from tpu_compat.task.requests import batch_size_of
+    quiet.load_tensorflow()
+    from tpu_compat.porting import api
 
-        estimator, asked = request.estimator, request.arguments
-        checkpoint = script.checkpoint_for(request, arguments)
-        training = asked if request.mode == "train" else {}
-        original = Original(
-            ModelSource(estimator, request.input_fn),
-            checkpoint,
-            whole_steps(training.get("max_steps")),
-            whole_steps(training.get("steps")),
-            training.get("hooks") or (),
-            training.get("saving_listeners") or (),
+    origin, steps = (
+        os.path.basename(words[bool(arguments.module)]),
+        arguments.steps or api.DEFAULT_STEPS,
+    )
+    with script.protected(), contextlib.closing(redrafts.Drafter(arguments, program)) as drafter:
+        again = None if arguments.no_flags else drafter.draft
+        job = api.Job(
+            lambda: script.run(arguments),
+            script.directions(arguments),
+            steps,
+            origin,
+            command,
+            old,
+            again,
         )
-        modern = dataclasses.replace(options_of(estimator), backend="modern", jit=False)
-        origin = os.path.basename(words[bool(arguments.module)])
-        steps = arguments.steps or api.DEFAULT_STEPS
-        return api.run(
-            api.Job(original, batch_size_of(request), steps, modern, origin, command, old), folder
-        )
-
-    return script.intercept(arguments, write)
+        return api.run(job, folder)

@@ -9,13 +9,16 @@ import re
 import sys
 import traceback
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from tpu_compat import options, scripts
 from tpu_compat.cli import quiet
 from tpu_compat.errors import InputFileError, TpuCompatError
 from tpu_compat.launch import script
 from tpu_compat.scripts import Request
+
+if TYPE_CHECKING:
+    from tpu_compat.porting.rehearsal.running import Directions
 
 _Result = TypeVar("_Result")
 _FLAGS = {
@@ -64,6 +67,15 @@ def intercept(
     """Run the script up to its first call, or the one of `--at`, and return `handle(request)`."""
     with protected():
         return script.intercept(lambda: run(arguments), invocation(arguments), handle, otherwise)
+
+
+def directions(arguments: argparse.Namespace) -> Directions:
+    """For a command that rehearses the whole script."""
+    from tpu_compat.porting.rehearsal.running import Directions
+
+    given = arguments.checkpoint
+    checkpoint = given if not given or "://" in given else os.path.abspath(given)
+    return Directions(checkpoint, arguments.at, arguments.params)
 
 
 def checkpoint_for(request: Request, arguments: argparse.Namespace) -> str | None:

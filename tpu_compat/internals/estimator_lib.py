@@ -10,6 +10,8 @@ from typing import Any
 
 _MODULES = {
     "estimator": "estimator",
+    "export": "export.export_lib",
+    "exporter": "exporter",
     "feeding_functions": "inputs.queues.feeding_functions",
     "model_fn": "model_fn",
     "run_config": "run_config",

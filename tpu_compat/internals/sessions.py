@@ -40,6 +40,20 @@ def last_step(hook: tf.compat.v1.train.StopAtStepHook) -> int:
     return hook._last_step
 
 
+def stops_at(hook: tf.compat.v1.train.StopAtStepHook) -> tuple[int | None, int | None]:
+    """Its num_steps and last_step."""
+    return hook._num_steps, hook._last_step
+
+
+def cadence_of(hook: Hook) -> tuple[int | None, float | None]:
+    """The steps and the seconds of a stock hook's timer."""
+    return getattr(hook._timer, "_every_steps", None), getattr(hook._timer, "_every_secs", None)
+
+
+def logged_by(hook: tf.compat.v1.train.LoggingTensorHook) -> Mapping[Any, Tensor | str]:
+    return hook._tensors
+
+
 def fails_on_nan_in(hook: tf.compat.v1.train.NanTensorHook, loss: Tensor) -> bool:
     return hook._loss_tensor is loss and hook._fail_on_nan_loss
 

@@ -75,6 +75,26 @@ class Guard:
         if not _READS_ONLY.fullmatch(command):
             self._guarded(folder or ".", lambda here: self._keep_reach(command, here))
 
+    def has_made(self, path: str) -> bool:
+        """Whether the script wrote this file, anew or over one of the user's."""
+        real = os.path.realpath(path)
+        return not self._made.isdisjoint([real, *map(str, Path(real).parents)]) or self.vault.has(
+            real
+        )
+
+    def remove_made(self, spared: str) -> None:
+        """Delete the files that the script made, and then its folders, where they are empty.
+
+        What lies below `spared` is our own.
+        """
+        with self.paused(), self._lock:
+            own = {path for path in self._made if Path(path).is_relative_to(os.path.realpath(spared))}
+            for path in sorted(self._made - own, reverse=True):
+                if not self.vault.has(path):
+                    with contextlib.suppress(OSError):
+                        (os.rmdir if os.path.isdir(path) else os.unlink)(path)
+            self._made = own
+
     def _guarded(self, given: Any, keep: Callable[[str], object]) -> None:
         if isinstance(given, int):
             return
@@ -172,6 +192,13 @@ def put_back() -> None:
     if Guard.current:
         with Guard.current.paused():
             _restore(Guard.current.vault)
+
+
+def leave_no_trace(spared: str) -> None:
+    """As put_back, and remove what the script made: its results come of a run that was cut short."""
+    if Guard.current:
+        Guard.current.remove_made(spared)
+    put_back()
 
 
 def script_has_stopped(model_dir: Any) -> None:

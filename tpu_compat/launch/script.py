@@ -15,7 +15,7 @@ from tpu_compat.errors import InputFileError
 from tpu_compat.keeping import guard
 from tpu_compat.notebooks import reading
 from tpu_compat.scripts import Invocation, Request
-from tpu_compat.types import StrPath
+from tpu_compat.types import Estimator, InputFn, StrPath
 
 if TYPE_CHECKING:
     from tpu_compat.task.definition import Task
@@ -86,7 +86,7 @@ def intercept(
 
     def with_params(request: Request) -> _Result:
         if wanted.params:
-            _require_params(request)
+            require_params(request.estimator, request.input_fn)
             scripts.add_params(request.estimator, wanted.params)
         guard.script_has_stopped(request.estimator.model_dir)
         if config := request.estimator.config.session_config:
@@ -98,10 +98,10 @@ def intercept(
     return scripts.first_request(run, arm, with_params, wanted.at, otherwise)
 
 
-def _require_params(request: Request) -> None:
+def require_params(estimator: Estimator, input_fn: InputFn) -> None:
     from tpu_compat import internals
 
-    functions = (request.estimator._model_fn, request.input_fn)
+    functions = (estimator._model_fn, input_fn)
     if not any("params" in internals.function_utils.fn_args(each) for each in functions):
         raise InputFileError("The script's model_fn takes no params, so there are none to add to.")
 

@@ -29,6 +29,14 @@ class Elsewhere:
     functions: Mapping[str, Any] | None = None
     as_task: bool = False  # without the script's model_dir and number of steps
 
+    def at(self, call: str) -> Elsewhere:
+        """The same, for a script's first call of that kind. A Task keeps its own."""
+        return (
+            self
+            if self.as_task
+            else dataclasses.replace(self, program=dataclasses.replace(self.program, at=call))
+        )
+
     @contextlib.contextmanager
     def recording(self, **options: object) -> Iterator[BinaryIO]:
         """Start the recorder with its flags. Yields a pipe, so that nothing piles up on disk."""

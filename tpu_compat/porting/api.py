@@ -2,30 +2,41 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import os
 import re
 import tempfile
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from tpu_compat import devices, log, scopes
-from tpu_compat.capture.modes import ModelSource
 from tpu_compat.checkpoints import state
 from tpu_compat.errors import ConversionError, brief
+from tpu_compat.frontend.dispatch import options_of
 from tpu_compat.frontend.install import ensure_installed
 from tpu_compat.keeping import guard
 from tpu_compat.options import Options
 from tpu_compat.parity import elsewhere
 from tpu_compat.parity.elsewhere import Elsewhere
-from tpu_compat.parity.report import Report, terminal
+from tpu_compat.parity.reference import recording
+from tpu_compat.parity.report import STAGES, Report, terminal
 from tpu_compat.porting import compiler, crashes, folders, port_state, proof
 from tpu_compat.porting.emit import modules
-from tpu_compat.porting.ir.program import EVALUATION
-from tpu_compat.porting.reading import Original
+from tpu_compat.porting.folder_proof import judging
+from tpu_compat.porting.ir.plan import Invocation, Loop
+from tpu_compat.porting.ir.program import Program
+from tpu_compat.porting.rehearsal.planning import Original
+from tpu_compat.porting.rehearsal.running import Directions, Rehearsal
+from tpu_compat.porting.settings.search import Offered, Search
 from tpu_compat.task.definition import Task
 from tpu_compat.task.model_fns import as_input_fn
+from tpu_compat.task.requests import batch_size_of
 from tpu_compat.types import StrPath
 
 DEFAULT_STEPS = 20
+_EVALUATED_BATCHES = 100  # of a Task, whose input may be endless
 
 
 @dataclasses.dataclass
@@ -39,6 +50,7 @@ class Port:
       leftovers: what the original does and the port does not, each with its file and line.
       fallback: what it lacks of the most readable port, and why.
       declined: why a call was opened, or an op left raw, each with its file and line.
+      flags: those of the script's flags and params that train.py takes.
     """
 
     folder: Path
@@ -47,6 +59,7 @@ class Port:
     leftovers: list[str]
     fallback: str = ""
     declined: list[str] = dataclasses.field(default_factory=list)
+    flags: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -57,7 +70,8 @@ class Port:
         """Why it is unproven."""
         found = []
         if self.report is not None and (first := self.report.first_difference):
-            found.append(f"it first differs at step {first.step}, in {first.stage}: {first.name}")
+            at = f" at step {first.step}," * (first.stage in STAGES)
+            found.append(f"it first differs{at} in {first.stage}: {first.name}")
         elif self.report is not None and self.report.left_out:
             found.append(f"could not compare {terminal.left_out_line(self.report)}")
         return [*found, *self.doubts]
@@ -72,13 +86,14 @@ class Port:
 class Job:
     """One port, with how it is to be proven and what its README says of the original."""
 
-    original: Original
-    batch_size: int
+    script: Callable[[], object]  # makes the original's calls
+    directions: Directions
     steps: int
-    options: Options
-    origin: str = ""
+    origin: str = ""  # the script's name, unless it is a Task
     command: str = 'tpu_compat.compare(original, runpy.run_path("parity.py")["port"](original))'
     elsewhere: Elsewhere | None = None  # where the original runs, if not on legacy
+    # Has `redraft` called in a fresh process, with these arguments. None leaves all settings fixed.
+    in_new_process: Callable[[Mapping[str, Any]], Mapping[str, Any] | None] | None = None
 
 
 def port(
@@ -121,75 +136,167 @@ def port(
     devices.reserve(options.replicas or 1)
     prefix = state.locate(checkpoint) if checkpoint else None
     with tempfile.TemporaryDirectory() as unused:
-        source = ModelSource(
-            as_estimator(task, options, prefix, model_dir=unused), as_input_fn(task.input_fn)
-        )
-        job = Job(Original(source, prefix), task.batch_size, steps, options, elsewhere=old)
-        return run(job, folder)
+        estimator = as_estimator(task, options, prefix, model_dir=unused)
+
+        def script() -> None:
+            estimator.train(as_input_fn(task.input_fn))
+            with contextlib.suppress(Exception):  # the port then lists EVAL, with its error
+                estimator.evaluate(as_input_fn(task.input_fn), _EVALUATED_BATCHES)
+
+        return run(Job(script, Directions(prefix), steps, elsewhere=old), folder)
+
+
+@contextlib.contextmanager
+def rehearsed(
+    script: Callable[[], object], directions: Directions
+) -> Iterator[tuple[Original, Path]]:
+    """Yields the script's record and a scratch folder. Afterwards, nothing is left of its run."""
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            rehearsal = Rehearsal(directions, os.path.join(scratch, "rehearsal"))
+            rehearsal.run(script)
+            with scopes.detached(), scopes.tf2_behavior():
+                yield Original(rehearsal), Path(scratch)
+        finally:
+            guard.leave_no_trace(scratch)
 
 
 def run(job: Job, folder: Path) -> Port:
     """Nothing in `folder` changes until a whole port is ready."""
-    with tempfile.TemporaryDirectory() as scratch, scopes.detached(), scopes.tf2_behavior():
-        result = _best_attempt(job, Path(scratch))
-        guard.put_back()
+    if job.origin:
+        log.logger.info(
+            "running the script with its calls cut short. What it prints comes of a few steps"
+        )
+    with rehearsed(job.script, job.directions) as (original, scratch):
+        attempt = _best_attempt(job, original, scratch)
+        guard.leave_no_trace(str(scratch))
+        result = attempt.port
+        if result.ok and result.report is not None:
+            judging.judge(original, result.folder, result.report, attempt.statements)
+        _write_readme(job, original, attempt)
         with guard.paused():
             folders.replace(folder, result.folder)
     return dataclasses.replace(result, folder=folder)
 
 
-def _best_attempt(job: Job, scratch: Path) -> Port:
+def redraft(
+    script: Callable[[], object], directions: Directions, wanted: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Write the source that the script gives with other settings. Returns those that are plain values."""
+    with open(wanted["results"], "rb") as file:
+        message: Any = next(recording.read(file, "of the rehearsal"))
+    directions = dataclasses.replace(
+        directions, changes=wanted["changes"], results=message["results"]
+    )
+    with rehearsed(script, directions) as (original, _), guard.paused():
+        compiler.write_sources(original, Path(wanted["folder"]), wanted["plain"], wanted["origin"])
+    return {
+        k: v for k, v in original.rehearsal.settings.values.items() if type(v) in (int, float, str)
+    }
+
+
+@dataclasses.dataclass
+class _Attempt:
+    """A port, with what its README and the proof of its folder need."""
+
+    port: Port
+    statements: list[Invocation | Loop]
+    offered: Offered
+    replicas: str
+    files: list[str]
+
+
+def _best_attempt(job: Job, original: Original, scratch: Path) -> _Attempt:
     """Stock layers and an open batch size rest on more assumptions than the bare ops do."""
-    first: Port | ConversionError
+    first: _Attempt | ConversionError
+    original.require_leading_input()
     try:
-        first = _attempt(job, scratch / "readable")
-        if first.report is not None and not first.report.first_difference:
+        first = _attempt(job, original, scratch / "readable")
+        if first.port.report is not None and not first.port.report.first_difference:
             return first
-        why = f"failed its proof ({'; '.join(first.faults())})"
+        why = f"failed its proof ({'; '.join(first.port.faults())})"
     except ConversionError as refusal:
         first, why = refusal, f"could not be written ({str(refusal).rstrip('.')})"
     log.logger.info(f"trying again without stock layers, since the readable version {why}")
     try:
-        second = _attempt(job, scratch / "plain", fallback=why)
-        if second.ok or not isinstance(first, Port):
+        second = _attempt(job, original, scratch / "plain", fallback=why)
+        if second.port.ok or not isinstance(first, _Attempt):
             return second
     except ConversionError as refusal:
         log.logger.info(f"that cannot be written either: {refusal}")
-    if isinstance(first, Port):
+    if isinstance(first, _Attempt):
         return first
     raise first
 
 
-def _attempt(job: Job, draft: Path, fallback: str = "") -> Port:
+def _attempt(job: Job, original: Original, draft: Path, fallback: str = "") -> _Attempt:
     """With `fallback`, the reason for it, the plain version is written."""
     draft.mkdir()
     with crashes.reported(draft):
-        log.logger.info("reading the model_fn and its input, and writing the port")
-        read = compiler.write_sources(job.original, draft, plain=bool(fallback))
-        task = port_state.load_task(draft, job.batch_size)
-        port_state.write_checkpoint(read, job.original, task, draft)
-    program, shared = read.program, read.program.shared
-    result = Port(draft, None, [*read.gaps], [*read.gaps, *map(str, shared.unported)])
+        log.logger.info("reading the model_fn and its inputs, and writing the port")
+        read = compiler.write_sources(original, draft, bool(fallback), job.origin)
+        program, shared = read.program, read.program.shared
+        offered = _offer_settings(job, original, draft, [*shared.files], bool(fallback))
+        task = port_state.load_task(draft, batch_size_of(original.request))
+        port_state.write_checkpoint(read, original, task, draft)
+    gaps = [*map(str, shared.gaps)]
+    result = Port(draft, None, gaps, [*gaps, *map(str, shared.unported)], flags=[*offered.defaults])
     result.declined = [*shared.declined]
     if fallback:
         result.fallback = f"{_cost_of_plain(draft)}, because the readable one {fallback}"
     elif read.needs_batch_size:
         result.fallback = f"Its batch size is fixed, because without one {read.needs_batch_size}"
-    files, evaluates = [*shared.files], EVALUATION in program.functions
-    last_step = int(shared.counters.get("global_step", 0)) + 2
-    sums_by_itself = program.sums_by_itself
-    replicas = 1 if program.fixed_batch else job.options.replicas or 1
+    outside = [each for each in shared.files if each not in original.rehearsal.copies.sources]
+    attempt = _Attempt(result, program.plan.statements, offered, _on_replicas(program), outside)
     del read, program, shared  # a large model is about to be loaded several times more
+    options = dataclasses.replace(
+        options_of(original.source.estimator), backend="modern", jit=False
+    )
     try:
-        result.report = proof.compare(job.original, task, job.steps, job.options, job.elsewhere)
+        result.report = proof.compare(original, task, job.steps, options, job.elsewhere)
     except Exception as error:
         result.doubts.append(f"it could not be compared: {brief(error)}")
-    if result.ok:
-        log.logger.info("running train.py, with nothing of TF1 to import")
-        if error_line := proof.run_alone(draft, last_step, evaluates, replicas):
-            result.doubts.append(f"train.py fails by itself, with {error_line}")
-    _write_readme(job, result, sums_by_itself, files)
-    return result
+    return attempt
+
+
+def _offer_settings(
+    job: Job, original: Original, draft: Path, files: list[str], plain: bool
+) -> Offered:
+    rehearsal, results = original.rehearsal, draft.with_suffix(".results")
+    settings, stage = rehearsal.settings, rehearsal.stage
+    with open(results, "wb") as file:
+        message: Any = {"kind": "end", "results": rehearsal.results}
+        recording.Writer(file)(message)
+
+    def again(changes: Mapping[str, Any], folder: Path) -> Mapping[str, Any] | None:
+        assert job.in_new_process
+        wanted = {"changes": changes, "folder": str(folder), "plain": plain, "origin": job.origin}
+        return job.in_new_process({**wanted, "results": str(results)})
+
+    assert stage
+    flags = {name: each for name, each in settings.values.items() if name not in settings.params}
+    model_dir = [
+        name
+        for name, each in flags.items()
+        if each and isinstance(each, str) and stage.is_for(each)
+    ]
+    names = [name for name in settings.variable if job.in_new_process and name not in model_dir]
+    search = Search(
+        draft, settings, [*rehearsal.source.formulas], files, again, draft.with_suffix(".others")
+    )
+    return search.wire(names, model_dir)
+
+
+def _on_replicas(program: Program) -> str:
+    if program.needs_one_replica:
+        return f"{program.needs_one_replica}, so it runs on one replica."
+    if not (program.plan.by_cores or program.sums_by_itself):
+        return "Several replicas take the steps of one device: the loss is computed on all their shares."
+    how = "added up where the original's graph does that" if program.sums_by_itself else "averaged"
+    return (
+        f"Several replicas work as a TPU's cores do: each has its own loss and batch statistics, "
+        f"gradients are {how}, and the first one's statistics are saved."
+    )
 
 
 def _cost_of_plain(draft: Path) -> str:
@@ -205,25 +312,22 @@ def _as_text(text: str) -> str:
     return re.sub(r"([\\`*<>\[\]|#&])", r"\\\1", " ".join(text.split()))
 
 
-def _write_readme(job: Job, result: Port, sums_by_itself: bool, files: list[str]) -> None:
-    replicas = (
-        "On several replicas, gradients are added up where the original's graph does that."
-        if sums_by_itself
-        else "On several replicas, gradients are averaged before anything else is done to them."
-    )
+def _write_readme(job: Job, original: Original, attempt: _Attempt) -> None:
+    result = attempt.port
     text = modules.render(
         "README.md",
         origin=_as_text(job.origin),
-        start="the original's state"
-        if job.original.checkpoint
-        else "the original's initial values",
+        start="the original's state" if original.checkpoint else "the original's initial values",
         data=[name for name in folders.DATA if (result.folder / name).exists()],
         proven=result.ok,
         verdict=_as_text(result.verdict()),
         table=result.report.summary() if result.report is not None else "",
         command=job.command,
         leftovers=map(_as_text, result.leftovers),
-        replicas=f"{replicas} Each keeps its own batch statistics, and the first one's are saved.",
-        files=map(_as_text, files),
+        replicas=attempt.replicas,
+        flags=result.flags,
+        unwired=attempt.offered.unwired,
+        serves=(result.folder / "serving.py").exists(),
+        files=map(_as_text, attempt.files),
     )
     (result.folder / "README.md").write_text(text, "utf-8")

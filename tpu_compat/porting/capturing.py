@@ -5,31 +5,38 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 import tensorflow.compat.v2 as tf2
 
-from tpu_compat import internals, patching
+from tpu_compat import internals, patching, scopes
 from tpu_compat.capture import model_scope
 from tpu_compat.capture.model_fn import ModelFnCall
 from tpu_compat.capture.modes import ModelSource, capture_mode, placeholder_like
 from tpu_compat.capture.tpu_use import on_cpu, runs_on_tpu
 from tpu_compat.errors import TpuCompatError
+from tpu_compat.graph import walk
+from tpu_compat.graph.hooks import hooks_with_effects
 from tpu_compat.graph.lineage import named_leaves
 from tpu_compat.internals import estimator_lib
 from tpu_compat.parity.reference import model_end
 from tpu_compat.porting import rules
+from tpu_compat.porting.ir import constants
 from tpu_compat.porting.ir import nodes as ir
-from tpu_compat.porting.ir.origins import Place
+from tpu_compat.porting.ir.origins import Place, TensorKey
+from tpu_compat.porting.ir.plan import Pipeline
 from tpu_compat.porting.ir.shared import SharedState, refusal
 from tpu_compat.porting.lifting import table
 from tpu_compat.porting.lifting.lifter import Lifter, Reopen
+from tpu_compat.porting.passes import seed_inputs
 from tpu_compat.porting.tracing import functions
-from tpu_compat.porting.tracing.records import Body, Call, Trace
+from tpu_compat.porting.tracing.records import Body, Call, Trace, key_of
 from tpu_compat.porting.tracing.tracer import Tracer
-from tpu_compat.types import Graph, Nest, Tensor, Variable
+from tpu_compat.types import Estimator, Graph, Hook, InputFn, Nest, Tensor, Variable
 
 
 @dataclasses.dataclass
@@ -104,27 +111,33 @@ def lifted(build: Callable[[set[Call]], ir.Block], shared: SharedState) -> ir.Bl
             shared.members, shared.holders = dict(members), dict(holders)
 
 
-@dataclasses.dataclass
-class Pipeline:
-    """An input_fn, as the statements that make its Dataset."""
+def step_digest(estimator: Estimator, input_fn: InputFn) -> int:
+    """Equal for two builds of the training step that have the same ops and constants."""
+    make_input = functools.partial(placeholder_like, open_batch=False)
+    with scopes.detached():
+        spec = capture_mode(ModelSource(estimator, input_fn), "train", make_input=make_input).spec
+    nodes = walk.all_nodes(walk.ancestors(walk.elements([spec.loss, spec.train_op])))
+    values = (
+        (node.op, node.attr["value"].tensor if node.op == "Const" else None) for node in nodes
+    )
+    return hash(tuple((op, value and value.SerializeToString()) for op, value in values))
 
-    block: ir.Block
-    has_labels: bool
-    origin: str
 
-
-def lift_input(source: ModelSource, mode: str, shared: SharedState) -> Pipeline:
+def lift_input(
+    source: ModelSource, mode: str, hooks: Sequence[Hook], shared: SharedState
+) -> tuple[Pipeline, Nest, Nest]:
+    """The pipeline, and its features and labels."""
     estimator, tracer = source.estimator, Tracer(table.FOR_CALLS)
     with on_cpu(estimator), model_scope.estimator_graph(estimator) as graph:
         with _noting_iterators(tracer) as pulls, functions.recording(tracer):
             result = estimator._call_input_fn(source.input_fn, mode)
+        fed = _fed_by(hooks) if any(op.type == "Placeholder" for op in tracer.trace.ops) else {}
+        features, labels, _ = estimator_lib.util.parse_input_fn_result(result)
     trace = tracer.trace
     place = trace.place_of(trace.ops[-1]) if trace.ops else Place(trace.root, "", 0)
     is_dataset = isinstance(result, tf2.data.Dataset)
-    element = result.element_spec if is_dataset else result
-    scopes = place.scope.chain()
-    origin = f"{scopes[1].file}: {scopes[1].name}" if scopes[1:] else "the input_fn"
-    has_labels = isinstance(element, list | tuple) and len(element) == 2 and element[1] is not None
+    authors = place.scope.chain()[1:]
+    origin = f"{authors[0].file}: {authors[0].name}" if authors else "the input_fn"
     arrays = next(
         filter(None, (trace.call_around(op, rules.datasets.ARRAYS) for op in trace.ops)), None
     )
@@ -144,6 +157,9 @@ def lift_input(source: ModelSource, mode: str, shared: SharedState) -> Pipeline:
 
     def build(opened: set[Call]) -> ir.Block:
         lift = Lifter(trace, shared, "input", graph, opened, portable=False)
+        for key, value in fed.items():
+            stored = constants.stored(value, place, "rows", shared)
+            lift.known[key] = ir.Ref(lift.add(stored, lift.name_of(key[0].outputs[0]), 0, place))
         dataset = result if is_dataset else pulls[0][0]
         lift.lift([] if dataset is None else [internals.datasets.variant_of(dataset)])
         try:
@@ -154,7 +170,29 @@ def lift_input(source: ModelSource, mode: str, shared: SharedState) -> Pipeline:
             written if is_dataset else _mapped(lift, written, graph, pulls[0][1], result)
         )
 
-    return Pipeline(lifted(build, shared), has_labels, origin)
+    block = lifted(build, shared)
+    seed_inputs.keep_in_step(block)
+    if (seed := estimator.config.tf_random_seed) is not None:
+        seed_inputs.seed_apart(block, seed)
+    return Pipeline(block, origin, mode), features, labels
+
+
+def _fed_by(hooks: Sequence[Hook]) -> dict[TensorKey, np.ndarray]:
+    """What the hooks feed to start the input's iterator. The model, which they may want too, is not there."""
+    fed = {}
+
+    def run(fetches: Nest, feed_dict: Mapping[Any, Any] | None = None, **_: Any) -> None:
+        for key, value in (feed_dict or {}).items():
+            tensor = tf.get_default_graph().as_graph_element(key)
+            fed[key_of(tensor)] = np.asarray(value, tensor.dtype.as_numpy_dtype)
+
+    for hook in hooks_with_effects(hooks):
+        session = types.SimpleNamespace(run=run, graph=tf.get_default_graph())
+        with contextlib.suppress(Exception):
+            hook.begin()
+        with contextlib.suppress(Exception):
+            hook.after_create_session(session, None)
+    return fed
 
 
 @contextlib.contextmanager
@@ -198,6 +236,7 @@ def _mapped(lift: Lifter, dataset: ir.Expr, graph: Graph, body: Body, result: Ne
     before, after = (named_leaves(each) for each in (given, result))
     if before.keys() == after.keys() and all(before[key] is after[key] for key in before):
         return dataset
-    body.result, body.end = result, len(lift.trace.ops)
+    # From the first op on: noise that was built before get_next is drawn for each batch too.
+    body.result, body.first, body.end = result, 0, len(lift.trace.ops)
     function = rules.flow.function(lift, body, body.arguments, [result], lambda results: results[0])
     return ir.method(dataset, "map", function)

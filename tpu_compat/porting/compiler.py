@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import json
+import os
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -15,28 +18,33 @@ from tpu_compat.checkpoints import keras_weights
 from tpu_compat.checkpoints.layouts import Layout
 from tpu_compat.checkpoints.mappings import WeightMapping
 from tpu_compat.errors import ConversionError, abbreviate
-from tpu_compat.porting import passes, reading
-from tpu_compat.porting.emit import inputs_file, modules
+from tpu_compat.porting import passes, reading, serving
+from tpu_compat.porting.emit import inputs_file, modules, serving_file
 from tpu_compat.porting.emit.model_file import ModelFile
 from tpu_compat.porting.emit.train_file import TrainFile
 from tpu_compat.porting.importing import import_port
 from tpu_compat.porting.ir import nodes as ir
+from tpu_compat.porting.ir.plan import Code, invocation
 from tpu_compat.porting.ir.program import Program
 from tpu_compat.porting.ir.weights import WeightOrder
-from tpu_compat.porting.reading import Original, Project
+from tpu_compat.porting.reading import Project
+from tpu_compat.porting.rehearsal.planning import Original
 from tpu_compat.task import keras_parts
 from tpu_compat.types import KerasModel
 
 
-def write_sources(original: Original, folder: Path, plain: bool) -> Project:
+def write_sources(original: Original, folder: Path, plain: bool, script: str) -> Project:
+    """`script` is the original's name, unless that is a Task."""
     with scopes.building(tf.Graph()):
-        project = reading.read(original, modules.reserved(), plain)
+        project = reading.read(original, plain)
     program, call = project.program, project.training.call
+    plan = program.plan
+    plan.origin, plan.is_whole_script = script, bool(script)
 
     def order_weights(program: Program) -> None:
         """The update is written for Keras's own order and paths of the weights, so the model is built."""
         _write(folder / "model.py", ModelFile(program).text(call.features, call.labels))
-        _write_data(program, folder)
+        _write_data(program, folder, original.rehearsal.copies.folder)
         model = keras_parts.fresh_model(import_port(folder, ["model"])[0].build_model, seed=0)
         names = _tf1_names(program, model)
         program.order = WeightOrder(
@@ -46,10 +54,22 @@ def write_sources(original: Original, folder: Path, plain: bool) -> Project:
         _mapping(project, model, names).save(folder / "mapping.json")
 
     passes.run(program, passes.in_order(order_weights))
-    train_file = TrainFile(program, project.settings, project.has_labels)
-    _write(folder / "train.py", train_file.text())
-    _write(folder / "parity.py", train_file.parity())
-    _write(folder / "inputs.py", inputs_file.text(program, project.input_origin))
+    if not original.rehearsal.receivers:
+        features = ModelFile(program).features_used(project.predicting.call.features)
+        if offered := serving.plain_serving(features, program.predictions):
+            plan.servings["signatures"] = offered
+            plan.statements = [
+                *plan.statements,
+                *[invocation("export", Code("serving.signatures"))] * (not script),
+            ]
+    train_file = TrainFile(program)
+    texts = {"train": train_file.text(), "inputs": inputs_file.text(program)}
+    if plan.servings:
+        texts["serving"] = serving_file.text(program)
+    texts |= {"loop": modules.loop_file("".join(texts.values())), "parity": train_file.parity()}
+    for name, text in texts.items():
+        _write(folder / f"{name}.py", text)
+    _write(folder / "requirements.txt", _requirements())
     return project
 
 
@@ -57,8 +77,17 @@ def _write(path: Path, text: str) -> None:
     path.write_text(text, "utf-8")
 
 
-def _write_data(program: Program, folder: Path) -> None:
+def _requirements() -> str:
+    """The releases that the proof ran on, and later ones."""
+    versions = {"tensorflow": tf.__version__, "keras": keras.__version__}
+    pins = [f"{name}>={'.'.join(version.split('.')[:2])}" for name, version in versions.items()]
+    return "\n".join([*pins, "numpy", "tensorboard", ""])
+
+
+def _write_data(program: Program, folder: Path, copies: Path) -> None:
     shared = program.shared
+    if copies.exists():
+        shutil.copytree(copies, folder / "data", copy_function=os.link)
     if shared.arrays:
         arrays: dict[str, Any] = shared.arrays
         np.savez(folder / "arrays.npz", **arrays)

@@ -12,6 +12,7 @@ from pathlib import Path
 import tensorflow as tf
 
 from tpu_compat.errors import CompilerCrashError, ConversionError, TpuCompatError, brief
+from tpu_compat.keeping import guard
 
 
 @contextlib.contextmanager
@@ -30,9 +31,10 @@ def reported(draft: Path) -> Iterator[None]:
             ) from error
         if isinstance(error, tf.errors.NotFoundError | tf.errors.DataLossError):
             raise  # a file that the original reads
-        kept = Path(tempfile.mkdtemp(prefix="tpu-compat-crash-"))
-        shutil.copytree(draft, kept / "draft")
-        (kept / "traceback.txt").write_text("".join(traceback.format_exception(error)), "utf-8")
+        with guard.paused():
+            kept = Path(tempfile.mkdtemp(prefix="tpu-compat-crash-"))
+            shutil.copytree(draft, kept / "draft")
+            (kept / "traceback.txt").write_text("".join(traceback.format_exception(error)), "utf-8")
         raise CompilerCrashError(
             f"The compiler crashed with {brief(error)}. That is a bug in tpu_compat. For a report, "
             f"its traceback and its draft are kept in {kept}. The draft may hold your data."

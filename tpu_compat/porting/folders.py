@@ -16,7 +16,7 @@ from tpu_compat.errors import InputFileError, abbreviate
 from tpu_compat.types import StrPath
 
 CHECKPOINT = "checkpoint"
-DATA = ("arrays.npz", "data.json")
+DATA = ("arrays.npz", "data.json", "data")
 # Lists the files that were written, each with its SHA-256.
 MANIFEST, _FORMAT_VERSION = ".port.json", 1
 _ALWAYS = (
@@ -24,6 +24,7 @@ _ALWAYS = (
     *(f"{CHECKPOINT}/training.{part}" for part in ("index", "data-00000-of-00001")),
     f"{CHECKPOINT}/model.weights.h5",
 )
+_OTHERS = ("loop.py", "serving.py", "requirements.txt", f"{CHECKPOINT}/tf1_names.json", *DATA)
 
 
 def checked_folder(out: StrPath, overwrite: bool, option: str) -> Path:
@@ -44,7 +45,11 @@ def checked_folder(out: StrPath, overwrite: bool, option: str) -> Path:
 
 def replace(folder: Path, draft: Path) -> None:
     """Files that were edited since they were written go into a new folder inside it."""
-    new = [name for name in (*_ALWAYS, *DATA) if (draft / name).exists()]
+    new = [
+        n
+        for each in sorted(draft.rglob("*"))
+        if each.is_file() and _is_ours(n := each.relative_to(draft).as_posix())
+    ]
     _require_room(folder, new)
     old = _written(folder)
     edited = [name for name, digest in old.items() if _digest(folder / name) != digest]
@@ -62,8 +67,8 @@ def replace(folder: Path, draft: Path) -> None:
             for name in edited:
                 _copy(folder / name, copies / name)
             log.logger.warning(f"{abbreviate(edited)} may hold your edits, and went into {copies}")
-        (folder / CHECKPOINT).mkdir(exist_ok=True)
         for name in [*new, MANIFEST]:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             os.replace(Path(staged, name), folder / name)
     for name in old.keys() - {*new}:
         (folder / name).unlink()
@@ -77,7 +82,14 @@ def _written(folder: Path) -> dict[str, str]:
         mark = folder / "parity.py"
         is_port = mark.is_file() and b"tpu_compat.import_port(" in mark.read_bytes()
         listed = dict.fromkeys([*_ALWAYS, *DATA] * is_port, "")
-    return {n: listed[n] for n in (*_ALWAYS, *DATA) if n in listed and (folder / n).is_file()}
+    return {n: digest for n, digest in listed.items() if _is_ours(n) and (folder / n).is_file()}
+
+
+def _is_ours(name: str) -> bool:
+    """Whether a port can have a file of that name."""
+    return name in (*_ALWAYS, *_OTHERS) or (
+        name.startswith("data/") and ".." not in name.split("/")
+    )
 
 
 def _require_room(folder: Path, names: Iterable[str]) -> None:

@@ -14,6 +14,7 @@ from tpu_compat.tf1.dialect import import_hook
 from tpu_compat.types import StrPath
 
 MODULES = ("model", "inputs", "train")
+_ALL = (*MODULES, "loop", "serving")
 
 
 def import_port(folder: StrPath, names: Sequence[str] = MODULES) -> list[ModuleType]:
@@ -22,13 +23,13 @@ def import_port(folder: StrPath, names: Sequence[str] = MODULES) -> list[ModuleT
     They do not stay in sys.modules, and whatever was there under their names is back afterwards.
     """
     folder = Path(folder).resolve()
-    for file in (folder / f"{name}.py" for name in names):
-        if not file.is_file():
+    for file in (folder / f"{name}.py" for name in {*names, *_ALL}):
+        if not file.is_file() and file.stem in names:
             raise InputFileError(
                 f"There is no {file}. Give the folder that `tpu-compat port` wrote."
             )
         import_hook.expect_port(file, is_certain=True)
-    hidden = {name: sys.modules.pop(name) for name in MODULES if name in sys.modules}
+    hidden = {name: sys.modules.pop(name) for name in _ALL if name in sys.modules}
     importlib.invalidate_caches()
     try:
         with (
@@ -39,6 +40,6 @@ def import_port(folder: StrPath, names: Sequence[str] = MODULES) -> list[ModuleT
         ):
             return [importlib.import_module(name) for name in names]
     finally:
-        for name in MODULES:
+        for name in _ALL:
             sys.modules.pop(name, None)
         sys.modules.update(hidden)

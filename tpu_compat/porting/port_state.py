@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import json
 import runpy
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
-from tpu_compat import scopes
+from tpu_compat import internals, scopes
 from tpu_compat.adapter.weights import read_state
+from tpu_compat.capture.model_fn import ModelFnCall
 from tpu_compat.errors import ConversionError
 from tpu_compat.porting.folders import CHECKPOINT
-from tpu_compat.porting.reading import Original, Project
+from tpu_compat.porting.reading import Project
+from tpu_compat.porting.rehearsal.planning import Original
+from tpu_compat.porting.runtime.loop.checkpoints import variables_of
 from tpu_compat.task import custom_loop
 from tpu_compat.task.definition import Task
 from tpu_compat.types import Variable, Weight
+
+_NAMES_VERSION = 1
 
 
 def load_task(folder: Path, batch_size: int) -> Task:
@@ -30,11 +37,14 @@ def load_task(folder: Path, batch_size: int) -> Task:
 def write_checkpoint(project: Project, original: Original, task: Task, folder: Path) -> None:
     """The original's state, as the port's own. It is read back into a second trainer, and compared."""
     built, source = project.training.call, original.source
-    if original.checkpoint is None and (settings := source.estimator._warm_start_settings):
+    outcome = original.leading.outcome if original.leading.kind == "train" else None
+    # As the first step met it, after warm starts and hooks.
+    start = outcome.start if outcome else original.checkpoint
+    if start is None and (settings := source.estimator._warm_start_settings):
         with scopes.building(built.graph):
             tf.compat.v1.train.warm_start(*settings)
     names = [name for name in project.program.stored if name in built.variables]
-    values, _ = read_state(built, names, [], original.checkpoint, serves=False)
+    values, _ = read_state(built, names, [], start, serves=False)
     prefix, weights = (
         str(folder / CHECKPOINT / "training"),
         folder / CHECKPOINT / "model.weights.h5",
@@ -44,6 +54,7 @@ def write_checkpoint(project: Project, original: Original, task: Task, folder: P
     weights.parent.mkdir()
     first.model.save_weights(weights)
     first.trainer.checkpoint().write(prefix)
+    _write_names(first, built, outcome.loaded if outcome else [], weights.parent)
     del first
     second = custom_loop.build(task, seed=1)
     _spoil(second.variables)
@@ -52,6 +63,33 @@ def write_checkpoint(project: Project, original: Original, task: Task, folder: P
     _spoil(second.variables)
     second.trainer.checkpoint().read(prefix).assert_consumed()
     _require_equal(second.variables, values, "checkpoint")
+
+
+def _write_names(
+    port: custom_loop.Built, original: ModelFnCall, loaded: list[str], folder: Path
+) -> None:
+    """tf1_names.json: where a TF1 checkpoint has each of the port's variables."""
+    saved = {
+        v.op.name: v for v in original.graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES)
+    }
+    names = {id(variable): name for name, variable in port.variables.items() if name in saved}
+    for part in vars(port.trainer).values():
+        if isinstance(
+            part, keras.optimizers.Optimizer
+        ):  # Adam's bias correction follows this count
+            names[id(part.iterations.value)] = custom_loop.STEP
+    paths = {
+        path: names[id(each)]
+        for path, each in variables_of(port.trainer).items()
+        if id(each) in names
+    }
+    sources = {}
+    for path, name in paths.items():
+        whole, shape, corner = internals.variables.part_of(saved[name])
+        sources[path] = {"name": whole, **({"shape": shape, "corner": corner} if corner else {})}
+    own = [path for path, name in paths.items() if name in loaded and path.startswith("model/")]
+    content = {"format_version": _NAMES_VERSION, "variables": sources, "loaded": own}
+    (folder / "tf1_names.json").write_text(json.dumps(content, indent=1) + "\n", "utf-8")
 
 
 def _spoil(variables: Mapping[str, Variable]) -> None:

@@ -4,42 +4,35 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from tpu_compat import internals
+from tpu_compat import internals, scopes
 from tpu_compat.capture.modes import ModelSource
 from tpu_compat.checkpoints import counters, state
 from tpu_compat.errors import ConversionError, brief
 from tpu_compat.graph import walk
 from tpu_compat.parity.reference import model_end
-from tpu_compat.porting import capturing, unported
-from tpu_compat.porting.capturing import Pipeline, TracedMode
+from tpu_compat.porting import capturing, serving, summaries, unported
+from tpu_compat.porting.capturing import TracedMode
 from tpu_compat.porting.ir import dataflow, naming
 from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.modes import EVAL, PREDICT, TRAIN
 from tpu_compat.porting.ir.origins import Place
+from tpu_compat.porting.ir.plan import Plan, calls_in
 from tpu_compat.porting.ir.program import METRICS, Program
-from tpu_compat.porting.ir.shared import SharedState, refusal
+from tpu_compat.porting.ir.shared import SharedState, Unported, refusal
 from tpu_compat.porting.lifting import environment, table, variables
 from tpu_compat.porting.lifting.lifter import Lifter
+from tpu_compat.porting.rehearsal import hooks
+from tpu_compat.porting.rehearsal.calls import MODES
+from tpu_compat.porting.rehearsal.planning import Original
+from tpu_compat.porting.summaries import Summary
 from tpu_compat.porting.tracing.records import Call
-from tpu_compat.types import Hook, Listener
+from tpu_compat.types import EstimatorSpec, Tensor
 
 _LABELS = {EVAL: "EVAL", PREDICT: "PREDICT"}
-
-
-@dataclasses.dataclass(frozen=True)
-class Original:
-    """What is to be ported."""
-
-    source: ModelSource
-    checkpoint: str | None
-    max_steps: int | None = None
-    added_steps: int | None = None
-    hooks: Sequence[Hook] = ()
-    listeners: Sequence[Listener] = ()
 
 
 @dataclasses.dataclass
@@ -48,31 +41,32 @@ class Project:
 
     program: Program
     training: TracedMode
-    has_labels: bool
-    input_origin: str  # the file and the name of the input_fn
-    settings: dict[str, object]  # constants of train.py
+    predicting: TracedMode  # or the training, if PREDICT does not build
     needs_batch_size: str  # how the model_fn fails with an open one, if it does
-    # What the port lacks, and the original has. It is then never called the same.
-    gaps: list[str]
 
 
-def read(original: Original, reserved: frozenset[str], plain: bool) -> Project:
+def read(original: Original, plain: bool) -> Project:
     """Read the project. With `plain`, it keeps the batch size, and uses no stock layer, optimizer or keras.ops."""
-    source, prefix = original.source, original.checkpoint
+    original.require_leading_input()
+    source, prefix, rehearsal = original.source, original.checkpoint, original.rehearsal
     stored = [name for name in state.shapes(prefix) if counters.is_counter(name)] if prefix else []
     counts = (
         {name: float(value) for name, value in state.read(prefix, stored).items() if not value.ndim}
         if prefix
         else {}
     )
-    shared = SharedState(counts, uses_keras=not plain, reserved=reserved)
-    traced, needs_batch_size = _trace(source, shared, not plain)
+    shared = rehearsal.inputs.state(counts, uses_keras=not plain)
+    with original.as_at_its_calls():
+        traced, needs_batch_size = _trace(source, shared, not plain)
     _describe(traced, shared)
-    unported.note_hooks(original.hooks, shared)
-    unported.note_hooks(original.listeners, shared, "saving listener")
     unported.note_config(source.estimator.config, shared)
-    blocks, gaps = _lift_modes(traced, shared)
-    pipelines = _lift_inputs(source, blocks, shared)
+    spec = traced[TRAIN].call.spec
+    training_hooks = [*original.hooks, *hooks.of_spec(spec)]
+    reported = summaries.chosen(traced[TRAIN], training_hooks, shared)
+    outputs = (
+        _outputs(traced[PREDICT].call.spec, bool(rehearsal.receivers)) if PREDICT in traced else {}
+    )
+    blocks = _lift_modes(traced, shared, reported, outputs)
     saved = traced[TRAIN].call.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
     program = Program(
         shared,
@@ -80,16 +74,64 @@ def read(original: Original, reserved: frozenset[str], plain: bool) -> Project:
         frozenset(blocks),
         stored=[each.op.name for each in saved],
         served=_served(traced),
-        pipelines={mode: each.block for mode, each in pipelines.items()},
+        plan=_plan(original, traced, blocks.keys(), outputs, shared),
         fixed_batch=plain or bool(needs_batch_size),
     )
+    if PREDICT in blocks:
+        program.predictions = [*model_end.by_prediction_name(traced[PREDICT].call.spec.predictions)]
+    if reported:
+        steps = hooks.summary_steps(source.estimator, training_hooks)
+        program.plan.config = program.plan.config.updated(save_summary_steps=steps)
     if EVAL in blocks:
-        program.functions[METRICS] = _metric_results(traced[EVAL], shared, gaps)
+        program.functions[METRICS] = _metric_results(traced[EVAL], shared)
     environment.read_at_run_time(program, traced[TRAIN].trace.authors)
-    given, settings = pipelines[TRAIN], _settings(original, counts)
-    return Project(
-        program, traced[TRAIN], given.has_labels, given.origin, settings, needs_batch_size, gaps
+    return Project(program, traced[TRAIN], traced.get(PREDICT, traced[TRAIN]), needs_batch_size)
+
+
+def _outputs(spec: EstimatorSpec, exports: bool) -> dict[str, Tensor]:
+    with scopes.building(walk.elements(spec.predictions)[0].graph):
+        predictions = model_end.named_predictions(spec.predictions)
+    return predictions | (serving.exported_tensors(spec, predictions) if exports else {})
+
+
+def _plan(
+    original: Original,
+    traced: Mapping[str, TracedMode],
+    modes: Collection[str],
+    outputs: Mapping[str, Tensor],
+    shared: SharedState,
+) -> Plan:
+    estimator, rehearsal, spec = (
+        original.source.estimator,
+        original.rehearsal,
+        traced[TRAIN].call.spec,
     )
+    plan = Plan(
+        original.statements,
+        config=hooks.run_config(estimator, [*original.hooks, *hooks.of_spec(spec)], spec),
+        hooks=hooks.stopping(hooks.of_spec(spec)),
+        seed=estimator.config.tf_random_seed,
+        by_cores=hasattr(estimator, "_ctx"),
+        pipelines={name: e.pipeline for name, e in rehearsal.inputs.by_name.items() if e.pipeline},
+        proof_inputs={mode: each.name for mode, each in original.inputs.items()},
+    )
+    for call in calls_in(plan.statements):
+        if call.missing:
+            shared.gap(Unported("", call.missing))
+    for call in rehearsal.calls:
+        if (mode := MODES[call.kind]) not in modes:
+            shared.gap(
+                Unported(
+                    call.site.where, f"this {call.kind} needs {_LABELS[mode]}, which is not ported"
+                )
+            )
+    for receiver in rehearsal.receivers.values():
+        if PREDICT in modes and not receiver.refusal:
+            predicting = traced[PREDICT].call
+            plan.servings[receiver.name] = serving.serving_of(
+                receiver, predicting.spec, predicting.features, outputs
+            )
+    return plan
 
 
 def _trace(
@@ -117,6 +159,7 @@ def _trace(
 def _describe(traced: Mapping[str, TracedMode], shared: SharedState) -> None:
     for each in traced.values():
         unported.note_mode(each, shared)
+        hooks.note_unported(hooks.of_spec(each.call.spec), shared, each.call.mode == TRAIN)
         owners: dict[int, str] = {}  # of each initial value
         for variable, start in each.starts:
             name, owner = variable.op.name, owners.setdefault(id(start), variable.op.name)
@@ -133,20 +176,32 @@ def _describe(traced: Mapping[str, TracedMode], shared: SharedState) -> None:
 
 
 def _lift_modes(
-    traced: Mapping[str, TracedMode], shared: SharedState
-) -> tuple[dict[str, ir.Block], list[str]]:
-    blocks, gaps = {}, []
+    traced: Mapping[str, TracedMode],
+    shared: SharedState,
+    reported: Sequence[Summary],
+    outputs: Mapping[str, Tensor],
+) -> dict[str, ir.Block]:
+    blocks = {}
     for mode, each in traced.items():
+        build = functools.partial(
+            _lift_mode, each, shared, reported if mode == TRAIN else (), outputs
+        )
         try:
-            blocks[mode] = capturing.lifted(functools.partial(_lift_mode, each, shared), shared)
+            blocks[mode] = capturing.lifted(build, shared)
         except ConversionError as error:
             if mode == TRAIN:
                 raise
-            gaps.append(f"{_LABELS[mode]} is not ported: {error}")
-    return blocks, gaps
+            shared.gap(Unported("", f"{_LABELS[mode]} is not ported: {error}"))
+    return blocks
 
 
-def _lift_mode(traced: TracedMode, shared: SharedState, opened: set[Call]) -> ir.Block:
+def _lift_mode(
+    traced: TracedMode,
+    shared: SharedState,
+    reported: Sequence[Summary],
+    outputs: Mapping[str, Tensor],
+    opened: set[Call],
+) -> ir.Block:
     call, spec = traced.call, traced.call.spec
     lift = Lifter(traced.trace, shared, call.mode, call.graph, opened)
     place = Place(traced.trace.root, "", 0)
@@ -155,7 +210,7 @@ def _lift_mode(traced: TracedMode, shared: SharedState, opened: set[Call]) -> ir
         for hint, value in (("features", call.features), ("labels", call.labels))
     ]
     if call.mode == PREDICT:
-        results = model_end.named_predictions(spec.predictions)
+        results = outputs
         effects = []
     else:
         results = {"loss": spec.loss}
@@ -165,7 +220,9 @@ def _lift_mode(traced: TracedMode, shared: SharedState, opened: set[Call]) -> ir
             else spec.train_op
         )
         effects = [walk.op_of(each) for each in walk.elements(updates)]
-    lift.lift([*results.values(), *effects])
+    shown = [each.value for each in reported if not lift.variable_read(each.value)]
+    lift.lift([*results.values(), *effects, *shown])
+    summaries.lift(reported, lift)
     try:
         values = {key: lift.value(each) for key, each in results.items()}
     except table.Declined:
@@ -174,22 +231,7 @@ def _lift_mode(traced: TracedMode, shared: SharedState, opened: set[Call]) -> ir
     return lift.finish(ir.keyed(values.items()) if call.mode == PREDICT else values["loss"], params)
 
 
-def _lift_inputs(
-    source: ModelSource, blocks: Mapping[str, ir.Block], shared: SharedState
-) -> dict[str, Pipeline]:
-    pipelines = {
-        mode: capturing.lift_input(source, mode, shared) for mode in (TRAIN, EVAL) if mode in blocks
-    }
-    if EVAL in pipelines:
-        shared.leave(
-            None,
-            "eval_input() of inputs.py comes from the training's input_fn. "
-            "If the original evaluates on other data, point it there",
-        )
-    return pipelines
-
-
-def _metric_results(traced: TracedMode, shared: SharedState, gaps: list[str]) -> ir.Block:
+def _metric_results(traced: TracedMode, shared: SharedState) -> ir.Block:
     """The metrics' values. They are read after the last batch, and so can use nothing but variables."""
     values = {name: pair[0] for name, pair in traced.call.spec.eval_metric_ops.items()}
     lift = Lifter(traced.trace, shared, EVAL, traced.call.graph)
@@ -202,7 +244,7 @@ def _metric_results(traced: TracedMode, shared: SharedState, gaps: list[str]) ->
             lift.lift([value])
             written[name] = lift.value(value)
         except (ConversionError, table.Declined) as error:
-            gaps.append(f"the metric {name} is not ported: {brief(error)}")
+            shared.gap(Unported("", f"the metric {name} is not ported: {brief(error)}"))
     for name, result in written.items():
         nodes = dataflow.ancestors(ref.node for ref in dataflow.refs(result))
         for member in dataflow.members((node.code for node in nodes), ir.Kind.METRIC):
@@ -221,21 +263,3 @@ def _served(traced: Mapping[str, TracedMode]) -> dict[str, str]:
                 if hasattr(v, "op") and v.op.name != name
             }
     return {}
-
-
-def _settings(original: Original, counts: Mapping[str, float]) -> dict[str, object]:
-    config = original.source.estimator.config
-    added = original.added_steps and int(counts.get("global_step", 0)) + original.added_steps
-    loop = getattr(getattr(config, "tpu_config", None), "iterations_per_loop", None)
-    steps = config.save_checkpoints_steps
-    settings = {
-        "MAX_STEPS": int(original.max_steps or added or 0) or "math.inf",
-        "STEPS_PER_CALL": max(loop, 100) if isinstance(loop, int) else 100,
-        "STEPS_BETWEEN_CHECKPOINTS": steps and int(steps),
-        "SECONDS_BETWEEN_CHECKPOINTS": None
-        if steps
-        else float(config.save_checkpoints_secs or 600),
-        "SEED": config.tf_random_seed,
-    }
-    kept = {"CHECKPOINTS_KEPT": config.keep_checkpoint_max or None}
-    return {name: value for name, value in settings.items() if value is not None} | kept

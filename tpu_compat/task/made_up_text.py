@@ -14,14 +14,16 @@ from tpu_compat.types import Op, Tensor
 ANY_WORD = b"a"
 
 
-def text_for(tensor: Tensor, assets: Mapping[str, str]) -> bytes:
+def text_for(tensor: Tensor, assets: Mapping[str, str], otherwise: bytes = ANY_WORD) -> bytes:
     """`assets` gives the file that a tensor names."""
     for op in _readers(tensor):
         if op.type in ("ParseExample", "ParseExampleV2"):
-            return _example(op, assets)
+            return _example(op, assets, otherwise)
+        if op.type == "DecodeCSV":
+            return op.get_attr("field_delim").join([b"1"] * len(op.outputs))
         if op.type == "LookupTableFindV2" and (word := _first_key(op.inputs[0], assets)):
             return word
-    return ANY_WORD
+    return otherwise
 
 
 def _readers(tensor: Tensor) -> Iterator[Op]:
@@ -34,7 +36,7 @@ def _readers(tensor: Tensor) -> Iterator[Op]:
             waiting.extend(c for t in op.outputs if t.dtype == tf.string for c in t.consumers())
 
 
-def _example(op: Op, assets: Mapping[str, str]) -> bytes:
+def _example(op: Op, assets: Mapping[str, str], otherwise: bytes) -> bytes:
     sparse, shapes = len(op.get_attr("sparse_types")), op.get_attr("dense_shapes")
     given = (
         op.inputs[2:4] if op.type == "ParseExampleV2" else op.inputs[2 : 2 + sparse + len(shapes)]
@@ -46,7 +48,7 @@ def _example(op: Op, assets: Mapping[str, str]) -> bytes:
     for key, count, parsed in zip(keys, counts, values):
         feature = example.features.feature[key.decode()]
         if parsed.dtype == tf.string:
-            feature.bytes_list.value.extend([text_for(parsed, assets)] * count)
+            feature.bytes_list.value.extend([text_for(parsed, assets, otherwise)] * count)
         elif parsed.dtype.is_floating:
             feature.float_list.value.extend(np.linspace(0.5, 1, count))
         else:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import cast
 
 import numpy as np
@@ -12,13 +11,13 @@ import tensorflow as tf
 
 from tpu_compat import internals, modern
 from tpu_compat.checkpoints.pairing.keras_layers import Structure
-from tpu_compat.graph import gradients, pipelines, walk
+from tpu_compat.graph import gradients, walk
 from tpu_compat.graph.lineage import input_leaves, named_leaves
 from tpu_compat.modern import Callback, TaskRun, strategies
 from tpu_compat.optimizers.keras_update import KerasUpdate
 from tpu_compat.options import Options
 from tpu_compat.parity import arrays
-from tpu_compat.parity.candidate import compiled_draws
+from tpu_compat.parity.candidate import compiled_draws, datasets
 from tpu_compat.parity.candidate.production import Production, attach
 from tpu_compat.parity.candidate.protocol import Given
 from tpu_compat.parity.candidate.xla_probe import Step, Trace, XlaProbe
@@ -27,7 +26,7 @@ from tpu_compat.parity.draws.drawn import Drawn
 from tpu_compat.parity.draws.sites import FixedSites, Sites
 from tpu_compat.parity.reference import determinism, late, probes
 from tpu_compat.parity.reference.input_conditions import InputConditions
-from tpu_compat.parity.reference.input_survey import Opened, Opener
+from tpu_compat.parity.reference.input_survey import Opener
 from tpu_compat.parity.reference.messages import Arrays, Facts, ReplicaStep
 from tpu_compat.task import custom_loop, keras_parts
 from tpu_compat.task.definition import Task
@@ -45,7 +44,9 @@ class NativeCandidate:
 
     def __init__(self, task: Task, mode: str, options: Options) -> None:
         self._fresh_run = functools.partial(_fresh_run, task, mode, options)
-        self.open_input = functools.partial(_opened, task, mode)
+        self.open_input = functools.partial(
+            datasets.opened, lambda: keras_parts.load_dataset(task, mode)
+        )
         self.is_whole = self.stores_start = custom_loop.stored_start(task) is not None
         self._compiles = options.jit is True
         self._run, conditions = self._fresh_run(most_steps=1)
@@ -301,20 +302,6 @@ def _fresh_run(
     kind = modern.run_class(task)
     run = kind(task, dataset, mode, strategy, jit, seed=determinism.SEED, most_steps=most_steps)
     return run, conditions
-
-
-@contextlib.contextmanager
-def _opened(task: Task, mode: str, conditions: InputConditions) -> Iterator[Opened]:
-    with conditions.building():
-        dataset = keras_parts.load_dataset(task, mode)
-
-    def batches() -> Generator[Arrays, None, None]:
-        for batch in pipelines.untuned(pipelines.as_written(dataset)):
-            leaves = input_leaves(*keras_parts.unpack(batch))
-            yield {path: value.numpy() for path, value in leaves.items()}
-
-    with contextlib.closing(batches()) as each:
-        yield Opened(each, int(dataset.cardinality()), not pipelines.is_observable(dataset))
 
 
 def _values(run: TaskRun) -> Arrays:

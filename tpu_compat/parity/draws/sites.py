@@ -213,6 +213,15 @@ class FixedSites(Sites):
         return numbers.FIXED if site.kind in numbers.FLOAT_KINDS else None
 
 
+class SameSites(Sites):
+    """Once they `are_fixed`, all draws have one key, so two programs draw alike with nothing handed over."""
+
+    are_fixed = False
+
+    def _choose(self, site: Site, entry: Drawn) -> Choice:
+        return numbers.FIXED if self.are_fixed and entry["calls"] < MOST_CALLS else None
+
+
 @dataclasses.dataclass(eq=False)
 class _Switch:
     """What a py_func calls: first come the op's real outputs, and then its arguments."""

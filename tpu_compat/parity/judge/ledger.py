@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from tpu_compat.parity.report import NO_PATTERN, STAGES, Difference, Report
+from tpu_compat.parity.report.findings import FOLDER_STAGES
 from tpu_compat.parity.tolerance import Gap
 
 # Gives the cause, or (name, cause) where it can name a better place. Asked at most once.
@@ -75,4 +76,4 @@ class Ledger:
 
 def _rank(step: int, stage: str) -> tuple[bool, int, int]:
     """Another start comes last: the steps are taken from the reference's, and show other faults."""
-    return stage == "start", step, STAGES.index(stage)
+    return stage == "start", step, (*STAGES, *FOLDER_STAGES).index(stage)

@@ -11,7 +11,7 @@ import functools
 import itertools
 import typing
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -20,12 +20,13 @@ import tensorflow.compat.v2 as tf2
 
 from tpu_compat import scopes
 from tpu_compat.capture.tpu_use import on_cpu
+from tpu_compat.graph.hooks import hooks_with_effects
 from tpu_compat.graph.lineage import input_leaves
 from tpu_compat.internals import estimator_lib
 from tpu_compat.parity.draws import numbers
 from tpu_compat.parity.reference import input_conditions
 from tpu_compat.parity.reference.input_conditions import InputConditions
-from tpu_compat.types import Estimator, InputFn
+from tpu_compat.types import Estimator, Hook, InputFn, Session
 
 if TYPE_CHECKING:
     from tpu_compat.parity.reference.messages import Arrays, Survey
@@ -64,8 +65,13 @@ def survey(open_input: Opener, batches: int, most_bytes: float = MOST_BYTES) -> 
     return found
 
 
-def of_estimator(estimator: Estimator, input_fn: InputFn, mode: str) -> Opener:
-    """The input as it is on one CPU, where a batch is the global batch."""
+def of_estimator(
+    estimator: Estimator, input_fn: InputFn, mode: str, feeding: Sequence[Hook] = ()
+) -> Opener:
+    """The input as it is on one CPU, where a batch is the global batch.
+
+    If it has placeholders, the `feeding` hooks may start it.
+    """
 
     @contextlib.contextmanager
     def open_input(conditions: InputConditions) -> Iterator[Opened]:
@@ -78,12 +84,29 @@ def of_estimator(estimator: Estimator, input_fn: InputFn, mode: str) -> Opener:
             features, labels, hooks = estimator_lib.util.parse_input_fn_result(result)
             leaves = input_leaves(features, labels)
             is_plain = not input_conditions.is_unruly(leaves, python_is=True)
+            if any(op.type == "Placeholder" for op in tf.get_default_graph().get_operations()):
+                hooks = [*hooks, *map(_Starting, hooks_with_effects(feeding))]
             config = tf.ConfigProto(allow_soft_placement=True)
             with tf.train.SingularMonitoredSession(hooks, config=config) as monitored:
                 session = monitored.raw_session()
                 yield Opened(_pulled(session.make_callable(leaves)), session.run(length), is_plain)
 
     return open_input
+
+
+class _Starting(tf.train.SessionRunHook):
+    """Lets a hook start the input. The model, which it may want too, is not there."""
+
+    def __init__(self, hook: Hook) -> None:
+        self._hook = hook
+
+    def begin(self) -> None:
+        with contextlib.suppress(Exception):
+            self._hook.begin()
+
+    def after_create_session(self, session: Session, coord: tf.train.Coordinator) -> None:
+        with contextlib.suppress(Exception):
+            self._hook.after_create_session(session, coord)
 
 
 def _pulled(pull: Callable[[], Arrays]) -> Iterator[Arrays]:

@@ -24,6 +24,7 @@ from __future__ import annotations
 import json
 import os
 import tempfile
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import tensorflow.compat.v1 as tf
@@ -33,7 +34,7 @@ from tpu_compat.parity.reference import determinism, input_survey, model_end
 from tpu_compat.parity.reference.phase_hook import PhaseHook
 from tpu_compat.parity.reference.plan import Plan
 from tpu_compat.parity.reference.training_hook import TrainingHook
-from tpu_compat.types import Estimator, InputFn
+from tpu_compat.types import Estimator, Hook, InputFn
 
 if TYPE_CHECKING:
     from tpu_compat.parity.reference.late import Turn
@@ -75,7 +76,7 @@ def _record_phases(estimator: Estimator, input_fn: InputFn, plan: Plan, send: Si
     leading = kind(estimator, input_fn, plan, send, plan.mode, plan.steps)
     leading.run()
     if plan.for_port:
-        send(_survey(estimator, input_fn, plan.mode, leading.planned_batches))
+        send(survey(estimator, input_fn, plan.mode, leading.planned_batches, plan.hooks))
     for mode in MODES[MODES.index(plan.mode) + 1 :]:
         try:
             PhaseHook(
@@ -86,8 +87,10 @@ def _record_phases(estimator: Estimator, input_fn: InputFn, plan: Plan, send: Si
     send({"kind": "end"})
 
 
-def _survey(estimator: Estimator, input_fn: InputFn, mode: str, planned: int) -> Message:
-    opener = input_survey.of_estimator(estimator, input_fn, mode)
+def survey(
+    estimator: Estimator, input_fn: InputFn, mode: str, planned: int, hooks: Sequence[Hook] = ()
+) -> Message:
+    opener = input_survey.of_estimator(estimator, input_fn, mode, hooks)
     try:
         found = input_survey.survey(opener, min(planned, input_survey.MOST_BATCHES))
     except Exception as error:

@@ -18,6 +18,8 @@ STAGES = (
     "metrics",
     "predictions",
 )
+# A written port has those of these that its script gives rise to.
+FOLDER_STAGES = ("calls", "trained weights", "evaluations", "predicted rows", "served answers")
 NO_PATTERN = "no known pattern"
 
 

@@ -10,12 +10,12 @@ from rich.console import Console, Group
 from rich.table import Table
 from rich.text import Text
 
-from tpu_compat.parity.report.findings import Findings
+from tpu_compat.parity.report.findings import STAGES, Findings
 
 WIDTH = 100
 _LISTED = 4
 _SHORT = 36
-_COUNTED_ONLY = ("variables", "late steps")
+_COUNTED_ONLY = ("variables", "late steps", "calls")
 
 
 def headline(report: Findings) -> str:
@@ -82,9 +82,8 @@ def renderable(report: Findings) -> Group:
     parts.append(table)
     if first := report.first_difference:
         at = f" (global step {first.global_step})" if first.global_step != first.step else ""
-        parts.append(
-            Text(f"First difference: step {first.step}{at}, {first.stage}, {first.name}", "bold")
-        )
+        step = f"step {first.step}{at}" if first.stage in STAGES else "the port's train.py"
+        parts.append(Text(f"First difference: {step}, {first.stage}, {first.name}", "bold"))
         parts += [Text(f"  {first.detail}"), Text(f"Likely cause: {first.cause}")]
     if report.drift and not first:
         parts.append(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 from tpu_compat.porting.emit import modules, primitives
 from tpu_compat.porting.emit.printing import Context, Printer, condition_on, indented
@@ -11,29 +12,45 @@ from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.program import Program
 from tpu_compat.porting.ir.shared import SharedState
 
+_PURPOSES = {"train": "training", "eval": "evaluation", "infer": "prediction"}
 
-def text(program: Program, origin: str) -> str:
-    """`origin` names the author's input_fn."""
-    shared, pipelines = program.shared, program.pipelines
-    taken = [*shared.reserved, *shared.carried]
-    settings = modules.Constants(taken)
-    bodies = {mode: _body(block, settings, taken, shared) for mode, block in pipelines.items()}
-    if bodies.get("eval", bodies["train"]) == bodies["train"]:
-        bodies["eval"] = ["return train_input()"]
-    lines = []
-    for mode, purpose in (("train", "training"), ("eval", "evaluation")):
-        summary = f'"""From {naming.as_prose(origin)}, as it builds for {purpose}."""'
-        lines += [f"def {mode}_input():", *indented([summary, *bodies[mode]]), ""]
+
+def text(program: Program) -> str:
+    shared, lines = program.shared, []
+    settings = modules.Constants([*shared.reserved, *shared.carried])
+    known: dict[tuple[str, ...], str] = {}
+    for name, each in program.plan.pipelines.items():
+        own = body(each.block, settings, shared)
+        first = known.setdefault((*own,), name)
+        summary = (
+            f'"""From {naming.as_prose(each.origin)}, as it builds for {_PURPOSES[each.mode]}."""'
+        )
+        lines += [
+            f"def {name}():",
+            *indented([summary, *(own if first == name else [f"return {first}()"])]),
+            "",
+        ]
     return modules.module(
         "The input pipelines.", settings.lines(), "\n".join(lines), shared.carried
     )
 
 
-def _body(
-    block: ir.Block, settings: modules.Constants, taken: list[str], shared: SharedState
-) -> list[str]:
+def body(block: ir.Block, settings: modules.Constants, shared: SharedState) -> list[str]:
+    printer, tables = printer_for([block], settings, shared)
+    return [f"{name} = {made}" for name, made in tables.items()] + printer.function(
+        block, {}, frozenset()
+    )
+
+
+def printer_for(
+    blocks: Sequence[ir.Block], settings: modules.Constants, shared: SharedState
+) -> tuple[Printer, dict[str, str]]:
+    """A printer for functions outside the model, and the lookup tables that must be made before them."""
+    taken = [*shared.reserved, *shared.carried]
     tables: dict[ir.Member, str] = {}
-    for part in (each for each in ir.walk_block(block) if isinstance(each, ir.MemberRef)):
+    for part in (
+        e for block in blocks for e in ir.walk_block(block) if isinstance(e, ir.MemberRef)
+    ):
         tables.setdefault(part.member, naming.fresh("table", [*taken, *tables.values()]))
 
     def leaf(expr: ir.Expr) -> str | None:
@@ -41,8 +58,6 @@ def _body(
 
     template = functools.partial(primitives.template, shared=shared)
     printer = Printer(Context(None, leaf, condition_on(), template, [*taken, *tables.values()]))
-    made = [
-        f"{name} = {printer.expression(ir.invoke(table.callee, *table.args))}"
-        for table, name in tables.items()
-    ]
-    return made + printer.function(block, {}, frozenset())
+    return printer, {
+        name: printer.expression(ir.invoke(t.callee, *t.args)) for t, name in tables.items()
+    }

@@ -46,10 +46,7 @@ class ModelFile:
         definitions += self._config() + [
             line for each in self._classes.definitions for line in (*self._definition(each), "")
         ]
-        model = self.root.unit.block
-        used = {ref.path[:1] for ref in dataflow.refs_in(model) if ref.node is model.params[0]}
-        if isinstance(features, Mapping) and () not in used:
-            features = {key: each for key, each in features.items() if (key,) in used}
+        features = self.features_used(features)
         given = f", labels={_symbolic(labels)}" if self.takes_labels else ""
         builder = [
             "def build_model():",
@@ -66,6 +63,13 @@ class ModelFile:
         return modules.module(
             "The model.", top, "\n".join([*definitions, *builder]), self._shared.carried
         )
+
+    def features_used(self, features: Nest) -> Nest:
+        model = self.root.unit.block
+        used = {ref.path[:1] for ref in dataflow.refs_in(model) if ref.node is model.params[0]}
+        if isinstance(features, Mapping) and () not in used:
+            return {key: each for key, each in features.items() if (key,) in used}
+        return features
 
     def _config(self) -> list[str]:
         fields = [

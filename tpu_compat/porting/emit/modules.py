@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import re
 import subprocess
 import sys
 from collections.abc import Collection, Iterable, Mapping
@@ -23,9 +24,14 @@ import argparse
 import contextlib
 import dataclasses
 import functools
+import glob
+import itertools
 import json
 import math
 import os
+import signal
+import sys
+import threading
 import time
 import types
 from pathlib import Path
@@ -34,16 +40,19 @@ import keras
 import numpy as np
 import tensorflow as tf
 from keras import ops
+from tensorflow.core.protobuf import saved_model_pb2
 """
 _RUNTIME = ("functions", "layers", "replicas", "optimizers")
+_LOOP = ("flags", "devices", "checkpoints", "stopping", "exporting", "run")
 _RUFF = ("--isolated", "--quiet", "--line-length=100", "--stdin-filename=port.py")
-_OWN_MODULES = "--config=lint.isort.known-first-party=['inputs', 'model', 'tpu_compat']"
+_OWN_MODULES = (
+    "--config=lint.isort.known-first-party=['inputs', 'loop', 'model', 'serving', 'tpu_compat']"
+)
 # Names that the fixed parts of the modules define.
 _FIXED = (
-    "inputs build_model compute_loss learning_rate connect training_loop train evaluate export main "
-    "train_input eval_input Trainer Evaluator Model FEATURES PREDICTIONS MAX_STEPS STEPS_PER_CALL SEED "
-    "CHECKPOINTS_KEPT STEPS_BETWEEN_CHECKPOINTS SECONDS_BETWEEN_CHECKPOINTS Path argparse contextlib "
-    "dataclasses functools json os time types Config"
+    "inputs build_model compute_loss learning_rate training_loop plan main loop serving signatures "
+    "train_input eval_input predict_input Trainer Evaluator Model FEATURES PREDICTIONS FLAGS Path "
+    "argparse contextlib dataclasses functools glob itertools json os sys time types Config"
 ).split()
 
 
@@ -61,13 +70,30 @@ def render(name: str, **values: object) -> str:
 @functools.cache
 def helpers() -> dict[str, str]:
     """The definitions of `runtime` by name, as a port gets them."""
-    found = {"HERE": "HERE = Path(__file__).parent"}
-    for name in _RUNTIME:
-        text = resources.files(runtime).joinpath(f"{name}.py").read_text("utf-8")
-        text = _without_types(text)
-        nodes = (n for n in ast.parse(text).body if isinstance(n, ast.FunctionDef | ast.ClassDef))
-        found |= {node.name: ast.get_source_segment(text, node) or "" for node in nodes}
+    return {"HERE": "HERE = Path(__file__).parent", **_definitions(_RUNTIME)}
+
+
+def _definitions(files: Iterable[str]) -> dict[str, str]:
+    found = {}
+    for name in files:
+        text = _without_types(resources.files(runtime).joinpath(f"{name}.py").read_text("utf-8"))
+        lines = text.splitlines()
+        for node in (
+            n for n in ast.parse(text).body if isinstance(n, ast.FunctionDef | ast.ClassDef)
+        ):
+            first = min(each.lineno for each in (node, *node.decorator_list))
+            found[node.name] = "\n".join(lines[first - 1 : node.end_lineno])
     return found
+
+
+def loop_file(users: str) -> str:
+    """loop.py, with what the text of the port's other files uses of it."""
+    parts = _definitions(f"loop/{name}" for name in _LOOP)
+    named = ["training_loop", *re.findall(r"\bloop\.(\w+)", users)]
+    summary = (
+        "What an Estimator did: the loops, the checkpoints and the exports. Any model can use it."
+    )
+    return module(summary, [], "", parts, wanted=named)
 
 
 def _without_types(text: str) -> str:
@@ -101,12 +127,13 @@ def module(
     body: str,
     extra: Mapping[str, str] | None = None,
     imports: str = "",
+    wanted: Collection[str] = (),
 ) -> str:
     """A module's text. `extra` are further definitions that it may use, as it may the helpers."""
     known = {**helpers(), **(extra or {})}
     top = "\n".join(first_lines)
     used: set[str] = set()
-    todo = [*(_names_in(body) | _names_in(top))]
+    todo = [*(_names_in(body) | _names_in(top)), *wanted]
     while todo:
         if (name := todo.pop()) in known and name not in used:
             used.add(name)

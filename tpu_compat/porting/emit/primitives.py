@@ -22,6 +22,7 @@ _TEMPLATES = {
     ir.Primitive.REPLICA_SUM: "sum_over_replicas({0})",
     ir.Primitive.ALL_REDUCE: "tf.distribute.get_replica_context().all_reduce('SUM', {0})",
     ir.Primitive.REPLICA_MEAN: "mean_over_replicas({0})",
+    ir.Primitive.WHOLE_BATCH: "whole_batch({0})",
     ir.Primitive.SET_RATE: "{0}.learning_rate = {1}",
     ir.Primitive.SCHEDULE: "learning_rate({0})",
     ir.Primitive.REPEAT: "[{0} for i in range({1})]",

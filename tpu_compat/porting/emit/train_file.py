@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from tpu_compat.porting.emit import modules, primitives, state
+from tpu_compat.porting.emit import modules, plan_text, primitives, state
 from tpu_compat.porting.emit.model_file import leaf_text, takes_labels
 from tpu_compat.porting.emit.printing import Context, Printer, condition_on, indented
 from tpu_compat.porting.emit.weight_tests import WeightTests
-from tpu_compat.porting.ir import dataflow, modes
+from tpu_compat.porting.ir import dataflow, modes, naming
 from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.modes import EVAL, TRAIN
 from tpu_compat.porting.ir.program import EVALUATION, LOSS, METRICS, SCHEDULE, Program
@@ -58,8 +58,8 @@ def _attribute(weights: ir.WeightList) -> str:
 class TrainFile:
     """Writes a program that has one training step."""
 
-    def __init__(self, program: Program, settings: Mapping[str, object], has_labels: bool) -> None:
-        self.program, self._settings, self._has_labels = program, settings, has_labels
+    def __init__(self, program: Program) -> None:
+        self.program = program
         self.taken = [*program.shared.reserved, *program.shared.carried]
         self.constants = modules.Constants(self.taken)
         self._loss_takes: list[str] = []
@@ -74,29 +74,52 @@ class TrainFile:
         return primitives.template(call, self.program.shared)
 
     def text(self) -> str:
-        program, shared, loss = self.program, self.program.shared, self._loss()
-        tables = (each for each in shared.members.values() if each.kind is ir.Kind.TABLE)
-        paths = (program.classes.path(program.classes.root, each) for each in tables)
+        program, plan, loss = self.program, self.program.plan, self._loss()
         body = modules.render(
             "train.py",
             definitions="\n".join([*self._learning_rate(), "", *loss]),
-            step=self._step(),
+            step=(step := self._step()),
             state=self._constructor(),
             averages=self._averages(),
             evaluator=EVALUATION in program.functions and self._evaluator(),
-            has_schedule=SCHEDULE in program.functions,
-            tables=[f"model{ir.path_text(path)}" for path in paths if path],
-            has_dropout=any(each.kind is ir.Kind.DROPOUT for each in shared.members.values()),
-            unpacked="%s" if self._has_labels else "(%s, None)",
-            fixed_batch=program.fixed_batch,
-            save_steps="STEPS_BETWEEN_CHECKPOINTS" in self._settings,
-            seed=self._settings.get("SEED"),
+            about=f"The Estimator calls of {naming.as_prose(plan.origin)}."
+            if plan.origin
+            else "What a run does.",
+            plan="\n".join(self._plan()),
+            one_replica=program.needs_one_replica,
+            seed=plan.seed,
+            config=plan_text.value(plan.config),
+            options=", ".join(self._options(has_own_rate="scalar('learning_rate'" in step)),
         )
-        settings = [f"{name} = {value}" for name, value in self._settings.items()]
-        imports = "\nimport inputs\nfrom model import FEATURES, PREDICTIONS, build_model"
-        summary = "Trains the model, evaluates it and exports it."
-        top = [*self.constants.lines(), *settings]
-        return modules.module(summary, top, body, shared.carried, imports)
+        imports = (
+            "\nimport inputs\nimport loop\nimport serving\nfrom loop import training_loop"
+            "\nfrom model import PREDICTIONS, build_model"
+        )
+        top = ["FLAGS = argparse.Namespace()", *self.constants.lines()]
+        summary = "Trains the model, evaluates it, predicts with it and exports it."
+        return modules.module(summary, top, body, program.shared.carried, imports)
+
+    def _plan(self) -> list[str]:
+        plan = self.program.plan
+        lines = plan_text.lines(plan.statements)
+        if plan.servings and not any("serving." in each for each in lines):
+            lines += [
+                'if FLAGS.mode == "export":  # the original has none',
+                "    run.export(serving.signatures)",
+            ]
+        return lines
+
+    def _options(self, has_own_rate: bool) -> list[str]:
+        program, plan = self.program, self.program.plan
+        uneven = "refuse" if program.sums_by_itself else "copy" * plan.by_cores
+        return [
+            *["evaluator=Evaluator"] * (EVALUATION in program.functions),
+            "predictions=PREDICTIONS",
+            *["learning_rate=learning_rate"] * (SCHEDULE in program.functions and not has_own_rate),
+            *[f"hooks={plan_text.value(plan.hooks)}"] * bool(plan.hooks),
+            *[f"uneven={uneven!r}"] * bool(uneven),
+            *["trains_once=True"] * plan.trains_once,
+        ]
 
     def _learning_rate(self) -> list[str]:
         if not (block := self.program.functions.get(SCHEDULE)):
@@ -166,6 +189,12 @@ class TrainFile:
             "results": ending.method(ending.body(program.functions[METRICS], cases)),
         }
 
+    def _proof_input(self) -> str:
+        names = {mode: f"inputs.{name}" for mode, name in self.program.plan.proof_inputs.items()}
+        if len({*names.values()}) == 1:
+            return f"lambda mode: {names[TRAIN]}()"
+        return f"lambda mode: {{{', '.join(f'{mode!r}: {name}' for mode, name in names.items())}}}[mode]()"
+
     def parity(self) -> str:
         program, trainer = self.program, self.program.trainer
         singles = {name: f"trainer.{trainer.attributes[name]}" for name in trainer.singles}
@@ -189,5 +218,7 @@ class TrainFile:
             has_slots=has_slots,
             state="\n".join([*lines, f"return {{{items}}}"]),
             has_schedule=SCHEDULE in program.functions,
+            input_fn=self._proof_input(),
+            is_whole_script=program.plan.is_whole_script,
         )
         return modules.formatted(source)

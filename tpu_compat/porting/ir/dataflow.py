@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 from tpu_compat.porting.ir import nodes as ir
@@ -146,6 +147,23 @@ def replacing(new: Mapping[ir.Expr, ir.Expr]) -> Callable[[ir.Expr], ir.Expr]:
         return new.get(expr, expr) if isinstance(expr, ir.Var | ir.MemberRef) else expr
 
     return change
+
+
+def copied(block: ir.Block, copies: dict[ir.Node, ir.Node]) -> ir.Block:
+    """`copies` has the statements that stand for others already, and gets the new ones."""
+
+    def changed(expr: ir.Expr) -> ir.Expr:
+        if isinstance(expr, ir.Func):
+            return ir.Func(copied(expr.block, copies), expr.name, expr.decorator)
+        if isinstance(expr, ir.Ref):
+            return ir.Ref(copies.get(expr.node, expr.node), expr.path)
+        return ir.with_children(expr, [changed(each) for each in ir.children(expr)])
+
+    for node in [*block.params, *block.nodes]:
+        twin = copies.setdefault(node, copy.copy(node))
+        twin.code = changed(node.code)
+    params, nodes = ([copies[node] for node in each] for each in (block.params, block.nodes))
+    return ir.Block(nodes, block.result and changed(block.result), params)
 
 
 class Cycle(Exception):

@@ -109,6 +109,7 @@ class Primitive(Expr, enum.Enum):
     REPLICA_SUM = "a value that is not differentiated"
     ALL_REDUCE = "a value that may be differentiated"
     REPLICA_MEAN = "gradients"
+    WHOLE_BATCH = "a replica's share of it, or of what was computed of it"
     APPLY = "gradients, weights; optimizer; is_share: it adds them up; rate; step: to advance"
     SET_RATE = "optimizer, rate"
     SCHEDULE = "step"

@@ -6,6 +6,7 @@ import dataclasses
 
 from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.classes import Classes
+from tpu_compat.porting.ir.plan import Plan
 from tpu_compat.porting.ir.shared import SharedState
 from tpu_compat.porting.ir.weights import State, WeightOrder, Weights
 
@@ -30,7 +31,7 @@ class Program:
     stored: list[str] = dataclasses.field(default_factory=list)
     # The weights that PREDICT restores from other variables.
     served: dict[str, str] = dataclasses.field(default_factory=dict)
-    pipelines: dict[str, ir.Block] = dataclasses.field(default_factory=dict)  # by mode
+    plan: Plan = dataclasses.field(default_factory=Plan)
     fixed_batch: bool = False
 
     # The passes fill in the rest.
@@ -44,6 +45,8 @@ class Program:
     optimized: dict[ir.Member, list[str]] = dataclasses.field(default_factory=dict)
     trainer: State = dataclasses.field(default_factory=State)
     evaluator: State = dataclasses.field(default_factory=State)
+    # Why it cannot take the steps of one device on several replicas, if it cannot.
+    needs_one_replica: str = ""
     # Whether the original says where the replicas' gradients are added up.
     sums_by_itself: bool = False
 
@@ -60,5 +63,5 @@ class Program:
         return [
             *((each.scope.name, each.block) for each in units),
             *self.functions.items(),
-            *((f"{mode}_input", block) for mode, block in self.pipelines.items()),
+            *((name, each.block) for name, each in self.plan.pipelines.items()),
         ]

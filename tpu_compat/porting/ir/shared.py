@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import glob
 import os
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -73,7 +74,11 @@ class SharedState:
     # Names that the generated modules define or import.
     reserved: frozenset[str] = frozenset()
     files: dict[str, None] = dataclasses.field(default_factory=dict)
+    # Copies a file into the port, if need be or if it is told to, and returns its name there.
+    place_file: Callable[[str, bool], str | None] = lambda path, always: None
     unported: list[Unported] = dataclasses.field(default_factory=list)
+    # What the port lacks, and the original's results depend on. It is then never called the same.
+    gaps: list[Unported] = dataclasses.field(default_factory=list)
     # The tensors that give a Keras metric's result.
     metric_results: dict[TensorKey, ir.Expr] = dataclasses.field(default_factory=dict)
     has_other_floats: bool = False
@@ -85,17 +90,26 @@ class SharedState:
         if feature not in self.unported:
             self.unported.append(feature)
 
+    def gap(self, what: Unported) -> None:
+        self.gaps += [what] * (what not in self.gaps)
+
     def hold(self, key: Hashable, member: ir.Member) -> ir.Member:
         member = self.members.setdefault(key, member)
         self.holders.update(dict.fromkeys(member.weights, member))
         return member
 
-    def file(self, path: str | bytes) -> ir.Lit:
+    def file(self, path: str | bytes, is_pattern: bool = False, is_asset: bool = False) -> ir.Expr:
         """A file or a pattern that the port reads. It runs from another folder than the original."""
         text = os.fsdecode(path)
-        if "://" not in text:
-            text = os.path.abspath(text)
+        if "://" in text:
+            self.files.setdefault(text)
+            return ir.Lit(text, "path")
+        if is_pattern and not os.path.isabs(text):
+            text = os.path.join(glob.escape(os.getcwd()), text)
+        text = os.path.abspath(text)
         self.files.setdefault(text)
+        if name := self.place_file(text, is_asset):
+            return ir.invoke("data_pattern" if is_pattern else "data_file", ir.Const(name))
         return ir.Lit(text, "path")
 
     def array(self, value: np.ndarray, hint: str) -> str:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import copy
 import dis
 import functools
 import inspect
+import os
+import re
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -16,14 +19,17 @@ import numpy as np
 import tensorflow.compat.v2 as tf2
 from absl import flags
 
+from tpu_compat.errors import ConversionError
 from tpu_compat.porting.ir import constants, naming
+from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.origins import Place
-from tpu_compat.porting.ir.shared import refusal
-from tpu_compat.porting.lifting.lifter import Lifter
+from tpu_compat.porting.ir.shared import SharedState, refusal
 from tpu_compat.porting.tracing import authorship, statements
+from tpu_compat.porting.tracing.authorship import AuthorsSource
 
 # Data that is longer than this when written out goes into a file.
 _LONGEST = 400
+_OPENS = re.compile(r"(open|GFile|Path|path\.join|listdir|load|loadtxt|genfromtxt|read_csv)$")
 _OWN_IMPORTS = {"numpy": "np", "math": "math"}
 _ADVICE = (
     "Move it to a module's top level, where the port can import it, or have it use plain data."
@@ -33,8 +39,21 @@ _ADVICE = (
 class Carrier:
     """Adds definitions to `shared.carried`, each after those that it uses."""
 
-    def __init__(self, lift: Lifter, place: Place) -> None:
-        self._shared, self._authors, self._place = lift.shared, lift.trace.authors, place
+    def __init__(self, shared: SharedState, authors: AuthorsSource, place: Place) -> None:
+        self._shared, self._authors, self._place = shared, authors, place
+
+    def expression(self, function: Any, hint: str) -> ir.Expr:
+        """A partial's arguments stand where it is used, so that settings can reach them."""
+        if not isinstance(function, functools.partial):
+            return ir.Name(self.callable(function, hint))
+        inner, args = self.expression(function.func, hint), map(self._argument, function.args)
+        keywords = tuple((name, self._argument(each)) for name, each in function.keywords.items())
+        return ir.Invoke(ir.Name("functools.partial"), (inner, *args), keywords)
+
+    def _argument(self, value: Any) -> ir.Expr:
+        if isinstance(value, str) and is_path(value):
+            return self._shared.file(value)
+        return ir.Name(self.callable(value, "function") if callable(value) else self._data(value))
 
     def callable(self, function: Any, hint: str) -> str:
         """The name under which the port has it."""
@@ -44,7 +63,10 @@ class Carrier:
     def _bind(self, wish: str, value: Any, attributes: list[str | None]) -> str:
         """`attributes`: which of its attributes each mention reads, or None for itself."""
         shared = self._shared
-        key = id(value), tuple(sorted(map(str, attributes))) * _is_settings(value, attributes)
+        in_part = (
+            _is_settings(value, attributes) or inspect.ismodule(value) and _is_own_module(value)
+        )
+        key = id(value), tuple(sorted(map(str, attributes))) * in_part
         if key in shared.carried_objects:
             return shared.carried_objects[key][0]
         if inspect.ismodule(value):
@@ -53,7 +75,11 @@ class Carrier:
         taken = [name for name, _ in shared.carried_objects.values()]
         name = naming.fresh(wish, [*taken, *shared.reserved])
         shared.carried_objects[key] = name, value  # the value, so that its id stays its own
-        text = self._definition(name, value, attributes)
+        try:
+            text = self._definition(name, value, attributes)
+        except ConversionError:
+            del shared.carried_objects[key]
+            raise
         for other, known in shared.carried.items():
             if known.replace(other, name, 1) == text and other.rstrip("_0123456789") == wish:
                 shared.carried_objects[key] = other, value  # as another mode had it
@@ -62,10 +88,23 @@ class Carrier:
         return name
 
     def _definition(self, name: str, value: Any, attributes: list[str | None]) -> str:
+        if (
+            inspect.ismodule(value)
+            and _is_own_module(value)
+            and attributes
+            and None not in attributes
+        ):
+            # An import would lose what the script has put into it.
+            with contextlib.suppress(ConversionError, AttributeError):
+                used = sorted(set(map(str, attributes)))
+                fields = [f"{key}={self._bind(key, getattr(value, key), [None])}" for key in used]
+                return f"{name} = types.SimpleNamespace({', '.join(fields)})"
         if inspect.ismodule(value):
             self._note_import(value.__name__, value.__name__)
             return f"import {value.__name__} as {name}".removesuffix(f" as {value.__name__}")
-        if isinstance(value, types.FunctionType) and not _is_installed(value.__module__):
+        if isinstance(value, types.FunctionType) and not authorship.is_installed(
+            value.__code__.co_filename
+        ):
             return self._function(name, value)
         if isinstance(value, functools.partial):
             inner = self.callable(value.func, f"{name}_with")
@@ -78,7 +117,7 @@ class Carrier:
             read = {
                 str(each): getattr(value, str(each)) for each in sorted(set(map(str, attributes)))
             }
-            fields = ", ".join(f"{key}={self._data(each)}" for key, each in read.items())
+            fields = ", ".join(f"{key}={self._data(each, key)}" for key, each in read.items())
             return f"{name} = types.SimpleNamespace({fields})"
         if callable(value):
             return self._imported(name, value)
@@ -104,6 +143,8 @@ class Carrier:
     def _data(self, value: Any, name: str = "data") -> str:
         """Short data that the author wrote stays in the source, and other data goes into a file."""
         shared = self._shared
+        if isinstance(value, str | os.PathLike) and is_path(value, name):
+            return self._path(value)
         text = self._written(value)
         is_short = len(text) <= _LONGEST and self._authors.has(value)
         if is_short or type(value) not in (list, tuple, dict, set, frozenset):
@@ -117,6 +158,19 @@ class Carrier:
         shared.carried_data[name] = stored
         return f"load_data({name!r})"
 
+    def _path(self, path: str | os.PathLike[str]) -> str:
+        """The port runs from another folder."""
+        placed = self._shared.file(os.fspath(path))
+        if isinstance(placed, ir.Lit):
+            text = self._text(str(placed.value) + os.sep * os.fspath(path).endswith(os.sep))
+        else:
+            text = f"data_file({ir.arguments(placed)[0].value!r})"  # type: ignore[attr-defined]
+        return text if isinstance(path, str) else f"Path({text})"
+
+    def _text(self, text: str) -> str:
+        parts = self._authors.around_environment(text)
+        return " + ".join(repr(e) if type(e) is str else f"os.environ[{e!r}]" for e in parts)
+
     def _as_json(self, value: Any) -> object:
         """In the form that load_data reads: each dict is one kind of value, under its name."""
         kind = type(value)
@@ -125,6 +179,7 @@ class Carrier:
         if kind in (tuple, dict, set, frozenset, bytes):
             items = sorted(value, key=repr) if kind in (set, frozenset) else value
             return {kind.__name__: [*map(self._as_json, value.items() if kind is dict else items)]}
+        value = os.path.abspath(value) if kind is str and is_path(value) else value
         if kind is str and (parts := self._authors.around_environment(value)) != [value]:
             return {"text": [{"environ": e} if type(e) is not str else e for e in parts]}
         if value is None or kind in (bool, int, float, str):
@@ -149,8 +204,7 @@ class Carrier:
         if type(value) is dict:
             return "{" + ", ".join(f"{write(k)}: {write(v)}" for k, v in value.items()) + "}"
         if type(value) is str and value:
-            parts = self._authors.around_environment(value)
-            return " + ".join(repr(e) if type(e) is str else f"os.environ[{e!r}]" for e in parts)
+            return self._text(os.path.abspath(value) if is_path(value) else value)
         if value is None or type(value) in (bool, int, float, str, range):
             return constants.literal(value)
         if type(value) is bytes:
@@ -177,7 +231,16 @@ class Carrier:
             self._parsed(given[a.arg]) if a.arg in given else None for a in node.args.kwonlyargs
         ]
         renamed = {each: self._outer_name(each, value, node) for each, value in outer.items()}
-        return ast.unparse(_Renaming(renamed, set(cells)).visit(node))
+        node = _Renaming(renamed, set(cells)).visit(node)
+        for call in [each for each in ast.walk(node) if isinstance(each, ast.Call) and each.args]:
+            text = getattr(call.args[0], "value", None)
+            if (
+                _OPENS.search(ast.unparse(call.func))
+                and isinstance(text, str)
+                and is_path(text, "path")
+            ):
+                call.args[0] = ast.parse(self._path(text), mode="eval").body
+        return ast.unparse(node)
 
     def _parsed(self, value: Any) -> ast.expr:
         return ast.parse(self._data(value), mode="eval").body
@@ -270,8 +333,18 @@ def _keys_read(name: str, function: ast.AST) -> list[object]:
     return keys
 
 
-def _is_installed(module: str | None) -> bool:
-    return authorship.is_installed(getattr(sys.modules.get(module or ""), "__file__", None) or "")
+def is_path(text: str | bytes | os.PathLike[str], name: str = "") -> bool:
+    """Whether it names a file. A bare word may do so by chance, unless its own `name` says so."""
+    word = os.fsdecode(text)
+    says_so = re.search(r"\w[/.]\w|\w/$", word) or re.search(
+        r"dir|path|file|folder|root", name, re.I
+    )
+    return bool(says_so or isinstance(text, os.PathLike)) and os.path.exists(word)
+
+
+def _is_own_module(module: types.ModuleType) -> bool:
+    file = getattr(module, "__file__", None)
+    return bool(file) and not authorship.is_installed(file or "")
 
 
 def _is_settings(value: Any, attributes: list[str | None]) -> bool:

@@ -10,6 +10,7 @@ from tpu_compat.porting.passes.define_classes import define_classes
 from tpu_compat.porting.passes.extract_schedule import extract_schedule
 from tpu_compat.porting.passes.factor_layers import factor_layers
 from tpu_compat.porting.passes.gather_config import gather_config
+from tpu_compat.porting.passes.join_replicas import join_replicas
 from tpu_compat.porting.passes.loop_over_weights import loop_over_weights
 from tpu_compat.porting.passes.merge_modes import merge_modes
 from tpu_compat.porting.passes.outline import outline
@@ -35,6 +36,7 @@ def in_order(order_weights: Pass) -> list[Pass]:
         place_state,
         extract_schedule,
         sum_replicas,
+        join_replicas,
         split_updates,
         share_repeats,
         loop_over_weights,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Collection
 
 from tpu_compat.porting.ir import dataflow
@@ -67,7 +66,7 @@ def _taken_from(step: ir.Block, weights: list[str]) -> ir.Block | None:
     if any(STEP in dataflow.writes(node) for node in span):
         return None
     param = ir.Node(ir.PARAMETER, rate.place, "step")
-    schedule = _copied(ir.Block(nodes, ir.Ref(rate), [param]), {param: param})
+    schedule = dataflow.copied(ir.Block(nodes, ir.Ref(rate), [param]), {param: param})
     kept: dict[ir.Expr, ir.Expr] = {
         ir.Ref(node): ir.Ref(param)
         for node in dataflow.all_nodes(schedule)
@@ -99,18 +98,3 @@ def _constant_schedule(step: ir.Block) -> ir.Block | None:
             node.code = call.updated(rate=ir.invoke(ir.Primitive.SCHEDULE, ir.Var(STEP, True)))
             return ir.Block([], rate, [ir.Node(ir.PARAMETER, node.place, "step")])
     return None
-
-
-def _copied(block: ir.Block, copies: dict[ir.Node, ir.Node]) -> ir.Block:
-    def changed(expr: ir.Expr) -> ir.Expr:
-        if isinstance(expr, ir.Func):
-            return ir.Func(_copied(expr.block, copies), expr.name, expr.decorator)
-        if isinstance(expr, ir.Ref):
-            return ir.Ref(copies[expr.node], expr.path)
-        return ir.with_children(expr, [changed(each) for each in ir.children(expr)])
-
-    for node in [*block.params, *block.nodes]:
-        twin = copies.setdefault(node, copy.copy(node))
-        twin.code = changed(node.code)
-    params, nodes = ([copies[node] for node in each] for each in (block.params, block.nodes))
-    return ir.Block(nodes, block.result and changed(block.result), params)

@@ -57,7 +57,7 @@ def split_model(program: Program) -> None:
         _evaluate(program, ir.Block([call_loss, *evaluated], loss, losses.params))
     step = program.functions[_STEP] = ir.Block(order, loss, [features, labels])
     ir.rewrite_block(step, dataflow.replacing({ir.Ref(outputs): ir.Ref(call_model)}))
-    program.steps, program.predictions = [_STEP], [*(predictions or named)]
+    program.steps, program.predictions = [_STEP], program.predictions or [*(predictions or named)]
     _note_needs(program, [model, losses], step)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +15,7 @@ from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.lifting import table
 from tpu_compat.porting.lifting.arguments import as_array
 from tpu_compat.porting.lifting.calls import arguments_of
-from tpu_compat.porting.lifting.carrying import Carrier
+from tpu_compat.porting.lifting.carrying import Carrier, is_path
 from tpu_compat.porting.lifting.lifter import Lifter
 from tpu_compat.porting.lifting.table import Declined, OtherKind, Statement, call_rule
 from tpu_compat.porting.rules.flow import function
@@ -22,6 +24,7 @@ from tpu_compat.porting.tracing.records import Call
 _METHOD = "tf.data.Dataset."
 ARRAYS = "numpy_io.input_fn"
 table.watch(ARRAYS)
+_MOST_NAMED = 64
 _FILES = ("filenames", "file_pattern")
 
 
@@ -44,12 +47,36 @@ def _rows(lift: Lifter, value: Any, hint: str) -> ir.Expr:
     if isinstance(value, Mapping) and all(type(key) in (str, int) for key in value):
         return ir.keyed((key, _rows(lift, each, str(key))) for key, each in value.items())
     array = lift.static(value) if isinstance(value, tf.Tensor) else value
+    if _are_files(array):
+        return _named_files(lift, value, hint)
     if isinstance(value, list) and not [*lift.tensors_in(value)]:
         array = as_array(value)
     if isinstance(array, np.ndarray) and array.size <= 4 * constants.MOST_WRITTEN:
         if not lift.trace.authors.has([*map(constants.python_value, array.flat)]):
             return constants.stored(array, lift.place, hint, lift.shared)
     return lift.argument(value, hint)
+
+
+def _are_files(value: Any) -> bool:
+    items = value.tolist() if isinstance(value, np.ndarray) and value.dtype.kind in "OSU" else value
+    items = items if isinstance(items, list) else [items]
+    return bool(items) and all(isinstance(each, str | bytes) and is_path(each) for each in items)
+
+
+def _named_files(lift: Lifter, value: Any, hint: str) -> ir.Expr:
+    """The names of files, which a later stage opens, must hold from any folder."""
+    plain = lift.static(value) if isinstance(value, tf.Tensor) else value
+    if not _are_files(plain):
+        return lift.argument(value, hint)
+    paths = plain.tolist() if isinstance(plain, np.ndarray) else plain
+    if not isinstance(paths, list):
+        return lift.shared.file(paths)
+    if len(paths) <= _MOST_NAMED or any(
+        lift.shared.place_file(os.path.abspath(os.fsdecode(e)), False) for e in paths
+    ):
+        return ir.listed(map(lift.shared.file, paths))
+    whole = np.array([os.path.abspath(each) for each in paths], object)
+    return constants.stored(whole, lift.place, "paths", lift.shared)
 
 
 def _functions(lift: Lifter, call: Call, arguments: dict[str, Any]) -> dict[str, ir.Expr]:
@@ -86,10 +113,11 @@ def _files(lift: Lifter, arguments: dict[str, Any]) -> dict[str, ir.Expr]:
         paths = (
             np.asarray(value).tolist() if isinstance(value, np.ndarray | list | tuple) else value
         )
+        file = functools.partial(lift.shared.file, is_pattern=name == "file_pattern")
         if isinstance(paths, str | bytes):
-            written[name] = lift.shared.file(paths)
+            written[name] = file(paths)
         elif isinstance(paths, list) and all(isinstance(each, str | bytes) for each in paths):
-            written[name] = ir.listed(map(lift.shared.file, paths))
+            written[name] = ir.listed(map(file, paths))
     return written
 
 
@@ -116,12 +144,15 @@ def _applied(lift: Lifter, call: Call) -> ir.Expr:
 
 def _generated(lift: Lifter, call: Call) -> ir.Expr:
     given = call.arguments
-    generator = Carrier(lift, call.place).callable(given["generator"], "generate")
-    extra = None if given["args"] is None else lift.argument(tuple(given["args"]))
-    signature = lift.argument(call.result.element_spec)
-    return ir.invoke(
-        f"{_METHOD}from_generator", ir.Name(generator), args=extra, output_signature=signature
+    carrier = Carrier(lift.shared, lift.trace.authors, call.place)
+    generator = carrier.expression(given["generator"], "generate")
+    extra = (
+        None
+        if given["args"] is None
+        else ir.tupled(_named_files(lift, e, "") for e in given["args"])
     )
+    signature = lift.argument(call.result.element_spec)
+    return ir.invoke(f"{_METHOD}from_generator", generator, args=extra, output_signature=signature)
 
 
 @call_rule(table.ANY, first=True)
@@ -163,7 +194,7 @@ def _dataset(lift: Lifter, call: Call) -> Statement:
 @call_rule("script_ops._internal_py_func")
 def _python(lift: Lifter, call: Call) -> Statement:
     given = call.arguments
-    carried = Carrier(lift, call.place)
+    carried = Carrier(lift.shared, lift.trace.authors, call.place)
     name = "tf.py_function" if given["use_eager_py_func"] else "tf.numpy_function"
     inputs = ir.listed(
         lift.value(each) if isinstance(each, tf.Tensor) else lift.argument(each)
@@ -174,6 +205,6 @@ def _python(lift: Lifter, call: Call) -> Statement:
         None if given["use_eager_py_func"] else ir.Lit(given["stateful"] is not False, default=True)
     )
     called = ir.invoke(
-        name, ir.Name(carried.callable(given["func"], "compute")), inputs, types, stateful=stateful
+        name, carried.expression(given["func"], "compute"), inputs, types, stateful=stateful
     )
     return Statement(called, hint="result", is_pinned=True, is_effect=True, checks_inputs=False)

@@ -82,7 +82,7 @@ def _initializer(lift: Lifter, handle: Tensor) -> ir.Expr:
             None if fill.get_attr("vocab_size") < 0 else fill.get_attr("vocab_size"), default=None
         )
         file, mark = (
-            lift.shared.file(np.asarray(given[0]).item()),
+            lift.shared.file(np.asarray(given[0]).item(), is_asset=lift.mode != "input"),
             ir.Lit(fill.get_attr("delimiter"), default="\t"),
         )
         order = types[0], columns[0], types[1], columns[1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import json
 import os
 from collections.abc import Callable
@@ -17,6 +18,16 @@ from tpu_compat.types import Tensor
 
 # In a port, its own folder.
 HERE = Path(__file__).parent
+
+
+def data_file(name: str) -> str:
+    """A vocabulary, or a file that the original prepared."""
+    return str(HERE / "data" / name)
+
+
+def data_pattern(pattern: str) -> str:
+    """For files that the original prepared."""
+    return os.path.join(glob.escape(str(HERE / "data")), pattern)
 
 
 def load_array(name: str) -> np.ndarray:
@@ -120,3 +131,17 @@ def all_rows(gradient: Any) -> tf.IndexedSlices:
     """Where both branches of a cond gather from an embedding, TF1's gradient listed every row."""
     whole = tf.convert_to_tensor(gradient)
     return tf.IndexedSlices(whole, tf.range(tf.shape(whole)[0]), tf.shape(whole))
+
+
+def as_images(x: Tensor) -> Tensor:
+    """Scaled as TF1's image summary scales them: 0 is black, or grey where some values are negative."""
+    if not x.dtype.is_floating:
+        return x
+    scaled = tf.math.divide_no_nan(x, tf.reduce_max(tf.abs(x), [1, 2, 3], keepdims=True))
+    return tf.where(tf.reduce_min(x, [1, 2, 3], keepdims=True) < 0, (scaled + 1) / 2, scaled)
+
+
+def log(name: str, value: Tensor) -> None:
+    """Print it in the steps that write summaries."""
+    if tf.get_static_value(tf.summary.should_record_summaries()) in (None, True):
+        tf.print(f"{name} =", value)

@@ -36,3 +36,13 @@ def mean_over_replicas(gradients: list[Any]) -> list[Any]:
         return gradients
     sums = iter(sum_over_replicas(without_none(gradients)))
     return shares([each if each is None else next(sums) for each in gradients])
+
+
+def whole_batch(share: Any) -> Any:
+    """All replicas' rows. A loss that is a sum, or has weights, is then that of one device."""
+    if replicas() == 1:
+        return share
+    gather = tf.distribute.get_replica_context().all_gather
+    return tf.nest.map_structure(
+        lambda rows: gather(rows, 0) if tf.is_tensor(rows) and rows.shape.rank else rows, share
+    )

@@ -30,7 +30,7 @@ class Statement:
         """For a loop: the names that its body reads before it assigns them."""
         first: dict[str, tuple[int, bool]] = {}
         for statement in (n for n in ast.walk(self.node) if isinstance(n, ast.stmt)):
-            for name in (n for e in _own_expressions(statement) for n in ast.walk(e)):
+            for name in (n for e in own_expressions(statement) for n in ast.walk(e)):
                 if isinstance(name, ast.Name):
                     stores = isinstance(name.ctx, ast.Store)
                     seen = statement.lineno, stores and not isinstance(statement, ast.AugAssign)
@@ -56,7 +56,7 @@ def by_line(file: str) -> dict[int, Statement]:
     def visit(node: ast.AST, loops: tuple[Statement, ...]) -> None:
         inner = () if isinstance(node, ast.FunctionDef) else loops
         if isinstance(node, ast.stmt):
-            own = _own_expressions(node)
+            own = own_expressions(node)
             read = [e for e in own if not isinstance(getattr(e, "ctx", None), ast.Store)]
             statement = Statement(node, read, loops)
             ends = [each.end_lineno or 0 for each in own] if hasattr(node, "body") else []
@@ -71,7 +71,7 @@ def by_line(file: str) -> dict[int, Statement]:
     return lines
 
 
-def _own_expressions(node: ast.stmt) -> list[ast.expr]:
+def own_expressions(node: ast.stmt) -> list[ast.expr]:
     if isinstance(node, ast.With):
         return [item.context_expr for item in node.items]
     return [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]

@@ -151,7 +151,7 @@ class Tracer:
         code, module = frame.f_code, str(frame.f_globals.get("__name__", ""))
         if code.co_flags & inspect.CO_GENERATOR or code.co_name == "<module>":
             return ""
-        if _is_projects(frame.f_globals):
+        if is_projects(frame.f_globals):
             return _PROJECT
         name = f"{module.rpartition('.')[2]}.{code.co_name}"
         return name if name in (*self._watched, _MAPPED, _SET_SHAPE) or code in self._public else ""
@@ -245,7 +245,7 @@ class Tracer:
             self.trace.names.setdefault(key_of(value), []).append((scope, name))
 
 
-def _is_projects(module: dict[str, Any]) -> bool:
+def is_projects(module: dict[str, Any]) -> bool:
     """An installed package counts if it builds models, as BERT's does."""
     name, file = str(module.get("__name__", "")), module.get("__file__")
     if name.partition(".")[0] in _LIBRARIES:
@@ -260,7 +260,7 @@ def name_of(function: object) -> str:
     name = getattr(function, "__name__", "")
     return (
         name.strip("_")
-        if name.isidentifier() and _is_projects(getattr(function, "__globals__", {}))
+        if name.isidentifier() and is_projects(getattr(function, "__globals__", {}))
         else ""
     )
 

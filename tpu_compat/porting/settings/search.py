@@ -1,0 +1,196 @@
+"""Ports the script again with other values of its settings, and learns from what changes.
+
+A setting is offered only if that accounts for all the difference: the port with the setting at
+another value is then, letter for letter, the port of the script at that value.
+"""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import itertools
+import os
+import shutil
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tpu_compat import log
+from tpu_compat.errors import abbreviate
+from tpu_compat.porting.rehearsal.formulas import settings_in
+from tpu_compat.porting.settings import fitting, wiring
+from tpu_compat.porting.settings.flags import ScriptSettings
+from tpu_compat.porting.settings.literals import Draft
+
+# Writes the port for these changes into that folder, and returns the settings that the script then had.
+Redraft = Callable[[Mapping[str, Any], Path], Mapping[str, Any] | None]
+_LARGEST_COPY = 64 << 20
+
+
+@dataclasses.dataclass
+class Offered:
+    """What train.py takes of the script's settings."""
+
+    defaults: dict[str, Any] = dataclasses.field(default_factory=dict)
+    unwired: list[str] = dataclasses.field(default_factory=list)  # they change more than numbers
+
+
+@dataclasses.dataclass
+class _Run:
+    changes: Mapping[str, Any]
+    values: list[Any]  # of the literals
+
+
+class Search:
+    """`files` are those that the port reads, and `authors` the script's formulas."""
+
+    def __init__(
+        self,
+        folder: Path,
+        settings: ScriptSettings,
+        authors: Sequence[str],
+        files: Collection[str],
+        redraft: Redraft,
+        scratch: Path,
+    ) -> None:
+        self._draft, self._settings, self._authors = Draft(folder), settings, authors
+        self._files, self._redraft, self._scratch = files, redraft, scratch
+        self._first = {
+            name: os.path.abspath(value) if isinstance(value, str) else value
+            for name, value in settings.values.items()
+            if type(value) in (int, float) or name in settings.variable
+        }
+        self._runs: list[_Run] = []
+        self._unwired: list[str] = []
+        self._derived: set[str] = set()  # the params that follow from a flag
+        self._numbers = itertools.count()
+
+    def wire(self, names: Sequence[str], model_dir: Sequence[str]) -> Offered:
+        """Rewrite the draft, so that it takes those of `names` that it can."""
+        params = self._settings.params
+        names = [
+            n
+            for n in names
+            if not isinstance(self._first[n], str) or self._read_below(self._first[n])
+        ]
+        self._try([name for name in names if name not in params], 1)
+        self._try([name for name in names if name in params - self._derived], 1)
+        self._try(self._used(self._fitted()), 2)
+        while True:
+            formulas = self._fitted()
+            defaults = {name: self._first[name] for name in self._used(formulas)}
+            fixed = [name for name in self._settings.values if name not in {*defaults, *model_dir}]
+            try:
+                constants = {n: value for n, value in self._first.items() if n not in defaults}
+                wiring.wire(
+                    self._draft, formulas, defaults, constants, self._unwired, model_dir, fixed
+                )
+                return Offered(defaults, self._unwired)
+            except wiring.Unwireable as error:
+                self._give_up(error.names)
+
+    def _try(self, names: Sequence[str], turn: int) -> None:
+        """All at once, since most can be, and by halves where that fails."""
+        for changes in self._other_values(names, turn) if names else ():
+            log.logger.info(f"porting it again with another {abbreviate(names, 4)}")
+            folder = self._scratch / f"draft-{next(self._numbers)}"
+            folder.mkdir(parents=True)
+            had = self._redraft(changes, folder)
+            other = Draft(folder) if had is not None else None
+            run = _Run(changes, other.values) if other and other.is_like(self._draft) else None
+            shutil.rmtree(folder)
+            own = self._settings.values
+            self._derived |= {
+                n for n, value in (had or {}).items() if n not in changes and own.get(n) != value
+            }
+            if run and None not in self._fit([run]).values():
+                return self._runs.append(run)
+        if len(names) == 1:
+            self._give_up(names)
+        elif names:
+            self._try(names[: len(names) // 2], turn)
+            self._try(names[len(names) // 2 :], turn)
+
+    def _other_values(self, names: Sequence[str], turn: int) -> Iterator[dict[str, Any]]:
+        """No two change by the same factor. A size that must stay a multiple of something is multiplied."""
+        yield {name: self._other(self._first[name], at + 1, turn) for at, name in enumerate(names)}
+        if len(names) == 1 and type(value := self._first[names[0]]) is int and value:
+            yield {names[0]: value * (turn + 1)}
+
+    def _other(self, value: Any, rank: int, turn: int) -> Any:
+        if isinstance(value, str):
+            return self._mirrored(value)
+        if type(value) is int:
+            return turn * value + rank + turn - 1
+        factor = 0.79 - 0.43 * rank / (rank + 5)
+        larger = value + (1 - value) * factor / 2 if 0.3 < value < 1 else value * (1 + factor)
+        return float(f"{(value * factor if turn == 1 else larger) or factor / (4 * turn):.4g}")
+
+    def _read_below(self, top: str) -> list[str]:
+        return [each for each in self._files if Path(each).is_relative_to(top)]
+
+    def _mirrored(self, top: str) -> str:
+        """The same data elsewhere, with more rows and files. A number that Python took from it then shows."""
+        copy = self._scratch / f"data-{next(self._numbers)}" / os.path.basename(top)
+        read = {Path(each) for each in self._read_below(top)}
+
+        def mirror(source: Path, target: Path) -> None:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if source.is_dir() and any(source in each.parents for each in read):
+                target.mkdir()
+                for each in source.iterdir():
+                    mirror(each, target / each.name)
+            elif source in read and source.is_file() and source.stat().st_size < _LARGEST_COPY:
+                target.write_bytes(2 * source.read_bytes())
+            else:
+                target.symlink_to(source)
+
+        mirror(Path(top), copy)
+        for each in sorted(read)[-1:] if os.path.isdir(top) else ():
+            twin = copy / each.relative_to(top).with_stem(each.stem[:-1] + "9")
+            if each.is_file() and not os.path.lexists(twin):
+                twin.symlink_to(each)
+        return str(copy)
+
+    def _fit(self, runs: Sequence[_Run]) -> dict[int, str | None]:
+        """For each literal that differs, by its number."""
+        settings = [self._first, *({**self._first, **each.changes} for each in runs)]
+        columns = enumerate(zip(self._draft.values, *(each.values for each in runs)))
+        return {
+            at: fitting.fit(each, settings, self._authors)
+            for at, each in columns
+            if any(v != each[0] for v in each)
+        }
+
+    def _fitted(self) -> dict[int, str]:
+        first = self._draft.values
+        while lost := [at for at, formula in self._fit(self._runs).items() if formula is None]:
+            self._give_up(
+                [
+                    name
+                    for run in self._runs
+                    if run.values[lost[0]] != first[lost[0]]
+                    for name in run.changes
+                ]
+            )
+        return {at: str(formula) for at, formula in self._fit(self._runs).items()}
+
+    def _used(self, formulas: Mapping[int, str]) -> list[str]:
+        named = {
+            name
+            for each in formulas.values()
+            for name in settings_in(ast.parse(each, mode="eval").body)
+        }
+        return [
+            name
+            for name in self._first
+            if name in named and any(name in run.changes for run in self._runs)
+        ]
+
+    def _give_up(self, names: Collection[str]) -> None:
+        """The others that changed along with them are tried again."""
+        self._unwired += [name for name in dict.fromkeys(names) if name not in self._unwired]
+        dropped = [run for run in self._runs if not run.changes.keys().isdisjoint(names)]
+        self._runs = [run for run in self._runs if run not in dropped]
+        for turn, run in enumerate(dropped[:2], 1):
+            self._try([name for name in run.changes if name not in self._unwired], turn)
