@@ -135,7 +135,7 @@ def events(folder):
     """{tag: [(step, value)]} of a folder's event files."""
     tf.summary.FileWriterCache.clear()
     found = {}
-    for path in sorted(glob.glob(f"{folder}/events.*")):
+    for path in sorted(glob.glob(f"{glob.escape(str(folder))}/events.*")):
         for event in tf.train.summary_iterator(path):
             for value in event.summary.value:
                 number = (

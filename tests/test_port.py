@@ -40,7 +40,7 @@ from tpu_compat.porting.lifting import table
 from tpu_compat.porting.port_state import load_task
 
 EXAMPLE = ROOT / "examples" / "quickstart_port"
-OWN_FILES = ("model.py", "inputs.py", "train.py")
+OWN_FILES = ("model.py", "inputs.py", "train.py", "serving.py", "loop.py")
 OF_TF1 = r"compat\.v1|tpu_compat|tf_keras|tensorflow_estimator|tensorflow\.python|GraphDef"
 
 
@@ -95,8 +95,8 @@ def test_the_example_trains_resumes_and_exports(tmp_path):
     assert re.findall(r"step (\d+)", printed) == ["200"]
     assert float(re.search(r"accuracy (\S+)", printed)[1]) > 0.8
     assert sorted(step for step, _ in events(tmp_path)["learning_rate"]) == [100, 200]
-    loaded = tf.compat.v2.saved_model.load(str(tmp_path / "export"))
-    served = loaded.serve(4 * np.eye(3, 8, dtype="f"))
+    loaded = tf.compat.v2.saved_model.load(str(max((tmp_path / "export").iterdir())))
+    served = loaded.signatures["serving_default"](points=4 * np.eye(3, 8, dtype="f"))
     assert np.argmax(served["probabilities"], 1).tolist() == [0, 1, 2]
 
 
@@ -146,7 +146,7 @@ def test_text_stays_text_and_hooks_are_listed(tmp_path):
     result = tpu_compat.port(task_of(model_fn, input_fn), tmp_path, steps=2, overwrite=True)
     assert result.ok, result.verdict()
     assert (tmp_path / "notes.txt").read_text() == "mine"
-    for name in OWN_FILES:
+    for name in OWN_FILES[:-1]:
         nodes = list(ast.walk(ast.parse((tmp_path / name).read_text())))
         assert text in [node.value for node in nodes if isinstance(node, ast.Constant)]
         assert "SystemExit" not in [node.id for node in nodes if isinstance(node, ast.Name)]
@@ -268,7 +268,7 @@ def test_a_computation_of_a_session_program(tmp_path):
 
 
 @pytest.mark.slow
-def test_listeners_and_settings_that_are_not_ported_are_listed(tmp_path):
+def test_a_listener_is_listed_and_the_keeping_of_checkpoints_is_written(tmp_path):
     script = write(
         tmp_path / "train.py",
         """
@@ -291,7 +291,7 @@ def test_listeners_and_settings_that_are_not_ported_are_listed(tmp_path):
     )
     said = command("port", "--out", tmp_path / "port", "--steps", 1, script).stdout
     assert "train.py:5: the saving listener Uploader is not ported" in said
-    assert "keep_checkpoint_every_n_hours is not ported" in said and "save_summary" not in said
+    assert "keep_checkpoint_every_n_hours=2" in (tmp_path / "port" / "train.py").read_text()
 
 
 @pytest.mark.slow

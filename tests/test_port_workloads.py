@@ -49,7 +49,7 @@ np.savez("predictions.npz", **{name: outputs[name] for name in model.PREDICTIONS
 
 def ported(script, workload, folder, *options):
     start = WORKLOADS / workload / "tf1" / "model.ckpt-0"
-    own = ["--out", folder / "port", "--steps", 2, "--checkpoint", start, *options]
+    own = ["--out", folder / "port", "--no-flags", "--steps", 2, "--checkpoint", start, *options]
     command("port", *own, script, "--model_dir", folder / "unused")
     return folder / "port"
 
@@ -111,10 +111,9 @@ def takes_the_steps_of_the_stand_in(trained):
     assert not differing(recorded(trained.name, 0), found, expected)
     assert differing(recorded(trained.name, 0), found, recorded(trained.name, 8))  # on one replica
 
-    features = first_features(*tpu_compat.import_port(trained.port, ["model", "inputs"]))
-    exported = tf.saved_model.load(trained.port / "run" / "export")
-    [served] = exported.serve(features).values()
-    np.testing.assert_allclose(served[:3], trained.result["predictions"], RTOL, ATOL)
+    lines = (trained.port / "run" / "predictions.jsonl").read_text().splitlines()
+    rows = [value for line in lines for value in json.loads(line).values()]
+    np.testing.assert_allclose(rows, trained.result["predictions"], RTOL, ATOL)
 
 
 def traces_under_a_tpu_strategy(port):
@@ -151,7 +150,15 @@ def test_run_classifier_is_short_and_its_depth_is_an_argument(tmp_path):
     config = json.loads((tmp_path / "bert_config.json").read_text())
     config.update(hidden_dropout_prob=0.1, attention_probs_dropout_prob=0.1)
     (tmp_path / "bert_config.json").write_text(json.dumps(config))
-    command("port", "--out", tmp_path / "port", "--steps", 1, *cola(tmp_path, tmp_path / "out"))
+    command(
+        "port",
+        "--out",
+        tmp_path / "port",
+        "--no-flags",
+        "--steps",
+        1,
+        *cola(tmp_path, tmp_path / "out"),
+    )
     assert (tmp_path / "port" / "model.py").read_text().count("\n") < 300
     [model] = tpu_compat.import_port(tmp_path / "port", ["model"])
     with scopes.eager(), scopes.tf2_behavior():

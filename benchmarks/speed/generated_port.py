@@ -7,6 +7,7 @@ import importlib
 import sys
 import tempfile
 import time
+from unittest import mock
 
 import tensorflow as tf
 
@@ -16,16 +17,20 @@ def train(folder: str, steps: int) -> dict[str, float]:
     sys.path.insert(0, folder)
     began = time.perf_counter()
     script = importlib.import_module("train")
-    strategy = script.connect(None, 1)
+    strategy = tf.distribute.get_strategy()
     trainer = script.Trainer(script.build_model())
-    with contextlib.redirect_stdout(sys.stderr):
-        script.train(strategy, trainer, tempfile.mkdtemp(), 1)
+    words = ["train.py", f"--model_dir={tempfile.mkdtemp()}", "--mode=train", "--max_steps=1"]
+    with contextlib.redirect_stdout(sys.stderr), mock.patch.object(sys, "argv", words):
+        with mock.patch.multiple(
+            script, Trainer=lambda model: trainer, build_model=lambda **_: None
+        ):
+            script.main()
     first_step = time.perf_counter() - began
     take_steps = script.training_loop(strategy, trainer)
     batches = iter(strategy.experimental_distribute_dataset(script.inputs.train_input()))
     take_steps(batches, tf.constant(1))
     began, taken = time.perf_counter(), 0
     while taken < steps:
-        count = min(script.STEPS_PER_CALL, steps - taken)
+        count = min(100, steps - taken)
         taken += int(take_steps(batches, tf.constant(count))[0])
     return {"first_step": first_step, "train": taken / (time.perf_counter() - began)}

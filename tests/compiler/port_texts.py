@@ -48,14 +48,14 @@ def _command_line(name, folder):
 
 
 def _written(name):
-    from tpu_compat import scopes
     from tpu_compat.cli.main import main
+    from tpu_compat.keeping import guard
     from tpu_compat.porting import api, compiler
 
     def write(job, folder):
         folder.mkdir()
-        with scopes.detached(), scopes.tf2_behavior():
-            compiler.write_sources(job.original, folder, plain=name.startswith("plain-"))
+        with api.rehearsed(job.script, job.directions) as (original, _), guard.paused():
+            compiler.write_sources(original, folder, name.startswith("plain-"), job.origin)
         return api.Port(folder, None, [], [])
 
     with tempfile.TemporaryDirectory() as scratch, mock.patch.object(api, "run", write):
@@ -64,8 +64,13 @@ def _written(name):
         with contextlib.redirect_stdout(said), contextlib.redirect_stderr(said):
             if main([*map(str, words)]) == 2:
                 return said.getvalue()[-2000:]
-        files = (folder / "port" / f"{each}.py" for each in ("model", "train", "inputs", "parity"))
-        text = "".join(f"# ---- {path.name}\n{_particular(path)}" for path in files)
+        files = (
+            folder / "port" / f"{each}.py"
+            for each in ("model", "train", "inputs", "serving", "parity")
+        )
+        text = "".join(
+            f"# ---- {path.name}\n{_particular(path)}" for path in files if path.exists()
+        )
     return text.replace(str(ROOT), "ROOT").replace(scratch, "SCRATCH")
 
 
@@ -74,9 +79,9 @@ def _particular(path):
     from tpu_compat.porting.emit import modules
 
     shared = {*modules.helpers(), "slots", "port"}
-    shared |= {"connect", "training_loop", "train", "evaluate", "export", "main"}
+    shared |= {"main", "FLAGS", "WHOLE_SCRIPT"}
     text = path.read_text().partition("\n    def checkpoint(self)")
-    text = text[0] + text[2].partition("Checkpoint(state=state)\n")[2]
+    text = text[0] + text[2].partition("state_of(self))\n")[2]
     lines = text.splitlines(keepends=True)
     parts = []
     for node in ast.parse(text).body:

@@ -98,8 +98,6 @@ def train_port(folder, model_dir, step):
     """The variables by their TF1 names."""
     from pathlib import Path
 
-    import tensorflow as tf
-
     import tpu_compat
     from tpu_compat import scopes
     from tpu_compat.porting.port_state import load_task
@@ -108,7 +106,13 @@ def train_port(folder, model_dir, step):
     [train] = tpu_compat.import_port(folder, ["train"])
     with scopes.eager(), scopes.tf2_behavior():
         built = custom_loop.build(load_task(Path(folder), 1), seed=0)
-        train.train(tf.distribute.get_strategy(), built.trainer, model_dir, step)
+        with mock.patch.object(
+            sys,
+            "argv",
+            ["train.py", f"--model_dir={model_dir}", f"--max_steps={step}", "--mode=train"],
+        ):
+            with mock.patch.object(train, "Trainer", lambda model: built.trainer):
+                train.main()
         return {name: variable.numpy() for name, variable in built.variables.items()}
 
 

@@ -73,7 +73,9 @@ def serve() -> None:
     def answer(arguments: argparse.Namespace, wanted: Mapping[str, Any]) -> object:
         try:
             with script.protected():
-                return api.redraft(lambda: script.run(arguments), script.directions(arguments), wanted)
+                return api.redraft(
+                    lambda: script.run(arguments), script.directions(arguments), wanted
+                )
         except BaseException:
             return traceback.format_exc()
 
@@ -86,4 +88,8 @@ def serve() -> None:
             finally:
                 os._exit(0)
         os.wait()
-        print(file.read_text("utf-8") if file.exists() else '"it was killed"', file=answers, flush=True)
+        print(
+            file.read_text("utf-8") if file.exists() else '"it was killed"',
+            file=answers,
+            flush=True,
+        )

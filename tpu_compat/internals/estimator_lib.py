@@ -10,7 +10,6 @@ from typing import Any
 
 _MODULES = {
     "estimator": "estimator",
-    "export": "export.export_lib",
     "exporter": "exporter",
     "feeding_functions": "inputs.queues.feeding_functions",
     "model_fn": "model_fn",

@@ -88,7 +88,9 @@ class Guard:
         What lies below `spared` is our own.
         """
         with self.paused(), self._lock:
-            own = {path for path in self._made if Path(path).is_relative_to(os.path.realpath(spared))}
+            own = {
+                path for path in self._made if Path(path).is_relative_to(os.path.realpath(spared))
+            }
             for path in sorted(self._made - own, reverse=True):
                 if not self.vault.has(path):
                     with contextlib.suppress(OSError):

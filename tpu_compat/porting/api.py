@@ -7,6 +7,7 @@ import dataclasses
 import os
 import re
 import tempfile
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -255,6 +256,7 @@ def _attempt(job: Job, original: Original, draft: Path, fallback: str = "") -> _
     try:
         result.report = proof.compare(original, task, job.steps, options, job.elsewhere)
     except Exception as error:
+        log.logger.debug(f"the comparison failed: {traceback.format_exc()}")
         result.doubts.append(f"it could not be compared: {brief(error)}")
     return attempt
 
@@ -284,7 +286,7 @@ def _offer_settings(
     search = Search(
         draft, settings, [*rehearsal.source.formulas], files, again, draft.with_suffix(".others")
     )
-    return search.wire(names, model_dir)
+    return search.wire(names, model_dir, rehearsal.copies.sources)
 
 
 def _on_replicas(program: Program) -> str:

@@ -116,11 +116,14 @@ def step_digest(estimator: Estimator, input_fn: InputFn) -> int:
     make_input = functools.partial(placeholder_like, open_batch=False)
     with scopes.detached():
         spec = capture_mode(ModelSource(estimator, input_fn), "train", make_input=make_input).spec
-    nodes = walk.all_nodes(walk.ancestors(walk.elements([spec.loss, spec.train_op])))
-    values = (
-        (node.op, node.attr["value"].tensor if node.op == "Const" else None) for node in nodes
+    ops = walk.ancestors(walk.elements([spec.loss, spec.train_op]))
+    nodes = (node for op in ops for node in walk.nodes_of(op))
+    return hash(
+        tuple(
+            (node.op, node.op == "Const" and node.attr["value"].SerializeToString())
+            for node in nodes
+        )
     )
-    return hash(tuple((op, value and value.SerializeToString()) for op, value in values))
 
 
 def lift_input(

@@ -115,24 +115,30 @@ def serving_of(
 ) -> Serving:
     """`spec` is that of PREDICT, which was built on `features`, and gives the model's `outputs`."""
     received, signatures = receiver.received, {}
-    alternatives = getattr(received, "receiver_tensors_alternatives", None)
-    made = estimator_lib.export.build_all_signature_defs(
-        received.receiver_tensors, spec.export_outputs, alternatives
-    )
+    prefixes = [
+        "",
+        *(
+            f"{name or None}:"
+            for name in getattr(received, "receiver_tensors_alternatives", None) or ()
+        ),
+    ]
     keys = {tensor.name: key for key, tensor in reversed([*outputs.items()])}
-    for name, definition in sorted(made.items()):
-        wanted = {info.name: key for key, info in definition.inputs.items()}
-        request, block = next(
-            way for way in receiver.ways if {t.name for t in way[0].values()} == wanted.keys()
-        )
-        signatures[name] = Signature(
-            block,
-            {wanted[each.name]: _spec(each) for each in request.values()},
-            {key: wanted[each.name] for key, each in request.items()},
-            structures.adapter(received.features, features),
-            {key: keys[info.name] for key, info in sorted(definition.outputs.items())},
-            definition.method_name.rpartition("/")[2],
-        )
+    for prefix, (request, block) in zip(prefixes, receiver.ways):
+        for name, output in sorted(spec.export_outputs.items()):
+            try:
+                definition = output.as_signature_def(request)
+            except ValueError:
+                continue  # as Estimator does: only a single string can be classified
+            if tf.saved_model.is_valid_signature(definition):
+                wanted = {info.name: key for key, info in definition.inputs.items()}
+                signatures[f"{prefix}{name}"] = Signature(
+                    block,
+                    {wanted[each.name]: _spec(each) for each in request.values()},
+                    {key: wanted[each.name] for key, each in request.items()},
+                    structures.adapter(received.features, features),
+                    {key: keys[info.name] for key, info in sorted(definition.outputs.items())},
+                    definition.method_name.rpartition("/")[2],
+                )
     return Serving(signatures, receiver.assets_extra)
 
 

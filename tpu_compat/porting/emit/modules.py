@@ -22,6 +22,7 @@ from tpu_compat.porting.ir.origins import Bound, Formula, Setting, Source, leave
 _IMPORTS = """
 import argparse
 import contextlib
+import copy
 import dataclasses
 import functools
 import glob

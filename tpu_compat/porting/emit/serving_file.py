@@ -58,7 +58,12 @@ def _function(
     words += [f"assets_extra={printer.expression(ir.keyed(serving.assets_extra.items()))}"] * bool(
         serving.assets_extra
     )
-    return [f"def {name}():", *indented([*lines, f"return loop.Serving({', '.join(words)})"]), ""]
+    summary = '"""Each way to call the export, by its name."""'
+    return [
+        f"def {name}():",
+        *indented([summary, *lines, f"return loop.Serving({', '.join(words)})"]),
+        "",
+    ]
 
 
 def _signature(signature: Signature, prepare: str, printer: Printer) -> str:

@@ -36,7 +36,7 @@ def judge(
     statements = original.rehearsal.statements
     real = {
         f"{at}/{part}": call
-        for at, each in enumerate(statements)
+        for at, each in zip(original.turns, statements)
         for part, call in enumerate(each.calls)
         if call.outcome
     }
@@ -53,7 +53,7 @@ def judge(
     ledger.step = ledger.global_step = report.steps
     for gap in () if planned else original.rehearsal.shared.gaps:
         ledger.leave_out([_CALLS], str(gap))
-    if planned and len(expected) > len(statements) and expected[-1].name == "export":
+    if planned and len(planned) > len(original.statements):
         jobs[f"{len(expected) - 1}/0"] = {"kind": "export"}  # a Task has none to compare it with
     with tempfile.TemporaryDirectory() as scratch:
         if failure := _run(folder, jobs, Path(scratch)):

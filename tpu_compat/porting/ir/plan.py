@@ -39,7 +39,6 @@ class Loop:
     count: int
     # The max_steps of its one training in each pass, if that rises.
     ends: tuple[int, ...] = ()
-    comment: str = ""
 
 
 def calls_in(statements: list[Invocation | Loop]) -> Iterator[Invocation]:

@@ -9,6 +9,7 @@ import dis
 import functools
 import inspect
 import os
+import pathlib
 import re
 import sys
 import types
@@ -30,7 +31,11 @@ from tpu_compat.porting.tracing.authorship import AuthorsSource
 # Data that is longer than this when written out goes into a file.
 _LONGEST = 400
 _OPENS = re.compile(r"(open|GFile|Path|path\.join|listdir|load|loadtxt|genfromtxt|read_csv)$")
-_OWN_IMPORTS = {"numpy": "np", "math": "math"}
+# What each module of a port imports anyway, if it uses it.
+_OWN_IMPORTS = {
+    "numpy": "np",
+    **{name: name for name in "functools glob itertools json math os sys time".split()},
+}
 _ADVICE = (
     "Move it to a module's top level, where the port can import it, or have it use plain data."
 )
@@ -69,6 +74,8 @@ class Carrier:
         key = id(value), tuple(sorted(map(str, attributes))) * in_part
         if key in shared.carried_objects:
             return shared.carried_objects[key][0]
+        if value is pathlib.Path:
+            return "Path"
         if inspect.ismodule(value):
             if own := _OWN_IMPORTS.get(value.__name__):
                 return own

@@ -204,11 +204,15 @@ def _widen(nodes: list[ir.Node], model: set[ir.Node], features: ir.Node, modes: 
     offered = {
         ref.path for node in trained for ref in dataflow.refs(node.code) if ref.node is features
     }
+    written: set[str] = set()
     for node in nodes:
+        written.update(dataflow.writes(node) if TRAIN in node.cases else ())
         is_plain = not any(
             isinstance(each, ir.MemberRef | ir.Choice) for each in ir.walk(node.code)
         )
         is_plain &= not dataflow.blocks(node.code) and not dataflow.is_pinned(node)
+        # In training, one that follows the update would read the new weights.
+        is_plain &= written.isdisjoint(dataflow.reads(node.code))
         refs = dataflow.refs(node.code)
         is_ready = all(
             r.path in offered if r.node is features else r.node.cases == modes for r in refs

@@ -20,7 +20,7 @@ from tpu_compat.errors import ConversionError, abbreviate
 from tpu_compat.internals import estimator_lib
 from tpu_compat.options import whole_steps
 from tpu_compat.porting import serving, structures
-from tpu_compat.porting.ir.plan import Code, Invocation, Loop, invocation
+from tpu_compat.porting.ir.plan import Code, Invocation, invocation
 from tpu_compat.porting.ir.shared import Unported
 from tpu_compat.porting.rehearsal import hooks, rolling
 from tpu_compat.porting.rehearsal.calls import MODES, Call, Statement
@@ -28,7 +28,7 @@ from tpu_compat.porting.rehearsal.inputs import Input
 from tpu_compat.porting.rehearsal.running import Rehearsal
 from tpu_compat.scripts import Request
 from tpu_compat.task.signatures import call_with_named
-from tpu_compat.types import EstimatorSpec, ModelFn, Nest, Params, RunConfig
+from tpu_compat.types import Estimator, EstimatorSpec, Nest, Params, RunConfig
 
 
 class Original:
@@ -40,6 +40,7 @@ class Original:
       source: the leading estimator, with an input_fn that suits each mode.
       inputs: the port's function for each mode of that input_fn.
       statements: its plan.
+      turns: the place of each of the rehearsal's statements among the plan's calls.
     """
 
     def __init__(self, rehearsal: Rehearsal) -> None:
@@ -58,7 +59,8 @@ class Original:
         leading.reach.restore()
         self._choose_inputs()
         self._files: dict[object, str] = {}
-        self.statements = self._statements()
+        plan = self._rolled()
+        self.statements, self.turns = plan.statements, plan.turns
         self._note_gaps()
 
     @property
@@ -99,13 +101,11 @@ class Original:
     def as_at_its_calls(self) -> Iterator[None]:
         """Meanwhile, each mode is built with the flags and params that its first call had."""
 
+        base = estimator_lib.estimator.Estimator
+        build = base._call_model_fn
+
         def call(
-            build: ModelFn,
-            estimator: Any,
-            features: Nest,
-            labels: Nest,
-            mode: str,
-            config: RunConfig,
+            estimator: Estimator, features: Nest, labels: Nest, mode: str, config: RunConfig
         ) -> EstimatorSpec:
             if estimator is not self.source.estimator:
                 return build(estimator, features, labels, mode, config)
@@ -117,10 +117,10 @@ class Original:
             finally:
                 self.leading.reach.restore()
 
-        with patching.intercepted(estimator_lib.estimator.Estimator, "_call_model_fn", call):
+        with patching.scoped(base, "_call_model_fn", call):
             yield
 
-    def _statements(self) -> list[Invocation | Loop]:
+    def _rolled(self) -> rolling.Rolled:
         rehearsal, shared = self.rehearsal, self.rehearsal.shared
         placed = [(each.site, self._invocation(each)) for each in rehearsal.statements]
         loops = {site.loop: site for site, _ in placed if site.loop}
@@ -141,14 +141,15 @@ class Original:
             shared.unported.append(
                 Unported(level.where(test), f"{condition}. The port goes on regardless")
             )
-        statements, unknown = rolling.rolled(placed, {each for each in cut_short if each})
+        plan = rolling.rolled(placed, {each for each in cut_short if each})
+        unknown = plan.unknown
         for site, call in placed:  # how far these get is not known, and the script may ask
             if isinstance(site.loop, ast.While) and call.name == "train" and not call.keywords:
                 unknown.append(site.loop)
         for loop in dict.fromkeys(unknown):
             level = next(each for each in loops[loop].levels if loop in each.path)
             shared.gap(Unported(level.where(loop), "the number of this loop's passes is not known"))
-        return statements
+        return plan
 
     def _invocation(self, statement: Statement) -> Invocation:
         first, *later = statement.calls

@@ -63,6 +63,8 @@ class Reach:
         elif inspect.ismethod(value):
             yield from (value.__func__, value.__self__)
         elif isinstance(value, list | tuple):
+            if isinstance(value, list) and len(value) <= _MOST_ITEMS:
+                self._kept(list.__setitem__, value, slice(None), [*value])
             yield from value[:_MOST_ITEMS]
         elif isinstance(value, dict):
             yield from self._entries(value, [key for key, _ in zip(value, range(_MOST_ITEMS))])

@@ -7,40 +7,42 @@ import dataclasses
 import itertools
 from collections.abc import Collection, Sequence
 
-from tpu_compat.porting.ir.plan import Invocation, Loop
+from tpu_compat.porting.ir.plan import Invocation, Loop, calls_in
 from tpu_compat.porting.rehearsal.sites import Site
 
 _LONGEST_BODY = 64
 Placed = tuple[Site, Invocation]
 
 
-def rolled(
-    calls: Sequence[Placed], cut_short: Collection[ast.stmt]
-) -> tuple[list[Invocation | Loop], list[ast.stmt]]:
-    """The plan, and the loops whose length is not known.
+@dataclasses.dataclass
+class Rolled:
+    """A plan. `turns` has the place of each recorded call among all that the plan makes."""
 
-    `cut_short` are the loops that a metric may end, or in which the rehearsal ended.
-    """
-    statements: list[Invocation | Loop] = []
-    unknown = []
+    statements: list[Invocation | Loop] = dataclasses.field(default_factory=list)
+    turns: list[int] = dataclasses.field(default_factory=list)
+    unknown: list[ast.stmt] = dataclasses.field(default_factory=list)  # loops of no known length
+
+
+def rolled(calls: Sequence[Placed], cut_short: Collection[ast.stmt]) -> Rolled:
+    """`cut_short` are the loops that a metric may end, or in which the rehearsal ended."""
+    plan, turn = Rolled(), 0
     for loop, grouped in itertools.groupby(calls, lambda each: each[0].loop):
         group = [*grouped]
         found, site = _rolled(group) if loop else [call for _, call in group], group[-1][0]
         if site.passes == 1 and len({each for each, _ in group}) == len(group):
             found = [Loop(found, 1)]
-        if loop in cut_short and site.passes != site.bound or loop in cut_short and not site.bound:
+        if loop and loop in cut_short and not (site.bound and site.passes == site.bound):
             first = found[0]
-            is_regular = isinstance(first, Loop) and not first.ends and site.bound and site.passes
-            if (
-                isinstance(first, Loop)
-                and is_regular
-                and first.count + len(found[1:2]) == site.passes
-            ):
-                found = [dataclasses.replace(first, count=site.bound or 0)]
-            elif loop:
-                unknown.append(loop)
-        statements += found
-    return statements, unknown
+            # What follows the whole passes is the one that was cut short.
+            is_regular = isinstance(first, Loop) and first.count + len(found[1:2]) == site.passes
+            if isinstance(first, Loop) and is_regular and site.bound and not first.ends:
+                found = [dataclasses.replace(first, count=site.bound)]
+            else:
+                plan.unknown.append(loop)
+        plan.turns += range(turn, turn + len(group))
+        plan.statements += found
+        turn += sum(1 for _ in calls_in(found))
+    return plan
 
 
 def _rolled(calls: Sequence[Placed]) -> list[Invocation | Loop]:

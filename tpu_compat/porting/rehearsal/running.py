@@ -212,6 +212,10 @@ class Rehearsal:
                 Unported(site.where, f"this {kind} is of another model_dir, and is not ported")
             )
             return None
+        if kind == "train" and "://" not in os.fspath(estimator.model_dir):
+            os.makedirs(
+                estimator.model_dir, exist_ok=True
+            )  # the script may write its results there
         model_fn = EstimatorNotes.of(estimator).model_fn or estimator._model_fn
         self._waits = 0
         return Call(

@@ -21,7 +21,7 @@ from tpu_compat.options import Options
 from tpu_compat.parity.draws.sites import SameSites
 from tpu_compat.parity.reference import determinism, initialisers, input_survey
 from tpu_compat.parity.reference.input_conditions import InputConditions, seeded_python
-from tpu_compat.types import Estimator, EstimatorSpec, Hook, InputFn, ModelFn, Session
+from tpu_compat.types import Estimator, EstimatorSpec, Hook, InputFn, Session
 
 # How many steps or batches each takes.
 BATCHES = 3
@@ -100,7 +100,10 @@ def conditions(
     draws = SameSites()
     watcher = _Watcher(outcome, prefix, draws, trains)
 
-    def call(call_model_fn: ModelFn, *args: Any, **kwargs: Any) -> EstimatorSpec:
+    base = estimator_lib.estimator.Estimator
+    call_model_fn = base._call_model_fn
+
+    def call(*args: Any, **kwargs: Any) -> EstimatorSpec:
         with draws.building():
             outcome.spec = call_model_fn(*args, **kwargs)
         return determinism.without_side_effects(outcome.spec)
@@ -111,7 +114,7 @@ def conditions(
 
     with (
         on_legacy(estimator, os.path.dirname(prefix)),
-        patching.intercepted(estimator_lib.estimator.Estimator, "_call_model_fn", call),
+        patching.scoped(base, "_call_model_fn", call),  # a strategy calls it in other threads
         patching.intercepted(estimator_lib.feeding_functions, "_enqueue_data", in_order),
         determinism.without_host_call() if uses_tpu(estimator) else contextlib.nullcontext(),
         InputConditions().building(),

@@ -222,8 +222,8 @@ def _depending_on(results: set[ast.stmt], scope: ast.AST) -> list[ast.stmt]:
             if isinstance(n, ast.Subscript) and "global_step" in ast.unparse(n.slice).lower()
         }
         used = [n for n in parts if isinstance(n, ast.Name) and n not in steps]
-        takes_step = getattr(getattr(statement, "value", None), "value", None) in steps
-        if not takes_step and (statement in results or any(n.id in names for n in used)):
+        takes_result = statement in results and not any(map(_is_call, steps))
+        if takes_result or any(n.id in names for n in used):
             found.append(statement)
             names.update(n.id for n in used if isinstance(n.ctx, ast.Store))
             names.update(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import glob
 import itertools
 import math
 import os
@@ -58,7 +59,7 @@ def _guesses(
                 if value
                 else ()
             )
-    yield from (form.format(*pair) for form in _OF_TWO for pair in pairs)
+    yield from (form.format(*pair) for form in _OF_TWO for pair in itertools.permutations(names, 2))
 
 
 def _roundings(number: float, like: float) -> list[float]:
@@ -67,12 +68,16 @@ def _roundings(number: float, like: float) -> list[float]:
 
 def _path(values: Sequence[str], runs: Sequence[Settings], changed: Sequence[str]) -> str | None:
     for name in (each for each in changed if isinstance(runs[0][each], str)):
-        rest = values[0].removeprefix(runs[0][name])
-        if all(value == run[name] + rest for value, run in zip(values, runs)) and rest[:1] in (
-            "",
-            os.sep,
-        ):
-            return f"os.path.join({name}, {rest[1:]!r})" if rest else name
+        for spelled, text in ((str, name), (glob.escape, f"glob.escape({name})")):
+            rest = values[0].removeprefix(spelled(runs[0][name]))
+            fits = all(value == spelled(run[name]) + rest for value, run in zip(values, runs))
+            # In a pattern, the folder's own brackets must stay text.
+            if (
+                fits
+                and rest[:1] in ("", os.sep)
+                and (spelled is not str or glob.escape(rest) == rest)
+            ):
+                return f"os.path.join({text}, {rest[1:]!r})" if rest else text
     return None
 
 

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import functools
+import glob
 import itertools
 import os
 import shutil
@@ -41,6 +43,12 @@ class _Run:
     values: list[Any]  # of the literals
 
 
+def _expanded(patterns: Collection[str]) -> list[str]:
+    return [
+        path for each in patterns for path in ([each] if os.path.exists(each) else glob.glob(each))
+    ]
+
+
 class Search:
     """`files` are those that the port reads, and `authors` the script's formulas."""
 
@@ -54,7 +62,7 @@ class Search:
         scratch: Path,
     ) -> None:
         self._draft, self._settings, self._authors = Draft(folder), settings, authors
-        self._files, self._redraft, self._scratch = files, redraft, scratch
+        self._files, self._redraft, self._scratch = _expanded(files), redraft, scratch
         self._first = {
             name: os.path.abspath(value) if isinstance(value, str) else value
             for name, value in settings.values.items()
@@ -65,21 +73,28 @@ class Search:
         self._derived: set[str] = set()  # the params that follow from a flag
         self._numbers = itertools.count()
 
-    def wire(self, names: Sequence[str], model_dir: Sequence[str]) -> Offered:
+    def wire(self, names: Sequence[str], model_dir: Sequence[str], copied: set[str]) -> Offered:
         """Rewrite the draft, so that it takes those of `names` that it can."""
         params = self._settings.params
-        names = [
-            n
-            for n in names
-            if not isinstance(self._first[n], str) or self._read_below(self._first[n])
-        ]
+        paths = {
+            name: self._read_below(each)
+            for name in names
+            if isinstance(each := self._first[name], str)
+        }
+        # The port has a copy of those files, to which its weights belong.
+        self._unwired += [name for name, read in paths.items() if {*read} & {*_expanded(copied)}]
+        names = [name for name in names if paths.get(name, True) and name not in self._unwired]
         self._try([name for name in names if name not in params], 1)
         self._try([name for name in names if name in params - self._derived], 1)
         self._try(self._used(self._fitted()), 2)
         while True:
             formulas = self._fitted()
             defaults = {name: self._first[name] for name in self._used(formulas)}
-            fixed = [name for name in self._settings.values if name not in {*defaults, *model_dir}]
+            fixed = [
+                name
+                for name in self._settings.values
+                if name not in {*defaults, *model_dir, "model_dir"}
+            ]
             try:
                 constants = {n: value for n, value in self._first.items() if n not in defaults}
                 wiring.wire(
@@ -89,27 +104,43 @@ class Search:
             except wiring.Unwireable as error:
                 self._give_up(error.names)
 
-    def _try(self, names: Sequence[str], turn: int) -> None:
-        """All at once, since most can be, and by halves where that fails."""
-        for changes in self._other_values(names, turn) if names else ():
-            log.logger.info(f"porting it again with another {abbreviate(names, 4)}")
-            folder = self._scratch / f"draft-{next(self._numbers)}"
-            folder.mkdir(parents=True)
-            had = self._redraft(changes, folder)
-            other = Draft(folder) if had is not None else None
-            run = _Run(changes, other.values) if other and other.is_like(self._draft) else None
-            shutil.rmtree(folder)
-            own = self._settings.values
-            self._derived |= {
-                n for n, value in (had or {}).items() if n not in changes and own.get(n) != value
-            }
-            if run and None not in self._fit([run]).values():
-                return self._runs.append(run)
-        if len(names) == 1:
+    def _try(self, names: Sequence[str], turn: int, will_fail: bool = False) -> bool:
+        """All at once, since most can be, and by halves where that fails. Returns whether all passed."""
+        tries = [] if not names or (will_fail and names[1:]) else self._other_values(names, turn)
+        if not names or any(map(self._passes, tries)):
+            return True
+        if len(names) == 1 or not self._repeats:
             self._give_up(names)
-        elif names:
-            self._try(names[: len(names) // 2], turn)
-            self._try(names[len(names) // 2 :], turn)
+        else:
+            half = len(names) // 2
+            self._try(names[half:], turn, will_fail=self._try(names[:half], turn))
+        return False
+
+    @functools.cached_property
+    def _repeats(self) -> bool:
+        """Whether the same settings give the same port. If not, no other values can tell anything."""
+        if self._runs or self._passes({}):
+            return True
+        log.logger.info("a second run of the script gives another port, so its settings stay fixed")
+        return False
+
+    def _passes(self, changes: Mapping[str, Any]) -> bool:
+        log.logger.info(
+            "porting it again" + f", with another {abbreviate(changes, 4)}" * bool(changes)
+        )
+        folder, own = self._scratch / f"draft-{next(self._numbers)}", self._settings.values
+        folder.mkdir(parents=True)
+        had = self._redraft(changes, folder)
+        other = None if had is None else Draft(folder)
+        run = _Run(changes, other.values) if other and other.is_like(self._draft) else None
+        shutil.rmtree(folder)
+        self._derived |= {
+            n for n, each in (had or {}).items() if n not in changes and own.get(n) != each
+        }
+        if run is None or None in self._fit([*self._runs, run]).values():
+            return False
+        self._runs.append(run)
+        return True
 
     def _other_values(self, names: Sequence[str], turn: int) -> Iterator[dict[str, Any]]:
         """No two change by the same factor. A size that must stay a multiple of something is multiplied."""
@@ -163,16 +194,6 @@ class Search:
         }
 
     def _fitted(self) -> dict[int, str]:
-        first = self._draft.values
-        while lost := [at for at, formula in self._fit(self._runs).items() if formula is None]:
-            self._give_up(
-                [
-                    name
-                    for run in self._runs
-                    if run.values[lost[0]] != first[lost[0]]
-                    for name in run.changes
-                ]
-            )
         return {at: str(formula) for at, formula in self._fit(self._runs).items()}
 
     def _used(self, formulas: Mapping[int, str]) -> list[str]:

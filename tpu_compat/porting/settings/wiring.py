@@ -16,7 +16,7 @@ from tpu_compat.porting.ir import naming
 from tpu_compat.porting.rehearsal.formulas import settings_in
 from tpu_compat.porting.settings.literals import Draft, Module
 
-_LIBRARIES = "import functools\nimport math\nimport os\n"
+_LIBRARIES = "import functools\nimport glob\nimport math\nimport os\n"
 
 
 class Unwireable(Exception):

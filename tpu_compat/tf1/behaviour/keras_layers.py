@@ -33,6 +33,12 @@ def _build_batch_norm(build: Callable[..., None], layer: KerasModel, input_shape
         layer.epsilon = max(layer.epsilon, LEAST_FUSED_EPSILON)
 
 
+def _connect(connect: Callable[..., None], model: KerasModel, *args: Any, **kwargs: Any) -> None:
+    """A model took any shape that its layers took, such as [28, 28] for an Input of 784 that is reshaped."""
+    connect(model, *args, **kwargs)
+    model.input_spec = None
+
+
 def _softmax(softmax: Callable[..., Tensor], x: Tensor, axis: int = -1) -> Tensor:
     """Above rank 2 a loss could not get back to the logits, and clipped the probabilities."""
     result = softmax(x, axis)
@@ -62,6 +68,7 @@ MENDS = [
     Mend(internals.old_keras.TF2_SWITCH, lambda _: False, _keras_asks_for_tf1, public_only=True),
     Mend("keras.layers.BatchNormalization.build", _build_batch_norm),
     Mend(internals.old_keras.LAYER_STATE, _state_to_copy, lambda: True),
+    Mend(internals.old_keras.CONNECT_MODEL, _connect),
     Mend("keras.activations.softmax", _softmax),
     Mend("keras.estimator.model_to_estimator", _model_to_estimator),
 ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import copy
 import itertools
 import json
 import math
@@ -171,7 +172,11 @@ class Run:
         after_save: Callable[[], None] | None = None,
     ) -> None:
         """Take so many more `steps`, or go on to `max_steps`, or to the end of the input."""
-        end, hooks, config = self.end_of(steps, max_steps), [*self.hooks, *hooks], self.config
+        end, hooks, config = (
+            self.end_of(steps, max_steps),
+            [*copy.deepcopy(self.hooks), *hooks],
+            self.config,
+        )
         if not self.makes("train") or self.step >= end:
             return
         self.require_same_steps(input_fn)

@@ -46,7 +46,7 @@ def deferred_signals() -> Iterator[list[int]]:
 
 
 class StopAtStep:
-    """tf.train.StopAtStepHook. Like it, it counts `num_steps` from the first call that has it."""
+    """tf.train.StopAtStepHook."""
 
     def __init__(self, num_steps: int | None = None, last_step: int | None = None) -> None:
         self.num_steps, self.last_step = num_steps, last_step

@@ -1,0 +1,141 @@
+"""Finding and wiring settings, with a stand-in for the compiler that writes the numbers in."""
+
+import runpy
+import subprocess
+import sys
+import types
+
+import pytest
+
+from tpu_compat.porting.settings import fitting
+from tpu_compat.porting.settings.search import Search
+
+RUNS = [{"a": 6, "b": 4, "r": 0.1}, {"a": 7, "b": 6, "r": 0.07}, {"a": 34, "b": 11, "r": 0.3}]
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "a",
+        "float(b)",
+        "1 - r",
+        "3 * a",
+        "b + 5",
+        "2 * a * b",
+        "a // b",
+        "0.5 * r",
+        "int(100 / b * a)",
+    ],
+)
+def test_the_formula_behind_a_literal_is_found(formula):
+    values = [eval(formula, dict(run)) for run in RUNS]
+    assert fitting.fit(values, RUNS, ["int(100 / b * a)"]) == formula
+
+
+def test_a_number_that_no_formula_gives_is_not_guessed():
+    assert fitting.fit([min(run["a"], 10) for run in RUNS], RUNS, []) is None
+
+
+MODEL = '''
+"""The model."""
+
+import math
+
+
+class Block:
+    def __init__(self, **kwargs):
+        super().__init__()
+
+    def call(self):
+        # A comment that stays.
+        return {scale}
+
+
+class Model:
+    def __init__(self, width={width}, units={units}, capped={capped}, **kwargs):
+        super().__init__()
+        self.block, self.sizes = Block(), [width, units, capped]
+
+    def call(self):
+        return [*self.sizes, math.floor({area}), self.block.call(){extra}]
+
+
+def build_model():
+    """The model."""
+    return Model(name="model")
+'''
+INPUTS = '''
+"""The inputs."""
+
+import os
+
+BATCH = {batch}
+TABLE = [{table}]
+
+
+def train_input():
+    """Its rows."""
+    return os.sep, BATCH * 2
+'''
+TRAIN = '''
+"""Trains."""
+
+import argparse
+
+import inputs
+from model import build_model
+
+FLAGS = argparse.Namespace()
+
+
+def main(loop):
+    loop.parse_flags(FLAGS, __doc__)
+    return build_model().call(), (inputs.train_input, {steps})
+'''
+FIRST = dict(width=5, scale=0.5, capped=3, depth=1, batch=8, table=2, steps=100, unused=7)
+
+
+def write(settings, folder):
+    width = settings["width"]
+    numbers = {
+        **settings,
+        "units": 2 * width,
+        "area": width * width,
+        "extra": ", 0" * settings["depth"],
+    }
+    numbers["capped"] = min(settings["capped"], 6)
+    for name, text in (("model", MODEL), ("inputs", INPUTS), ("train", TRAIN)):
+        (folder / f"{name}.py").write_text(text.format(**numbers))
+    return settings
+
+
+def test_a_setting_is_offered_only_where_it_changes_all_that_it_changed(tmp_path):
+    write(FIRST, tmp_path)
+    settings = types.SimpleNamespace(values=FIRST, variable=[*FIRST], params=set())
+    search = Search(
+        tmp_path,
+        settings,
+        [],
+        [],
+        lambda changes, folder: write(FIRST | changes, folder),
+        tmp_path / "more",
+    )
+    offered = search.wire([*FIRST], [], set())
+    assert [*offered.defaults] == ["width", "scale", "batch", "steps"]
+    assert sorted(offered.unwired) == ["capped", "depth", "table"]
+    assert "# A comment that stays." in (tmp_path / "model.py").read_text()
+    use = """if True:
+        import types, train
+        def parse_flags(flags, about, fixed):
+            print(fixed)
+            vars(flags).update(width=7, scale=0.25, batch=3, steps=9)
+        sizes, (rows, steps) = train.main(types.SimpleNamespace(parse_flags=parse_flags))
+        print(sizes, rows()[1], steps)
+    """
+    printed = subprocess.check_output([sys.executable, "-c", use], cwd=tmp_path, text=True)
+    assert printed == "['capped', 'depth', 'table', 'unused']\n[7, 14, 3, 49, 0.25, 0] 6 9\n"
+    model = runpy.run_path(str(tmp_path / "model.py"))["Model"]
+    assert model(width=10).call()[:4] == [10, 20, 3, 100]
+    assert (
+        "capped" not in model.__init__.__code__.co_varnames[: model.__init__.__code__.co_argcount]
+    )
