@@ -7,6 +7,7 @@ tpu-compat parity examples/quickstart.py
 from __future__ import annotations
 
 import argparse
+import os
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,23 @@ import tensorflow as tf
 rng = np.random.RandomState(0)
 CLASSES = rng.randint(0, 3, 512).astype(np.int32)
 POINTS = (rng.randn(512, 8) + 2 * np.eye(3, 8)[CLASSES]).astype(np.float32)
+HELD_CLASSES = rng.randint(0, 3, 128).astype(np.int32)
+HELD_POINTS = (rng.randn(128, 8) + 2 * np.eye(3, 8)[HELD_CLASSES]).astype(np.float32)
 
 
 def input_fn(params: dict[str, Any]) -> Any:
     rows = tf.data.Dataset.from_tensor_slices((POINTS, CLASSES))
     return rows.shuffle(512).repeat().batch(params["batch_size"], drop_remainder=True)
+
+
+def held_out(params: dict[str, Any]) -> Any:
+    rows = tf.data.Dataset.from_tensor_slices((HELD_POINTS, HELD_CLASSES))
+    return rows.batch(params["batch_size"], drop_remainder=True)
+
+
+def serving_input_fn() -> Any:
+    points = tf.placeholder(tf.float32, [None, 8])
+    return tf.estimator.export.TensorServingInputReceiver(points, {"points": points})
 
 
 def model_fn(features: Any, labels: Any, mode: str, params: dict[str, Any]) -> Any:
@@ -38,7 +51,7 @@ def model_fn(features: Any, labels: Any, mode: str, params: dict[str, Any]) -> A
             mode, loss=loss, eval_metrics=(metric_fn, [labels, logits])
         )
     step = tf.train.get_global_step()
-    optimizer = tf.train.AdamOptimizer(tf.train.exponential_decay(0.01, step, 100, 0.5))
+    optimizer = tf.train.AdamOptimizer(tf.train.exponential_decay(params["rate"], step, 100, 0.5))
     if params["use_tpu"]:
         optimizer = tf.contrib.tpu.CrossShardOptimizer(optimizer)
     with tf.control_dependencies(tf.get_collection(tf.GraphKeys.UPDATE_OPS)):
@@ -54,6 +67,7 @@ def main() -> None:
     cli = argparse.ArgumentParser()
     cli.add_argument("--model_dir")
     cli.add_argument("--steps", type=int, default=200)
+    cli.add_argument("--learning_rate", type=float, default=0.01)
     cli.add_argument("--use_tpu", action="store_true")
     args = cli.parse_args()
     estimator = tf.contrib.tpu.TPUEstimator(
@@ -63,13 +77,18 @@ def main() -> None:
             tf_random_seed=1,
             tpu_config=tf.contrib.tpu.TPUConfig(iterations_per_loop=50),
         ),
+        params={"rate": args.learning_rate},
         use_tpu=args.use_tpu,
+        export_to_tpu=False,
         train_batch_size=32,
         eval_batch_size=32,
         predict_batch_size=32,
     )
     estimator.train(input_fn, max_steps=args.steps)
-    scores = estimator.evaluate(input_fn, steps=16)
+    scores = estimator.evaluate(held_out, steps=4)
+    unsure = sum(each["probabilities"].max() < 0.5 for each in estimator.predict(held_out))
+    estimator.export_saved_model(os.path.join(estimator.model_dir, "export"), serving_input_fn)
+    print(f"{unsure} of the held-out points have no likely class")
     print("step {global_step}: loss {loss:.5f}, accuracy {accuracy:.4f}".format(**scores))
 
 

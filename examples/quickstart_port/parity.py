@@ -5,6 +5,8 @@ from pathlib import Path
 import tpu_compat
 
 HERE = Path(__file__).parent
+# The proof also runs train.py, and holds what it leaves against what the whole script leaves.
+WHOLE_SCRIPT = True
 model, inputs, train = tpu_compat.import_port(HERE)
 
 
@@ -27,7 +29,7 @@ def state(trainer):
 def port(original):
     return tpu_compat.Task(
         model=model.build_model,
-        input_fn=lambda mode: inputs.train_input() if mode == "train" else inputs.eval_input(),
+        input_fn=lambda mode: inputs.train_input(),
         batch_size=original.batch_size,
         mapping=HERE / "mapping.json",
         averaged=hasattr(train.Trainer, "averaged_weights"),

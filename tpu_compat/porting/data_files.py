@@ -9,6 +9,9 @@ import os
 import shutil
 from pathlib import Path
 
+import tensorflow.compat.v1 as tf
+from google.protobuf.message import DecodeError
+
 from tpu_compat.keeping import guard
 from tpu_compat.keeping.guard import Guard
 
@@ -48,5 +51,18 @@ def is_same(one: Path, other: Path) -> bool:
         names = {each.name for folder in (one, other) for each in folder.iterdir()}
         return all(is_same(one / name, other / name) for name in names)
     if one.is_file() and other.is_file():
-        return filecmp.cmp(one, other, shallow=False)
+        return filecmp.cmp(one, other, shallow=False) or _hold_same_examples(one, other)
     return not one.exists() and not other.exists()
+
+
+def _hold_same_examples(one: Path, other: Path) -> bool:
+    """Each process writes the features of a tf.Example in another order."""
+    if one.stat().st_size != other.stat().st_size:
+        return False
+    try:
+        pairs = zip(*(tf.io.tf_record_iterator(str(each)) for each in (one, other)))
+        return all(
+            tf.train.Example.FromString(a) == tf.train.Example.FromString(b) for a, b in pairs
+        )
+    except (tf.errors.OpError, DecodeError):
+        return False

@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import itertools
 import os
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
@@ -126,7 +127,8 @@ class Original:
         loops = {site.loop: site for site, _ in placed if site.loop}
         cut_short = {placed[-1][0].loop} if rehearsal.was_cut_short else set()
         for level, test, ends_loop in rehearsal.source.conditions():
-            condition = f"`{ast.unparse(test.test):.80}` depends on a call's result"  # type: ignore[attr-defined]
+            text = textwrap.shorten(ast.unparse(test.test), 100)  # type: ignore[attr-defined]
+            condition = f"`{text}` depends on a call's result"
             if not ends_loop:
                 shared.gap(
                     Unported(level.where(test), f"{condition}, and decides which calls are made")

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ast
+import bisect
 import dataclasses
 import inspect
 import itertools
 import os
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from types import FrameType
 from typing import Any
 
@@ -134,32 +135,36 @@ class Source:
     def conditions(self) -> Iterator[tuple[Level, ast.stmt, bool]]:
         """The tests of a call's result that steer the calls: whether each only ends a loop."""
         for levels in self._by_scope():
-            made = {e.path[-1] for e in levels}
+            made = {each.path[-1] for each in levels}
+            around = {each for level in levels for each in level.path[:-1]}
             results = {e.path[-1] for e in levels if self._kinds[e] & {"evaluate", "predict"}}
+            # A break in another loop, such as one over predictions, steers no call.
+            loops = (e for e in own_nodes(levels[0].scope) if isinstance(e, ast.For | ast.While))
+            idle = {each for loop in loops if loop not in around for each in ast.walk(loop)}
             for test in _depending_on(results, levels[0].scope):
-                inner = [*ast.walk(test)] if isinstance(test, ast.If | ast.While) else []
-                if isinstance(test, ast.If) and any(
-                    e in made or _is_call(e) for e in inner[1:] if e not in [*ast.walk(test.test)]
-                ):
-                    yield levels[0], test, False
-                elif any(
-                    e in made or isinstance(e, ast.Break | ast.Return) or _exits(e) for e in inner
-                ):
+                if not isinstance(test, ast.If | ast.While):
+                    continue
+                inner = [each for part in (*test.body, *test.orelse) for each in ast.walk(part)]
+                if any(each in made or _is_call(each) for each in inner):
+                    yield levels[0], test, isinstance(test, ast.While)
+                elif any(_leaves(each) and each not in idle for each in inner):
                     yield levels[0], test, True
 
     def around(self) -> Iterator[Unported]:
         """The lines that do something else than to set the calls up and to make them."""
-        lines: dict[str, list[tuple[int, int]]] = {}
-        for levels in self._by_scope():
+        lines: dict[str, list[str]] = {}
+        for levels in sorted(self._by_scope(), key=lambda each: each[0].path[0].lineno):
             leading = {each for level in levels for each in level.path}
-            found = lines.setdefault(os.path.basename(levels[0].file), [])
-            found += (
-                (each.lineno, each.end_lineno or 0) for each in _others(levels[0].scope, leading)
-            )
-        for file, spans in lines.items():
-            if spans:
-                what = "Python around the calls, such as preparing data or formatting results, is not ported"
-                yield Unported(f"{file}:{_as_ranges(spans)}", what)
+            calls = sorted(level.path[-1].lineno for level in levels)
+            others = _others(levels[0].scope, leading)
+            for _, run in itertools.groupby(others, lambda each: bisect.bisect(calls, each.lineno)):  # noqa: B023
+                first, *_, last = [line for each in run for line in (each.lineno, each.end_lineno)]
+                span = f"{first}-{last}" if last != first else str(first)
+                lines.setdefault(os.path.basename(levels[0].file), []).append(span)
+        what = (
+            "Python around the calls, such as preparing data or formatting results, is not ported"
+        )
+        return (Unported(f"{file}:{', '.join(spans)}", what) for file, spans in lines.items())
 
     def has_more_calls(self, error: BaseException) -> bool:
         """Whether the script might have made further calls, had it not failed."""
@@ -206,8 +211,9 @@ def _is_call(node: ast.AST) -> bool:
     return isinstance(node, ast.Call) and getattr(node.func, "attr", "") in _CALLS
 
 
-def _exits(node: ast.AST) -> bool:
-    return isinstance(node, ast.Call) and ast.unparse(node.func).endswith("exit")
+def _leaves(node: ast.AST) -> bool:
+    exits = isinstance(node, ast.Call) and ast.unparse(node.func).endswith("exit")
+    return exits or isinstance(node, ast.Break | ast.Return)
 
 
 def _depending_on(results: set[ast.stmt], scope: ast.AST) -> list[ast.stmt]:
@@ -244,12 +250,3 @@ def _others(scope: ast.AST, leading: set[ast.stmt]) -> Iterator[ast.stmt]:
                 not e.startswith(_SETTING_UP) and e.split(".")[-1] not in _HARMLESS for e in called
             ):
                 yield each
-
-
-def _as_ranges(spans: Sequence[tuple[int, int]]) -> str:
-    lines = sorted({line for first, last in spans for line in range(first, last + 1)})
-    runs = [
-        [line for _, line in run]
-        for _, run in itertools.groupby(enumerate(lines), lambda e: e[1] - e[0])
-    ]
-    return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
