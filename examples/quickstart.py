@@ -88,8 +88,8 @@ def main() -> None:
     scores = estimator.evaluate(held_out, steps=4)
     unsure = sum(each["probabilities"].max() < 0.5 for each in estimator.predict(held_out))
     estimator.export_saved_model(os.path.join(estimator.model_dir, "export"), serving_input_fn)
-    print(f"{unsure} of the held-out points have no likely class")
-    print("step {global_step}: loss {loss:.5f}, accuracy {accuracy:.4f}".format(**scores))
+    line = "step {global_step}: loss {loss:.5f}, accuracy {accuracy:.4f}".format(**scores)
+    print(f"{line}, unsure of {unsure} points")
 
 
 if __name__ == "__main__":

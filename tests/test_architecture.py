@@ -90,7 +90,7 @@ def test_private_attributes_of_tensorflow_and_keras_stay_in_internals():
         for path in home.glob(pattern)
     )
     allowed = set(re.findall(r"(?:def |class |self\.)(_\w+)(?:[(:]| =)", pinned))
-    allowed |= {"_replace", "_fields", "_getframe", "_exit"}  # Python's own
+    allowed |= {"_replace", "_fields", "_getframe", "_exit", "_actions"}  # Python's own
     allowed |= {"_experimental_distribute", "_distribute_coordinator_mode"}  # RunConfig's
     allowed |= {"_checkpoint_save_graph_def"}  # RunConfig's
     allowed |= {"_build", "_done"}  # Sonnet's mark of a module, and Replay's own

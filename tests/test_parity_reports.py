@@ -23,7 +23,7 @@ LATEST = ROOT / "tests" / "stored" / "quickstart-tf1.15-format2.recording"
 def test_a_stored_tf_1_15_recording_matches_and_catches_a_change(tmp_path):
     request = first_request(QUICKSTART)
     task = tpu_compat.Task.from_model_fn(
-        model_fn_of(request.estimator), request.input_fn, batch_size=32
+        model_fn_of(request.estimator), request.input_fn, batch_size=32, params={"rate": 0.01}
     )
     report = tpu_compat.compare(STORED, task)
     assert "1.15.5" in report.reference and not report.first_difference and not report.ok

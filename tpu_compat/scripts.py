@@ -165,11 +165,15 @@ def first_request(
     if offered and otherwise:
         return otherwise()
     if passed:
-        raise InputFileError(
-            f"The script {ending} without calling {at}, after its {', '.join(dict.fromkeys(passed))} "
-            "had been passed over. Pass the flags that take it straight there, or choose another call."
-        )
+        raise no_such_call(ending, at, passed)
     raise no_call()
+
+
+def no_such_call(ending: str, at: str | None, passed: Sequence[str]) -> InputFileError:
+    return InputFileError(
+        f"The script {ending} without calling {at}, after its {', '.join(dict.fromkeys(passed))} "
+        "had been passed over. Pass the flags that take it straight there, or choose another call."
+    )
 
 
 def no_call() -> InputFileError:

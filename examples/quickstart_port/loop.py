@@ -90,17 +90,17 @@ def connect(tpu, cpu_replicas):
 
 
 def set_seed(seed):
-    """Under TensorFlow's global seed, every function and every replica would draw the same numbers."""
+    """Under TensorFlow's global seed, all functions and replicas would draw the same numbers."""
     keras.utils.set_random_seed(seed)
     tf.random.set_seed(None)
 
 
 def draw_apart(strategy, model):
-    """Give each replica dropout masks of its own. The variables that are no weights are the seeds."""
+    """Give each replica its own dropout masks. The variables that are no weights are seeds."""
     weights = {id(each) for each in model.weights}
     for seed in (each for each in model.variables if id(each) not in weights):
-        for i, copy in enumerate(strategy.experimental_local_results(seed.value)):
-            copy.assign_add(tf.constant([i, 0], copy.dtype))
+        for i, own in enumerate(strategy.experimental_local_results(seed.value)):
+            own.assign_add(tf.constant([i, 0], own.dtype))
 
 
 def features_and_labels(batch):
@@ -200,7 +200,7 @@ class Forward:
         )
 
     def check(self, batch):
-        """Whether shares give what the whole gives. If not, each replica takes the whole from now on."""
+        """Whether shares give what the whole gives. If not, it no longer shares batches."""
 
         def agree(one, other):
             if one.shape != other.shape or not one.dtype.is_floating:
@@ -227,8 +227,10 @@ def variables_of(trainer):
     """The same by paths, such as "model/model/dense/kernel" and "optimizer/3"."""
     found = {}
     for name, part in state_of(trainer).items():
-        items = enumerate(part) if isinstance(part, list) else getattr(part, "items", list)()
-        found |= {name: part} | {f"{name}/{key}": each for key, each in items}
+        found[name] = part
+        if isinstance(part, list | dict):
+            items = part.items() if isinstance(part, dict) else enumerate(part)
+            found |= {f"{name}/{key}": each for key, each in items}
     return {path: each for path, each in found.items() if isinstance(each, tf.Variable)}
 
 
@@ -252,7 +254,7 @@ def load_tf1_checkpoint(trainer, checkpoint, whole=True):
 
 
 def local_files(kind, path):
-    """Options under which this process reads and writes a local path, and no remote worker does."""
+    """Options under which this process uses a local path, and no remote worker does."""
     return kind(experimental_io_device=None if "://" in path else "/job:localhost")
 
 
@@ -268,7 +270,7 @@ class Checkpoints:
         self.manager = tf.train.CheckpointManager(self.checkpoint, self.folder, keep, hours)
 
     def start(self, flags):
-        """Take the newest of the model_dir's and --tf1_checkpoint, or else the ported one. Says which."""
+        """Take the newer of the model_dir's and --tf1_checkpoint, or else the ported one."""
         own, ported = self.manager.latest_checkpoint, str(HERE / "checkpoint" / "training")
         try:
             old = flags.tf1_checkpoint or self.tf1
@@ -324,7 +326,7 @@ class Every:
 
 @contextlib.contextmanager
 def deferred_signals():
-    """Yields a list that gets SIGTERM and Ctrl-C, so that there is time to save. A second one acts."""
+    """Yields a list that gets a first SIGTERM or Ctrl-C, so that there is time to save."""
     received = []
 
     def note(number, frame):
@@ -388,8 +390,10 @@ class Serving:
         traced = {name: each.traced(model) for name, each in self.signatures.items()}
         tf.saved_model.save(module, path, traced, local_files(tf.saved_model.SaveOptions, path))
         for name, source in self.assets_extra.items():
-            tf.io.gfile.makedirs(os.path.dirname(copy := os.path.join(path, "assets.extra", name)))
-            tf.io.gfile.copy(source, copy)
+            tf.io.gfile.makedirs(
+                os.path.dirname(target := os.path.join(path, "assets.extra", name))
+            )
+            tf.io.gfile.copy(source, target)
         if any(each.method != "predict" for each in self.signatures.values()):
             self.name_methods(os.path.join(path, "saved_model.pb"))
 
@@ -420,7 +424,7 @@ def new_export(folder, save, keep):
 
 
 def training_loop(strategy, trainer):
-    """A function that advances the global step by `count`. It returns its steps, and the last loss."""
+    """A function that advances the global step by `count`. It gives its steps and last loss."""
 
     def step():
         return tf.cast(trainer.global_step, tf.int64)
@@ -625,7 +629,7 @@ class Run:
 
     @contextlib.contextmanager
     def serving_weights(self, checkpoint):
-        """`checkpoint` is the step of an earlier one of this run, or the path of a TF1 checkpoint."""
+        """`checkpoint` is the step of an earlier one of this run, or a TF1 checkpoint's path."""
         variables = [] if checkpoint is None else variables_of(self.trainer).values()
         current = [(each, each.numpy()) for each in variables]
         if isinstance(checkpoint, str):
@@ -638,7 +642,7 @@ class Run:
             variable.assign(value)
 
     def once(self, kind, work, *key):
-        """Where --mode or --max_steps leaves the trainings out, a loop would repeat the same work."""
+        """Where --mode or --max_steps leaves out the training, a loop would repeat its work."""
         key = (kind, self.step, *(getattr(each, "func", each) for each in key))
         if self.makes(kind) and key not in self.made:
             self.made[key] = work()
@@ -688,7 +692,7 @@ class Run:
         prepare=None,
         checkpoint=None,
     ):
-        """Write a line of JSON for each example, or for the first so many `rows`. Returns the path."""
+        """Write a line of JSON for each example, or for the first `rows`. Returns the path."""
 
         def predictions(features, labels):
             outputs = self.trainer.model(prepare(features) if prepare else features, training=False)

@@ -7,25 +7,24 @@ import tensorflow.compat.v1 as tf
 from support import ROOT, estimator, regression, rows
 
 from tpu_compat import scopes
-from tpu_compat.capture.modes import ModelSource
-from tpu_compat.porting import compiler, reading
+from tpu_compat.porting import api, compiler, reading
 from tpu_compat.porting.emit.train_file import TrainFile
 from tpu_compat.porting.ir.dump import dump, dump_block
 from tpu_compat.porting.lifting import table
+from tpu_compat.porting.rehearsal.calls import Directions
 
 from . import port_texts
 
 
-def original(model_fn, folder):
-    return reading.Original(
-        ModelSource(estimator(model_fn, folder / "run", "legacy"), rows()), None
-    )
+def rehearsed(model_fn, folder):
+    made = estimator(model_fn, folder / "run", "legacy")
+    return api.rehearsed(lambda: made.train(rows()), Directions())
 
 
 def written(model_fn, folder):
     folder.mkdir(exist_ok=True)
-    with scopes.detached(), scopes.tf2_behavior():
-        return compiler.write_sources(original(model_fn, folder), folder, plain=False)
+    with rehearsed(model_fn, folder) as (original, _):
+        return compiler.write_sources(original, folder, False, "")
 
 
 @pytest.mark.slow
@@ -62,7 +61,7 @@ def test_the_emitter_changes_nothing_and_a_raw_op_has_its_reason(tmp_path):
 
     project = written(regression(train_op=train_op), tmp_path)
     before = dump(project.program)
-    again = TrainFile(project.program, project.settings, project.has_labels).text()
+    again = TrainFile(project.program).text()
     assert again == (tmp_path / "train.py").read_text() and dump(project.program) == before
     line, why = (
         train_op.__code__.co_firstlineno + 1,
@@ -85,8 +84,8 @@ def test_the_manual_shows_the_real_dump(tmp_path, load):
     )
     source, lifted, shaped, model = blocks[:4]
     model_fn = load(source).model_fn
-    with scopes.detached(), scopes.tf2_behavior(), scopes.building(tf.Graph()):
-        program = reading.read(original(model_fn, tmp_path), frozenset(), False).program
+    with rehearsed(model_fn, tmp_path) as (original, _), scopes.building(tf.Graph()):
+        program = reading.read(original, False).program
     assert dump_block(program.functions["train"], "train").replace("subject.py", "net.py") == lifted
     functions = written(model_fn, tmp_path).program.functions
     dumps = "\n".join(dump_block(functions[name], name) for name in ("model", "train_step"))

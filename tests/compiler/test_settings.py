@@ -36,6 +36,25 @@ def test_a_number_that_no_formula_gives_is_not_guessed():
     assert fitting.fit([min(run["a"], 10) for run in RUNS], RUNS, []) is None
 
 
+def test_a_formula_that_stood_still_is_moved_before_its_setting_is_offered(tmp_path):
+    def write_warm_up(settings, folder):
+        return write(
+            {**settings, "steps": f"{settings['steps']}, {int(settings['steps'] * 0.002)}"}, folder
+        )
+
+    first = {**FIRST, "steps": 10}
+    write_warm_up(first, tmp_path)
+    settings = types.SimpleNamespace(values=first, variable=["steps"], params=set())
+
+    def again(changes, folder):
+        return write_warm_up(first | changes, folder) | first | changes
+
+    Search(tmp_path, settings, ["int(steps * 0.002)"], [], again, tmp_path / "more").wire(
+        ["steps"], [], set()
+    )
+    assert "FLAGS.steps, int(FLAGS.steps * 0.002)" in (tmp_path / "train.py").read_text()
+
+
 MODEL = '''
 """The model."""
 

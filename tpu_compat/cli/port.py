@@ -77,7 +77,7 @@ def _port(arguments: argparse.Namespace) -> Port:
         arguments.steps or api.DEFAULT_STEPS,
     )
     with script.protected(), contextlib.closing(redrafts.Drafter(arguments, program)) as drafter:
-        again = None if arguments.no_flags else drafter.draft
+        anew = None if arguments.no_flags else drafter.draft
         job = api.Job(
             lambda: script.run(arguments),
             script.directions(arguments),
@@ -85,6 +85,6 @@ def _port(arguments: argparse.Namespace) -> Port:
             origin,
             command,
             old,
-            again,
+            anew,
         )
         return api.run(job, folder)

@@ -18,7 +18,7 @@ from tpu_compat.launch import script
 from tpu_compat.scripts import Request
 
 if TYPE_CHECKING:
-    from tpu_compat.porting.rehearsal.running import Directions
+    from tpu_compat.porting.rehearsal.calls import Directions
 
 _Result = TypeVar("_Result")
 _FLAGS = {
@@ -71,7 +71,7 @@ def intercept(
 
 def directions(arguments: argparse.Namespace) -> Directions:
     """For a command that rehearses the whole script."""
-    from tpu_compat.porting.rehearsal.running import Directions
+    from tpu_compat.porting.rehearsal.calls import Directions
 
     given = arguments.checkpoint
     checkpoint = given if not given or "://" in given else os.path.abspath(given)

@@ -5,10 +5,10 @@ This module also runs on Python 3.7 with TF 1.15, for the parity recorder.
 
 from __future__ import annotations
 
-import copy
 import re
 from collections.abc import Sequence
 
+from tpu_compat import internals
 from tpu_compat.types import Hook
 
 _LIBRARIES = ("tensorflow", "tensorflow_core", "tensorflow_estimator", "tpu_compat", "builtins")
@@ -33,16 +33,11 @@ def only_watches(hook: Hook) -> bool:
 
 
 def hooks_with_effects(hooks: Sequence[Hook] | None) -> list[Hook]:
-    return [_not_saving(hook) for hook in hooks or () if not only_watches(hook)]
+    """A user's subclass of CheckpointSaverHook runs, but leaves the script's checkpoints alone."""
+    return [
+        internals.sessions.without_saving(hook) for hook in hooks or () if not only_watches(hook)
+    ]
 
 
 def _is_librarys(cls: type) -> bool:
     return cls.__module__.partition(".")[0] in _LIBRARIES
-
-
-def _not_saving(hook: Hook) -> Hook:
-    """A user's subclass of CheckpointSaverHook runs, but leaves the script's checkpoints alone."""
-    if hasattr(hook, "_save_path") and "_save" not in vars(hook):
-        hook = copy.copy(hook)
-        hook._save = lambda session, step: False
-    return hook

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import copy
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,19 @@ def steps_until_due(hook: Hook, now: int) -> int | None:
 
 def is_early_stopping(hook: Hook) -> bool:
     return type(hook).__qualname__ == "_StopOnPredicateHook"
+
+
+def stopping_test(hook: Hook) -> Callable[[], bool]:
+    """Of a hook that is_early_stopping."""
+    return hook._should_stop_fn
+
+
+def without_saving(hook: Hook) -> Hook:
+    """For a CheckpointSaverHook, a copy that runs but writes no checkpoint."""
+    if hasattr(hook, "_save_path") and "_save" not in vars(hook):
+        hook = copy.copy(hook)
+        hook._save = lambda session, step: False
+    return hook
 
 
 def last_step(hook: tf.compat.v1.train.StopAtStepHook) -> int:

@@ -28,8 +28,9 @@ from tpu_compat.porting.emit import modules
 from tpu_compat.porting.folder_proof import judging
 from tpu_compat.porting.ir.plan import Invocation, Loop
 from tpu_compat.porting.ir.program import Program
+from tpu_compat.porting.rehearsal.calls import Directions
 from tpu_compat.porting.rehearsal.planning import Original
-from tpu_compat.porting.rehearsal.running import Directions, Rehearsal
+from tpu_compat.porting.rehearsal.running import rehearse
 from tpu_compat.porting.settings.search import Offered, Search
 from tpu_compat.task.definition import Task
 from tpu_compat.task.model_fns import as_input_fn
@@ -154,8 +155,7 @@ def rehearsed(
     """Yields the script's record and a scratch folder. Afterwards, nothing is left of its run."""
     with tempfile.TemporaryDirectory() as scratch:
         try:
-            rehearsal = Rehearsal(directions, os.path.join(scratch, "rehearsal"))
-            rehearsal.run(script)
+            rehearsal = rehearse(script, directions, os.path.join(scratch, "rehearsal"))
             with scopes.detached(), scopes.tf2_behavior():
                 yield Original(rehearsal), Path(scratch)
         finally:

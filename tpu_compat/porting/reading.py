@@ -115,9 +115,8 @@ def _plan(
         pipelines={name: e.pipeline for name, e in rehearsal.inputs.by_name.items() if e.pipeline},
         proof_inputs={mode: each.name for mode, each in original.inputs.items()},
     )
-    for call in calls_in(plan.statements):
-        if call.missing:
-            shared.gap(Unported("", call.missing))
+    for why in filter(None, (each.missing for each in calls_in(plan.statements))):
+        shared.gap(Unported("", why))
     for call in rehearsal.calls:
         if (mode := MODES[call.kind]) not in modes:
             shared.gap(

@@ -25,6 +25,8 @@ _ROWS, _LENGTH = 2, 3
 
 @dataclasses.dataclass
 class _Server:
+    """A SavedModel that has been loaded."""
+
     session: Session
     signatures: Mapping[str, Any]
     assets: Mapping[str, str]
@@ -69,7 +71,8 @@ def _form(signature: Any) -> str:
             f"{key}: {tf.as_dtype(tensors[key].dtype).name}{shapes[key]}" for key in sorted(tensors)
         )
 
-    return f"{signature.method_name.rpartition('/')[2]}({listed(signature.inputs, True)}) -> {listed(signature.outputs, False)}"
+    method = signature.method_name.rpartition("/")[2]
+    return f"{method}({listed(signature.inputs, True)}) -> {listed(signature.outputs, False)}"
 
 
 def _judge_answers(ledger: Ledger, name: str, old: _Server, new: _Server) -> None:
@@ -121,7 +124,7 @@ def _requests(server: _Server, name: str) -> Iterator[dict[str, np.ndarray]]:
                 drawn = (
                     random.random_sample(shape)
                     if tensor.dtype.is_floating
-                    else random.randint(*whole, shape)
+                    else random.randint(whole[0], whole[1], shape)
                 )
                 request[key] = np.asarray(drawn, tensor.dtype.as_numpy_dtype)
         yield request

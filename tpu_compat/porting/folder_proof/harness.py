@@ -41,14 +41,14 @@ class Harness:
 
     def __init__(self, job: Mapping[str, Any], send: Callable[[Any], None], loop: Any) -> None:
         self._job, self._send, self._loop = job, send, loop
-        self._statement, self._part, self._is_inside = -1, 0, False
+        self._statement, self._part, self.is_inside = -1, 0, False
         self._draws = SameSites()
         self._draws.are_fixed = True
         self._events: set[tuple[str, int]] = set()
 
     def call(self, method: Callable[..., Any], run: Any, *args: Any, **kwargs: Any) -> Any:
         kind = method.__name__
-        if not self._is_inside:
+        if not self.is_inside:
             self._statement, self._part = self._statement + 1, 0
             setup = describing.of_value([run.config, run.hooks])
             self._send(
@@ -60,7 +60,7 @@ class Harness:
                 }
             )
         if kind == "train_and_evaluate":
-            with patching.scoped(self, "_is_inside", True):
+            with patching.scoped(self, "is_inside", True):
                 return method(run, *args, **kwargs)
         place, self._part = f"{self._statement}/{self._part}", self._part + 1
         wanted = self._job["calls"].get(place)

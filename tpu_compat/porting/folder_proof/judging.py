@@ -67,7 +67,7 @@ def judge(
                 if message["kind"] == "call":
                     made.append(message)
                     _judge_call(
-                        ledger, len(made), (expected[len(made) - 1 :] or [None])[0], message
+                        ledger, len(made), next(iter(expected[len(made) - 1 :]), None), message
                     )
                 elif message.get("place") in real and not report.first_difference:
                     places.add(message["place"])

@@ -104,8 +104,8 @@ class Carrier:
             # An import would lose what the script has put into it.
             with contextlib.suppress(ConversionError, AttributeError):
                 used = sorted(set(map(str, attributes)))
-                fields = [f"{key}={self._bind(key, getattr(value, key), [None])}" for key in used]
-                return f"{name} = types.SimpleNamespace({', '.join(fields)})"
+                parts = [f"{key}={self._bind(key, getattr(value, key), [None])}" for key in used]
+                return f"{name} = types.SimpleNamespace({', '.join(parts)})"
         if inspect.ismodule(value):
             self._note_import(value.__name__, value.__name__)
             return f"import {value.__name__} as {name}".removesuffix(f" as {value.__name__}")

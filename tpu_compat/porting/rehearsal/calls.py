@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
+from types import FrameType
 from typing import Any
 
 from tpu_compat.capture.modes import ModelSource
 from tpu_compat.parity.reference.messages import Message
-from tpu_compat.porting.rehearsal.inputs import Input
+from tpu_compat.porting.data_files import Copies
+from tpu_compat.porting.rehearsal.flags import ScriptSettings
+from tpu_compat.porting.rehearsal.inputs import Input, Inputs
 from tpu_compat.porting.rehearsal.reach import Reach
 from tpu_compat.porting.rehearsal.short_calls import Outcome
-from tpu_compat.porting.rehearsal.sites import Site
+from tpu_compat.porting.rehearsal.sites import Site, Source
+from tpu_compat.porting.rehearsal.stage import Stage
 from tpu_compat.porting.serving import Receiver
 from tpu_compat.types import Hook, Listener
 
@@ -56,3 +61,44 @@ class Statement:
     eval_spec: Any = None
     # The exporters that were written, each with its export.
     exporters: list[tuple[Any, Receiver]] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(frozen=True)
+class Directions:
+    """How a script is to be rehearsed.
+
+    Attributes:
+      checkpoint: where it starts. Default: its model_dir's newest.
+      at: the kind of call at which the plan begins. Earlier ones are passed over.
+      params: entries to add to the estimator's.
+      changes: other values for its flags and params.
+      results: those of an earlier rehearsal. With them, no call is really made.
+    """
+
+    checkpoint: str | None = None
+    at: str | None = None
+    params: Mapping[str, Any] | None = None
+    changes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    results: Mapping[str, Any] | None = None
+
+
+class Rehearsal:
+    """The calls of one run of a script. `top` is the frame that runs it."""
+
+    def __init__(self, directions: Directions, folder: str, top: FrameType | None) -> None:
+        self.directions, self.folder = directions, folder
+        self.statements: list[Statement] = []
+        # What the real calls gave, by the port's function, and the files that the script prepared.
+        self.results: dict[str, Any] = dict(directions.results or {})
+        self.copies = Copies(os.path.join(folder, "data"), self.results.setdefault("prepared", []))
+        self.inputs = Inputs(self.copies)
+        self.shared = self.inputs.shared
+        self.receivers: dict[object, Receiver] = {}
+        self.settings = ScriptSettings(directions.changes)
+        self.source = Source(top, self.settings.values)
+        self.stage: Stage | None = None
+        self.was_cut_short = False
+
+    @property
+    def calls(self) -> list[Call]:
+        return [call for each in self.statements for call in each.calls]

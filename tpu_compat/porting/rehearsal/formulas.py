@@ -87,7 +87,7 @@ class Reader:
     def _assigned(self, node: ast.expr, number: float, before: float) -> ast.expr | None:
         for each in reversed(self._body) if isinstance(node, ast.Name) else ():
             if isinstance(each, ast.Assign) and each.lineno < min(before, node.lineno):
-                if any(getattr(target, "id", "") == node.id for target in each.targets):
+                if any(getattr(target, "id", "") == ast.unparse(node) for target in each.targets):
                     formula = self.formula(each.value, each.lineno)
                     if formula and value_of(formula, self._settings) == number:
                         return formula

@@ -46,7 +46,7 @@ def _stopping(hook: Hook) -> Invocation | None:
         return invocation("StopAtStep", num_steps=steps, last_step=None if steps else last)
     if not internals.sessions.is_early_stopping(hook):
         return None
-    test = hook._should_stop_fn
+    test = internals.sessions.stopping_test(hook)
     if not getattr(test, "__module__", "").endswith("estimator.early_stopping"):
         return None
     given = inspect.getclosurevars(test).nonlocals
@@ -140,7 +140,7 @@ def _own_methods(hook: object) -> list[tuple[str, ast.FunctionDef]]:
 
 def _may_interfere(method: ast.FunctionDef) -> bool:
     """Whether it stops the run, feeds a value, or does more with the session than to read the step."""
-    reads = set()
+    reads: set[ast.AST] = set()
     for node in (each for each in ast.walk(method) if isinstance(each, ast.Call)):
         name = ast.unparse(node.func)
         if (

@@ -82,9 +82,8 @@ class Inputs:
         parts: dict[str, Any] = {
             k: copy.copy(v) for k, v in vars(self.shared).items() if isinstance(v, dict | list)
         }
-        return dataclasses.replace(
-            self.shared, **parts | {"counters": counters, "uses_keras": uses_keras}
-        )
+        parts.update(counters=counters, uses_keras=uses_keras)
+        return dataclasses.replace(self.shared, **parts)
 
 
 def _versions(files: Sequence[str]) -> list[int]:

@@ -24,9 +24,8 @@ from tpu_compat.porting import serving, structures
 from tpu_compat.porting.ir.plan import Code, Invocation, invocation
 from tpu_compat.porting.ir.shared import Unported
 from tpu_compat.porting.rehearsal import hooks, rolling
-from tpu_compat.porting.rehearsal.calls import MODES, Call, Statement
+from tpu_compat.porting.rehearsal.calls import MODES, Call, Rehearsal, Statement
 from tpu_compat.porting.rehearsal.inputs import Input
-from tpu_compat.porting.rehearsal.running import Rehearsal
 from tpu_compat.scripts import Request
 from tpu_compat.task.signatures import call_with_named
 from tpu_compat.types import Estimator, EstimatorSpec, Nest, Params, RunConfig

@@ -70,7 +70,7 @@ class Reach:
             yield from self._entries(value, [key for key, _ in zip(value, range(_MOST_ITEMS))])
         elif isinstance(value, flags.FlagValues) or type(value).__name__ == "_FlagValuesWrapper":
             for flag in (value[name] for name in sorted(value)):
-                yield self._kept(setattr, flag, "_value", flag.value)
+                yield self._kept(setattr, flag, "value", flag.value)
         elif isinstance(value, type):
             yield from vars(value).values() if _is_own(value) else ()
         elif _is_own(type(value)) or type(value).__name__ in (

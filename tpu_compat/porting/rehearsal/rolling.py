@@ -28,7 +28,8 @@ def rolled(calls: Sequence[Placed], cut_short: Collection[ast.stmt]) -> Rolled:
     plan, turn = Rolled(), 0
     for loop, grouped in itertools.groupby(calls, lambda each: each[0].loop):
         group = [*grouped]
-        found, site = _rolled(group) if loop else [call for _, call in group], group[-1][0]
+        found: list[Invocation | Loop] = _rolled(group) if loop else [call for _, call in group]
+        site = group[-1][0]
         if site.passes == 1 and len({each for each, _ in group}) == len(group):
             found = [Loop(found, 1)]
         if loop and loop in cut_short and not (site.bound and site.passes == site.bound):
@@ -41,7 +42,7 @@ def rolled(calls: Sequence[Placed], cut_short: Collection[ast.stmt]) -> Rolled:
                 plan.unknown.append(loop)
         plan.turns += range(turn, turn + len(group))
         plan.statements += found
-        turn += sum(1 for _ in calls_in(found))
+        turn += len([*calls_in(found)])
     return plan
 
 

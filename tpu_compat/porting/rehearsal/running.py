@@ -1,485 +1,57 @@
-"""Runs the script, and stands in for its Estimator."""
+"""Runs a script to its end, with a stand-in for its Estimator."""
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import dataclasses
-import functools
 import inspect
 import io
-import itertools
 import os
 import sys
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator
 
-import numpy as np
-import tensorflow.compat.v1 as tf
-
-from tpu_compat import devices, patching, scripts
-from tpu_compat.capture.modes import ModelSource
-from tpu_compat.capture.notes import EstimatorNotes
-from tpu_compat.checkpoints import state
+from tpu_compat import patching, scripts
 from tpu_compat.errors import InputFileError
-from tpu_compat.internals import estimator_lib
 from tpu_compat.keeping import guard
-from tpu_compat.launch.script import require_params
-from tpu_compat.options import check_length, whole_steps
-from tpu_compat.parity.reference import determinism, model_end, recorder
-from tpu_compat.porting import capturing, serving
-from tpu_compat.porting.data_files import Copies
+from tpu_compat.parity.reference import model_end
 from tpu_compat.porting.ir.shared import Unported
-from tpu_compat.porting.rehearsal import hooks, short_calls
-from tpu_compat.porting.rehearsal.calls import MODES, Call, Statement
-from tpu_compat.porting.rehearsal.inputs import MOST_INPUTS, Inputs
-from tpu_compat.porting.rehearsal.reach import Reach
-from tpu_compat.porting.rehearsal.short_calls import BATCHES, Outcome
-from tpu_compat.porting.rehearsal.sites import Source
-from tpu_compat.porting.rehearsal.stage import Stage
-from tpu_compat.porting.settings.flags import ScriptSettings
-from tpu_compat.porting.tracing.tracer import is_projects
-from tpu_compat.task.requests import serving_input
-from tpu_compat.types import Estimator, Hook, InputFn, Listener, Nest, StrPath
-
-MOST_CALLS, _MOST_WAITS = 2000, 200
-# How many calls of one kind and input are really made. A second one shows state that is left over.
-_REAL = {"train": 2, "evaluate": 2, "predict": 1, "export": 1}
+from tpu_compat.porting.rehearsal.calls import Directions, Rehearsal
+from tpu_compat.porting.rehearsal.stand_in import Enough, StandIn
 
 
-class _Enough(BaseException):
-    """Ends the script. It is no Exception, so that the script's own handlers let it pass."""
+def rehearse(script: Callable[[], object], directions: Directions, folder: str) -> Rehearsal:
+    """`folder` gets the calls' checkpoints, exports and data."""
+    run = Rehearsal(directions, folder, inspect.currentframe())
+    stand_in = StandIn(run)
+    try:
+        with stand_in.in_place(), run.settings.watching(run.source.so_far), _unattended():
+            script()
+    except Enough as reason:
+        run.was_cut_short = True
+        run.shared.leave(None, f"the script was stopped, since {reason}")
+    except SystemExit as stop:
+        if stop.code and not run.calls:
+            raise InputFileError(f"The script ended early, with status {stop.code!r}.") from None
+    except Exception as error:
+        if not run.calls and not stand_in.passed:
+            raise
+        what = f"with its calls cut short, the script fails with {model_end.located(error)}"
+        run.was_cut_short = run.source.has_more_calls(error)
+        (run.shared.gaps if run.was_cut_short else run.shared.unported).append(Unported("", what))
+    if run.stage:
+        guard.script_has_stopped(run.stage.model_dir)
+    run.statements = [each for each in run.statements if each.calls]
+    if stand_in.passed and not run.calls:
+        raise scripts.no_such_call("ended", directions.at, stand_in.passed)
+    if not run.calls:
+        raise scripts.no_call()
+    return run
 
 
-@dataclasses.dataclass(frozen=True)
-class Directions:
-    """How a script is to be rehearsed.
-
-    Attributes:
-      checkpoint: where it starts. Default: its model_dir's newest.
-      at: the kind of call at which the plan begins. Earlier ones are passed over.
-      params: entries to add to the estimator's.
-      changes: other values for its flags and params.
-      results: those of an earlier rehearsal. With them, no call is really made.
-    """
-
-    checkpoint: str | None = None
-    at: str | None = None
-    params: Mapping[str, Any] | None = None
-    changes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    results: Mapping[str, Any] | None = None
-
-
-class Rehearsal:
-    """The calls of one run of a script. `folder` gets their checkpoints, exports and data."""
-
-    def __init__(self, directions: Directions, folder: str) -> None:
-        self.directions, self.folder = directions, folder
-        self.statements: list[Statement] = []
-        self.results: dict[str, Any] = dict(directions.results or {})  # by the port's function
-        self.copies = Copies(os.path.join(folder, "data"), self.results.setdefault("prepared", []))
-        self.inputs = Inputs(self.copies)
-        self.shared = self.inputs.shared
-        self.receivers: dict[object, serving.Receiver] = {}
-        self.settings = ScriptSettings(directions.changes)
-        self.stage: Stage | None = None
-        self.was_cut_short = False
-        self._made: collections.Counter[str] = collections.Counter()
-        self._together: Statement | None = None
-        self._models: dict[object, object] = {}
-        self._passed: list[str] = []
-        self._is_busy, self._waits = False, 0
-
-    @property
-    def calls(self) -> list[Call]:
-        return [call for each in self.statements for call in each.calls]
-
-    def run(self, script: Callable[[], object]) -> None:
-        self.source = Source(inspect.currentframe(), self.settings.values)
-        try:
-            with self._standing_in():
-                script()
-        except _Enough as reason:
-            self.was_cut_short = True
-            self.shared.leave(None, f"the script was stopped, since {reason}")
-        except SystemExit as stop:
-            if stop.code and not self.calls:
-                raise InputFileError(
-                    f"The script ended early, with status {stop.code!r}."
-                ) from None
-        except Exception as error:
-            if not self.calls and not self._passed:
-                raise
-            note = Unported(
-                "", f"with its calls cut short, the script fails with {model_end.located(error)}"
-            )
-            self.was_cut_short = self.source.has_more_calls(error)
-            self.shared.gap(note) if self.was_cut_short else self.shared.unported.append(note)
-        if self.stage:
-            guard.script_has_stopped(self.stage.model_dir)
-        self.statements = [each for each in self.statements if each.calls]
-        if self._passed and not self.calls:
-            raise InputFileError(
-                f"The script ended without calling {self.directions.at}, after its "
-                f"{', '.join(dict.fromkeys(self._passed))} had been passed over. Pass the flags that "
-                "take it straight there, or choose another call."
-            )
-        if not self.calls:
-            raise scripts.no_call()
-
-    @contextlib.contextmanager
-    def _standing_in(self) -> Iterator[None]:
-        base = estimator_lib.estimator.Estimator
-        handlers: list[tuple[object, str, Callable[..., Any]]] = [
-            (base, "train", self._train),
-            (base, "evaluate", self._evaluate),
-            (base, "predict", self._predict),
-            (base, "_export_all_saved_models", self._export),
-            (estimator_lib.training._TrainingExecutor, "run", self._train_and_evaluate),
-            (time, "sleep", self._sleep),
-        ]
-
-        def in_place_of(own: Callable[..., Any], handler: Callable[..., Any]) -> Callable[..., Any]:
-            @functools.wraps(own)
-            def either(*args: Any, **kwargs: Any) -> Any:
-                return own(*args, **kwargs) if self._is_busy else handler(own, *args, **kwargs)
-
-            return either
-
-        def read_state(read: Callable[..., Any], *args: Any) -> Any:
-            return self.stage.read_state(read, *args) if self.stage else read(*args)
-
-        with contextlib.ExitStack() as stack:
-            for owner, name, handler in handlers:
-                stack.enter_context(
-                    patching.scoped(owner, name, in_place_of(getattr(owner, name), handler))
-                )
-            stack.enter_context(patching.intercepted(state, "poll_state", read_state))
-            stack.enter_context(self.settings.watching(self.source.so_far))
-            # Nobody is there to answer a prompt, or to close a plot.
-            stack.enter_context(patching.scoped(sys, "stdin", io.StringIO()))
-            if "MPLBACKEND" not in os.environ:
-                os.environ["MPLBACKEND"] = "Agg"
-                stack.callback(os.environ.pop, "MPLBACKEND", None)
-            yield
-
-    def _sleep(self, sleep: Callable[[float], None], seconds: float) -> None:
-        caller = sys._getframe(2).f_globals
-        if not self.calls or not (
-            is_projects(caller) or caller["__name__"].endswith("checkpoint_utils")
-        ):
-            return sleep(seconds)
-        self._waits += 1
-        if self._waits > _MOST_WAITS:
-            self.shared.gap(
-                Unported("", "the script waits, as for new checkpoints, and the port does not")
-            )
-            raise _Enough("it keeps waiting")
-
-    def _busy(self) -> contextlib.AbstractContextManager[None]:
-        return patching.scoped(self, "_is_busy", True)
-
-    def _begin(
-        self, kind: str, estimator: Estimator, input_fn: InputFn, checkpoint: StrPath | None = None
-    ) -> Call | None:
-        """None for a call that is passed over."""
-        directions, site = (
-            self.directions,
-            self._together.site if self._together else self.source.site(kind),
-        )
-        if not self.stage and directions.at not in (None, kind):
-            self._passed.append(kind)
-            if len(self._passed) > MOST_CALLS:
-                raise _Enough("it does not end")
-            return None
-        if len(self.statements) >= MOST_CALLS or len(self.inputs.by_name) > MOST_INPUTS:
-            raise _Enough(f"it makes over {MOST_CALLS} calls, or has over {MOST_INPUTS} inputs")
-        if directions.params:
-            require_params(estimator, input_fn)
-            scripts.add_params(estimator, directions.params)
-        if not self.stage:
-            guard.script_has_stopped(estimator.model_dir)
-            if config := estimator.config.session_config:
-                devices.configure(
-                    config
-                )  # its CPU devices cannot be added after the first operation
-            given = directions.checkpoint
-            start = state.locate(given) if given else state.trained(estimator.model_dir)
-            self.stage = Stage(os.path.join(self.folder, "run"), estimator.model_dir, start)
-        if not (self.stage.is_for(estimator.model_dir) or checkpoint):
-            self.shared.gap(
-                Unported(site.where, f"this {kind} is of another model_dir, and is not ported")
-            )
-            return None
-        if kind == "train" and "://" not in os.fspath(estimator.model_dir):
-            os.makedirs(
-                estimator.model_dir, exist_ok=True
-            )  # the script may write its results there
-        model_fn = EstimatorNotes.of(estimator).model_fn or estimator._model_fn
-        self._waits = 0
-        return Call(
-            kind,
-            ModelSource(estimator, input_fn),
-            site,
-            Reach(model_fn, estimator._params),
-            estimator._params,
-        )
-
-    def _record(self, call: Call) -> None:
-        if not self._together:
-            self.statements.append(Statement(call.site))
-        self.statements[-1].calls.append(call)
-
-    def _is_real(self, call: Call) -> bool:
-        self._made[call.function] += 1
-        return self.directions.results is None and self._made[call.function] <= _REAL[call.kind]
-
-    def _take_input(self, call: Call, given: Sequence[Hook] | None) -> None:
-        call.hooks = [*(given or ())]
-        with self._busy():
-            call.input = self.inputs.of(call.source, MODES[call.kind], call.hooks)
-
-    def _checkpoint(self, call: Call, given: StrPath | None) -> str | None:
-        """The one that the call uses. It gets a keyword for one that is not the newest."""
-        assert self.stage
-        has_trained = any(each.kind == "train" for each in self.calls)
-        if not given or (self.directions.checkpoint and not has_trained):
-            return None
-        prefix = state.locate(given)
-        step = self.stage.step_of(prefix)
-        if step is None:
-            call.keywords["checkpoint"] = prefix if "://" in prefix else os.path.abspath(prefix)
-        elif step != self.stage.step:
-            call.keywords["checkpoint"] = step
-        return prefix
-
-    @contextlib.contextmanager
-    def _really(
-        self, call: Call, checkpoint: str | None = None, planned: int | None = None
-    ) -> Iterator[list[Hook]]:
-        assert self.stage
-        estimator, input_fn, mode = call.source.estimator, call.source.input_fn, MODES[call.kind]
-        call.outcome = Outcome(checkpoint or self.stage.newest())
-        prefix = os.path.join(self.stage.folder, f"call-{len(self.calls)}")
-        with self._busy():
-            if self._made[call.function] == 1:
-                call.survey = recorder.survey(
-                    estimator, input_fn, mode, planned or determinism.LONG_RUN, call.hooks
-                )
-            with short_calls.conditions(
-                estimator, call.hooks, call.outcome, prefix, mode == "train"
-            ) as given:
-                yield given
-
-    def _train(
-        self,
-        train: Callable[..., Estimator],
-        estimator: Estimator,
-        input_fn: InputFn,
-        hooks: Sequence[Hook] | None = None,
-        steps: int | None = None,
-        max_steps: int | None = None,
-        saving_listeners: Sequence[Listener] | None = None,
-    ) -> Estimator:
-        check_length(steps, max_steps)
-        if not (call := self._begin("train", estimator, input_fn)):
-            return estimator
-        assert self.stage
-        self._take_input(call, hooks)
-        self._require_same_model(call)
-        call.keywords.update(steps=whole_steps(steps), max_steps=whole_steps(max_steps))
-        now, end = self.stage.step, _end_of(call, self.stage.step)
-        if self._is_real(call):
-            # One that has nothing left to do takes its steps all the same, which are then dropped.
-            limit = end if end and end > now else None
-            with self._really(call, planned=limit and limit - now) as given:
-                train(estimator, input_fn, given, None, limit)
-            assert call.outcome
-            call.outcome.max_steps, self.results["weights"] = limit, call.outcome.end
-        if end is None or end > now:
-            reached = state.global_step(call.outcome.end) if call.outcome else now + BATCHES
-            weights = (
-                call.outcome.end if call.outcome else self.stage.weights or self.results["weights"]
-            )
-            self.stage.advance(max(end or 0, reached if call.outcome or not end else 0), weights)
-        call.hooks = [*call.hooks, *(saving_listeners or ())]
-        self._record(call)
-        return estimator
-
-    def _require_same_model(self, call: Call) -> None:
-        """The port has one training step, and a script may change a rate or its params between calls."""
-        first = next((each for each in self.calls if each.kind == "train"), None)
-        if first is None or call.reach.key in (first.reach.key, *self._models):
-            return
-        with self._busy():
-            if first.reach.key not in self._models:
-                first.reach.restore()
-                with patching.scoped(first.source.estimator, "_params", first.params):
-                    self._models[first.reach.key] = capturing.step_digest(
-                        first.source.estimator, call.source.input_fn
-                    )
-                call.reach.restore()
-            self._models[call.reach.key] = capturing.step_digest(
-                call.source.estimator, call.source.input_fn
-            )
-        if self._models[call.reach.key] != self._models[first.reach.key]:
-            what = "a later training builds another step than the first, which alone is ported"
-            self.shared.gap(Unported(call.site.where, what))
-
-    def _evaluate(
-        self,
-        evaluate: Callable[..., dict[str, Any]],
-        estimator: Estimator,
-        input_fn: InputFn,
-        steps: int | None = None,
-        hooks: Sequence[Hook] | None = None,
-        checkpoint_path: StrPath | None = None,
-        name: str | None = None,
-    ) -> dict[str, Any]:
-        if not (call := self._begin("evaluate", estimator, input_fn, checkpoint_path)):
-            return collections.defaultdict(int)
-        assert self.stage
-        self._take_input(call, hooks)
-        steps = whole_steps(steps)
-        call.keywords.update(steps=steps, name=name)
-        checkpoint = self._checkpoint(call, checkpoint_path)
-        if self._is_real(call):
-            with self._really(call, checkpoint, steps) as given:
-                metrics = evaluate(
-                    estimator, input_fn, min(steps or BATCHES, BATCHES), given, checkpoint, name
-                )
-            assert call.outcome
-            call.outcome.result = self.results[call.function] = metrics
-        self._record(call)
-        step = state.global_step(checkpoint) if checkpoint else self.stage.step
-        return {**self.results[call.function], "global_step": np.int64(step)}
-
-    def _predict(
-        self,
-        predict: Callable[..., Any],
-        estimator: Estimator,
-        input_fn: InputFn,
-        predict_keys: Sequence[str] | None = None,
-        hooks: Sequence[Hook] | None = None,
-        checkpoint_path: StrPath | None = None,
-        yield_single_examples: bool = True,
-    ) -> Iterator[Nest]:
-        """After the few real batches, the last row stands for the rest, since scripts count them."""
-        if not (call := self._begin("predict", estimator, input_fn, checkpoint_path)):
-            return
-        self._take_input(call, hooks)
-        call.keywords["keys"] = [*predict_keys] if predict_keys else None
-        checkpoint = self._checkpoint(call, checkpoint_path)
-        if self._is_real(call):
-            with self._really(call, checkpoint) as given:
-                with contextlib.closing(
-                    predict(estimator, input_fn, predict_keys, given, checkpoint, False)
-                ) as batches:
-                    first = [*itertools.islice(batches, BATCHES)]
-            assert call.outcome
-            call.outcome.result = self.results[call.function] = first
-        self._record(call)
-        first = self.results[call.function]
-        items = [row for batch in first for row in _rows(batch)] if yield_single_examples else first
-        sizes = [1 if yield_single_examples else len(_rows(each)) for each in items]
-
-        @functools.cache
-        def total() -> int:
-            with self._busy():
-                return (
-                    len(items)
-                    if len(first) < BATCHES
-                    else short_calls.rows_in(estimator, input_fn, not yield_single_examples)
-                )
-
-        for at in itertools.count():
-            if at >= len(items) and at >= total():
-                break
-            is_last = at + 1 >= len(items) and at + 1 >= total()
-            call.taken = None if is_last else (call.taken or 0) + sizes[min(at, len(items) - 1)]
-            yield items[min(at, len(items) - 1)]
-
-    def _export(
-        self,
-        export: Callable[..., bytes],
-        estimator: Estimator,
-        export_dir_base: StrPath,
-        input_receiver_fn_map: Mapping[str, Callable[[], Any]],
-        assets_extra: Mapping[str, str] | None = None,
-        as_text: bool = False,
-        checkpoint_path: StrPath | None = None,
-        **more: Any,
-    ) -> bytes:
-        receiver_fn = input_receiver_fn_map.get("infer")
-        if receiver_fn is None or len(input_receiver_fn_map) > 1:
-            self.shared.gap(
-                Unported(self.source.site("export").where, "only an export for serving is ported")
-            )
-        made_up = receiver_fn and serving_input(estimator, receiver_fn)
-        if not made_up or not (call := self._begin("export", estimator, made_up, checkpoint_path)):
-            return os.fsencode(export_dir_base)
-        assert self.stage and receiver_fn
-        call.receiver = self._receiver(receiver_fn, assets_extra)
-        checkpoint = self._checkpoint(call, checkpoint_path)
-        if self._is_real(call):
-            call.outcome = Outcome(checkpoint or self.stage.newest())
-            with self._busy(), short_calls.on_legacy(estimator, self.stage.folder):
-                base = os.path.join(self.folder, call.receiver.name)
-                path = export(
-                    estimator, base, {"infer": receiver_fn}, assets_extra, False, checkpoint, **more
-                )
-            call.outcome.result = self.results[call.function] = os.fsdecode(path)
-        self._record(call)
-        return os.fsencode(self.results[call.function])
-
-    def _receiver(
-        self, receiver_fn: Callable[[], Any], assets_extra: Mapping[str, str] | None
-    ) -> serving.Receiver:
-        key = Reach(receiver_fn, assets_extra).key
-        if key not in self.receivers:
-            name = "signatures" + f"_{len(self.receivers) + 1}" * bool(self.receivers)
-            self.receivers[key] = serving.lift_receiver(
-                name, receiver_fn, assets_extra, self.shared
-            )
-        return self.receivers[key]
-
-    def _train_and_evaluate(self, run: object, executor: Any) -> tuple[Any, list[bytes]]:
-        estimator, first, then = executor._estimator, executor._train_spec, executor._eval_spec
-        statement = Statement(self.source.site("evaluate"), eval_spec=then)
-        self.statements.append(statement)
-        exports = []
-        with patching.scoped(self, "_together", statement):
-            estimator.train(
-                first.input_fn, [*first.hooks], None, first.max_steps, [*first.saving_listeners]
-            )
-            metrics = estimator.evaluate(then.input_fn, then.steps, then.hooks, None, then.name)
-            for exporter in then.exporters:
-                if not serving.is_stock_exporter(exporter):
-                    what = f"the exporter {type(exporter).__name__} is not ported"
-                    self.shared.gap(Unported(statement.site.where, what))
-                    continue
-                receiver_fn, assets = serving.parts_of(exporter)
-                statement.exporters.append((exporter, self._receiver(receiver_fn, assets)))
-                if first.max_steps or type(exporter).__name__ != "FinalExporter":
-                    exports.append(
-                        estimator.export_saved_model(estimator.model_dir, receiver_fn, assets)
-                    )
-        return metrics, exports
-
-
-def _end_of(call: Call, now: int) -> int | None:
-    """The global step at which the whole training would end, unless its input does so first."""
-    limits = [(call.keywords["steps"], call.keywords["max_steps"])]
-    limits += [
-        (e.keywords.get("num_steps"), e.keywords.get("last_step"))
-        for e in hooks.stopping(call.hooks)
-    ]
-    return min(
-        (now + steps if steps else last for steps, last in limits if steps or last), default=None
-    )
-
-
-def _rows(batch: Nest) -> list[Nest]:
-    columns = map(np.atleast_1d, tf.nest.flatten(batch))
-    return [tf.nest.pack_sequence_as(batch, [*row]) for row in zip(*columns)]
+@contextlib.contextmanager
+def _unattended() -> Iterator[None]:
+    """Nobody is there to answer a prompt, or to close a plot."""
+    with patching.scoped(sys, "stdin", io.StringIO()), contextlib.ExitStack() as stack:
+        if "MPLBACKEND" not in os.environ:
+            os.environ["MPLBACKEND"] = "Agg"
+            stack.callback(os.environ.pop, "MPLBACKEND", None)
+        yield

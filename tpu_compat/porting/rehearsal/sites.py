@@ -127,7 +127,8 @@ class Source:
         if not (isinstance(over, ast.Call) and ast.unparse(over.func).endswith("range")):
             return None, None
         parts = [reader.formula(each) for each in (loop.target, *over.args)]  # type: ignore[attr-defined]
-        now, *limits = (each and formulas.value_of(each, self._settings) for each in parts)
+        values: list[Any] = [each and formulas.value_of(each, self._settings) for each in parts]
+        now, *limits = values
         if not all(type(each) is int for each in (now, *limits)) or now not in range(*limits):
             return None, None
         return len(range(*limits)), range(*limits).index(now) + 1
@@ -152,19 +153,20 @@ class Source:
 
     def around(self) -> Iterator[Unported]:
         """The lines that do something else than to set the calls up and to make them."""
-        lines: dict[str, list[str]] = {}
-        for levels in sorted(self._by_scope(), key=lambda each: each[0].path[0].lineno):
+        lines: dict[str, list[tuple[int, str]]] = {}
+        for levels in self._by_scope():
             leading = {each for level in levels for each in level.path}
             calls = sorted(level.path[-1].lineno for level in levels)
             others = _others(levels[0].scope, leading)
             for _, run in itertools.groupby(others, lambda each: bisect.bisect(calls, each.lineno)):  # noqa: B023
                 first, *_, last = [line for each in run for line in (each.lineno, each.end_lineno)]
                 span = f"{first}-{last}" if last != first else str(first)
-                lines.setdefault(os.path.basename(levels[0].file), []).append(span)
+                lines.setdefault(os.path.basename(levels[0].file), []).append((first or 0, span))
         what = (
             "Python around the calls, such as preparing data or formatting results, is not ported"
         )
-        return (Unported(f"{file}:{', '.join(spans)}", what) for file, spans in lines.items())
+        for file, spans in lines.items():
+            yield Unported(f"{file}:{', '.join(span for _, span in sorted(spans))}", what)
 
     def has_more_calls(self, error: BaseException) -> bool:
         """Whether the script might have made further calls, had it not failed."""
@@ -218,7 +220,8 @@ def _leaves(node: ast.AST) -> bool:
 
 def _depending_on(results: set[ast.stmt], scope: ast.AST) -> list[ast.stmt]:
     """Those statements, and all that use what they gave. The global step is no result."""
-    found, names = [], set()
+    found: list[ast.stmt] = []
+    names: set[str] = set()
     own = [each for each in own_nodes(scope) if isinstance(each, ast.stmt)]
     for statement in own * 2:  # the second pass sees what a loop carries back
         parts = [n for each in statements.own_expressions(statement) for n in ast.walk(each)]
@@ -232,11 +235,8 @@ def _depending_on(results: set[ast.stmt], scope: ast.AST) -> list[ast.stmt]:
         if takes_result or any(n.id in names for n in used):
             found.append(statement)
             names.update(n.id for n in used if isinstance(n.ctx, ast.Store))
-            names.update(
-                n.value.id
-                for n in parts
-                if getattr(n, "attr", "") == "append" and isinstance(n.value, ast.Name)
-            )  # type: ignore[attr-defined]
+            lists = (n.value for n in parts if isinstance(n, ast.Attribute) and n.attr == "append")
+            names.update(map(ast.unparse, lists))
     return [*dict.fromkeys(found)]
 
 

@@ -65,7 +65,7 @@ def _are_files(value: Any) -> bool:
 
 def _named_files(lift: Lifter, value: Any, hint: str) -> ir.Expr:
     """The names of files, which a later stage opens, must hold from any folder."""
-    plain = lift.static(value) if isinstance(value, tf.Tensor) else value
+    plain: Any = lift.static(value) if isinstance(value, tf.Tensor) else value
     if not _are_files(plain):
         return lift.argument(value, hint)
     paths = plain.tolist() if isinstance(plain, np.ndarray) else plain

@@ -19,9 +19,9 @@ from typing import Any
 
 from tpu_compat import log
 from tpu_compat.errors import abbreviate
-from tpu_compat.porting.rehearsal.formulas import settings_in
+from tpu_compat.porting.rehearsal.flags import ScriptSettings
+from tpu_compat.porting.rehearsal.formulas import settings_in, value_of
 from tpu_compat.porting.settings import fitting, wiring
-from tpu_compat.porting.settings.flags import ScriptSettings
 from tpu_compat.porting.settings.literals import Draft
 
 # Writes the port for these changes into that folder, and returns the settings that the script then had.
@@ -39,6 +39,8 @@ class Offered:
 
 @dataclasses.dataclass
 class _Run:
+    """One more port of the script."""
+
     changes: Mapping[str, Any]
     values: list[Any]  # of the literals
 
@@ -87,6 +89,8 @@ class Search:
         self._try([name for name in names if name not in params], 1)
         self._try([name for name in names if name in params - self._derived], 1)
         self._try(self._used(self._fitted()), 2)
+        for each in self._authors:
+            self._move(ast.parse(each, mode="eval").body)
         while True:
             formulas = self._fitted()
             defaults = {name: self._first[name] for name in self._used(formulas)}
@@ -116,6 +120,24 @@ class Search:
             self._try(names[half:], turn, will_fail=self._try(names[:half], turn))
         return False
 
+    def _move(self, formula: ast.expr) -> None:
+        """One such as int(0.1 * steps) may have stood still so far, and with it a literal that it decides."""
+        names = [name for name in self._used(self._fitted()) if name in settings_in(formula)]
+
+        def moves(changes: Mapping[str, Any]) -> bool:
+            return value_of(formula, self._first | {**changes}) not in (
+                None,
+                value_of(formula, self._first),
+            )
+
+        if names and not any(moves(run.changes) for run in self._runs):
+            first: dict[str, Any] = self._first
+            factors = itertools.product((4, 0.25, 40, 0.025, 1000), names)
+            tries = ({name: type(first[name])(first[name] * each)} for each, name in factors)
+            changes = next(filter(moves, tries), None)
+            if changes and not self._passes(changes):
+                self._give_up(names)
+
     @functools.cached_property
     def _repeats(self) -> bool:
         """Whether the same settings give the same port. If not, no other values can tell anything."""
@@ -144,15 +166,23 @@ class Search:
 
     def _other_values(self, names: Sequence[str], turn: int) -> Iterator[dict[str, Any]]:
         """No two change by the same factor. A size that must stay a multiple of something is multiplied."""
-        yield {name: self._other(self._first[name], at + 1, turn) for at, name in enumerate(names)}
+        yield {name: self._other(name, at + 1, turn) for at, name in enumerate(names)}
         if len(names) == 1 and type(value := self._first[names[0]]) is int and value:
             yield {names[0]: value * (turn + 1)}
 
-    def _other(self, value: Any, rank: int, turn: int) -> Any:
+    def _other(self, name: str, rank: int, turn: int) -> Any:
+        """In the second turn a count goes far, past any rounding. A model that large might not fit."""
+        value = self._first[name]
         if isinstance(value, str):
             return self._mirrored(value)
-        if type(value) is int:
-            return turn * value + rank + turn - 1
+        of_model = {
+            at: each
+            for at, each in self._fitted().items()
+            if at < len(self._draft.modules["model"].literals)
+        }
+        is_far = turn == 2 and value >= 1 and name not in self._used(of_model)
+        if type(value) is int or is_far:
+            return value * (2 * rank + 5 if is_far else turn) + rank + turn - 1
         factor = 0.79 - 0.43 * rank / (rank + 5)
         larger = value + (1 - value) * factor / 2 if 0.3 < value < 1 else value * (1 + factor)
         return float(f"{(value * factor if turn == 1 else larger) or factor / (4 * turn):.4g}")

@@ -8,6 +8,7 @@ from __future__ import annotations
 import ast
 import collections
 import copy
+import textwrap
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -63,16 +64,15 @@ def wire(
         "model_dir": [e for e in model_dir if e != "model_dir"],
         "fixed": [e for e in fixed if e.isidentifier()],
     }
-    wiring.pass_to(
-        parsing,
-        {
-            key: f"{' '.join(each)!r}.split()" if each[3:] else repr(each)
-            for key, each in names.items()
-            if each
-        },
-    )
+    wiring.pass_to(parsing, {key: _as_list(each) for key, each in names.items() if each})
     for name, text in wiring.texts().items():
         (draft.folder / f"{name}.py").write_text(text, "utf-8")
+
+
+def _as_list(names: Sequence[str]) -> str:
+    """The formatter would give each of many a line."""
+    lines = textwrap.wrap(" ".join(names), 80)
+    return f"({' '.join(repr(f'{each} ') for each in lines)}).split()" if names[4:] else repr(names)
 
 
 def _is_call(node: ast.AST, name: str) -> bool:
@@ -253,16 +253,17 @@ class _Wiring:
                 (_offset(module, *span[0]), _offset(module, *span[1]), text)
             )
 
+        node: Any
         for node, text in self._replaced.items():
             edit(node, text)
-        node: Any
         for node, keywords in (each for each in self._keywords.items() if each[1]):
             words = ", ".join(f"{key}={text}" for key, text in keywords.items())
             if not isinstance(node, ast.Call):
                 edit(node, f"functools.partial({ast.unparse(node)}, {words})")
                 continue
-            ends = [(each.end_lineno, each.end_col_offset) for each in (*node.args, *node.keywords)]
-            at = max(ends, default=(node.end_lineno, (node.end_col_offset or 0) - 1))
+            given: list[Any] = [*node.args, *node.keywords]
+            ends = [(each.end_lineno, each.end_col_offset) for each in given]
+            at: Any = max(ends, default=(node.end_lineno, (node.end_col_offset or 0) - 1))
             edit(node, ", " * bool(ends) + words, at, at)
         for function, head in self._heads.items():
             first = function.body[0]

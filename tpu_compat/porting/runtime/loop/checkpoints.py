@@ -26,10 +26,12 @@ def state_of(trainer: Any) -> dict[str, Any]:
 
 def variables_of(trainer: Any) -> dict[str, Variable]:
     """The same by paths, such as "model/model/dense/kernel" and "optimizer/3"."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, part in state_of(trainer).items():
-        items = enumerate(part) if isinstance(part, list) else getattr(part, "items", list)()
-        found |= {name: part} | {f"{name}/{key}": each for key, each in items}
+        found[name] = part
+        if isinstance(part, list | dict):
+            items = part.items() if isinstance(part, dict) else enumerate(part)
+            found |= {f"{name}/{key}": each for key, each in items}
     return {path: each for path, each in found.items() if isinstance(each, tf.Variable)}
 
 
@@ -53,7 +55,7 @@ def load_tf1_checkpoint(trainer: Any, checkpoint: str, whole: bool = True) -> No
 
 
 def local_files(kind: Any, path: str) -> Any:
-    """Options under which this process reads and writes a local path, and no remote worker does."""
+    """Options under which this process uses a local path, and no remote worker does."""
     return kind(experimental_io_device=None if "://" in path else "/job:localhost")
 
 
@@ -69,7 +71,7 @@ class Checkpoints:
         self.manager = tf.train.CheckpointManager(self.checkpoint, self.folder, keep, hours)
 
     def start(self, flags: argparse.Namespace) -> str:
-        """Take the newest of the model_dir's and --tf1_checkpoint, or else the ported one. Says which."""
+        """Take the newer of the model_dir's and --tf1_checkpoint, or else the ported one."""
         own, ported = self.manager.latest_checkpoint, str(HERE / "checkpoint" / "training")
         try:
             old = flags.tf1_checkpoint or self.tf1

@@ -29,17 +29,17 @@ def connect(tpu: str | None, cpu_replicas: int) -> Strategy:
 
 
 def set_seed(seed: int) -> None:
-    """Under TensorFlow's global seed, every function and every replica would draw the same numbers."""
+    """Under TensorFlow's global seed, all functions and replicas would draw the same numbers."""
     keras.utils.set_random_seed(seed)
     tf.random.set_seed(None)
 
 
 def draw_apart(strategy: Strategy, model: keras.Model) -> None:
-    """Give each replica dropout masks of its own. The variables that are no weights are the seeds."""
+    """Give each replica its own dropout masks. The variables that are no weights are seeds."""
     weights = {id(each) for each in model.weights}
     for seed in (each for each in model.variables if id(each) not in weights):
-        for i, copy in enumerate(strategy.experimental_local_results(seed.value)):
-            copy.assign_add(tf.constant([i, 0], copy.dtype))
+        for i, own in enumerate(strategy.experimental_local_results(seed.value)):
+            own.assign_add(tf.constant([i, 0], own.dtype))
 
 
 def features_and_labels(batch: Nest) -> tuple[Nest, Nest]:
@@ -139,7 +139,7 @@ class Forward:
         )
 
     def check(self, batch: Nest) -> bool:
-        """Whether shares give what the whole gives. If not, each replica takes the whole from now on."""
+        """Whether shares give what the whole gives. If not, it no longer shares batches."""
 
         def agree(one: Tensor, other: Tensor) -> bool:
             if one.shape != other.shape or not one.dtype.is_floating:

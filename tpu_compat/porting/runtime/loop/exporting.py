@@ -72,8 +72,10 @@ class Serving:
         traced = {name: each.traced(model) for name, each in self.signatures.items()}
         tf.saved_model.save(module, path, traced, local_files(tf.saved_model.SaveOptions, path))
         for name, source in self.assets_extra.items():
-            tf.io.gfile.makedirs(os.path.dirname(copy := os.path.join(path, "assets.extra", name)))
-            tf.io.gfile.copy(source, copy)
+            tf.io.gfile.makedirs(
+                os.path.dirname(target := os.path.join(path, "assets.extra", name))
+            )
+            tf.io.gfile.copy(source, target)
         if any(each.method != "predict" for each in self.signatures.values()):
             self.name_methods(os.path.join(path, "saved_model.pb"))
 

@@ -34,7 +34,7 @@ from tpu_compat.types import Dataset, Nest, Strategy, Tensor
 
 
 def training_loop(strategy: Strategy, trainer: Any) -> Callable[..., Any]:
-    """A function that advances the global step by `count`. It returns its steps, and the last loss."""
+    """A function that advances the global step by `count`. It gives its steps and last loss."""
 
     def step() -> Tensor:
         return tf.cast(trainer.global_step, tf.int64)
@@ -252,7 +252,7 @@ class Run:
 
     @contextlib.contextmanager
     def serving_weights(self, checkpoint: int | str | None) -> Iterator[None]:
-        """`checkpoint` is the step of an earlier one of this run, or the path of a TF1 checkpoint."""
+        """`checkpoint` is the step of an earlier one of this run, or a TF1 checkpoint's path."""
         variables = [] if checkpoint is None else variables_of(self.trainer).values()
         current = [(each, each.numpy()) for each in variables]
         if isinstance(checkpoint, str):
@@ -265,7 +265,7 @@ class Run:
             variable.assign(value)
 
     def once(self, kind: str, work: Callable[[], Any], *key: object) -> Any:
-        """Where --mode or --max_steps leaves the trainings out, a loop would repeat the same work."""
+        """Where --mode or --max_steps leaves out the training, a loop would repeat its work."""
         key = (kind, self.step, *(getattr(each, "func", each) for each in key))
         if self.makes(kind) and key not in self.made:
             self.made[key] = work()
@@ -321,7 +321,7 @@ class Run:
         prepare: Callable[[Nest], Nest] | None = None,
         checkpoint: int | str | None = None,
     ) -> str | None:
-        """Write a line of JSON for each example, or for the first so many `rows`. Returns the path."""
+        """Write a line of JSON for each example, or for the first `rows`. Returns the path."""
 
         def predictions(features: Nest, labels: Nest) -> Nest:
             outputs = self.trainer.model(prepare(features) if prepare else features, training=False)

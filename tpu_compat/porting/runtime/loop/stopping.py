@@ -27,7 +27,7 @@ class Every:
 
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Yields a list that gets SIGTERM and Ctrl-C, so that there is time to save. A second one acts."""
+    """Yields a list that gets a first SIGTERM or Ctrl-C, so that there is time to save."""
     received: list[int] = []
 
     def note(number: int, frame: object) -> None:
@@ -62,7 +62,7 @@ class StopAtStep:
 
 
 class EarlyStopping:
-    """Estimator's stop_if_... hooks: once a metric passes a `threshold`, or is no better for long."""
+    """Estimator's stop_if_... hooks, for a metric past a threshold, or no better for long."""
 
     def __init__(
         self,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import ast
 import contextlib
+import functools
 import keyword
 import os
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
@@ -73,7 +74,7 @@ class ScriptSettings:
             )
             value = getattr(parsed, action.dest)
             value = float(value) if action.type is float and type(value) is int else value
-            put = lambda new, dest=action.dest: setattr(parsed, dest, new)  # noqa: E731
+            put = functools.partial(setattr, parsed, action.dest)
             self._take(
                 name, value, put, action.type in (None, int, float, str) and action.nargs is None
             )
@@ -85,9 +86,7 @@ class ScriptSettings:
         rest = parse(values, *args, **kwargs)
         for module, defined in values.flags_by_module_dict().items():
             for flag in () if module.startswith(_LIBRARIES) else defined:
-                self._take(
-                    flag.name, flag.value, lambda new, flag=flag: setattr(flag, "value", new)
-                )  # type: ignore[misc]
+                self._take(flag.name, flag.value, functools.partial(setattr, flag, "value"))
         return rest
 
     def _take_params(self, params: Any, so_far: Iterator[ast.AST]) -> None:
@@ -109,6 +108,6 @@ class ScriptSettings:
                 self._take(
                     name,
                     value,
-                    lambda new, name=name: entries.__setitem__(name, new),
+                    functools.partial(entries.__setitem__, name),
                     name not in read,
-                )  # type: ignore[misc]
+                )
