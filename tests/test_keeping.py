@@ -45,6 +45,22 @@ def owned(tmp_path, ways):
     return tmp_path / "owned"
 
 
+def test_what_the_script_deleted_and_made_again_alike_is_not_removed_as_its_own(tmp_path):
+    data, spare, empty = tmp_path / "data.txt", tmp_path / "spare.txt", tmp_path / "empty"
+    write(data, "rows")
+    shutil.copy2(data, spare)
+    empty.mkdir()
+    with watching.protected():
+        data.unlink()
+        shutil.copy2(spare, data)
+        empty.rmdir()
+        empty.mkdir()
+        write(tmp_path / "result.txt", "of a short run")
+        guard.script_has_stopped(tmp_path / "model")
+        guard.leave_no_trace(str(tmp_path / "scratch"))
+    assert sorted(os.listdir(tmp_path)) == ["data.txt", "empty", "spare.txt"]
+
+
 def test_the_script_sees_each_change_and_each_is_undone(owned, ways, monkeypatch):
     monkeypatch.chdir(owned)
     before = contents(owned)

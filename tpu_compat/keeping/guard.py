@@ -44,6 +44,9 @@ class Guard:
     def __init__(self, folder: Path) -> None:
         self.vault = vault.Vault(folder)
         self._made: set[str] = set()
+        self._overwritten: set[str] = set()
+        # The vault forgets a file that is as it was, though the script may have made it again.
+        self._the_users: set[str] = set()
         self._lock = threading.RLock()
         self._paused = threading.local()
 
@@ -57,7 +60,7 @@ class Guard:
             self._paused.now = was_paused
 
     def before_writing(self, path: Any) -> None:
-        self._guarded(path, lambda path: self._keep(os.path.realpath(path), True))
+        self._guarded(path, lambda path: self._keep_target(os.path.realpath(path), True))
 
     def before_removing(self, path: Any) -> None:
         self._guarded(path, lambda path: self._keep_tree(path, False))
@@ -65,7 +68,7 @@ class Guard:
     def before_moving(self, source: Any, target: Any) -> None:
         """The file may be changed under its new name."""
         self._guarded(source, lambda path: self._keep_tree(path, True))
-        self._guarded(target, lambda path: self._keep(path, False))
+        self._guarded(target, lambda path: self._keep_target(path, False))
 
     def before_making(self, folder: Any) -> None:
         self._guarded(folder, lambda path: None if os.path.lexists(path) else self._made.add(path))
@@ -78,9 +81,8 @@ class Guard:
     def has_made(self, path: str) -> bool:
         """Whether the script wrote this file, anew or over one of the user's."""
         real = os.path.realpath(path)
-        return not self._made.isdisjoint([real, *map(str, Path(real).parents)]) or self.vault.has(
-            real
-        )
+        is_new = not self._made.isdisjoint([real, *map(str, Path(real).parents)])
+        return is_new or real in self._overwritten
 
     def remove_made(self, spared: str) -> None:
         """Delete the files that the script made, and then its folders, where they are empty.
@@ -92,7 +94,7 @@ class Guard:
                 path for path in self._made if Path(path).is_relative_to(os.path.realpath(spared))
             }
             for path in sorted(self._made - own, reverse=True):
-                if not self.vault.has(path):
+                if not self._was_set_aside(path):
                     with contextlib.suppress(OSError):
                         (os.rmdir if os.path.isdir(path) else os.unlink)(path)
             self._made = own
@@ -114,16 +116,24 @@ class Guard:
                     f"{self.vault.folder.parent}: {error}. Make room there, or set {cache.VARIABLE}."
                 ) from None
 
-    def _keep(self, path: str, will_change: bool) -> None:
+    def _keep_target(self, path: str, will_change: bool) -> None:
         if not os.path.lexists(path):
             self._made.add(path)
         elif self._is_the_users(path):
-            self.vault.keep(path, will_change)
+            self._overwritten.add(path)
+            self._set_aside(path, will_change)
+
+    def _set_aside(self, path: str, will_change: bool) -> None:
+        self._the_users.add(path)
+        self.vault.keep(path, will_change)
+
+    def _was_set_aside(self, path: str) -> bool:
+        return path in self._the_users or self.vault.has(path)
 
     def _keep_tree(self, top: str, will_change: bool) -> None:
         for path in _tree(top):
             if self._is_the_users(path):
-                self.vault.keep(path, will_change)
+                self._set_aside(path, will_change)
 
     def _keep_reach(self, command: str, here: str) -> None:
         words = re.split(r"""[\s;&|<>()='"`]+""", os.path.expandvars(command))
@@ -144,13 +154,13 @@ class Guard:
                         "files). Run that command beforehand, and have the script skip it."
                     )
         for path in paths:
-            self.vault.keep(path)
+            self._set_aside(path, True)
 
     def _is_the_users(self, path: str) -> bool:
         """Whether it was there before, and is no pipe, device or output of this process."""
         parents = (str(each) for each in Path(path).parents)
         is_new = path in self._made or not self._made.isdisjoint(parents)
-        if is_new and not self.vault.has(path) or "__pycache__" in path:
+        if is_new and not self._was_set_aside(path) or "__pycache__" in path:
             return False
         status = os.lstat(path)
         kinds = (stat.S_ISREG, stat.S_ISDIR, stat.S_ISLNK)
