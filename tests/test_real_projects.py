@@ -50,7 +50,7 @@ def test_auto_shard_sets_todays_policy_and_a_misspelt_option_is_still_refused():
     [
         ("tpu", "export_estimator_savedmodel", "keras_to_tpu_model"),
         ("distribute", "DistributeConfig", "ParameterServerStrategy"),
-        ("estimator", "forward_features", "multi_head"),
+        ("estimator", "multi_head", "multi_label_head"),
     ],
 )
 def test_a_package_of_the_table_has_googles_other_names(package, working, refused):

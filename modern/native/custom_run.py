@@ -19,7 +19,7 @@ from tpu_compat.modern.step import StepOutput
 from tpu_compat.optimizers.update import Update
 from tpu_compat.task import custom_loop, keras_parts
 from tpu_compat.task.definition import CustomLoop, Task
-from tpu_compat.types import Gradient, Nest, Tensor, Variable
+from tpu_compat.types import Dataset, Gradient, Nest, Tensor, Variable
 
 
 class CustomRun(TaskRun):
@@ -35,6 +35,9 @@ class CustomRun(TaskRun):
         self.step_counter = self.variables[custom_loop.STEP]
         chosen = {id(weight) for weight in self.model.trainable_weights}
         self.trainable = {name: w for name, w in self.weights.items() if id(w) in chosen}
+        self._earlier = getattr(built.trainer, "earlier_steps", list)()
+        if self._earlier:
+            self.dataset = _by_steps(self.dataset, len(self._earlier) + 1)
         vars(self)["update"] = _OwnUpdate(self._loop)
         if self.mode == "eval":
             self.scores = _OwnMetrics(self._loop, self.model)  # type: ignore[assignment]
@@ -60,6 +63,8 @@ class CustomRun(TaskRun):
         self._built.load(values)
 
     def training_step(self, batch: Nest, impose: Impose | None = None) -> Pass:
+        for method, own_batch in zip(self._earlier, getattr(batch, "earlier", ())):
+            method(*keras_parts.unpack(own_batch))
         names = {
             id(each): name for name, w in self.trainable.items() for each in (w, tf_variable(w))
         }
@@ -111,6 +116,17 @@ class CustomRun(TaskRun):
         return StepOutput(
             unused, Scored(unused, () if labels is None else labels, outputs, features)
         )
+
+
+def _by_steps(dataset: Dataset, count: int) -> Dataset:
+    """So many batches at a time. They may differ in their shapes."""
+
+    def joined(*parts: Nest) -> keras_parts.StepBatches:
+        window = tf.data.Dataset.zip(parts if parts[1:] else parts[0])
+        batches = [window.skip(at).take(1).get_single_element() for at in range(count)]
+        return keras_parts.StepBatches(tuple(batches[:-1]), batches[-1])
+
+    return dataset.window(count, drop_remainder=True).map(joined)
 
 
 def run_class(task: Task) -> type[TaskRun]:

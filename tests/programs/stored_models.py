@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 folder = sys.argv[1]
+tf.set_random_seed(0)
 with open(os.path.join(folder, "words.txt"), "w") as file:
     file.write("a\nb\n")
 words = tf.placeholder(tf.string, [None, 3], "words")

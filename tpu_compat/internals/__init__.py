@@ -11,6 +11,7 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tpu_compat.internals import columns as columns
     from tpu_compat.internals import datasets as datasets
     from tpu_compat.internals import eager as eager
     from tpu_compat.internals import exports as exports
@@ -50,6 +51,7 @@ _MODULES = {
     "function_def_to_graph": "tensorflow.python.framework.function_def_to_graph",
     "function_pb2": "tensorflow.core.framework.function_pb2",
     "function_utils": "tensorflow.python.util.function_utils",
+    "gen_array_ops": "tensorflow.python.ops.gen_array_ops",
     "gen_image_ops": "tensorflow.python.ops.gen_image_ops",
     "gen_resource_variable_ops": "tensorflow.python.ops.gen_resource_variable_ops",
     "gen_state_ops": "tensorflow.python.ops.gen_state_ops",
@@ -64,6 +66,7 @@ _MODULES = {
     "keras_loss_scaling": "tf_keras.src.mixed_precision.loss_scale_optimizer",
     "keras_versions": "tf_keras.src.utils.version_utils",
     "kernels": "tensorflow.python.framework.kernels",
+    "lookup_ops": "tensorflow.python.ops.lookup_ops",
     "meta_graph": "tensorflow.python.framework.meta_graph",
     "moving_averages": "tensorflow.python.training.moving_averages",
     "multi_device_iterator": "tensorflow.python.data.ops.multi_device_iterator_ops",

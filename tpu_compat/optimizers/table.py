@@ -90,7 +90,7 @@ ADAM_WEIGHT_DECAY = Row(
 ROWS = [
     ADAM_WEIGHT_DECAY,
     dataclasses.replace(
-        _ADAM, tf1_class=f"{_CONTRIB}.LazyAdamOptimizer", keras_class="LazyAdam", in_port=""
+        _ADAM, tf1_class=f"{_CONTRIB}.LazyAdamOptimizer", keras_class="LazyAdam", in_port="LazyAdam"
     ),
     Row(
         f"{_CONTRIB}.AdamWOptimizer",
@@ -142,6 +142,7 @@ ROWS = [
             Slot("Adadelta_1", ("accum_var", "accumulated_delta_var"), follows_update=True),
         ),
         row_wise=True,
+        in_port="Adadelta",
     ),
     Row(
         f"{_TRAIN}.FtrlOptimizer",
@@ -155,15 +156,15 @@ ROWS = [
         ),
         (Slot("Ftrl", ("accumulator",)), Slot("Ftrl_1", ("linear",))),
         row_wise=True,
+        in_port="Ftrl",
     ),
 ]
 # Keras classes that continue no TF1 optimizer, and have the slots of one that does.
 _SAME_SLOTS = {"AdamW": "Adam"}
 
 
-def rows_for_tf1(optimizer: Tf1Optimizer) -> list[Row]:
+def rows_for_tf1(kind: type[Tf1Optimizer]) -> list[Row]:
     """By its exact class: a subclass may have another rule. The caller checks each row's `when`."""
-    kind = type(optimizer)
     named = [row for row in ROWS if row.tf1_class.endswith(f".{kind.__name__}")]
     named *= kind.__module__.startswith("tensorflow.")  # a namesake must not ask for tf.contrib
     return [row for row in named if pkgutil.resolve_name(row.tf1_class) is kind]

@@ -23,11 +23,12 @@ from tpu_compat.parity import elsewhere
 from tpu_compat.parity.elsewhere import Elsewhere
 from tpu_compat.parity.reference import recording
 from tpu_compat.parity.report import STAGES, Report, terminal
-from tpu_compat.porting import compiler, crashes, folders, port_state, proof
+from tpu_compat.porting import compiler, crashes, folders, keras_model, port_state, proof
 from tpu_compat.porting.emit import modules
 from tpu_compat.porting.folder_proof import judging
 from tpu_compat.porting.ir.plan import Invocation, Loop
 from tpu_compat.porting.ir.program import Program
+from tpu_compat.porting.ir.shared import Unported
 from tpu_compat.porting.rehearsal.calls import Directions
 from tpu_compat.porting.rehearsal.planning import Original
 from tpu_compat.porting.rehearsal.running import rehearse
@@ -233,15 +234,26 @@ def _best_attempt(job: Job, original: Original, scratch: Path) -> _Attempt:
 def _attempt(job: Job, original: Original, draft: Path, fallback: str = "") -> _Attempt:
     """With `fallback`, the reason for it, the plain version is written."""
     draft.mkdir()
+    failures = []
     with crashes.reported(draft):
         log.logger.info("reading the model_fn and its inputs, and writing the port")
         read = compiler.write_sources(original, draft, bool(fallback), job.origin)
         program, shared = read.program, read.program.shared
         offered = _offer_settings(job, original, draft, [*shared.files], bool(fallback))
-        task = port_state.load_task(draft, batch_size_of(original.request))
-        port_state.write_checkpoint(read, original, task, draft)
+    try:
+        with crashes.reported(draft):
+            task = port_state.load_task(draft, batch_size_of(original.request))
+            model = port_state.write_checkpoint(read, original, task, draft)
+            if why := keras_model.why_not_kept(model):
+                shared.gap(Unported("", why))
+            elif why := keras_model.why_not_exported(model):
+                shared.leave(None, f"{why}. `train.py --mode export` goes another way")
+            del model
+    except crashes.WrittenCodeError as error:
+        failures.append(str(error))
     gaps = [*map(str, shared.gaps)]
-    result = Port(draft, None, gaps, [*gaps, *map(str, shared.unported)], flags=[*offered.defaults])
+    leftovers = [*gaps, *map(str, shared.unported)]
+    result = Port(draft, None, [*failures, *gaps], leftovers, flags=[*offered.defaults])
     result.declined = [*shared.declined]
     if fallback:
         result.fallback = f"{_cost_of_plain(draft)}, because the readable one {fallback}"
@@ -250,6 +262,8 @@ def _attempt(job: Job, original: Original, draft: Path, fallback: str = "") -> _
     outside = [each for each in shared.files if each not in original.rehearsal.copies.sources]
     attempt = _Attempt(result, program.plan.statements, offered, _on_replicas(program), outside)
     del read, program, shared  # a large model is about to be loaded several times more
+    if failures:
+        return attempt
     options = dataclasses.replace(
         options_of(original.source.estimator), backend="modern", jit=False
     )
@@ -257,7 +271,9 @@ def _attempt(job: Job, original: Original, draft: Path, fallback: str = "") -> _
         result.report = proof.compare(original, task, job.steps, options, job.elsewhere)
     except Exception as error:
         log.logger.debug(f"the comparison failed: {traceback.format_exc()}")
-        result.doubts.append(f"it could not be compared: {brief(error)}")
+        result.doubts.append(
+            str(crashes.marked(error, draft) or f"it could not be compared: {brief(error)}")
+        )
     return attempt
 
 
@@ -329,7 +345,7 @@ def _write_readme(job: Job, original: Original, attempt: _Attempt) -> None:
         replicas=attempt.replicas,
         flags=result.flags,
         unwired=attempt.offered.unwired,
-        serves=(result.folder / "serving.py").exists(),
+        modules=[each.stem for each in result.folder.glob("*.py")],
         files=map(_as_text, attempt.files),
     )
     (result.folder / "README.md").write_text(text, "utf-8")

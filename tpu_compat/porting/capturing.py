@@ -64,6 +64,7 @@ def trace_mode(source: ModelSource, mode: str, open_batch: bool) -> TracedMode:
     observers = [
         _as_on_its_tpu(runs_on_tpu(source.estimator, mode)),
         _entering(lambda: tf.variable_creator_scope(create_and_note)),
+        patching.intercepted(internals.gen_array_ops, "placeholder_with_default", _fixed),
         _entering(lambda: functions.recording(tracer)),
     ]
     make_input = functools.partial(placeholder_like, open_batch=open_batch)
@@ -81,6 +82,12 @@ def trace_mode(source: ModelSource, mode: str, open_batch: bool) -> TracedMode:
     made = {id(variable) for variable, _ in starts}
     earlier = [(v, v.initial_value) for v in call.variables.values() if id(v) not in made]
     return TracedMode(call, tracer.trace, earlier + starts)
+
+
+def _fixed(make: Callable[..., Tensor], input: Any, shape: Any, name: str | None = None) -> Tensor:
+    """Nothing feeds a port, so a switch such as `is_training` is its default, and no layer needs a cond."""
+    is_scalar = tf.TensorShape(shape).rank == 0 and not tf.is_tensor(input)
+    return tf.constant(input, name=name) if is_scalar else make(input, shape, name)
 
 
 @contextlib.contextmanager

@@ -40,12 +40,20 @@ def write_sources(original: Original, folder: Path, plain: bool, script: str) ->
     program, call = project.program, project.training.call
     plan = program.plan
     plan.origin, plan.is_whole_script = script, bool(script)
+    texts: dict[str, str] = {}
+    if lists := [f"{name} = {words!r}" for name, words in program.shared.vocabularies.items()]:
+        texts["vocabularies"] = modules.module("The words of the feature columns.", lists, "")
 
     def order_weights(program: Program) -> None:
         """The update is written for Keras's own order and paths of the weights, so the model is built."""
-        _write(folder / "model.py", ModelFile(program).text(call.features, call.labels))
+        texts["model"] = ModelFile(program).text(call.features, call.labels)
+        _write_modules(folder, texts)
         _write_data(program, folder, original.rehearsal.copies.folder)
-        model = keras_parts.fresh_model(import_port(folder, ["model"])[0].build_model, seed=0)
+        try:
+            model = keras_parts.fresh_model(import_port(folder, ["model"])[0].build_model, seed=0)
+        except Exception:  # it is built again once all is written, which reports the line
+            program.order = _likely_order(program)
+            return
         names = _tf1_names(program, model)
         program.order = WeightOrder(
             {names[id(weight)]: weight.path for weight in model.weights},
@@ -63,14 +71,24 @@ def write_sources(original: Original, folder: Path, plain: bool, script: str) ->
                 *[invocation("export", Code("serving.signatures"))] * (not script),
             ]
     train_file = TrainFile(program)
-    texts = {"train": train_file.text(), "inputs": inputs_file.text(program)}
+    texts |= {"train": train_file.text(), "inputs": inputs_file.text(program)}
     if plan.servings:
         texts["serving"] = serving_file.text(program)
     texts |= {"loop": modules.loop_file("".join(texts.values())), "parity": train_file.parity()}
-    for name, text in texts.items():
-        _write(folder / f"{name}.py", text)
+    _write_modules(folder, texts)
     _write(folder / "requirements.txt", _requirements())
     return project
+
+
+def _likely_order(program: Program) -> WeightOrder:
+    variables, classes = program.shared.variables, program.classes
+    held = [name for name in variables if classes.path(classes.root, name)]
+    return WeightOrder({name: name for name in held}, [e for e in held if variables[e].trainable])
+
+
+def _write_modules(folder: Path, texts: Mapping[str, str]) -> None:
+    for name, text in {**texts, **modules.helper_files(texts.values())}.items():
+        _write(folder / f"{name}.py", text)
 
 
 def _write(path: Path, text: str) -> None:

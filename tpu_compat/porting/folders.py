@@ -24,7 +24,16 @@ _ALWAYS = (
     *(f"{CHECKPOINT}/training.{part}" for part in ("index", "data-00000-of-00001")),
     f"{CHECKPOINT}/model.weights.h5",
 )
-_OTHERS = ("loop.py", "serving.py", "requirements.txt", f"{CHECKPOINT}/tf1_names.json", *DATA)
+_OTHERS = (
+    "loop.py",
+    "serving.py",
+    "layers.py",
+    "helpers.py",
+    "vocabularies.py",
+    "requirements.txt",
+    f"{CHECKPOINT}/tf1_names.json",
+    *DATA,
+)
 
 
 def checked_folder(out: StrPath, overwrite: bool, option: str) -> Path:

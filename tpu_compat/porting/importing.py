@@ -14,7 +14,7 @@ from tpu_compat.tf1.dialect import import_hook
 from tpu_compat.types import StrPath
 
 MODULES = ("model", "inputs", "train")
-_ALL = (*MODULES, "loop", "serving")
+_ALL = (*MODULES, "loop", "serving", "layers", "helpers", "vocabularies")
 
 
 def import_port(folder: StrPath, names: Sequence[str] = MODULES) -> list[ModuleType]:

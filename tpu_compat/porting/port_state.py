@@ -22,7 +22,7 @@ from tpu_compat.porting.rehearsal.planning import Original
 from tpu_compat.porting.runtime.loop.checkpoints import variables_of
 from tpu_compat.task import custom_loop
 from tpu_compat.task.definition import Task
-from tpu_compat.types import Variable, Weight
+from tpu_compat.types import KerasModel, Variable, Weight
 
 _NAMES_VERSION = 1
 
@@ -34,8 +34,8 @@ def load_task(folder: Path, batch_size: int) -> Task:
         return scope["port"](Task(model=object, input_fn=object, batch_size=batch_size))
 
 
-def write_checkpoint(project: Project, original: Original, task: Task, folder: Path) -> None:
-    """The original's state, as the port's own. It is read back into a second trainer, and compared."""
+def write_checkpoint(project: Project, original: Original, task: Task, folder: Path) -> KerasModel:
+    """The original's state, as the port's own. It is read back into a second model, which is returned."""
     built, source = project.training.call, original.source
     outcome = original.leading.outcome if original.leading.kind == "train" else None
     # As the first step met it, after warm starts and hooks.
@@ -63,6 +63,7 @@ def write_checkpoint(project: Project, original: Original, task: Task, folder: P
     _spoil(second.variables)
     second.trainer.checkpoint().read(prefix).assert_consumed()
     _require_equal(second.variables, values, "checkpoint")
+    return second.model
 
 
 def _write_names(

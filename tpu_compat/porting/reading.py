@@ -21,7 +21,7 @@ from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.modes import EVAL, PREDICT, TRAIN
 from tpu_compat.porting.ir.origins import Place
 from tpu_compat.porting.ir.plan import Plan, calls_in
-from tpu_compat.porting.ir.program import METRICS, Program
+from tpu_compat.porting.ir.program import METRICS, EarlierStep, Program
 from tpu_compat.porting.ir.shared import SharedState, Unported, refusal
 from tpu_compat.porting.lifting import environment, table, variables
 from tpu_compat.porting.lifting.lifter import Lifter
@@ -30,7 +30,7 @@ from tpu_compat.porting.rehearsal.calls import MODES
 from tpu_compat.porting.rehearsal.planning import Original
 from tpu_compat.porting.summaries import Summary
 from tpu_compat.porting.tracing.records import Call
-from tpu_compat.types import EstimatorSpec, Tensor
+from tpu_compat.types import EstimatorSpec, Op, Tensor
 
 _LABELS = {EVAL: "EVAL", PREDICT: "PREDICT"}
 
@@ -58,6 +58,8 @@ def read(original: Original, plain: bool) -> Project:
     shared = rehearsal.inputs.state(counts, uses_keras=not plain)
     with original.as_at_its_calls():
         traced, needs_batch_size = _trace(source, shared, not plain)
+    runs = hooks.earlier_runs(traced[TRAIN].call.spec)
+    shared.runs_ops_again = len(set(runs)) < len(runs)
     _describe(traced, shared)
     unported.note_config(source.estimator.config, shared)
     spec = traced[TRAIN].call.spec
@@ -77,6 +79,7 @@ def read(original: Original, plain: bool) -> Project:
         plan=_plan(original, traced, blocks.keys(), outputs, shared),
         fixed_batch=plain or bool(needs_batch_size),
     )
+    program.earlier_steps = _earlier_steps(runs)
     if PREDICT in blocks:
         program.predictions = [*model_end.by_prediction_name(traced[PREDICT].call.spec.predictions)]
     if reported:
@@ -86,6 +89,16 @@ def read(original: Original, plain: bool) -> Project:
         program.functions[METRICS] = _metric_results(traced[EVAL], shared)
     environment.read_at_run_time(program, traced[TRAIN].trace.authors)
     return Project(program, traced[TRAIN], traced.get(PREDICT, traced[TRAIN]), needs_batch_size)
+
+
+def _earlier_steps(runs: Sequence[tuple[Op, ...]]) -> list[EarlierStep]:
+    steps: dict[tuple[Op, ...], EarlierStep] = {}
+    for ops in (each for each in runs if each not in steps):
+        wish = naming.snake(ops[0].name.partition("/")[0]).removesuffix("_train")
+        name = naming.fresh(f"{wish}_step", ["train_step", *(e.name for e in steps.values())])
+        written = frozenset(each.name for each in walk.written_by(walk.ancestors(ops)))
+        steps[ops] = EarlierStep(name, written)
+    return [steps[each] for each in runs]
 
 
 def _outputs(spec: EstimatorSpec, exports: bool) -> dict[str, Tensor]:
@@ -157,7 +170,7 @@ def _trace(
 
 def _describe(traced: Mapping[str, TracedMode], shared: SharedState) -> None:
     for each in traced.values():
-        unported.note_mode(each, shared)
+        unported.note_mode(each, hooks.earlier_runs(each.call.spec), shared)
         hooks.note_unported(hooks.of_spec(each.call.spec), shared, each.call.mode == TRAIN)
         owners: dict[int, str] = {}  # of each initial value
         for variable, start in each.starts:
@@ -166,8 +179,11 @@ def _describe(traced: Mapping[str, TracedMode], shared: SharedState) -> None:
                 shared.variables[name] = variables.describe(variable, start, each.trace, shared)
                 if start is not None and owner != name:
                     shared.variables[name].copies = owner
-        dtypes = {t.dtype for op in each.trace.ops for t in op.outputs} | {
-            t.dtype for t in each.call.inputs.values()
+        spec = each.call.spec
+        ops = walk.ancestors(walk.elements([spec.loss, spec.train_op, spec.predictions]))
+        dtypes = {t.dtype for op in ops for t in op.outputs}
+        dtypes |= {
+            each.dtype for each in (*each.call.inputs.values(), *each.call.variables.values())
         }
         shared.has_other_floats |= any(
             dtype.is_floating and dtype != tf.float32 for dtype in dtypes
@@ -216,7 +232,7 @@ def _lift_mode(
         updates = (
             [each[1] for each in spec.eval_metric_ops.values()]
             if call.mode == EVAL
-            else spec.train_op
+            else [hooks.earlier_runs(spec), spec.train_op]
         )
         effects = [walk.op_of(each) for each in walk.elements(updates)]
     shown = [each.value for each in reported if not lift.variable_read(each.value)]
@@ -227,6 +243,9 @@ def _lift_mode(
     except table.Declined:
         what = f"a result of the model_fn in mode {call.mode} comes from outside it"
         raise refusal(place, what) from None
+    for key, value in values.items() if call.mode == PREDICT else ():
+        if isinstance(value, ir.Ref) and not (value.path or value.node.is_parameter):
+            value.node.hint = key.rpartition("/")[2] if key != "predictions" else value.node.hint
     return lift.finish(ir.keyed(values.items()) if call.mode == PREDICT else values["loss"], params)
 
 

@@ -8,6 +8,7 @@ from tpu_compat.graph import walk
 from tpu_compat.graph.blame import users_frames
 from tpu_compat.porting.capturing import TracedMode
 from tpu_compat.porting.ir.shared import SharedState
+from tpu_compat.types import Nest
 
 _UNPORTED_SETTINGS = ("train_distribute", "eval_distribute")
 
@@ -21,7 +22,7 @@ def note_config(config: tf.estimator.RunConfig, shared: SharedState) -> None:
             )
 
 
-def note_mode(traced: TracedMode, shared: SharedState) -> None:
+def note_mode(traced: TracedMode, run_by_hooks: Nest, shared: SharedState) -> None:
     spec, trace = traced.call.spec, traced.trace
     for op in trace.ops:
         place = trace.place_of(op)
@@ -32,7 +33,7 @@ def note_mode(traced: TracedMode, shared: SharedState) -> None:
         ):
             shared.leave(place, "an assertion is not ported")
     if spec.mode == "train":
-        live = set(walk.ancestors(walk.elements([spec.loss, spec.train_op])))
+        live = set(walk.ancestors(walk.elements([spec.loss, spec.train_op, run_by_hooks])))
         for op in trace.ops:
             is_update = op.type.startswith("ResourceApply") or op.type.startswith(
                 "ResourceSparseApply"

@@ -52,7 +52,8 @@ class CustomLoop:
 
     Attributes:
       trainer: takes the built model. Its `train_step(features, labels)` updates the model on one
-        replica, advances the global step, and returns the loss.
+        replica, advances the global step, and returns the loss. If it has `earlier_steps()`, the
+        methods which that lists run before each step, each on a batch of its own.
       state: takes the trainer, and returns its variables by their TF1 names, "global_step" among
         them. A name with `{}` in it is that of a slot, and has pairs of a weight and its slot.
       evaluator: takes the model. Its `forward(features, labels)` gives a replica's outputs,

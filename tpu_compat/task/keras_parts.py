@@ -8,7 +8,7 @@ import inspect
 import random
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -33,7 +33,15 @@ def load_dataset(task: Task, mode: str, input_fn: InputFn | None = None) -> Data
     return dataset
 
 
+class StepBatches(NamedTuple):
+    """What a step takes whose trainer has `earlier_steps`."""
+
+    earlier: tuple[Nest, ...]
+    last: Nest
+
+
 def unpack(batch: Nest) -> tuple[Nest, Nest]:
+    batch = batch.last if isinstance(batch, StepBatches) else batch
     if not isinstance(batch, tuple | list):
         return batch, None
     if len(batch) != 2:

@@ -183,7 +183,7 @@ def _warn_of_early_decay(built: ModelFnCall, application: Application) -> None:
 
 
 def _row_for(optimizer: Tf1Optimizer) -> table.Row:
-    for row in table.rows_for_tf1(optimizer):
+    for row in table.rows_for_tf1(type(optimizer)):
         if all(_constant(optimizer, name) == value for name, value in row.when.items()):
             return row
     raise ConversionError(

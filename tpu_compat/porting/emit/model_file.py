@@ -48,21 +48,16 @@ class ModelFile:
         ]
         features = self.features_used(features)
         given = f", labels={_symbolic(labels)}" if self.takes_labels else ""
-        builder = [
-            "def build_model():",
-            '    """The model, with its weights made."""',
-            '    model = Model(name="model")',
-            *indented(self._first_call(given)),
-            "    return model",
-        ]
+        ending = modules.render("model.py", first_call="\n".join(self._first_call(given)))
         top = [
+            'keras.config.set_floatx("float32")  # whatever keras.json says',
+            "",
             "# What the model takes, and which of its outputs are the original's predictions.",
             f"FEATURES = {_symbolic(features)}",
             f"PREDICTIONS = {tuple(self._program.predictions)!r}",
         ]
-        return modules.module(
-            "The model.", top, "\n".join([*definitions, *builder]), self._shared.carried
-        )
+        body = "\n".join([*definitions, ending])
+        return modules.module("The model.", top, body, self._shared.carried, "import vocabularies")
 
     def features_used(self, features: Nest) -> Nest:
         model = self.root.unit.block
@@ -97,11 +92,11 @@ class ModelFile:
             if n.writes and any(isinstance(e, ir.Var) and e.raw for e in ir.walk(n.code))
         ]
         if not (raw or any(node.writes for node in nested)):
-            return [f"model(FEATURES{labels}, training=True)"]
+            return [f"self(FEATURES{labels}, training=True)"]
         given = f"{{'features': FEATURES{labels.replace('labels=', repr('labels') + ': ')}}}"
         return [
             f"specs = keras.tree.map_structure(spec_of, {given})",
-            "tf.function(lambda given: model(**given, training=True)).get_concrete_function(specs)",
+            "tf.function(lambda given: self(**given, training=True)).get_concrete_function(specs)",
         ]
 
     def _printer(self, definition: Definition, own_name: str = "") -> Printer:
@@ -135,7 +130,8 @@ class ModelFile:
             ]
         body = self._printer(definition).function(unit.block, names, unit.cases)
         origin = f"one pass of the loop in {scope.name}" if scope.is_pass else scope.name
-        summary = f'"""From {naming.as_prose(scope.file)}: {naming.as_prose(origin)}."""'
+        source = naming.as_prose(scope.file) or "a library"
+        summary = f'"""From {source}: {naming.as_prose(origin)}."""'
         if unit.member.kind is ir.Kind.FUNCTION:
             words = [*definition.inputs, *definition.arguments, *flags]
             return [f"def {definition.name}({', '.join(words)}):", *indented([summary, *body])]
@@ -148,7 +144,8 @@ class ModelFile:
         words = ["self", *(["features"] if is_root else definition.inputs), *flags]
         methods = [*self._making(definition), f"def call({', '.join(words)}):", *indented(body)]
         base = "keras.Model" if is_root else "keras.layers.Layer"
-        return [f"class {definition.name}({base}):", *indented([summary, "", *methods])]
+        known = ['@keras.saving.register_keras_serializable("port")'] * is_root
+        return [*known, f"class {definition.name}({base}):", *indented([summary, "", *methods])]
 
     def _making(self, definition: Definition) -> list[str]:
         """__init__ makes the layers. build makes the weights, so that their paths are whole."""

@@ -43,17 +43,28 @@ import tensorflow as tf
 from keras import ops
 from tensorflow.core.protobuf import saved_model_pb2
 """
-_RUNTIME = ("functions", "layers", "replicas", "optimizers")
+# The files of a port that hold its share of `runtime`: what each is, and the modules that go into it.
+HELPER_FILES = {
+    "layers": (
+        "What the model needs of TF1's library, where Keras has nothing that computes the same.",
+        ("functions", "layers", "recurrent", "columns", "crf", "tables"),
+    ),
+    "helpers": (
+        "What the training needs of TF1's library: losses, metrics, optimizers and the like.",
+        ("losses", "metrics", "training", "replicas", "optimizers"),
+    ),
+}
 _LOOP = ("flags", "devices", "checkpoints", "stopping", "exporting", "run")
 _RUFF = ("--isolated", "--quiet", "--line-length=100", "--stdin-filename=port.py")
 _OWN_MODULES = (
-    "--config=lint.isort.known-first-party=['inputs', 'loop', 'model', 'serving', 'tpu_compat']"
+    "--config=lint.isort.known-first-party="
+    "['helpers', 'inputs', 'layers', 'loop', 'model', 'serving', 'tpu_compat', 'vocabularies']"
 )
 # Names that the fixed parts of the modules define.
 _FIXED = (
     "inputs build_model compute_loss learning_rate training_loop plan main loop serving signatures "
     "train_input eval_input predict_input Trainer Evaluator Model FEATURES PREDICTIONS FLAGS Path "
-    "argparse contextlib dataclasses functools glob itertools json os sys time types Config"
+    "argparse contextlib dataclasses functools glob itertools json os sys time types Config vocabularies"
 ).split()
 
 
@@ -71,7 +82,23 @@ def render(name: str, **values: object) -> str:
 @functools.cache
 def helpers() -> dict[str, str]:
     """The definitions of `runtime` by name, as a port gets them."""
-    return {"HERE": "HERE = Path(__file__).parent", **_definitions(_RUNTIME)}
+    files = (each for _, own in HELPER_FILES.values() for each in own)
+    return {"HERE": "HERE = Path(__file__).parent", **_definitions(("data", *files))}
+
+
+@functools.cache
+def _homes() -> dict[str, str]:
+    return {name: file for file, (_, own) in HELPER_FILES.items() for name in _definitions(own)}
+
+
+def helper_files(users: Iterable[str]) -> dict[str, str]:
+    """The text of each of HELPER_FILES that these modules import from, with what they need of it."""
+    nodes = [n for text in users for n in ast.parse(text).body if isinstance(n, ast.ImportFrom)]
+    texts = {}
+    for file, (summary, own) in HELPER_FILES.items():
+        if wanted := [each.name for node in nodes if node.module == file for each in node.names]:
+            texts[file] = module(summary, [], "", _definitions(own), wanted=wanted)
+    return texts
 
 
 def _definitions(files: Iterable[str]) -> dict[str, str]:
@@ -129,9 +156,11 @@ def module(
     extra: Mapping[str, str] | None = None,
     imports: str = "",
     wanted: Collection[str] = (),
+    before_keras: str = "",
 ) -> str:
-    """A module's text. `extra` are further definitions that it may use, as it may the helpers."""
-    known = {**helpers(), **(extra or {})}
+    """A module's text. It gets those of the `extra` definitions that it uses, and imports its helpers."""
+    imported = {name: f"from {file} import {name}" for name, file in _homes().items()}
+    known = {**helpers(), **imported, **(extra or {})}
     top = "\n".join(first_lines)
     used: set[str] = set()
     todo = [*(_names_in(body) | _names_in(top)), *wanted]
@@ -145,7 +174,8 @@ def module(
     rest = [text for text in texts if text not in (*lifted, *first)]
     parts = [
         f'"""{summary}"""',
-        _IMPORTS + "\n".join([*lifted, imports]),
+        _IMPORTS.replace("\nimport keras", f"{before_keras}\nimport keras")
+        + "\n".join([*lifted, imports]),
         "\n".join([*first, top]),
         *rest,
         body,

@@ -16,6 +16,7 @@ _TEMPLATES = {
     ir.Primitive.SCATTER_UPDATE: "{0}.scatter_update(tf.IndexedSlices({1}, {2}))",
     ir.Primitive.SCATTER_ADD: "{0}.scatter_add(tf.IndexedSlices({1}, {2}))",
     ir.Primitive.SCATTER_SUB: "{0}.scatter_sub(tf.IndexedSlices({1}, {2}))",
+    ir.Primitive.INNER_GRADIENT: "tf.gradients({0}, {1})",
     ir.Primitive.DENSIFY: "tf.convert_to_tensor({0})",
     ir.Primitive.USED_ROWS: "rows_of_loop({0})",
     ir.Primitive.ALL_ROWS: "all_rows({0})",
@@ -24,6 +25,7 @@ _TEMPLATES = {
     ir.Primitive.REPLICA_MEAN: "mean_over_replicas({0})",
     ir.Primitive.WHOLE_BATCH: "whole_batch({0})",
     ir.Primitive.SET_RATE: "{0}.learning_rate = {1}",
+    ir.Primitive.SET_DECAY: "{0}.set_decay({1}, {2})",
     ir.Primitive.SCHEDULE: "learning_rate({0})",
     ir.Primitive.REPEAT: "[{0} for i in range({1})]",
 }

@@ -56,7 +56,7 @@ def _attribute(weights: ir.WeightList) -> str:
 
 
 class TrainFile:
-    """Writes a program that has one training step."""
+    """Writes the loss, the Trainer, the Evaluator and the plan."""
 
     def __init__(self, program: Program) -> None:
         self.program = program
@@ -78,7 +78,9 @@ class TrainFile:
         body = modules.render(
             "train.py",
             definitions="\n".join([*self._learning_rate(), "", *loss]),
-            step=(step := self._step()),
+            step=(step := self._step(program.step_blocks[-1])),
+            earlier={name: self._step(program.functions[name]) for name in program.steps[:-1]},
+            order=", ".join(f"self.{each.name}" for each in program.earlier_steps),
             state=self._constructor(),
             averages=self._averages(),
             evaluator=EVALUATION in program.functions and self._evaluator(),
@@ -97,7 +99,8 @@ class TrainFile:
         )
         top = ["FLAGS = argparse.Namespace()", *self.constants.lines()]
         summary = "Trains the model, evaluates it, predicts with it and exports it."
-        return modules.module(summary, top, body, program.shared.carried, imports)
+        backend = '\nos.environ["KERAS_BACKEND"] = "tensorflow"  # whatever keras.json says\n'
+        return modules.module(summary, top, body, program.shared.carried, imports, (), backend)
 
     def _plan(self) -> list[str]:
         plan = self.program.plan
@@ -140,8 +143,8 @@ class TrainFile:
         ]
         return [f"def compute_loss({', '.join(self._loss_takes)}):", *indented(body)]
 
-    def _step(self) -> str:
-        [step], function = self.program.step_blocks, _Function(self, self.program.trainer)
+    def _step(self, step: ir.Block) -> str:
+        function = _Function(self, self.program.trainer)
         function.uses_model = True
         return function.method(function.body(primitives.with_tape(step), frozenset([TRAIN])))
 
@@ -210,6 +213,8 @@ class TrainFile:
                     text = f"slots(trainer.{trainer.attributes[member]}, weights, {own!r})"
                     if text not in lists.setdefault(found[1], text):
                         lists[found[1]] = f"[*{lists[found[1]]}, *{text}]"
+                elif own:
+                    singles[slot] = f"trainer.{trainer.attributes[member]}.{own}"
         lines = [f"weights = trainer.model.{_attribute(program.weights.code)}"] * bool(lists)
         items = "".join(f"{name!r}: {text}, " for name, text in (singles | lists).items())
         source = modules.render(

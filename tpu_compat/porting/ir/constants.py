@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tpu_compat.porting.ir import nodes as ir
-from tpu_compat.porting.ir.origins import Place
+from tpu_compat.porting.ir.origins import Formula, Place
 from tpu_compat.porting.ir.shared import SharedState, refusal
 
 # An array with more elements is stored, and not written out.
@@ -56,6 +57,20 @@ def written_out(value: np.ndarray, place: Place, hint: str = "") -> ir.Expr:
     return ir.listed(written_out(np.asarray(row, value.dtype), place, hint) for row in value)
 
 
+def in_own_type(expr: ir.Expr) -> ir.Expr:
+    """For a place that takes its type from the number: the author's 8 may stand for 8.0."""
+
+    def typed(each: ir.Expr) -> ir.Expr:
+        if not (
+            isinstance(each, ir.Lit) and each.source and each.kind is not type(each.source.value)
+        ):
+            return each
+        cast = Formula(each.kind(each.source.value), each.kind.__name__, (each.source,))
+        return dataclasses.replace(each, source=cast)
+
+    return ir.rewrite(expr, typed)
+
+
 def stored(value: np.ndarray, place: Place, hint: str, shared: SharedState) -> ir.Expr:
     """An expression that loads it as a NumPy array."""
     if value.dtype.kind == "O":
@@ -78,16 +93,15 @@ def as_tensor(
         if not value.size or value.flat[0] in (0, 1):
             kind = "ones" if value.size and value.flat[0] else "zeros"
             return ir.invoke(f"{'ops' if portable else 'tf'}.{kind}", shape, dtype=named)
-        fill = number(value.flat[0], place, hint)
+        fill = in_own_type(number(value.flat[0], place, hint))
         if portable:
             return ir.invoke("ops.full", shape, fill, dtype=named)
         return ir.invoke("tf.constant", fill, dtype=named, shape=shape)
     if value.size > MOST_WRITTEN:
         array = stored(value, place, hint, shared)
         return ir.invoke("ops.array" if portable else "tf.constant", array)
-    return ir.invoke(
-        "ops.array" if portable else "tf.constant", written_out(value, place, hint), dtype=named
-    )
+    numbers = in_own_type(written_out(value, place, hint))
+    return ir.invoke("ops.array" if portable else "tf.constant", numbers, dtype=named)
 
 
 def literal(value: object) -> str:

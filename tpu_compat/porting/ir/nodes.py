@@ -102,6 +102,7 @@ class Primitive(Expr, enum.Enum):
     SCATTER_ADD = "variable, summands, indices"
     SCATTER_SUB = "variable, subtrahends, indices"
     GRADIENT = "objective, weights; chosen: if not all of them; of_share: divide it among replicas"
+    INNER_GRADIENT = "objectives, sources: as a value of the model or the loss. It gives a list"
     DENSIFY = "a gradient that may be sparse"
     USED_ROWS = "a gradient, to be made sparse: the rows that are not 0, and the first"
     ALL_ROWS = "a gradient, to be made sparse with every row listed"
@@ -110,8 +111,9 @@ class Primitive(Expr, enum.Enum):
     ALL_REDUCE = "a value that may be differentiated"
     REPLICA_MEAN = "gradients"
     WHOLE_BATCH = "a replica's share of it, or of what was computed of it"
-    APPLY = "gradients, weights; optimizer; is_share: it adds them up; rate; step: to advance"
+    APPLY = "gradients, weights; optimizer; is_share: it adds them up; rate; step: to advance; decay, decayed"
     SET_RATE = "optimizer, rate"
+    SET_DECAY = "optimizer, share, weights"
     SCHEDULE = "step"
     MODEL = "features; labels, if it takes them"
     LOSS = "training; those of features, labels and outputs that it takes"
@@ -246,6 +248,7 @@ class Kind(enum.Enum):
     EMBEDDING = "embedding"
     CELL = "one step of an RNN"
     RNN = "a whole RNN"
+    COLUMNS = "a layer over feature columns"
     TABLE = "lookup table"
     OPTIMIZER = "optimizer"
     METRIC = "metric"
@@ -256,7 +259,15 @@ class Kind(enum.Enum):
     @property
     def is_layer(self) -> bool:
         """Whether it is one of Keras's or of `runtime`'s."""
-        return self.name in ("LAYER", "DROPOUT", "BATCH_NORM", "EMBEDDING", "CELL", "RNN")
+        return self.name in (
+            "LAYER",
+            "DROPOUT",
+            "BATCH_NORM",
+            "EMBEDDING",
+            "CELL",
+            "RNN",
+            "COLUMNS",
+        )
 
 
 @dataclasses.dataclass(eq=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import NamedTuple
 
 from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.classes import Classes
@@ -13,6 +14,13 @@ from tpu_compat.porting.ir.weights import State, WeightOrder, Weights
 # The keys of Program.functions, besides the modes and the steps.
 MERGED, MODEL, LOSS, SCHEDULE = "merged", "model", "loss", "learning_rate"
 EVALUATION, METRICS = "evaluation", "metrics"
+
+
+class EarlierStep(NamedTuple):
+    """A train op that a hook runs before each step, on a batch of its own."""
+
+    name: str
+    writes: frozenset[str]
 
 
 @dataclasses.dataclass
@@ -33,6 +41,7 @@ class Program:
     served: dict[str, str] = dataclasses.field(default_factory=dict)
     plan: Plan = dataclasses.field(default_factory=Plan)
     fixed_batch: bool = False
+    earlier_steps: list[EarlierStep] = dataclasses.field(default_factory=list)  # as they are run
 
     # The passes fill in the rest.
     steps: list[str] = dataclasses.field(default_factory=list)  # a function for each train op

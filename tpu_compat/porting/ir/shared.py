@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import glob
+import hashlib
 import os
 from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
@@ -82,8 +84,13 @@ class SharedState:
     # The tensors that give a Keras metric's result.
     metric_results: dict[TensorKey, ir.Expr] = dataclasses.field(default_factory=dict)
     has_other_floats: bool = False
+    runs_ops_again: bool = False  # a hook runs a train op several times in a step
+    # Lists of words, by their names in vocabularies.py.
+    vocabularies: dict[str, list[object]] = dataclasses.field(default_factory=dict)
     # Why some calls were not written in the most readable way, each with its file and line.
     declined: dict[str, None] = dataclasses.field(default_factory=dict)
+    _array_names: dict[Hashable, str] = dataclasses.field(default_factory=dict)
+    _alike: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
     def leave(self, place: Place | None, what: str) -> None:
         feature = Unported(located(place) if place else "", what)
@@ -114,12 +121,27 @@ class SharedState:
 
     def array(self, value: np.ndarray, hint: str) -> str:
         """Put an array into arrays.npz, and return its name there."""
-        alike = (name for name, other in self.arrays.items() if other.dtype == value.dtype)
-        name = next((each for each in alike if np.array_equal(self.arrays[each], value)), None)
-        if name is None:
-            name = naming.fresh(naming.snake(hint, "array"), [*self.arrays, "file", "allow_pickle"])
-            self.arrays[name] = value
+        key = value.dtype.str, value.shape, hashlib.sha256(value.tobytes()).digest()
+        if key not in self._array_names:
+            name = naming.snake(hint, "array")
+            if name in self.arrays or name in ("file", "allow_pickle"):
+                self._alike[name] += 1
+                name = naming.fresh(f"{name}_{self._alike[name] + 1}", self.arrays)
+            self._array_names[key], self.arrays[name] = name, value
+        return self._array_names[key]
+
+    def data(self, stored: object, hint: str) -> str:
+        """Put a value into data.json, and return its name there."""
+        alike = (known for known, other in self.carried_data.items() if other == stored)
+        name = next(alike, None) or naming.fresh(hint, self.carried_data)
+        self.carried_data[name] = stored
         return name
+
+    def vocabulary(self, words: list[object], hint: str) -> ir.Expr:
+        alike = (name for name, known in self.vocabularies.items() if known == words)
+        name = next(alike, None) or naming.fresh(naming.snake(hint).upper(), self.vocabularies)
+        self.vocabularies[name] = words
+        return ir.Name(f"vocabularies.{name}")
 
     def setting_behind(self, source: Source | None) -> Source | None:
         """A size that was read off a tensor's last axis is the width of the layer that made it."""

@@ -52,7 +52,7 @@ class Arguments(Values):
             )
         if isinstance(value, tf.compat.v1.Dimension):
             return ir.Lit(None)
-        if isinstance(value, np.ndarray | np.generic):
+        if hasattr(value, "__array__"):  # as a column of pandas has
             return self._array(np.asarray(value), hint)
         return self._container(value, hint)
 

@@ -8,6 +8,7 @@ import copy
 import dis
 import functools
 import inspect
+import logging
 import os
 import pathlib
 import re
@@ -27,9 +28,11 @@ from tpu_compat.porting.ir.origins import Place
 from tpu_compat.porting.ir.shared import SharedState, refusal
 from tpu_compat.porting.tracing import authorship, statements
 from tpu_compat.porting.tracing.authorship import AuthorsSource
+from tpu_compat.porting.tracing.tracer import AUTOGRAPH
 
 # Data that is longer than this when written out goes into a file.
 _LONGEST = 400
+_MOST_IN_JSON = 64  # numbers of an array. A larger one goes into arrays.npz
 _OPENS = re.compile(r"(open|GFile|Path|path\.join|listdir|load|loadtxt|genfromtxt|read_csv)$")
 # What each module of a port imports anyway, if it uses it.
 _OWN_IMPORTS = {
@@ -120,12 +123,22 @@ class Carrier:
         if isinstance(value, np.random.RandomState):
             state = self._written(value.get_state())
             return f"{name} = np.random.RandomState()\n{name}.set_state({state})"
+        if isinstance(value, logging.Logger):
+            self._shared.carried.setdefault("logging", "import logging")
+            return f"{name} = logging.getLogger({value.name!r})"
         if _is_settings(value, attributes):
             read = {
                 str(each): getattr(value, str(each)) for each in sorted(set(map(str, attributes)))
             }
             fields = ", ".join(f"{key}={self._data(each, key)}" for key, each in read.items())
             return f"{name} = types.SimpleNamespace({fields})"
+        if inspect.ismethod(value) and _is_own_object(value.__self__):
+            return f"{name} = {self._bind('owner', value.__self__, [None])}.{value.__name__}"
+        if _is_own_object(value):
+            kind = self._bind(type(value).__name__, type(value), [None])
+            state = (f"{k!r}: {self._bind(k, v, [None])}" for k, v in vars(value).items())
+            filled = f"\nvars({name}).update({{{', '.join(state)}}})" * bool(vars(value))
+            return f"{name} = object.__new__({kind}){filled}"
         if callable(value):
             return self._imported(name, value)
         return f"{name} = {self._data(value, name)}"
@@ -149,21 +162,17 @@ class Carrier:
 
     def _data(self, value: Any, name: str = "data") -> str:
         """Short data that the author wrote stays in the source, and other data goes into a file."""
-        shared = self._shared
         if isinstance(value, str | os.PathLike) and is_path(value, name):
             return self._path(value)
-        text = self._written(value)
-        is_short = len(text) <= _LONGEST and self._authors.has(value)
-        if is_short or type(value) not in (list, tuple, dict, set, frozenset):
-            return text
+        if type(value) not in (list, tuple, dict, set, frozenset):
+            return self._written(value)
+        if len(value) <= _LONGEST and self._authors.has(value) and not _holds_arrays(value):
+            if len(text := self._written(value)) <= _LONGEST:
+                return text
         try:
-            stored = self._as_json(value)
-        except TypeError:  # it holds arrays, which have a file of their own
+            return f"load_data({self._shared.data(self._as_json(value), name)!r})"
+        except TypeError:  # its parts may each have a way of their own
             return self._written(value, self._data)
-        alike = (known for known, other in shared.carried_data.items() if other == stored)
-        name = next(alike, None) or naming.fresh(name, shared.carried_data)
-        shared.carried_data[name] = stored
-        return f"load_data({name!r})"
 
     def _path(self, path: str | os.PathLike[str]) -> str:
         """The port runs from another folder."""
@@ -186,6 +195,16 @@ class Carrier:
         if kind in (tuple, dict, set, frozenset, bytes):
             items = sorted(value, key=repr) if kind in (set, frozenset) else value
             return {kind.__name__: [*map(self._as_json, value.items() if kind is dict else items)]}
+        if (
+            isinstance(value, np.ndarray | np.generic)
+            and (array := np.asarray(value)).dtype != object
+        ):
+            is_small = array.size <= _MOST_IN_JSON and array.dtype.kind in "biuf"
+            if is_small and (array.ndim or isinstance(value, np.generic)):
+                return {"array": [array.ravel().tolist(), array.dtype.name, [*array.shape]]}
+            if isinstance(value, np.generic):
+                return self._as_json(value.item())
+            return {"stored": self._shared.array(array, "array")}
         value = os.path.abspath(value) if kind is str and is_path(value) else value
         if kind is str and (parts := self._authors.around_environment(value)) != [value]:
             return {"text": [{"environ": e} if type(e) is not str else e for e in parts]}
@@ -229,6 +248,8 @@ class Carrier:
             if n in function.__globals__
         }
         outer |= {each: cell.cell_contents for each, cell in cells.items()}
+        mentioned = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+        outer = {key: value for key, value in outer.items() if key in mentioned}
         if isinstance(node, ast.Lambda):
             node = ast.FunctionDef(name, node.args, [ast.Return(node.body)], [], lineno=0)
         node.name, node.decorator_list, node.returns = name, [], None
@@ -280,15 +301,16 @@ class Carrier:
 
     def _source(self, function: types.FunctionType) -> Any:
         code = function.__code__
+        # Inside a mapped function it is AutoGraph's copy, which has only the name of the original.
+        is_copy = AUTOGRAPH in code.co_filename
+        file = function.__globals__.get("__file__", "") if is_copy else code.co_filename
+        name = code.co_name.removeprefix("tf__") if is_copy else code.co_name
         found = [
             node
-            for node in ast.walk(statements.tree_of(code.co_filename))
+            for node in ast.walk(statements.tree_of(file))
             if isinstance(node, ast.FunctionDef | ast.Lambda)
-            and getattr(node, "name", "<lambda>") == code.co_name
-            and min(n.lineno for n in [node, *getattr(node, "decorator_list", ())])
-            == code.co_firstlineno
-            and {*_globals(code), *code.co_freevars}
-            <= {n.id for n in ast.walk(node) if isinstance(n, ast.Name)}
+            and getattr(node, "name", "<lambda>") == name
+            and (is_copy or _is_source_of(node, code))
         ]
         if len({ast.dump(node) for node in found}) != 1:
             advice = "Define it with def, on lines of its own, in a file."
@@ -314,6 +336,17 @@ class _Renaming(ast.NodeTransformer):
     def visit_Nonlocal(self, node: ast.Nonlocal) -> ast.AST:
         is_outer = self._enclosed.issuperset(node.names)
         return ast.Global([self._names[each] for each in node.names]) if is_outer else node
+
+
+def _is_source_of(node: ast.FunctionDef | ast.Lambda, code: types.CodeType) -> bool:
+    first = min(each.lineno for each in [node, *getattr(node, "decorator_list", ())])
+    names = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+    return first == code.co_firstlineno and {*_globals(code), *code.co_freevars} <= names
+
+
+def _holds_arrays(value: Any) -> bool:
+    items = value.values() if isinstance(value, dict) else value
+    return any(isinstance(each, np.ndarray) for each in tf2.nest.flatten([*items]))
 
 
 def _globals(code: types.CodeType) -> Iterator[str]:
@@ -352,6 +385,13 @@ def is_path(text: str | bytes | os.PathLike[str], name: str = "") -> bool:
 def _is_own_module(module: types.ModuleType) -> bool:
     file = getattr(module, "__file__", None)
     return bool(file) and not authorship.is_installed(file or "")
+
+
+def _is_own_object(value: Any) -> bool:
+    """Of a class of the project's, which the port can import, and with all its state in attributes."""
+    module = inspect.getmodule(type(value))
+    is_plain = hasattr(value, "__dict__") and type(value).__new__ is object.__new__
+    return is_plain and bool(module and _is_own_module(module))
 
 
 def _is_settings(value: Any, attributes: list[str | None]) -> bool:

@@ -15,7 +15,8 @@ from tpu_compat.porting.ir import dataflow
 from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.origins import Place, TensorKey
 from tpu_compat.porting.ir.shared import located, refusal
-from tpu_compat.porting.lifting import ordering, table
+from tpu_compat.porting.ir.types import TensorType
+from tpu_compat.porting.lifting import ordering, table, trial
 from tpu_compat.porting.lifting.arguments import Arguments
 from tpu_compat.porting.lifting.table import Declined, Done, OtherKind, Statement
 from tpu_compat.porting.lifting.values import type_of
@@ -37,6 +38,10 @@ class Reopen(Exception):
     def __init__(self, calls: Collection[Call]) -> None:
         super().__init__()
         self.calls = calls
+
+
+class _WouldFail(Declined):
+    """The rule's expression did not stand its trial."""
 
 
 class Lifter(Arguments):
@@ -73,7 +78,9 @@ class Lifter(Arguments):
             ) from None
         for key, value in self.known.items():
             if isinstance(value, ir.Ref) and value.node in self.made:
-                value.node.names += [(value.path, *each) for each in self.trace.names.get(key, ())]
+                is_part = key in self.trace.keys and [*map(type, value.path)] == [int]
+                names = self.trace.names.get(key) or ([self.trace.keys[key]] if is_part else [])
+                value.node.names += [(value.path, *each) for each in names]
         block = ir.Block(nodes, result, list(params))
         ordering.read_in_place(block)
         dataflow.prune(block)
@@ -146,7 +153,8 @@ class Lifter(Arguments):
     def _needed(self, *starts: list[Op]) -> list[Op]:
         def inputs(op: Op) -> list[Op]:
             taped = self.trace.call_around(op, GRADIENTS)
-            tensors = taped.arguments["objectives"] if taped else op.inputs
+            ends = taped and [taped.arguments["objectives"], taped.arguments["sources"]]
+            tensors = [*self.tensors_in(ends)] if taped else op.inputs
             self._wanted.update(map(key_of, tensors) if taped else ())
             # Differentiating a loop gives it further inputs.
             own = (t for t in tensors if not self._is_for_gradient(t.op, op))
@@ -192,8 +200,15 @@ class Lifter(Arguments):
 
     def _try(self, rules: dict[str, list[table.Rule]], key: str, subject: Op | Call) -> bool:
         for rule in (*rules.get(key, ()), *rules.get(table.ANY, ())):
-            outer = self.touched, self.place, self.delayed
-            self.touched = set()
+            if self._apply(rule, subject):
+                return True
+        return False
+
+    def _apply(self, rule: table.Rule, subject: Op | Call) -> bool:
+        """Where its keras.ops would fail, the rule may still have a form in `tf`."""
+        for portable in dict.fromkeys([self.portable, False]):
+            outer = self.touched, self.place, self.delayed, self.portable
+            self.touched, self.portable = set(), portable
             self.delayed = self._delayed_in(subject) if isinstance(subject, Call) else {}
             self.place = (
                 subject.place if isinstance(subject, Call) else self.trace.place_of(subject)
@@ -206,8 +221,10 @@ class Lifter(Arguments):
             except Declined as declined:
                 if not isinstance(declined, OtherKind):
                     self._reasons[subject].append(declined.reason)
+                if not isinstance(declined, _WouldFail):
+                    break
             finally:
-                self.touched, self.place, self.delayed = outer
+                self.touched, self.place, self.delayed, self.portable = outer
         return False
 
     def _delayed_in(self, call: Call) -> dict[TensorKey, Tensor]:
@@ -232,6 +249,9 @@ class Lifter(Arguments):
         if not made.checks_inputs:
             covered -= self._seen - {subject}
         self._check(made, covered, {key_of(t) for t in self.tensors_in(outputs)}, subject)
+        if isinstance(wanted := type_of(outputs), TensorType):
+            if why := trial.fault(made.code, wanted, self.shared):
+                raise _WouldFail(why)
         if made.on_accept:
             made.on_accept()
         self._seen.update(covered)
@@ -282,7 +302,7 @@ class Lifter(Arguments):
             key, told = key_of(tensor), self.trace.shaped.get(key_of(tensor))
             if not told or tensor.shape.rank is None or not isinstance(self.known.get(key), ir.Ref):
                 continue
-            if subject in told.chain():
+            if subject in told.chain() or getattr(subject, "type", "") == "LookupTableFindV2":
                 continue
             sizes = ir.Const(
                 [None, *tensor.shape.as_list()[1:]]

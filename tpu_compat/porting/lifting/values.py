@@ -271,7 +271,7 @@ class Values:
     def natural(self, tensor: Tensor, hint: str = "") -> ir.Expr:
         """For a place that converts it: bare only if it comes back in the same type."""
         return (
-            self.plain(tensor, hint)
+            constants.in_own_type(self.plain(tensor, hint))
             if tensor.dtype.name in constants.NATURAL
             else self.value(tensor)
         )

@@ -60,7 +60,7 @@ def _describe_start(facts: VariableFacts, start: Tensor, shared: SharedState) ->
     elif fixed is not None:
         _describe_constant(facts, np.asarray(fixed, start.dtype.as_numpy_dtype), shared)
     elif any(op.type == "Qr" for op in above):
-        facts.initializer = ir.Lit("orthogonal", "initializer")
+        facts.initializer = _orthogonal(_near(start)[0], facts)
     elif len(draws := [op for op in above if op.type in _DRAWS]) == 1:
         scale, shift = _linear_in(start, draws[0])
         if scale is not None and shift is not None and np.size(scale) == np.size(shift) == 1:
@@ -80,6 +80,17 @@ _DRAWS |= {"StatelessRandomNormalV2": "untruncated_normal"}
 def _near(start: Tensor) -> list[Op]:
     """Its op, behind any Identity."""
     return _near(start.op.inputs[0]) if start.op.type == "Identity" else [start.op]
+
+
+def _orthogonal(op: Op, facts: VariableFacts) -> ir.Expr | None:
+    """TF1's is a gain times the reshaped Q. contrib's, for convolutions, are built otherwise."""
+    if op.type != "Mul" or op.inputs[1].op.type != "Reshape":
+        return None
+    if (gain := tf.get_static_value(op.inputs[0])) is None or np.ndim(gain):
+        return None
+    if gain == 1:
+        return ir.Lit("orthogonal", "initializer")
+    return ir.invoke("keras.initializers.Orthogonal", constants.number(gain, facts.place, "gain"))
 
 
 def _describe_constant(facts: VariableFacts, value: np.ndarray, shared: SharedState) -> None:

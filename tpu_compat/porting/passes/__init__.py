@@ -9,6 +9,7 @@ from tpu_compat.porting.ir.verify import verify
 from tpu_compat.porting.passes.define_classes import define_classes
 from tpu_compat.porting.passes.extract_schedule import extract_schedule
 from tpu_compat.porting.passes.factor_layers import factor_layers
+from tpu_compat.porting.passes.fold_conds import fold_conds
 from tpu_compat.porting.passes.gather_config import gather_config
 from tpu_compat.porting.passes.join_replicas import join_replicas
 from tpu_compat.porting.passes.loop_over_weights import loop_over_weights
@@ -26,6 +27,7 @@ Pass = Callable[[Program], None]
 def in_order(order_weights: Pass) -> list[Pass]:
     """`order_weights` sets program.order. Only a built model knows it, so it is an emitter's to give."""
     return [
+        fold_conds,
         merge_modes,
         split_model,
         outline,

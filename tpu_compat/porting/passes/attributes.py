@@ -26,6 +26,8 @@ _KINDS = {
     "layer_normalization": "layer_norm",
 }
 _MOST_SCOPES = 3
+# Their scopes are the library's own, and say less than their kind does.
+_BY_KIND = (ir.Kind.RNN, ir.Kind.CELL, ir.Kind.COLUMNS)
 
 
 @functools.cache
@@ -49,7 +51,7 @@ def names_for(holds: list[Held], own: Collection[str], taken: Collection[str]) -
         if isinstance(held, ir.Member) and held.kind == ir.Kind.CLASS and wishes.count(wish) > 1:
             wish = naming.snake(held.callee)
         wish = "kernel" if wish == "weights" else wish
-        is_free = wish not in reserved() and wish not in naming.RESERVED
+        is_free = wish not in reserved() and wish not in naming.RESERVED and wish not in taken
         wish = (
             wish
             if is_free
@@ -86,4 +88,4 @@ def _wish(held: Held, scopes: list[str], own: Collection[str], depth: int) -> st
             return last
     if held.kind == ir.Kind.CLASS:
         return re.sub(r"_\d+$", "", words[-1]) if len(words) == 1 else naming.snake(held.callee)
-    return "_".join(words) if words and held.kind not in (ir.Kind.RNN, ir.Kind.CELL) else held.hint
+    return "_".join(words) if words and held.kind not in _BY_KIND else held.hint

@@ -30,6 +30,9 @@ def join_replicas(program: Program) -> None:
 def _obstacle(program: Program) -> str:
     if any(each.kind is ir.Kind.BATCH_NORM for each in program.shared.members.values()):
         return "Batch norm would see only a share of each batch"
+    blocks = (block for _, block in program.blocks())
+    if any(ir.Primitive.INNER_GRADIENT in ir.walk_block(each) for each in blocks):
+        return "The loss takes a gradient through the model"
     if EVALUATION not in program.functions:
         return "Without an evaluation, nothing shows that the model treats each example by itself"
     for step in program.step_blocks:

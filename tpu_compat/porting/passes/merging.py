@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import bisect
+import collections
 import difflib
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterator
 
 from tpu_compat.porting.ir import dataflow
 from tpu_compat.porting.ir import nodes as ir
@@ -19,6 +21,33 @@ def _skeleton(expr: ir.Expr | None) -> Hashable:
     if isinstance(expr, ir.Func | ir.ForLoop):
         return len(expr.block.params), getattr(expr, "decorator", None)
     return (ir.outline_of(expr), *map(_skeleton, ir.children(expr))) if ir.children(expr) else expr
+
+
+# Whether they are pairs, some statements of one block, and some of the other.
+_Piece = tuple[bool, list[ir.Node], list[ir.Node]]
+
+
+def _aligned(
+    own: list[ir.Node], others: list[ir.Node], key: Callable[[ir.Node], Hashable]
+) -> Iterator[_Piece]:
+    matcher = difflib.SequenceMatcher(None, [*map(key, own)], [*map(key, others)], autojunk=False)
+    for kind, a, b, c, d in matcher.get_opcodes():
+        yield kind == "equal", own[a:b], others[c:d]
+
+
+def _share_weights(own: list[ir.Node], others: list[ir.Node]) -> bool:
+    used = [set().union(*(dataflow.reads(node.code) for node in each)) for each in (own, others)]
+    return bool(used[0] & used[1])
+
+
+def _without_dropout(expr: ir.Expr) -> ir.Expr:
+    def undropped(each: ir.Expr) -> ir.Expr:
+        if isinstance(each, ir.Ref) and ir.member_called(each.node.code, ir.Kind.DROPOUT):
+            return undropped(ir.arguments(each.node.code)[0])
+        is_one = isinstance(each, ir.Choice) and len({value for _, value in each.options}) == 1
+        return ir.children(each)[0] if is_one else each
+
+    return ir.rewrite(expr, undropped)
 
 
 class Merger:
@@ -45,18 +74,17 @@ class Merger:
     def add(self, base: ir.Block, other: ir.Block, cases: ir.Cases, new: ir.Cases) -> None:
         """`cases` are those of `base` so far, and `new` those of `other`."""
         pairs = list(zip(base.params, other.params))
-        keys = [[self._key(node) for node in block.nodes] for block in (base, other)]
+        self._same.update((added, kept) for kept, added in pairs)
         order: list[ir.Node] = []
-        for kind, a, b, c, d in difflib.SequenceMatcher(
-            None, keys[0], keys[1], autojunk=False
-        ).get_opcodes():
-            order += base.nodes[a:b]
-            if kind == "equal":
-                pairs += zip(base.nodes[a:b], other.nodes[c:d])
-            else:
-                order += other.nodes[c:d]
+        for are_paired, own, others in _aligned(base.nodes, other.nodes, self._key):
+            pieces = [(are_paired, own, others)]
+            if self._of_modes and not are_paired:
+                pieces = self._across_lines(own, others) if _share_weights(own, others) else pieces
+            for are_paired, own, others in pieces:
+                order += own if are_paired else [*own, *others]
+                pairs += zip(own, others) if are_paired else ()
+                self._same.update(zip(others, own) if are_paired else ())
         for kept, added in pairs:
-            self._same[added] = kept
             self._pair_scopes(kept.scope, added.scope)
         for kept, added in pairs:
             if not kept.is_parameter:
@@ -73,6 +101,32 @@ class Merger:
         base.nodes = order
         if base.result and other.result:
             base.result = self.either(base.result, other.result, cases, new)
+
+    def _across_lines(self, own: list[ir.Node], others: list[ir.Node]) -> Iterator[_Piece]:
+        """Many a model_fn calls its network on another line for each mode."""
+        places: dict[Hashable, list[int]] = collections.defaultdict(list)
+        for at, node in enumerate(own):
+            places[node.origin[1], node.width, _skeleton(node.code)].append(at)
+        done, waiting = 0, []
+        for node in others:
+            alike = places[node.origin[1], node.width, _skeleton(node.code)]
+            later = alike[bisect.bisect_left(alike, done) :]
+            at = next((at for at in later if self._does_the_same(own[at].code, node.code)), None)
+            if at is None:
+                waiting.append(node)
+                continue
+            self._same[node] = own[at]
+            yield from ((False, own[done:at], waiting), (True, [own[at]], [node]))
+            done, waiting = at + 1, []
+        yield False, own[done:], waiting
+
+    def _does_the_same(self, kept: ir.Expr, added: ir.Expr) -> bool:
+        """Whether both use the same weights, or else the same values but for dropout."""
+        if weights := dataflow.reads(kept):
+            return weights == dataflow.reads(added)
+        if dataflow.blocks(kept):
+            return False
+        return _without_dropout(kept) == _without_dropout(self.mapped(added))
 
     def either(self, kept: ir.Expr, added: ir.Expr, cases: ir.Cases, new: ir.Cases) -> ir.Expr:
         """An expression that is `kept` in `cases`, and `added` in `new`."""

@@ -59,6 +59,29 @@ def split_model(program: Program) -> None:
     ir.rewrite_block(step, dataflow.replacing({ir.Ref(outputs): ir.Ref(call_model)}))
     program.steps, program.predictions = [_STEP], program.predictions or [*(predictions or named)]
     _note_needs(program, [model, losses], step)
+    if program.earlier_steps:
+        _split_steps(program, step, [call_model, call_loss])
+
+
+def _split_steps(program: Program, whole: ir.Block, forward: list[ir.Node]) -> None:
+    """Each train op that a hook runs gets a step of its own, with the statements that write for it."""
+    earlier = dict(program.earlier_steps)
+    written = [name for names in earlier.values() for name in names]
+    if any(node.writes for node in forward) or len(set(written)) < len(written):
+        what = "the train ops that hooks run share a variable, or the forward pass updates one"
+        raise refusal(next((n.place for n in whole.nodes if n.writes and n.place.file), None), what)
+    for name, own in [*earlier.items(), (_STEP, None)]:
+        copies: dict[ir.Node, ir.Node] = {}
+        step = program.functions[name] = dataflow.copied(whole, copies)
+        for node in (each for each in whole.nodes if each not in forward):
+            writes = dataflow.writes(node)
+            if dataflow.has_effect(node) and not (
+                writes & own if own else writes.isdisjoint(written)
+            ):
+                step.nodes.remove(copies[node])
+        step.result = None if own else step.result
+        dataflow.prune(step)
+    program.steps = [*earlier, _STEP]
 
 
 def _stand_in(block: ir.Block, hint: str, place: Place) -> ir.Node:
@@ -210,6 +233,7 @@ def _widen(nodes: list[ir.Node], model: set[ir.Node], features: ir.Node, modes: 
         is_plain = not any(
             isinstance(each, ir.MemberRef | ir.Choice) for each in ir.walk(node.code)
         )
+        is_plain &= ir.Primitive.INNER_GRADIENT not in ir.walk(node.code)
         is_plain &= not dataflow.blocks(node.code) and not dataflow.is_pinned(node)
         # In training, one that follows the update would read the new weights.
         is_plain &= written.isdisjoint(dataflow.reads(node.code))
@@ -238,7 +262,4 @@ def _training_order(
         where = next((node.place for node in cycle.nodes if node.place.file), None)
         what = "a part of the update must run in the middle of the forward pass"
         raise refusal(where, what) from None
-    for node in order:
-        if node in taped and not gradients.isdisjoint(dataflow.ancestors([node])):
-            raise refusal(node.place, "a gradient is taken of something that another gradient gave")
     return order

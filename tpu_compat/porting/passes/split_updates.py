@@ -25,12 +25,17 @@ def _split(node: ir.Node, weights: Weights) -> Iterator[ir.Node]:
 
     given, (gradients, variables) = dict(call.keywords), call.args
     counter = frozenset(dataflow.variables(given.get("step")))
-    chosen = weights.some(dataflow.variables(variables), node.place)
-    node.code = call.updated(gradients, chosen, rate=None, step=None)
+    is_named = isinstance(variables, ir.Ref)
+    chosen = variables if is_named else weights.some(dataflow.variables(variables), node.place)
+    node.code = call.updated(gradients, chosen, rate=None, step=None, decay=None, decayed=None)
     node.hint, node.writes = "gradient", node.writes - counter
     yield statement(
         ir.invoke(ir.Primitive.SET_RATE, given["optimizer"], given["rate"]), node.writes
     )
+    if "decay" in given:
+        decayed = weights.some(dataflow.variables(given["decayed"]), node.place)
+        decay = ir.invoke(ir.Primitive.SET_DECAY, given["optimizer"], given["decay"], decayed)
+        yield statement(decay, node.writes)
     yield node
     if counter:
         yield statement(ir.invoke(ir.Primitive.ASSIGN_ADD, given["step"], ir.Const(1)), counter)

@@ -59,3 +59,11 @@ def _take(node: ir.Node, step: ir.Block, program: Program, of_share: bool) -> No
     names = dataflow.variables(variables)
     chosen = None if {*names} == {*program.connected} else weights.some(names, node.place)
     node.code = ir.invoke(ir.Primitive.GRADIENT, objective, weights.code, chosen=chosen)
+    users = [each for each in step.nodes if any(r.node is node for r in dataflow.refs(each.code))]
+    own = {ir.Ref(node)[ir.WeightIndex(name)] for name in names}
+    if chosen and len(users) == 1 and ir.calls(applied := users[0].code, ir.Primitive.APPLY):
+        if own == set(ir.arguments(applied.args[0])):  # so they need no place among all weights
+            some = ir.Node(chosen, node.place, "chosen", cases=node.cases)
+            step.nodes.insert(step.nodes.index(node), some)
+            node.code = ir.invoke(ir.Primitive.GRADIENT, objective, ir.Ref(some))
+            users[0].code = applied.updated(ir.Ref(node), ir.Ref(some))

@@ -41,6 +41,8 @@ class Call:
     survey: Message | None = None
     # Of a prediction: how many rows the script took, if it did not ask for all.
     taken: int | None = None
+    # Of a training in a `while` loop: that it has no limit, and its input was too long to count.
+    has_unknown_end: bool = False
 
     @property
     def function(self) -> str:

@@ -8,18 +8,20 @@ import inspect
 import operator
 import os
 import re
+import types
 from collections.abc import Sequence
 
 import tensorflow.compat.v1 as tf
 
 from tpu_compat import internals
+from tpu_compat.graph import walk
 from tpu_compat.graph.hooks import is_stock, only_watches
 from tpu_compat.options import whole_steps
 from tpu_compat.porting.ir.plan import Invocation, invocation
 from tpu_compat.porting.ir.shared import SharedState, Unported
 from tpu_compat.porting.tracing import statements
 from tpu_compat.porting.tracing.tracer import is_projects
-from tpu_compat.types import Estimator, EstimatorSpec, Hook, Listener
+from tpu_compat.types import Estimator, EstimatorSpec, Hook, Listener, Nest, Op
 
 # The port's own loop and summaries do their work.
 _COVERED = re.compile(
@@ -65,6 +67,20 @@ def _stopping(hook: Hook) -> Invocation | None:
     )
 
 
+def _runs_train_ops(hook: Hook) -> bool:
+    is_theirs = type(hook).__module__.startswith(("tensorflow_gan.", "tensorflow.contrib.gan."))
+    return is_theirs and type(hook).__name__ == "RunTrainOpsHook"
+
+
+def earlier_runs(spec: EstimatorSpec) -> list[tuple[Op, ...]]:
+    """The ops that TF-GAN's hooks run before each step, each time on a batch of its own."""
+    fetched: list[Nest] = []
+    context = types.SimpleNamespace(session=types.SimpleNamespace(run=fetched.append))
+    for hook in filter(_runs_train_ops, of_spec(spec)):
+        hook.before_run(context)
+    return [tuple(map(walk.op_of, walk.elements(each))) for each in fetched]
+
+
 def run_config(estimator: Estimator, hooks: Sequence[Hook], spec: EstimatorSpec) -> Invocation:
     """A saver hook takes the place of the RunConfig's cadence, and a scaffold's saver of its limits."""
     config = estimator.config
@@ -101,7 +117,7 @@ def note_unported(hooks: Sequence[Hook | Listener], shared: SharedState, trains:
         name = type(hook).__name__
         kind = "saving listener" if isinstance(hook, tf.train.CheckpointSaverListener) else "hook"
         methods = _own_methods(hook)
-        if not methods and (_stopping(hook) or _COVERED.search(name)):
+        if _runs_train_ops(hook) or not methods and (_stopping(hook) or _COVERED.search(name)):
             continue
         where = next((f"{os.path.basename(file)}:{node.lineno}" for file, node in methods), "")
         later = [node for _, node in methods if node.name not in _AT_THE_START]

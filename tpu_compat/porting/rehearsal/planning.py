@@ -143,10 +143,8 @@ class Original:
                 Unported(level.where(test), f"{condition}. The port goes on regardless")
             )
         plan = rolling.rolled(placed, {each for each in cut_short if each})
-        unknown = plan.unknown
-        for site, call in placed:  # how far these get is not known, and the script may ask
-            if isinstance(site.loop, ast.While) and call.name == "train" and not call.keywords:
-                unknown.append(site.loop)
+        endless = (each.site.loop for each in rehearsal.calls if each.has_unknown_end)
+        unknown = [*plan.unknown, *filter(None, endless)]
         for loop in dict.fromkeys(unknown):
             level = next(each for each in loops[loop].levels if loop in each.path)
             shared.gap(Unported(level.where(loop), "the number of this loop's passes is not known"))

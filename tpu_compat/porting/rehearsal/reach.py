@@ -45,7 +45,8 @@ class Reach:
             names = (*_names_in(value.__code__),)
         parts = (self._key(each, names, depth + 1) for each in self._parts(value, names))
         size = len(value) if isinstance(value, dict | list | tuple) else None
-        return getattr(value, "__code__", type(value).__name__), size, *parts
+        kind = value.__code__ if isinstance(value, types.FunctionType) else type(value).__name__
+        return kind, size, *parts
 
     def _parts(self, value: Any, names: tuple[str, ...]) -> Iterator[object]:
         if isinstance(value, types.FunctionType):

@@ -25,7 +25,7 @@ from tpu_compat.types import Estimator, EstimatorSpec, Hook, InputFn, Session
 
 # How many steps or batches each takes.
 BATCHES = 3
-_MOST_COUNTED = 20_000
+MOST_COUNTED = 20_000
 
 
 @dataclasses.dataclass
@@ -49,6 +49,8 @@ class _Watcher(tf.train.SessionRunHook):
 
     def begin(self) -> None:
         self._variables = {each.op.name: each for each in tf.global_variables()}
+        # A strategy builds ops to read a variable whose copies differ, so that cannot wait.
+        self._reads = {name: tf.convert_to_tensor(each) for name, each in self._variables.items()}
         self._saver = tf.train.Saver(tf.global_variables(), max_to_keep=None, allow_empty=True)
 
     def before_run(self, context: tf.train.SessionRunContext) -> None:
@@ -58,7 +60,7 @@ class _Watcher(tf.train.SessionRunHook):
             with initialisers.of(context.session.graph, self._variables) as own:
                 first = tf.train.load_checkpoint(self._outcome.start)
                 plain = {name: v for name, v in self._variables.items() if first.has_tensor(name)}
-                origins = own.origins(context.session.run(self._variables), None)
+                origins = own.origins(context.session.run(self._reads), None)
             self._outcome.loaded = [
                 n for n in plain if origins.get(n, initialisers.LOADED) == initialisers.LOADED
             ]
@@ -124,10 +126,20 @@ def conditions(
         yield [*hooks_with_effects(hooks), watcher]
 
 
+def batches_in(estimator: Estimator, input_fn: InputFn, hooks: Sequence[Hook], most: int) -> int:
+    """How many a training's input gives, up to `most`."""
+    opener = input_survey.of_estimator(estimator, input_fn, "train", hooks)
+    with opener(InputConditions()) as opened:
+        if opened.cardinality != tf.data.experimental.UNKNOWN_CARDINALITY:
+            is_endless = opened.cardinality == tf.data.experimental.INFINITE_CARDINALITY
+            return most if is_endless else min(most, int(opened.cardinality))
+        return sum(1 for _ in itertools.islice(opened.batches, most))
+
+
 def rows_in(estimator: Estimator, input_fn: InputFn, batches: bool) -> int:
     """How many examples, or batches, a prediction gives. An endless input counts as a long one."""
     with input_survey.of_estimator(estimator, input_fn, "infer")(InputConditions()) as opened:
-        each = itertools.islice(opened.batches, _MOST_COUNTED)
+        each = itertools.islice(opened.batches, MOST_COUNTED)
         return sum(
             1 if batches else len(np.atleast_1d(next(iter(batch.values())))) for batch in each
         )

@@ -234,7 +234,8 @@ def _depending_on(results: set[ast.stmt], scope: ast.AST) -> list[ast.stmt]:
         takes_result = statement in results and not any(map(_is_call, steps))
         if takes_result or any(n.id in names for n in used):
             found.append(statement)
-            names.update(n.id for n in used if isinstance(n.ctx, ast.Store))
+            stored = (n.id for n in used if isinstance(n.ctx, ast.Store))
+            names.update(each for each in stored if each != "global_step")
             lists = (n.value for n in parts if isinstance(n, ast.Attribute) and n.attr == "append")
             names.update(map(ast.unparse, lists))
     return [*dict.fromkeys(found)]

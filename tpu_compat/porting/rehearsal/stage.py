@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,11 @@ from typing import Any
 import numpy as np
 
 from tpu_compat.checkpoints import counters, state
-from tpu_compat.types import StrPath
+from tpu_compat.keeping.guard import Guard
+from tpu_compat.options import whole_steps
+from tpu_compat.types import RunConfig, StrPath
+
+_MOST_SHOWN = 200
 
 
 class Stage:
@@ -20,6 +25,7 @@ class Stage:
         self.weights, self.step = start, state.global_step(start)
         self._steps = {start: self.step}  # of each checkpoint that the script may have seen
         self._newest = start
+        self._links: dict[str, str] = {}
         os.makedirs(folder)
 
     def is_for(self, model_dir: StrPath) -> bool:
@@ -57,6 +63,27 @@ class Stage:
                 [self._newest if "://" in self._newest else os.path.abspath(self._newest)],
             )
         return self._newest
+
+    def show(self, before: int, config: RunConfig) -> None:
+        """For a script that lists its model_dir: link the checkpoints that a training from `before` leaves.
+
+        All have the newest weights. The guard removes the links at the end.
+        """
+        if not Guard.current or "://" in self.model_dir or not (newest := self.newest()):
+            return
+        every = whole_steps(config.save_checkpoints_steps) or self.step + 1
+        steps = [*range(before, self.step, every)[-_MOST_SHOWN:], self.step]
+        for step in steps[-(config.keep_checkpoint_max or 0) :]:
+            prefix = os.path.join(self.model_dir, f"model.ckpt-{step}")
+            if os.path.isdir(self.model_dir) and not glob.glob(f"{glob.escape(prefix)}.*"):
+                for file in glob.glob(f"{glob.escape(newest)}.*"):
+                    Guard.current.before_writing(link := prefix + file.removeprefix(newest))
+                    os.symlink(file, link)
+                self._steps[prefix], self._links[prefix] = step, newest
+
+    def behind(self, checkpoint: str) -> str:
+        """The checkpoint itself, where this one is a link of `show`'s."""
+        return self._links.get(_normal(checkpoint), checkpoint)
 
     def read_state(self, read: Callable[..., Any], folder: StrPath, name: str | None = None) -> Any:
         """In place of state.poll_state, through which tf.train.latest_checkpoint goes."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import collections
 import contextlib
 import functools
@@ -179,7 +180,10 @@ class StandIn:
             call.keywords["checkpoint"] = prefix if "://" in prefix else os.path.abspath(prefix)
         elif step != self._run.stage.step:
             call.keywords["checkpoint"] = step
-        return prefix
+            if step == 0:
+                what = "this call takes the checkpoint of step 0, which the port does not write"
+                self._run.shared.gap(Unported(call.site.where, what))
+        return self._run.stage.behind(prefix)
 
     @contextlib.contextmanager
     def _really(
@@ -224,6 +228,8 @@ class StandIn:
                 train(estimator, input_fn, given, None, limit)
             assert call.outcome
             call.outcome.max_steps, self._run.results["weights"] = limit, call.outcome.end
+        if isinstance(call.site.loop, ast.While):
+            end = self._where_input_ends(call, now, end)
         if end is None or end > now:
             reached = state.global_step(call.outcome.end) if call.outcome else now + BATCHES
             weights = (
@@ -234,9 +240,25 @@ class StandIn:
             self._run.stage.advance(
                 max(end or 0, reached if call.outcome or not end else 0), weights
             )
+            if self._made[call.function] <= _REAL["train"]:
+                self._run.stage.show(now, estimator.config)
         call.hooks = [*call.hooks, *(saving_listeners or ())]
         self._record(call)
         return estimator
+
+    def _where_input_ends(self, call: Call, now: int, end: int | None) -> int | None:
+        """A `while` loop may go by the global step, which a short input keeps below the call's limit."""
+        most = min(end - now if end else short_calls.MOST_COUNTED, short_calls.MOST_COUNTED)
+        key = f"{call.function} in {most} steps"
+        if most > 0 and key not in self._run.results:
+            with self._busy():
+                source = call.source
+                count = short_calls.batches_in(source.estimator, source.input_fn, call.hooks, most)
+            self._run.results[key] = count
+        if most > 0 and self._run.results[key] < most:
+            return now + self._run.results[key]
+        call.has_unknown_end = end is None
+        return end
 
     def _require_same_model(self, call: Call) -> None:
         """The port has one training step, and a script may change a rate or its params between calls."""

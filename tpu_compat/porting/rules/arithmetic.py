@@ -11,6 +11,7 @@ from tpu_compat.porting.ir import constants
 from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.lifting.lifter import Lifter
 from tpu_compat.porting.lifting.table import Declined, OtherKind, Statement, call_rule, op_rule
+from tpu_compat.porting.rules.ranges import as_scores
 from tpu_compat.porting.tracing.functions import GRADIENTS
 from tpu_compat.porting.tracing.records import Call
 from tpu_compat.types import Op, Tensor
@@ -144,7 +145,7 @@ def _cast(lift: Lifter, op: Op) -> ir.Expr:
     if source.op.type == "ArgMax" and dtype == "int32" and lift.is_portable(source.op.inputs[0]):
         return ir.invoke(
             "ops.argmax",
-            lift.value(source.op.inputs[0]),
+            as_scores(lift, source.op.inputs[0]),
             axis=lift.plain(source.op.inputs[1], "axis"),
         )
     if lift.is_portable(op.outputs[0]) and source.dtype.name in (*constants.PORTABLE, "int64"):
@@ -191,7 +192,7 @@ def _place_of_extreme(lift: Lifter, op: Op) -> ir.Expr:
         return ir.invoke(
             f"tf.{name}", lift.value(source), axis, output_type=constants.tf_dtype(dtype)
         )
-    place = ir.invoke(f"ops.{name}", lift.value(source), axis=axis)
+    place = ir.invoke(f"ops.{name}", as_scores(lift, source), axis=axis)
     return place if dtype == "int32" else ir.invoke("ops.cast", place, ir.Const(dtype))
 
 

@@ -10,6 +10,7 @@ from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.lifting.lifter import OVERRIDDEN, Lifter
 from tpu_compat.porting.lifting.table import Declined, OtherKind, Statement, call_rule, op_rule
 from tpu_compat.porting.lifting.values import is_size, size_along
+from tpu_compat.porting.rules.ranges import as_ids
 from tpu_compat.porting.tracing.records import Call
 from tpu_compat.types import Op, Tensor
 
@@ -22,8 +23,6 @@ def _function(lift: Lifter, source: Tensor, in_keras: str, in_tf: str = "") -> s
 
 @op_rule("Identity", "Snapshot", "PlaceholderWithDefault", "PreventGradient")
 def _same(lift: Lifter, op: Op) -> Statement:
-    if op.type == "PlaceholderWithDefault" and lift.static(op.inputs[0]) is not None:
-        lift.shared.leave(lift.place, f"the placeholder {op.name} always has its default value")
     if op.type == "PreventGradient" or OVERRIDDEN in op.node_def.attr:
         raise Declined("it changes the gradient")
     return Statement(lift.value(op.inputs[0]), is_alias=True)
@@ -138,9 +137,9 @@ def _fill(lift: Lifter, op: Op) -> Statement:
     shape, fill, dtype = lift.shape(op.inputs[0]), lift.static(op.inputs[1]), op.outputs[0].dtype
     portable = lift.is_portable(op.outputs[0]) and (_is_sizes(shape))
     if fill is None or dtype == tf.string or fill not in (0, 1):
-        return Statement(
-            ir.invoke("ops.full" if portable else "tf.fill", shape, lift.natural(op.inputs[1]))
-        )
+        filled = ir.invoke("ops.full" if portable else "tf.fill", shape, lift.natural(op.inputs[1]))
+        is_typed = portable and dtype != tf.float32
+        return Statement(filled.updated(dtype=ir.Const(dtype.name) if is_typed else None))
     named = ir.Const(dtype.name) if portable else constants.tf_dtype(dtype.name)
     kind = "ones" if fill else "zeros"
     function = f"{'ops' if portable else 'tf'}.{kind}"
@@ -183,9 +182,8 @@ def _gather(lift: Lifter, op: Op) -> Statement:
     if op.get_attr("batch_dims") or lift.static(axis) is None:
         raise Declined("it has batch_dims, or a computed axis")
     function = "ops.take" if lift.is_portable(source) else "tf.gather"
-    taken = ir.invoke(
-        function, lift.value(source), lift.natural(indices), axis=lift.plain(axis, "axis")
-    )
+    ids = as_ids(lift, indices) if function == "ops.take" else lift.natural(indices)
+    taken = ir.invoke(function, lift.value(source), ids, axis=lift.plain(axis, "axis"))
     return Statement(taken, hint="gathered")
 
 
@@ -203,15 +201,15 @@ def _sequence_mask(lift: Lifter, call: Call) -> ir.Expr:
     return mask if dtype == "bool" else ir.invoke("ops.cast", mask, ir.Const(dtype))
 
 
-@op_rule("Slice")
+@op_rule("Slice", first=True)
 def _slice(lift: Lifter, op: Op) -> Statement:
     begins, sizes = lift.static(op.inputs[1]), lift.shape(op.inputs[2])
     if begins is None or not isinstance(sizes, ir.List) or len(sizes.args) != len(begins):
-        raise Declined("its start or its list of sizes is computed")
+        raise OtherKind("its start or its list of sizes is computed")
     pieces = []
     for begin, size in zip(begins.tolist(), sizes.args):
         if not isinstance(size, ir.Lit) and not is_size(size):
-            raise Declined("a computed size might be -1")
+            raise OtherKind("a computed size might be -1")
         start = ir.Const(begin) if begin else None
         stop = None if size == ir.Lit(-1) else ir.operation("+", start, size) if start else size
         pieces.append(ir.between(start, stop))

@@ -171,7 +171,7 @@ def _dataset(lift: Lifter, call: Call) -> Statement:
             lift.shared.leave(
                 call.place, "the input is always in order; tf.data's options are left out"
             )
-        expr = lift.argument(given["self"])
+        return Statement(lift.argument(given["self"]), made, checks_inputs=False)
     else:
         written = {**_functions(lift, call, given), **_files(lift, given)}
         if "tensors" in given:

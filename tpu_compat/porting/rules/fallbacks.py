@@ -5,10 +5,12 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
+import numpy as np
 import tensorflow.compat.v2 as tf
 
 from tpu_compat import internals
 from tpu_compat.graph import random_ops, walk
+from tpu_compat.porting.ir import constants
 from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.shared import refusal
 from tpu_compat.porting.lifting import table
@@ -25,6 +27,23 @@ _OPENED = {
     for name in "cond case constant convert_to_tensor gradients group identity identity_n no_op "
     "switch_case tuple while_loop zeros ones cast add_n nn.embedding_lookup".split()
 }
+# Ops that a function of TensorFlow 2 builds just so. `a=b` gives it the op's attribute or input b.
+_FUNCTIONS = {
+    "Cumprod": "math.cumprod exclusive reverse",
+    "Cumsum": "cumsum exclusive reverse",
+    "GatherNd": "gather_nd",
+    "Multinomial": "random.categorical dtype=output_dtype",
+    "PadV2": "pad constant_values=2",
+    "Rank": "rank",
+    "ReverseSequence": "reverse_sequence seq_axis=seq_dim batch_axis=batch_dim",
+    "ReverseV2": "reverse",
+    "Size": "size out_type",
+    "Slice": "slice",
+    "SplitV": "split axis=2 num=num_split",
+    "TopKV2": "math.top_k sorted",
+    "Where": "where",
+}
+_NEW_AXIS = ir.Const(...), ir.Const(None)
 _PLUMBING = ("Const", "Identity", "ReadVariableOp", "VarHandleOp", "NoOp", "Pack")
 
 
@@ -48,6 +67,29 @@ def _public(lift: Lifter, call: Call) -> Statement:
     return Statement(
         ir.invoke(call.public.name, *args, **keywords), is_pinned=draws or prints, is_effect=prints
     )
+
+
+@op_rule(*_FUNCTIONS)
+def _function(lift: Lifter, op: Op) -> Statement:
+    name, *attributes = _FUNCTIONS[op.type].split()
+    keywords = {}
+    for word, _, attribute in (each.partition("=") for each in attributes):
+        if attribute.isdigit():
+            keywords[word] = lift.natural(op.inputs[int(attribute)])
+        else:
+            keywords[word] = _attribute(lift, op.get_attr(attribute or word), word)
+    count = len(op.inputs) - sum(each[-1].isdigit() for each in attributes)
+    called = ir.invoke(f"tf.{name}", *map(lift.natural, op.inputs[:count]), **keywords)
+    return Statement(called, is_pinned=random_ops.holds_stream(op))
+
+
+@op_rule("Bucketize")
+def _bucket(lift: Lifter, op: Op) -> ir.Expr:
+    if op.inputs[0].dtype != tf.float32:
+        raise Declined("its values are not float32")
+    limits = lift.argument([*map(constants.python_value, np.float32(op.get_attr("boundaries")))])
+    above = ir.operation(">=", ir.Index((lift.value(op.inputs[0]), *_NEW_AXIS)), limits)
+    return ir.invoke("tf.math.count_nonzero", above, ir.Const(-1), dtype=ir.Name("tf.int32"))
 
 
 @op_rule("CheckNumerics")

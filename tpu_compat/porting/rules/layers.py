@@ -6,6 +6,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from tpu_compat.porting.ir import constants
@@ -21,6 +22,7 @@ from tpu_compat.porting.lifting.table import (
     watch,
 )
 from tpu_compat.porting.rules import windows
+from tpu_compat.porting.rules.ranges import as_ids
 from tpu_compat.porting.tracing.records import Call
 from tpu_compat.types import Op, Tensor
 
@@ -40,7 +42,8 @@ def layer(
     **keywords: ir.Expr | None,
 ) -> Statement:
     """A call of a layer, or of the one that holds these weights already."""
-    shared, key = lift.shared, tuple(member.weights)
+    shared = lift.shared
+    key = tuple(member.weights) or (ir.invoke(member.callee, *member.args, **member.options),)
     facts = [shared.variables[name] for name in member.weights]
     trained = {each.trainable for each in facts if "moving" not in member.weights[each.name]}
     if not lift.portable:
@@ -50,11 +53,11 @@ def layer(
     if trained == {False}:
         member.options["trainable"] = ir.Lit(False)
     earlier = shared.members.get(key)
-    if earlier is None and any(name in shared.holders for name in key):
+    if earlier is None and any(name in shared.holders for name in member.weights):
         raise Declined("another layer holds one of its weights")
     if earlier is None and lift.mode != "train" and any(each.is_used for each in facts):
         raise Declined("training uses its weights without a layer")
-    if earlier is None and covers and any(_is_used_before(lift, name, covers) for name in key):
+    if earlier is None and covers and any(_is_used_before(lift, e.name, covers) for e in facts):
         raise Declined("its weights are used before it is called")
     if earlier and _computes(earlier) != _computes(member):
         raise Declined("its weights serve a layer with other settings")
@@ -114,7 +117,7 @@ class _Linear:
         if (
             (op := self._next(lift))
             and op.type in _ACTIVATIONS
-            and lift.trace.place_of(op) is place
+            and (lift.trace.place_of(op) is place or not place.file)
         ):
             name = op.type.lower()
             self._take(op)
@@ -197,6 +200,7 @@ def _convolution(lift: Lifter, op: Op) -> Statement:
         "strides": windows.sourced(lift, strides, "strides"),
         "padding": pads,
         "dilation_rate": rate,
+        **windows.CHANNELS_LAST,
     }
     member = ir.Member(
         ir.Kind.LAYER, f"keras.layers.{kind}", [size], {**options}, {name: "kernel"}, "conv"
@@ -229,6 +233,7 @@ def _dilated_convolution(lift: Lifter, call: Call) -> Statement:
     options: dict[str, ir.Expr] = {
         "padding": ir.Lit(given["padding"].lower(), "padding", default="valid"),
         "dilation_rate": ir.Lit(tuple(spread[0].tolist()), "dilation_rate"),
+        **windows.CHANNELS_LAST,
     }
     name = kernel.op.name
     sized = [_size(lift, name, -1, "filters"), ir.Lit(tuple(sizes), "kernel_size")]
@@ -256,6 +261,7 @@ def _transposed_convolution(lift: Lifter, call: Call) -> Statement:
     options: dict[str, ir.Expr] = {
         "strides": ir.Lit(strides, "strides", default=(1, 1)),
         "padding": pads,
+        **windows.CHANNELS_LAST,
     }
     member = ir.Member(
         ir.Kind.LAYER, "keras.layers.Conv2DTranspose", [*sized], options, {name: "kernel"}, "deconv"
@@ -288,6 +294,7 @@ def _convolution_1d(lift: Lifter, call: Call) -> Statement:
         "strides": constants.number(op.get_attr("strides")[2], lift.place, "strides", default=1),
         "padding": pads,
         "dilation_rate": ir.Lit(op.get_attr("dilations")[2], "dilation_rate", default=1),
+        **windows.CHANNELS_LAST,
     }
     sizes = [_size(lift, name, -1, "filters"), constants.number(size, lift.place, "kernel_size")]
     member = ir.Member(
@@ -316,7 +323,8 @@ def _embedding(lift: Lifter, op: Op) -> Statement:
     member = ir.Member(
         ir.Kind.EMBEDDING, callee, [*sizes], {}, {facts.name: "embeddings"}, "embedding"
     )
-    return layer(lift, member, [lift.value(op.inputs[1])], op.outputs[0], [op])
+    ids = lift.value(op.inputs[1]) if callee == "SparseEmbedding" else as_ids(lift, op.inputs[1])
+    return layer(lift, member, [ids], op.outputs[0], [op])
 
 
 @call_rule("nn_ops.dropout_v2")
@@ -327,6 +335,8 @@ def _dropout(lift: Lifter, call: Call) -> Statement:
     if fixed is None or noise is not None or not lift.is_portable(call.result):
         raise Declined("its rate is computed, it has a noise_shape, or it is not float32")
     share = constants.python_value(tf.float32.as_numpy_dtype(fixed))
+    if np.float32(1 - round(share, 6)) == np.float32(1) - np.float32(share):
+        share = round(share, 6)  # it was computed from a keep_prob
     origin = lift.place.source_of(share, "rate")
     if origin is None and (kept := lift.place.source_of(1 - share, "keep_prob")):
         origin = Formula(share, "-", (Source(1.0), kept))

@@ -1,4 +1,4 @@
-"""tf.losses, regularisers and metrics."""
+"""tf.losses and regularisers."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from tpu_compat.porting.ir import constants
 from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.lifting.lifter import Lifter
 from tpu_compat.porting.lifting.table import Declined, OtherKind, Statement, call_rule, op_rule
-from tpu_compat.porting.tracing.records import Call, key_of
+from tpu_compat.porting.tracing.records import Call
 from tpu_compat.types import Op, Tensor
 
 # For each kind of penalty: the ops between the weight and its factor, and what they multiply by.
@@ -25,13 +25,20 @@ def _weighted_loss(lift: Lifter, call: Call) -> Statement:
     losses, weights, reduction = (call.arguments[n] for n in ("losses", "weights", "reduction"))
     if not lift.is_portable(call.result) or not tf.is_symbolic_tensor(losses):
         raise Declined("keras.ops cannot take its losses here")
-    kinds = tf.compat.v1.losses.Reduction
-    if _is_one(lift, weights) and reduction != kinds.NONE:
-        total = ir.invoke("ops.sum" if reduction == kinds.SUM else "ops.mean", lift.value(losses))
-    elif reduction == kinds.SUM_BY_NONZERO_WEIGHTS:
-        total = ir.invoke("weighted_loss", lift.value(losses), lift.argument(weights))
+    kinds, values = tf.compat.v1.losses.Reduction, lift.value(losses)
+    if reduction == kinds.NONE or losses.dtype != tf.float32:
+        raise OtherKind("it reduces nothing, or casts its losses")
+    if _is_one(lift, weights):
+        total = ir.invoke("ops.sum" if reduction == kinds.SUM else "mean_loss", values)
+    elif reduction == kinds.SUM:
+        factors = lift.argument(weights)
+        if tf.is_tensor(weights) and weights.dtype != tf.float32:
+            factors = ir.invoke("ops.cast", factors, ir.Const("float32"))
+        total = ir.invoke("ops.sum", ir.operation("*", values, factors))
     else:
-        raise Declined(f"it has weights, and the reduction {reduction}")
+        over = {kinds.MEAN: "sum", kinds.SUM_OVER_BATCH_SIZE: "size"}.get(reduction, "nonzero")
+        divisor = ir.Lit(over, default="nonzero")
+        total = ir.invoke("weighted_loss", values, lift.argument(weights), over=divisor)
     return Statement(total, hint="loss")
 
 
@@ -43,7 +50,7 @@ def _keras_loss(lift: Lifter, call: Call) -> Statement:
     )
     if not (is_mean and tf.is_symbolic_tensor(given["losses"]) and lift.is_portable(call.result)):
         raise Declined("it is no plain mean in float32")
-    return Statement(ir.invoke("ops.mean", lift.value(given["losses"])), hint="loss")
+    return Statement(ir.invoke("mean_loss", lift.value(given["losses"])), hint="loss")
 
 
 def _penalty(lift: Lifter, term: Tensor) -> tuple[str, dict[str, float]] | None:
@@ -101,8 +108,8 @@ def _regularized(lift: Lifter, op: Op) -> Statement:
     if (present or lift.mode != "train") and present != wanted:
         raise Declined("its penalties are not those of the first such sum")
     holders = filter(None, map(lift.shared.holders.get, wanted))
-    if any(each.kind in (ir.Kind.RNN, ir.Kind.CELL) for each in holders):
-        raise Declined("an RNN's weight has a penalty")
+    if any(each.kind in (ir.Kind.RNN, ir.Kind.CELL, ir.Kind.COLUMNS) for each in holders):
+        raise Declined("an RNN's or a column's weight has a penalty")
     for name, regularizer in wanted.items():
         variables[name].regularizer = regularizer
     terms = [
@@ -110,33 +117,3 @@ def _regularized(lift: Lifter, op: Op) -> Statement:
         ir.invoke("sum", ir.Primitive.PENALTIES),
     ]
     return Statement(ir.operation("+", *terms), hint="total", reads=wanted)
-
-
-@call_rule("metrics_impl.mean")
-def _mean(lift: Lifter, call: Call) -> Statement:
-    """tf.metrics.accuracy and the mean errors end here too."""
-    values, weights = call.arguments["values"], call.arguments["weights"]
-    if not lift.portable or lift.outer or lift.mode != "eval" or not tf.is_symbolic_tensor(values):
-        raise Declined("it is not among the evaluation's own metrics")
-    if weights is not None and not (
-        tf.is_tensor(weights) and weights.shape.rank in (0, values.shape.rank)
-    ):
-        raise Declined("its weights have another rank than its values")
-    result, _ = call.result
-    held = {call.final[name].op.name: name for name in ("total", "count")}
-    member = ir.Member(ir.Kind.METRIC, "keras.metrics.Mean", weights=held, hint="mean")
-    given = [lift.value(values), *([] if weights is None else [lift.argument(weights)])]
-    if values.shape.rank not in (0, 1):  # Keras would average each example's values first
-        given[1:] = [
-            ir.invoke("ops.broadcast_to", each, ir.invoke("ops.shape", given[0]))
-            for each in given[1:]
-        ]
-        given = [ir.invoke("ops.ravel", each) for each in given]
-    counted = ir.method(ir.MemberRef(member), "update_state", *given)
-
-    def accept() -> None:
-        lift.shared.hold(tuple(held), member)
-        lift.shared.metric_results[key_of(result)] = ir.method(ir.MemberRef(member), "result")
-
-    # Estimator runs the update for its effect, so what that returns needs no value.
-    return Statement(counted, None, writes=[*held], on_accept=accept)

@@ -8,7 +8,7 @@ from tpu_compat.porting.ir import constants
 from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.lifting.lifter import Lifter
 from tpu_compat.porting.lifting.table import Declined, OtherKind, Statement, call_rule, op_rule
-from tpu_compat.porting.rules.windows import padding, sourced, window
+from tpu_compat.porting.rules.windows import CHANNELS_LAST, padding, sourced, window
 from tpu_compat.porting.tracing.records import Call
 from tpu_compat.types import Op
 
@@ -27,7 +27,9 @@ def _pool(lift: Lifter, op: Op) -> Statement:
         raise Declined("keras.ops needs float32, channels last, and no explicit padding")
     function = "ops.max_pool" if op.type.startswith("Max") else "ops.average_pool"
     size, strides = sourced(lift, size, "pool_size"), sourced(lift, strides, "strides")
-    pooled = ir.invoke(function, lift.value(op.inputs[0]), size, strides=strides, padding=pads)
+    pooled = ir.invoke(
+        function, lift.value(op.inputs[0]), size, strides=strides, padding=pads, **CHANNELS_LAST
+    )
     return Statement(pooled, hint="pooled")
 
 
@@ -38,7 +40,9 @@ def _convolution(lift: Lifter, op: Op) -> Statement:
         raise Declined("keras.ops needs float32, channels last, and no explicit padding")
     function = "ops.conv" if op.type == "Conv2D" else "ops.depthwise_conv"
     given = {"strides": sourced(lift, strides, "strides"), "padding": pads, "dilation_rate": rate}
-    return Statement(ir.invoke(function, *map(lift.value, op.inputs), **given), hint="convolved")
+    return Statement(
+        ir.invoke(function, *map(lift.value, op.inputs), **given, **CHANNELS_LAST), hint="convolved"
+    )
 
 
 @op_rule("LeakyRelu")

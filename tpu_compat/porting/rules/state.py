@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tpu_compat import internals
-from tpu_compat.porting.ir import constants
+from tpu_compat.porting.ir import constants, naming
 from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.shared import refusal
 from tpu_compat.porting.lifting.lifter import Lifter
@@ -28,6 +30,12 @@ _FROM_TENSORS, _FROM_FILE = (
     ("LookupTableImportV2", "InitializeTableV2"),
     "InitializeTableFromTextFileV2",
 )
+_WORD, _LINE = (ir.Name("tf.string"), ir.Lit(-2)), (ir.Name("tf.int64"), ir.Lit(-1))
+# By the types and the columns of a file's keys and values.
+_OF_LINES: dict[tuple[ir.Expr, ...], str] = {
+    (*_WORD, *_LINE): "index_table_from_file",
+    (*_LINE, *_WORD): "index_to_string_table_from_file",
+}
 
 
 def _variable(lift: Lifter, op: Op, raw: bool = False) -> ir.Var:
@@ -65,7 +73,7 @@ def _rows(lift: Lifter, op: Op) -> Statement:
     return Statement(rows, hint="rows")
 
 
-def _initializer(lift: Lifter, handle: Tensor) -> ir.Expr:
+def _initializer(lift: Lifter, handle: Tensor) -> ir.Invoke:
     table = lift.outside(handle).op
     kinds = (*_FROM_TENSORS, _FROM_FILE)
     fills = [op for op in table.outputs[0].consumers() if op.type in kinds]
@@ -98,9 +106,23 @@ def _initializer(lift: Lifter, handle: Tensor) -> ir.Expr:
     return ir.invoke("tf.lookup.KeyValueTensorInitializer", *pairs, *types)
 
 
-def _table(lift: Lifter, kind: str, *args: ir.Expr) -> ir.MemberRef:
-    member = ir.Member(ir.Kind.TABLE, f"tf.lookup.{kind}", [*args], hint="table")
-    return ir.MemberRef(lift.shared.members.setdefault((kind, args), member))
+def _table(lift: Lifter, handle: Tensor, kind: str, setting: ir.Expr) -> ir.MemberRef:
+    """`setting` is the class's second argument: its default value, or its number of buckets."""
+    source = _initializer(lift, handle)
+    made = ir.invoke(f"tf.lookup.{kind}", source, setting)
+    if isinstance(setting, ir.Lit) and (function := _OF_LINES.get(source.args[1:])):
+        word = "default_value" if kind == "StaticHashTable" else "num_oov_buckets"
+        usual = {"default_value": b"UNK" if "string" in function else -1}.get(word)
+        options = {word: dataclasses.replace(setting, default=usual)}
+        made = ir.invoke(
+            function, source.args[0], **options, vocab_size=dict(source.keywords)["vocab_size"]
+        )
+    assert isinstance(made.callee, ir.Name)
+    name = lift.name_of(lift.outside(handle)).replace("constant", "table")
+    member = ir.Member(
+        ir.Kind.TABLE, made.callee.text, [*made.args], dict(made.keywords), hint=naming.snake(name)
+    )
+    return ir.MemberRef(lift.shared.members.setdefault(made, member))
 
 
 @op_rule("LookupTableFindV2")
@@ -108,9 +130,7 @@ def _find(lift: Lifter, op: Op) -> Statement:
     handle, keys, default = op.inputs
     if lift.static(default) is None:
         raise Declined("its default value is computed")
-    table = _table(
-        lift, "StaticHashTable", _initializer(lift, handle), lift.plain(default, "index")
-    )
+    table = _table(lift, handle, "StaticHashTable", lift.plain(default, "index"))
     return Statement(ir.method(table, "lookup", lift.value(keys)), hint="ids")
 
 
@@ -119,9 +139,7 @@ def _size(lift: Lifter, op: Op) -> ir.Expr:
     default = ir.Lit(
         "" if lift.outside(op.inputs[0]).op.get_attr("value_dtype") == tf.string else -1
     )
-    return ir.method(
-        _table(lift, "StaticHashTable", _initializer(lift, op.inputs[0]), default), "size"
-    )
+    return ir.method(_table(lift, op.inputs[0], "StaticHashTable", default), "size")
 
 
 @call_rule("lookup_ops.lookup")
@@ -136,5 +154,5 @@ def _find_or_hash(lift: Lifter, call: Call) -> Statement:
     if lift.static(finds[0].inputs[2]) != -1:
         raise Declined("its table has another default than -1")
     count = constants.number(buckets, lift.place, "num_oov_buckets")
-    table = _table(lift, "StaticVocabularyTable", _initializer(lift, finds[0].inputs[0]), count)
+    table = _table(lift, finds[0].inputs[0], "StaticVocabularyTable", count)
     return Statement(ir.method(table, "lookup", lift.argument(keys)), hint="ids")

@@ -9,6 +9,9 @@ from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.lifting.lifter import Lifter
 from tpu_compat.types import Op
 
+# Keras would take it from the user's keras.json.
+CHANNELS_LAST: dict[str, ir.Expr] = {"data_format": ir.Const("channels_last")}
+
 
 def window(op: Op, attribute: str, default: int | None = None) -> ir.Lit | None:
     """An NHWC op's strides, dilations or window, as Keras takes them."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tpu_compat.porting.runtime.functions import without_none
+from tpu_compat.porting.runtime.training import without_none
 
 
 def replicas() -> int:

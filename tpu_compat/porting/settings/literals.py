@@ -40,10 +40,10 @@ class Module:
         module = cls(text, tree, constants, [], [])
         for each in tree.body:
             if each not in constants.values():
-                module._visit(each)
+                module.visit(each)
         return module
 
-    def _visit(self, node: Any) -> None:
+    def visit(self, node: Any) -> None:
         if isinstance(node, ast.Name) and node.id in self.constants:
             self.literals.append((node, ast.literal_eval(self.constants[node.id].value)))
         elif isinstance(node, ast.Constant):
@@ -51,11 +51,11 @@ class Module:
         elif isinstance(node, ast.AST):
             self.form.append((type(node), len(self.literals)))
             for _, each in ast.iter_fields(node):
-                self._visit(each)
+                self.visit(each)
         elif isinstance(node, list):
             self.form.append(len(node))
             for each in node:
-                self._visit(each)
+                self.visit(each)
         else:
             self.form.append(node)
 

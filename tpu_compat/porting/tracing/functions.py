@@ -84,15 +84,16 @@ class _Handlers:
         *args: Any,
         **kwargs: Any,
     ) -> Nest:
-        """A tape takes those with respect to variables. Others stay the ops that TF1 built."""
+        """One with `grad_ys` or `stop_gradients`, or in a cond or a loop, stays the ops that TF1 built."""
         objectives, sources = tf.nest.flatten(ys), tf.nest.flatten(xs)
         stops = kwargs.get("stop_gradients") or args[4:5] and args[4]
         plain = grad_ys is None and not stops and tf.get_default_graph() is self._graph
-        if not (plain and all(isinstance(each, tf2.Variable) for each in sources)):
+        if not plain:
             return differentiate(ys, xs, grad_ys, *args, **kwargs)
-        given = {"objectives": objectives, "variables": sources}
+        are_weights = all(isinstance(each, tf2.Variable) for each in sources)
+        given = {"objectives": objectives, "sources": sources, "are_weights": are_weights}
         with self._tracer.call(GRADIENTS, given, opaque=True) as call:
-            if self._tracer.trace.first_gradient is None:
+            if are_weights and self._tracer.trace.first_gradient is None:
                 self._tracer.trace.first_gradient = call.first
             call.result = differentiate(ys, xs, grad_ys, *args, **kwargs)
         return list(call.result)

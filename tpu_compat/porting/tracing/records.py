@@ -60,10 +60,14 @@ class Trace:
     calls: dict[Op, Call | None] = dataclasses.field(default_factory=dict)
     places: dict[Op, Place] = dataclasses.field(default_factory=dict)
     names: dict[TensorKey, list[tuple[Scope, str]]] = dataclasses.field(default_factory=dict)
+    # The key that a tensor had in a dict of the author's, which names one of several results.
+    keys: dict[TensorKey, tuple[Scope, str]] = dataclasses.field(default_factory=dict)
     # The set_shape calls that told TensorFlow something new.
     shaped: dict[TensorKey, Call] = dataclasses.field(default_factory=dict)
     # The calls that returned a function, as those for Dataset.apply do.
     factories: dict[object, Call] = dataclasses.field(default_factory=dict)
+    # The watched constructors' calls, by the id of what they made.
+    made: dict[int, Call] = dataclasses.field(default_factory=dict)
     # The turn of the first op that a tape replaces.
     first_gradient: int | None = None
     authors: AuthorsSource = dataclasses.field(default_factory=AuthorsSource)

@@ -33,9 +33,10 @@ _LIBRARIES = frozenset(
 _MODELS = re.compile(r"slim\.nets\.")
 # A method of one of these names does its class's work.
 _STANDS_FOR_CLASS = {"__call__", "__init__", "_build", "build", "call", "forward"}
-_AUTOGRAPH = "__autograph_generated"
+AUTOGRAPH = "__autograph_generated"
 # After this many lines without a new op, the project is reading data, and names do not matter.
 _IDLE_LINES = 5000
+_MOST_KEYS = 1000  # a larger dict is data
 _PROJECT, _MAPPED, _SET_SHAPE = "project", "structured_function.wrapper_helper", "tensor.set_shape"
 
 
@@ -106,7 +107,7 @@ class Tracer:
         if running.place is None:
             statement, frame = running.statement, running.frame
             line = statement.node.lineno if statement else frame.f_lineno
-            line *= _AUTOGRAPH not in frame.f_code.co_filename
+            line *= AUTOGRAPH not in frame.f_code.co_filename
             running.place = Place(running.scope, _file_of(frame), line)
             running.numbers.describe(running.place, statement.expressions if statement else [])
         return running.place
@@ -122,6 +123,8 @@ class Tracer:
         frame.f_trace_lines = False
         call = self._open(kind, {k: _frozen(v) for k, v in frame.f_locals.items()})
         call.public = self._public.get(frame.f_code)
+        if kind.endswith(".__init__"):
+            self.trace.made.setdefault(id(call.arguments["self"]), call)
         before = call.arguments["self"].shape if kind == _SET_SHAPE else None
 
         def on_return(frame: Any, event: str, result: object) -> Callable[..., Any]:
@@ -162,7 +165,7 @@ class Tracer:
         code, arguments = frame.f_code, dict(frame.f_locals)
         caller = self._place() if self._running else None
         outer = self._running[-1].scope if self._running else self.trace.root
-        name, converted = code.co_name, _AUTOGRAPH in code.co_filename
+        name, converted = code.co_name, AUTOGRAPH in code.co_filename
         if name.startswith("<") or (converted and not name.startswith("tf__")):
             scope = outer
         else:
@@ -235,8 +238,14 @@ class Tracer:
                 self._name(value, running.scope, target.attr)
 
     def _name(self, value: object, scope: Scope, name: str) -> None:
-        if isinstance(value, tf2.data.Dataset):
+        if type(value) is dict and len(value) <= _MOST_KEYS:
+            for key, each in value.items():
+                if isinstance(key, str) and tf2.is_symbolic_tensor(each):
+                    self.trace.keys.setdefault(key_of(each), (scope, key))
+        elif isinstance(value, tf2.data.Dataset):
             value = internals.datasets.variant_of(value)
+        elif isinstance(value, internals.lookup_ops.LookupInterface):
+            value = value.resource_handle
         elif isinstance(value, tf.TensorArray):
             value = value.flow
         elif isinstance(value, tf.SparseTensor | tf.IndexedSlices):
@@ -287,4 +296,4 @@ def _takes_tensors(frame: Any) -> bool:
 def _file_of(frame: Any) -> str:
     """AutoGraph runs a rewritten copy, which keeps the original's globals."""
     file = frame.f_code.co_filename
-    return os.path.basename(frame.f_globals.get("__file__", "") if _AUTOGRAPH in file else file)
+    return os.path.basename(frame.f_globals.get("__file__", "") if AUTOGRAPH in file else file)

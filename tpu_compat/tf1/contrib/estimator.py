@@ -9,6 +9,7 @@ import tensorflow.compat.v1 as tf
 from tensorflow_estimator.python.estimator.canned import head
 
 from tpu_compat.errors import UnsupportedError
+from tpu_compat.tf1.contrib.multi_head import multi_head
 from tpu_compat.tf1.names import refused, table
 from tpu_compat.types import Estimator, ModelFn, Nest, Op, StrPath, Tensor, Tf1Optimizer
 
@@ -21,6 +22,7 @@ __all__ = [
     "forward_features",
     "logistic_regression_head",
     "multi_class_head",
+    "multi_head",
     "poisson_regression_head",
     "regression_head",
     "replicate_model_fn",
@@ -29,7 +31,7 @@ __all__ = [
 _MEAN = tf.losses.Reduction.SUM_OVER_BATCH_SIZE
 _NOT_WRITTEN = """DNNClassifierWithLayerAnnotations DNNRegressorWithLayerAnnotations RNNClassifier
     RNNEstimator boosted_trees_classifier_train_in_memory boosted_trees_regressor_train_in_memory
-    multi_head multi_label_head""".split()
+    multi_label_head""".split()
 
 
 def __getattr__(name: str) -> refused.Refused:

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tpu_compat.porting.runtime.functions import HERE
+from tpu_compat.porting.runtime.data import HERE
 from tpu_compat.types import Variable
 
 

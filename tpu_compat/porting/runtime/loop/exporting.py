@@ -50,7 +50,7 @@ def tables_in(owner: Any) -> Iterator[Any]:
     for each in owner if isinstance(owner, list) else vars(owner).values():
         if isinstance(each, tf.saved_model.experimental.TrackableResource):
             yield each
-        elif isinstance(each, list | keras.Layer):
+        elif isinstance(each, list | keras.Layer | tf.Module):
             yield from tables_in(each)
 
 

@@ -39,15 +39,23 @@ def training_loop(strategy: Strategy, trainer: Any) -> Callable[..., Any]:
     def step() -> Tensor:
         return tf.cast(trainer.global_step, tf.int64)
 
+    def run(method: Callable[..., Any], batch: Any, spec: Nest) -> Any:
+        return strategy.run(
+            method, features_and_labels(with_static_shapes(batch.get_value(), spec))
+        )
+
     @tf.function
     def take_steps(batches: Any, count: Tensor) -> tuple[Tensor, Tensor]:
         taken, loss, end = 0, tf.constant(0.0), step() + tf.cast(count, tf.int64)
         for _ in tf.range(count):
+            for method in getattr(trainer, "earlier_steps", list)():
+                batch = batches.get_next_as_optional()
+                if batch.has_value():
+                    run(method, batch, batches.element_spec)
             batch = batches.get_next_as_optional()
             if not batch.has_value():
                 break
-            value = with_static_shapes(batch.get_value(), batches.element_spec)
-            losses = strategy.run(trainer.train_step, features_and_labels(value))
+            losses = run(trainer.train_step, batch, batches.element_spec)
             mean = tf.reduce_mean(strategy.experimental_local_results(losses))
             taken, loss = taken + 1, tf.cast(mean, tf.float32)
             if step() >= end or tf.math.is_nan(loss):
