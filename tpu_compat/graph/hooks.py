@@ -29,7 +29,14 @@ def is_stock(hook: Hook) -> bool:
 
 def only_watches(hook: Hook) -> bool:
     stock = [cls.__name__ for cls in type(hook).__mro__ if _is_librarys(cls)]
-    return is_stock(hook) and any(map(_BYSTANDERS.search, stock))
+    return is_stock(hook) and (any(map(_BYSTANDERS.search, stock)) or _only_validates(hook))
+
+
+def _only_validates(hook: Hook) -> bool:
+    """As contrib's Experiment has it do, between the steps."""
+    monitors = internals.sessions.monitors_of(hook)
+    kinds = {(type(each).__name__, getattr(each, "early_stopping_rounds", 0)) for each in monitors}
+    return kinds == {("ValidationMonitor", None)}
 
 
 def hooks_with_effects(hooks: Sequence[Hook] | None) -> list[Hook]:

@@ -89,3 +89,8 @@ def limits_of(saver: tf.compat.v1.train.Saver) -> tuple[int | None, float]:
     if built := saver.saver_def:
         return built.max_to_keep, built.keep_checkpoint_every_n_hours
     return saver._max_to_keep, saver._keep_checkpoint_every_n_hours
+
+
+def monitors_of(hook: Hook) -> list[Any]:
+    """Those of tf.contrib.learn that the hook runs, if it is their adapter."""
+    return [*getattr(hook, "_monitors", ())]

@@ -79,6 +79,7 @@ def trace_mode(source: ModelSource, mode: str, open_batch: bool) -> TracedMode:
         raise  # it builds without the tracer, so the fault is ours
     if call.spec.mode != mode:
         raise ModelFnError(f"a spec for mode {call.spec.mode!r}")
+    tracer.trace.place_delayed_reads()
     made = {id(variable) for variable, _ in starts}
     earlier = [(v, v.initial_value) for v in call.variables.values() if id(v) not in made]
     return TracedMode(call, tracer.trace, earlier + starts)

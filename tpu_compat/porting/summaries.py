@@ -114,7 +114,11 @@ def _obstacle(summary: Summary, traced: TracedMode, live: set[Op]) -> str:
         for op in extra
     ):
         return "it draws random numbers, is fed, or calls Python"
-    if summary.kind != "Scalar" and any(traced.trace.call_around(op, GRADIENTS) for op in above):
+    if any(op.type.startswith(walk.INPUT_OPS) for op in extra):
+        return "the input_fn made it, beside the batch"
+    is_late = traced.trace.times.get(summary.value.op, 0) >= (traced.trace.first_gradient or 0)
+    of_gradient = is_late and any(traced.trace.call_around(op, GRADIENTS) for op in above)
+    if summary.kind != "Scalar" and of_gradient:
         return "it is of a gradient"
     has_layer = any(op.type == "ReadVariableOp" for op in extra) and any(
         op.type.startswith(("MatMul", "Conv", "Gather", "ResourceGather")) for op in extra

@@ -23,6 +23,7 @@ from tpu_compat.graph.model_boundary import SharedTensor, is_visible
 from tpu_compat.graph.replay import Replay
 from tpu_compat.types import Estimator, InputFn, Nest, Op, Tensor
 
+_MOST_ENDS = 6
 _TF1_CONTROL_FLOW = ("Switch", "Merge", "Enter", "Exit", "NextIteration")
 
 
@@ -32,6 +33,7 @@ class Guide:
 
     call: ModelFnCall | None  # of PREDICT, or else of EVAL
     errors: list[str]  # of the modes that were tried before it
+    is_for_port: bool = False  # whose model may end later than PREDICT's has in common with it
 
 
 def capture_guide(estimator: Estimator, input_fn: InputFn, for_session: bool) -> Guide:
@@ -75,6 +77,24 @@ def boundary(guide: ModelFnCall, forward: Lineage) -> list[SharedTensor]:
     return model_boundary.find_boundary(
         outputs, Lineage.trace(outputs, guide.inputs), dataclasses.replace(forward, order=eligible)
     )
+
+
+def own_end(pairs: Sequence[SharedTensor], forward: Lineage) -> list[Tensor]:
+    """Where training applies weights after the boundary, as a decoder's: the first tensors after all."""
+    shared = frozenset().union(*(forward.variables[pair.in_loss.name] for pair in pairs))
+    applied = [op for op in forward.order if forward.applies_weights(op)]
+    used = frozenset().union(*(forward.variables[op.outputs[0].name] for op in applied))
+    if not (used - shared) & forward.trainable:
+        return []
+    ends = (
+        tensor
+        for op in forward.order
+        if is_visible(op) and not model_boundary.calls_a_function(op)
+        for tensor in op.outputs[:1]
+        if tensor.dtype.is_floating and tensor.shape.ndims != 0 and forward.inputs[tensor.name]
+    )
+    widest = [each for each in ends if forward.variables[each.name] >= used & forward.trainable]
+    return widest[:_MOST_ENDS]
 
 
 def tail(

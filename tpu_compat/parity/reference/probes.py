@@ -155,7 +155,9 @@ def _add_training_probes(
             guide.call.spec.predictions
         )
         probes.boundary = [pair.in_predict.name for pair in pairs]
-        probes.fetches["outputs"] = {pair.in_loss.op.name: pair.in_loss for pair in pairs}
+        later = model_end.own_end(pairs, forward) if guide.is_for_port else []
+        ends = [*(pair.in_loss for pair in pairs), *later]
+        probes.fetches["outputs"] = {each.op.name: each for each in ends}
         probes.fetches["tail"] = model_end.tail(guide.call, pairs, inputs)
         model = Lineage.trace([pair.in_loss for pair in pairs], inputs) if pairs else forward
         _add_layers(probes, model)

@@ -41,6 +41,7 @@ class TrainingHook(PhaseHook):
 
     def run(self) -> None:
         self._guide = model_end.capture_guide(self.estimator, self.input_fn, for_session=True)
+        self._guide.is_for_port = self.plan.for_port
         self._final = os.path.join(self.estimator.model_dir, "final")
         self._late: list[int] | None = None  # still to be taken, once the ordinary steps are over
         self._last: ReplicaStep | None = None

@@ -47,7 +47,7 @@ from tensorflow.core.protobuf import saved_model_pb2
 HELPER_FILES = {
     "layers": (
         "What the model needs of TF1's library, where Keras has nothing that computes the same.",
-        ("functions", "layers", "recurrent", "columns", "crf", "tables"),
+        ("functions", "layers", "recurrent", "columns", "crf", "decoding", "tables"),
     ),
     "helpers": (
         "What the training needs of TF1's library: losses, metrics, optimizers and the like.",

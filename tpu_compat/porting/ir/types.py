@@ -98,3 +98,12 @@ def joined(first: Type, second: Type) -> Type:
         is_alike = len(first.items) == len(second.items)
         return TupleType(tuple(map(joined, first.items, second.items))) if is_alike else UNKNOWN
     return first if type(first) is type(second) else UNKNOWN
+
+
+# A function, or an object of `runtime`'s.
+PYTHON = ObjectType("Python")
+
+
+def stays_in_layer(kind: Type) -> bool:
+    """A Keras layer can neither take nor give it."""
+    return kind in (ObjectType("TensorArray"), PYTHON)

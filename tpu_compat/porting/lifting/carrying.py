@@ -69,7 +69,7 @@ class Carrier:
         return self._bind(name if name.isidentifier() else hint, function, [])
 
     def _bind(self, wish: str, value: Any, attributes: list[str | None]) -> str:
-        """`attributes`: which of its attributes each mention reads, or None for itself."""
+        """`attributes`: the dotted attribute that each mention reads, or None for itself."""
         shared = self._shared
         in_part = (
             _is_settings(value, attributes) or inspect.ismodule(value) and _is_own_module(value)
@@ -106,8 +106,8 @@ class Carrier:
         ):
             # An import would lose what the script has put into it.
             with contextlib.suppress(ConversionError, AttributeError):
-                used = sorted(set(map(str, attributes)))
-                parts = [f"{key}={self._bind(key, getattr(value, key), [None])}" for key in used]
+                used = _by_first(attributes).items()
+                parts = [f"{k}={self._bind(k, getattr(value, k), rest)}" for k, rest in used]
                 return f"{name} = types.SimpleNamespace({', '.join(parts)})"
         if inspect.ismodule(value):
             self._note_import(value.__name__, value.__name__)
@@ -127,11 +127,7 @@ class Carrier:
             self._shared.carried.setdefault("logging", "import logging")
             return f"{name} = logging.getLogger({value.name!r})"
         if _is_settings(value, attributes):
-            read = {
-                str(each): getattr(value, str(each)) for each in sorted(set(map(str, attributes)))
-            }
-            fields = ", ".join(f"{key}={self._data(each, key)}" for key, each in read.items())
-            return f"{name} = types.SimpleNamespace({fields})"
+            return f"{name} = {self._settings(name, value, attributes)}"
         if inspect.ismethod(value) and _is_own_object(value.__self__):
             return f"{name} = {self._bind('owner', value.__self__, [None])}.{value.__name__}"
         if _is_own_object(value):
@@ -142,6 +138,14 @@ class Carrier:
         if callable(value):
             return self._imported(name, value)
         return f"{name} = {self._data(value, name)}"
+
+    def _settings(self, name: str, value: Any, attributes: list[str | None]) -> str:
+        """Only what is read of it, however deep that lies."""
+        if not _is_settings(value, attributes):
+            return self._data(value, name)
+        used = _by_first(attributes).items()
+        fields = (f"{k}={self._settings(k, getattr(value, k), rest)}" for k, rest in used)
+        return f"types.SimpleNamespace({', '.join(fields)})"
 
     def _imported(self, name: str, value: Any) -> str:
         module, own = getattr(value, "__module__", None), getattr(value, "__name__", "")
@@ -289,11 +293,7 @@ class Carrier:
                         "Use TF2's name there.",
                     )
             return "tf"
-        read = [
-            n.attr
-            for n in ast.walk(node)
-            if isinstance(n, ast.Attribute) and getattr(n.value, "id", "") == name
-        ]
+        read = [each.partition(".")[2] for each in chains if re.fullmatch(rf"{name}(\.\w+)+", each)]
         mentions = sum(isinstance(n, ast.Name) and n.id == name for n in ast.walk(node))
         if type(value) is dict and len(keys := _keys_read(name, node)) == mentions:
             value = {key: item for key, item in value.items() if key in keys}
@@ -402,7 +402,15 @@ def _is_settings(value: Any, attributes: list[str | None]) -> bool:
     is_holder |= type(value).__name__ == "_FlagValuesWrapper"
     if not is_holder or not attributes or None in attributes:
         return False
-    return not any(callable(getattr(value, str(each), len)) for each in attributes)
+    return not any(callable(getattr(value, each, len)) for each in _by_first(attributes))
+
+
+def _by_first(attributes: list[str | None]) -> dict[str, list[str | None]]:
+    """For each first attribute of the dotted ones: what is read of that in turn."""
+    found: dict[str, list[str | None]] = {}
+    for first, _, rest in (each.partition(".") for each in sorted(map(str, attributes))):
+        found.setdefault(first, []).append(rest or None)
+    return found
 
 
 def _is_in_tf2(path: list[str]) -> bool:

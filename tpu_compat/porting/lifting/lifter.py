@@ -52,7 +52,8 @@ class Lifter(Arguments):
         self.roots = [each for each in results if self.is_own(each)]
         self.live = [op for op in walk.ancestors(self.roots, self._given()) if self.is_own(op)]
         self._turns = {op: at for at, op in enumerate(self.live)}
-        self._effects = effects = [op for op in self.live if self._has_effect(op)]
+        effects = [op for op in self.live if self._has_effect(op)]
+        self._effects = dict.fromkeys(effects)
         tensors = [each for each in self.roots if isinstance(each, tf.Tensor)]
         self._wanted = {key_of(each) for each in tensors}
         self.needed = set(self._needed([t.op for t in tensors if self._is_computed(t)], effects))
@@ -62,7 +63,8 @@ class Lifter(Arguments):
         self._accepted: set[Call] = set()
         self._reasons: dict[Op | Call, list[str]] = collections.defaultdict(list)
         for op in sorted(self.needed, key=self.time_of):
-            self._lift_op(op)
+            if op in self._effects or not self.trace.call_around(op, *table.DEFERRED):
+                self._lift_op(op)
 
     def finish(self, result: ir.Expr | None, params: Sequence[ir.Node] = ()) -> ir.Block:
         try:
@@ -342,7 +344,7 @@ class Lifter(Arguments):
             for tensor in op.inputs:
                 if tensor.op in covered or self._is_for_gradient(tensor.op, op):
                     continue
-                name = self.variable_name(tensor) or self.variable_read(tensor)
+                name = self.variable_name(tensor) or self.variable_read(self.outside(tensor))
                 is_known = key_of(tensor) in self.touched or self.static(tensor) is not None
                 is_table = tensor.dtype == tf.resource and not self.variable_name(tensor)
                 if not (is_known or is_table or name in mentioned):

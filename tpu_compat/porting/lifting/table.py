@@ -74,6 +74,15 @@ def watch(*names: str) -> None:
         FOR_CALLS.setdefault(name, [])
 
 
+DEFERRED: list[str] = []
+
+
+def defer(*names: str) -> None:
+    """Have these calls' ops written only if a statement asks for them. A later rule may not need them."""
+    watch(*names)
+    DEFERRED.extend(names)
+
+
 _ranks: set[tuple[str, bool, bool]] = set()
 
 

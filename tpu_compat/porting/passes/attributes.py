@@ -77,7 +77,9 @@ def _wish(held: Held, scopes: list[str], own: Collection[str], depth: int) -> st
         return (
             "blocks"
             if items_of(held)[0].kind == ir.Kind.CLASS
-            else f"{_KINDS.get(stem, stem)}_layers".lstrip("_")
+            else f"{_KINDS.get(stem, stem).removesuffix('layer')}_layers".replace("__", "_").lstrip(
+                "_"
+            )
         )
     if held.kind is ir.Kind.EMBEDDING:
         [last] = (naming.snake(name.rpartition("/")[2]) for name in held.weights)

@@ -12,7 +12,7 @@ from tpu_compat.porting.ir.classes import Held, Unit
 from tpu_compat.porting.ir.origins import Place, Scope
 from tpu_compat.porting.ir.program import EVALUATION, LOSS, METRICS, MODEL, Program
 from tpu_compat.porting.ir.shared import SharedState
-from tpu_compat.porting.ir.types import SIZE, UNKNOWN, TupleType, one_or_several
+from tpu_compat.porting.ir.types import SIZE, UNKNOWN, TupleType, one_or_several, stays_in_layer
 
 # With fewer statements, a function is written out where it is called.
 _FEWEST = 3
@@ -183,6 +183,9 @@ class _Outliner:
         inputs: list[ir.Expr] = [*dataflow.free_refs(nodes), *dict.fromkeys(foreign)]
         inputs.sort(key=lambda each: (_is_optional(each, group), _turn(each, scope)))
         if not inputs or (holds and _is_optional(inputs[0], group)):
+            return nodes
+        passed = [each for each in (*inputs, *exits) if isinstance(each, ir.Ref)]
+        if holds and any(stays_in_layer(each.type) for each in passed):
             return nodes
         member = ir.Member(ir.Kind.CLASS if holds else ir.Kind.FUNCTION, "", hint=scope.name)
         member.weights = dict.fromkeys(

@@ -11,7 +11,7 @@ from tpu_compat.porting.ir.modes import EVAL, TRAIN
 from tpu_compat.porting.ir.origins import Place, Setting, leaves
 from tpu_compat.porting.ir.program import EVALUATION, LOSS, MERGED, METRICS, MODEL, Program
 from tpu_compat.porting.ir.shared import refusal
-from tpu_compat.porting.ir.types import UNKNOWN, DictType, Type, one_or_several
+from tpu_compat.porting.ir.types import UNKNOWN, DictType, Type, one_or_several, stays_in_layer
 
 _STEP = "train_step"
 
@@ -196,6 +196,7 @@ def _model(
         ),
         default=0,
     )
+    end = min([end, *(n.time for n in nodes if ir.calls(n.code, ir.Primitive.GRADIENT))])
     roots = _above(predictions.values(), nodes)
     for node in nodes:
         has_layer = any(
@@ -206,6 +207,9 @@ def _model(
         if has_layer or is_forward or (applies and dataflow.reads(node.code)):
             roots.add(node)
     model = dataflow.ancestors(roots).intersection(nodes)
+    for node in nodes:
+        if any(ref.node in model and stays_in_layer(ref.type) for ref in dataflow.refs(node.code)):
+            model |= dataflow.ancestors([node]).intersection(nodes)
     for node in nodes:
         if isinstance(node.code, ir.Choice) and all(
             r.node in model for r in dataflow.refs(node.code)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import bisect
+import collections
 import dataclasses
 import inspect
 import itertools
@@ -68,7 +69,7 @@ class Site:
     """The place of one call."""
 
     levels: tuple[Level, ...] = ()
-    # The outermost loop around it. If that goes over a range: its length, and the passes begun.
+    # The outermost loop around it. If that goes over a range or a list: its length, and the passes begun.
     loop: ast.stmt | None = None
     bound: int | None = dataclasses.field(default=None, compare=False)
     passes: int | None = dataclasses.field(default=None, compare=False)
@@ -84,6 +85,7 @@ class Source:
     def __init__(self, top: FrameType | None, settings: Mapping[str, Any]) -> None:
         self._top, self._settings = top, settings
         self._kinds: dict[Level, set[str]] = {}
+        self._made: collections.Counter[tuple[Level, ...]] = collections.Counter()
         self.formulas: dict[str, ast.expr] = {}
 
     def frames(self) -> list[tuple[FrameType, Level]]:
@@ -106,6 +108,7 @@ class Source:
     def site(self, kind: str) -> Site:
         """Of the call that is being made."""
         frames, loop = self.frames(), Site()
+        levels = tuple(level for _, level in frames)
         for frame, level in frames:
             reader = formulas.Reader(frame, own_nodes(level.scope), self._settings)
             if level not in self._kinds:
@@ -113,8 +116,17 @@ class Source:
             self._kinds.setdefault(level, set()).add(kind)
             for each in level.path[:-1]:
                 if isinstance(each, ast.For | ast.While) and not loop.loop:
-                    loop = Site((), each, *self._progress(reader, each))
-        return dataclasses.replace(loop, levels=tuple(level for _, level in frames))
+                    progress = self._progress(reader, each) or self._count(frame, each, levels)
+                    loop = Site((), each, *progress)
+        return dataclasses.replace(loop, levels=levels)
+
+    def _count(self, frame: FrameType, loop: ast.stmt, call: tuple[Level, ...]) -> tuple[int, ...]:
+        """For a loop over a list: its length, and how often this call was made in it."""
+        over = getattr(loop, "iter", None)
+        over = over.args[0] if isinstance(over, ast.Call) and _is_enumerate(over) else over
+        items = frame.f_locals.get(over.id) if isinstance(over, ast.Name) else None
+        self._made[call] += 1
+        return (len(items), self._made[call]) if isinstance(items, list | tuple) else ()
 
     def _note_formulas(self, reader: formulas.Reader, level: Level) -> None:
         for node in own_nodes(level.scope):
@@ -122,15 +134,15 @@ class Source:
             if formula and formulas.settings_in(formula):
                 self.formulas.setdefault(ast.unparse(formula), formula)
 
-    def _progress(self, reader: formulas.Reader, loop: ast.stmt) -> tuple[int | None, int | None]:
+    def _progress(self, reader: formulas.Reader, loop: ast.stmt) -> tuple[int, ...]:
         over = getattr(loop, "iter", None)
         if not (isinstance(over, ast.Call) and ast.unparse(over.func).endswith("range")):
-            return None, None
+            return ()
         parts = [reader.formula(each) for each in (loop.target, *over.args)]  # type: ignore[attr-defined]
         values: list[Any] = [each and formulas.value_of(each, self._settings) for each in parts]
         now, *limits = values
         if not all(type(each) is int for each in (now, *limits)) or now not in range(*limits):
-            return None, None
+            return ()
         return len(range(*limits)), range(*limits).index(now) + 1
 
     def conditions(self) -> Iterator[tuple[Level, ast.stmt, bool]]:
@@ -207,6 +219,10 @@ def own_nodes(scope: ast.AST) -> list[ast.AST]:
     """In the order of the source, without what lies in inner functions."""
     children = (each for each in ast.iter_child_nodes(scope) if not isinstance(each, _FUNCTIONS))
     return [each for child in children for each in (child, *own_nodes(child))]
+
+
+def _is_enumerate(call: ast.Call) -> bool:
+    return ast.unparse(call.func) == "enumerate" and bool(call.args)
 
 
 def _is_call(node: ast.AST) -> bool:

@@ -4,6 +4,7 @@ from tpu_compat.porting.rules import arithmetic as arithmetic
 from tpu_compat.porting.rules import arrays as arrays
 from tpu_compat.porting.rules import columns as columns
 from tpu_compat.porting.rules import datasets as datasets
+from tpu_compat.porting.rules import decoding as decoding
 from tpu_compat.porting.rules import fallbacks as fallbacks
 from tpu_compat.porting.rules import flow as flow
 from tpu_compat.porting.rules import layers as layers

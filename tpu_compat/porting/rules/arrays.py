@@ -167,9 +167,10 @@ def _shape(lift: Lifter, op: Op) -> ir.Expr:
 @op_rule("OneHot")
 def _one_hot(lift: Lifter, op: Op) -> ir.Expr:
     indices, depth, on, off = op.inputs
-    if not (lift.static(on) == 1 and lift.static(off) == 0 and op.get_attr("axis") == -1):
-        raise Declined("it has other values than 1 and 0, or another axis than the last")
-    dtype = op.outputs[0].dtype
+    dtype, axis = op.outputs[0].dtype, op.get_attr("axis")
+    if dtype == tf.bool or not (lift.static(on) == 1 and lift.static(off) == 0 and axis == -1):
+        given = lift.value(indices), lift.plain(depth, "depth"), lift.natural(on), lift.natural(off)
+        return ir.invoke("tf.one_hot", *given, axis=ir.Lit(axis, "axis", default=-1))
     if lift.portable and dtype == tf.float32 and lift.static(depth) is not None:
         return ir.invoke("ops.one_hot", lift.value(indices), lift.plain(depth, "depth"))
     named = constants.tf_dtype(dtype.name)
@@ -179,11 +180,12 @@ def _one_hot(lift: Lifter, op: Op) -> ir.Expr:
 @op_rule("GatherV2")
 def _gather(lift: Lifter, op: Op) -> Statement:
     source, indices, axis = op.inputs
-    if op.get_attr("batch_dims") or lift.static(axis) is None:
-        raise Declined("it has batch_dims, or a computed axis")
-    function = "ops.take" if lift.is_portable(source) else "tf.gather"
+    depth = ir.Lit(op.get_attr("batch_dims"), "axis", default=0)
+    is_plain = not depth.value and lift.static(axis) is not None
+    function = "ops.take" if is_plain and lift.is_portable(source) else "tf.gather"
     ids = as_ids(lift, indices) if function == "ops.take" else lift.natural(indices)
     taken = ir.invoke(function, lift.value(source), ids, axis=lift.plain(axis, "axis"))
+    taken = taken.updated(batch_dims=depth if depth.value else None)
     return Statement(taken, hint="gathered")
 
 

@@ -40,6 +40,7 @@ _FUNCTIONS = {
     "Size": "size out_type",
     "Slice": "slice",
     "SplitV": "split axis=2 num=num_split",
+    "StringLength": "strings.length unit",
     "TopKV2": "math.top_k sorted",
     "Where": "where",
 }

@@ -32,12 +32,12 @@ def function(
     everything = [leaf for leaf in tf.nest.flatten(body.result) if isinstance(leaf, tf.Operation)]
     waited = [t.op for t in inner.tensors_in(body.result) if t.graph is body.graph]
     inner.lift([*inner.tensors_in(list(results)), *everything, *waited])
-    written = [_as_result(inner, each) for each in results]
+    written = [as_result(inner, each) for each in results]
     result = pack(written)
     return ir.Func(inner.finish(result or ir.tupled(()), nodes), body.name)
 
 
-def _as_result(lift: Lifter, value: Nest) -> ir.Expr:
+def as_result(lift: Lifter, value: Nest) -> ir.Expr:
     if isinstance(value, tf.Variable):
         return ir.invoke("tf.identity", lift.argument(value))
     if isinstance(value, tf.Tensor):
@@ -96,7 +96,7 @@ def _loop(lift: Lifter, call: Call) -> Statement:
     steps = function(
         lift, body, tf.nest.flatten(body.arguments), tf.nest.flatten(body.result), ir.tupled
     )
-    start = [_as_result(lift, each) for each in tf.nest.flatten(given["loop_vars"])]
+    start = [as_result(lift, each) for each in tf.nest.flatten(given["loop_vars"])]
     options = {}
     if given.get("maximum_iterations") is not None:
         options["maximum_iterations"] = lift.argument(
@@ -140,7 +140,7 @@ def _array_method(lift: Lifter, call: Call) -> Statement:
     name, owner = call.name.partition(".")[2], lift.argument(array)
     is_array = steps_into(call.result) is not None
     return Statement(
-        ir.method(owner, name, *(_as_result(lift, e) for e in rest)),
+        ir.method(owner, name, *(as_result(lift, e) for e in rest)),
         hint="array" if is_array else "",
     )
 
@@ -179,7 +179,7 @@ def _custom_gradient(lift: Lifter, call: Call) -> Statement:
     kept = [t for op in lift.trace.ops[backward.first : backward.end] for t in op.inputs]
     outer.lift([*results, *kept])
     inner.lift(inner.tensors_in(gradients))
-    back = inner.finish(ir.one_or_tuple([_as_result(inner, each) for each in gradients]), upstream)
+    back = inner.finish(ir.one_or_tuple([as_result(inner, each) for each in gradients]), upstream)
     defined = outer.add(ir.Func(back, "gradient"), "gradient", backward.end)
     value = ir.one_or_tuple([outer.value(each) for each in results]) or ir.tupled(())
     block = outer.finish(ir.tupled([value, ir.Ref(defined)]), params)

@@ -88,7 +88,10 @@ def _computes(member: ir.Member) -> tuple[object, ...]:
 
 def direct_read(lift: Lifter, tensor: Tensor) -> tuple[str, list[Op]] | None:
     """The variable that `tensor` reads for this one use, and the ops that read it."""
+    inner, tensor = tensor, lift.outside(tensor)  # a loop may have read it beforehand
     name, ops = lift.variable_read(tensor), [tensor.op]
+    if name and inner is not tensor:
+        return (name, []) if len(lift.users(inner)) == 1 else None
     while name and ops[-1].type == "Identity":
         ops.append(ops[-1].inputs[0].op)
     if name is None or any(len(lift.users(op.outputs[0])) > 1 for op in ops):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
+from tpu_compat.graph.variable_uses import DelayNotes
 from tpu_compat.porting.ir.origins import Place, Scope, TensorKey
 from tpu_compat.porting.tracing.authorship import AuthorsSource
 from tpu_compat.porting.tracing.public_names import Public
@@ -74,6 +75,17 @@ class Trace:
 
     def place_of(self, op: Op) -> Place:
         return self.places.get(op) or Place(self.root, "", 0)
+
+    def place_delayed_reads(self) -> None:
+        """An op that was added to read a variable later takes the place and the turn of its model."""
+        for op in self.ops:
+            old = DelayNotes.of(op).instead_of
+            pair = None if old is None else (op, old.op)
+            while pair and pair[1] in self.times:
+                new, model = pair
+                self.places[new], self.times[new] = self.places[model], self.times[model]
+                is_view = new.type != "ReadVariableOp"
+                pair = (new.inputs[0].op, model.inputs[0].op) if is_view else None
 
     def calls_around(self, op: Op) -> list[Call]:
         call = self.calls.get(op)

@@ -156,7 +156,7 @@ class Tracer:
             return ""
         if is_projects(frame.f_globals):
             return _PROJECT
-        name = f"{module.rpartition('.')[2]}.{code.co_name}"
+        name = f"{module.rpartition('.')[2]}.{code.co_name.removeprefix('tf__')}"
         return name if name in (*self._watched, _MAPPED, _SET_SHAPE) or code in self._public else ""
 
     def _enter(self, frame: Any) -> Callable[..., Any] | None:
