@@ -216,6 +216,7 @@ def _best_attempt(job: Job, original: Original, scratch: Path) -> _Attempt:
         first = _attempt(job, original, scratch / "readable")
         if first.port.report is not None and not first.port.report.first_difference:
             return first
+        log.logger.debug(first.port.report.summary() if first.port.report else "")
         why = f"failed its proof ({'; '.join(first.port.faults())})"
     except ConversionError as refusal:
         first, why = refusal, f"could not be written ({str(refusal).rstrip('.')})"

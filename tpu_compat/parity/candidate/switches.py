@@ -1,12 +1,13 @@
-"""Shows whether XLA's gradients differ only because a ReLU or a maximum fell the other way.
+"""Shows whether gradients differ only because a ReLU or a maximum fell the other way.
 
 Among a million activations, some lie within round-off of such a switch, and each moves a gradient
-by far more than round-off does. So the plain step is taken with every switch set as XLA set it.
+by far more than round-off does. So the plain step is taken with every switch set as XLA set it,
+or a port's as the reference did.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -14,6 +15,7 @@ import tensorflow as tf
 from tpu_compat.graph.replay import Replay, copy_op
 from tpu_compat.modern import CompiledStep, XlaMode
 from tpu_compat.parity.candidate.xla_probe import Step, XlaProbe
+from tpu_compat.parity.reference.probes import is_relu
 from tpu_compat.types import Nest, Op, Tensor
 
 # The inputs that choose a side, and have no other part in the result. The gradients of maximum,
@@ -25,6 +27,7 @@ _CHOOSING = {
     ),
     "Sign": (0,),
 }
+_ROUND_OFF = 1e-5  # of a tensor's largest element, as the tolerance for float32 has it
 Choices = dict[str, list[Tensor]]  # by the name of the op
 
 
@@ -57,14 +60,7 @@ class Switches:
                 imposed = dict(zip(_CHOOSING[op.type], choices[op.name]))
                 return copy_op(op, [imposed.get(at, own) for at, own in enumerate(inputs)]).outputs
 
-            specs = tf.nest.map_structure(tf.type_spec_from_value, arguments)
-            plain = CompiledStep(_with_choices(step), specs, XlaMode.PLAIN).traced
-            values = [
-                *tf.nest.flatten(arguments),
-                *map(tf.compat.v1.get_default_graph().capture, plain.captured_inputs),
-            ]
-            replay = Replay({t.name: v for t, v in zip(plain.graph.inputs, values)}, impose)
-            return tf.nest.pack_sequence_as(plain.structured_outputs, replay(plain.graph.outputs))
+            return _replayed(_with_choices(step), arguments, impose)
 
         def take(*arguments: Nest) -> Nest:
             result, self._plain = function(self._compiled, *arguments)
@@ -78,6 +74,43 @@ class Switches:
         self._plain, self._compiled = {}, {}
         for name, tensors in plain.items():
             yield from zip(map(np.asarray, tensors), map(np.asarray, compiled[name]))
+
+
+class Relus:
+    """Traces a step whose ReLUs fall as the reference's did, where both inputs are round-off from 0."""
+
+    of_reference: Sequence[Sequence[np.ndarray]] = ()
+
+    def imposing(self, step: Step) -> Step:
+        @tf.function(autograph=False)
+        def function(nearest: Sequence[Tensor], *arguments: Nest) -> Nest:
+            def impose(op: Op, inputs: list[Tensor]) -> Sequence[Tensor] | None:
+                return copy_op(op, [_aligned(inputs[0], *nearest)]).outputs if is_relu(op) else None
+
+            return _replayed(step, arguments, impose)
+
+        return lambda *arguments: function([*map(tf.stack, zip(*self.of_reference))], *arguments)
+
+
+def _aligned(x: Tensor, sizes: Tensor, places: Tensor, values: Tensor) -> Tensor:
+    """With the values of the first of the reference's ReLUs that has its size and all but these values."""
+    flat = tf.reshape(x, [-1])
+    own = tf.gather(flat, tf.minimum(places, tf.size(flat) - 1))
+    is_near = tf.abs(own - values) <= _ROUND_OFF * tf.reduce_max(tf.abs(flat))
+    fits = tf.equal(sizes, tf.size(flat)) & tf.reduce_all(is_near, 1)
+    rows = tf.where(fits)[:1, 0]
+    chosen = (tf.reshape(tf.gather(each, rows), [-1]) for each in (places, values))
+    aligned = tf.tensor_scatter_nd_update(flat, next(chosen)[:, None], next(chosen))
+    return tf.ensure_shape(tf.reshape(aligned, tf.shape(x)), x.shape)
+
+
+def _replayed(step: Step, arguments: Nest, impose: Callable[..., Sequence[Tensor] | None]) -> Nest:
+    specs = tf.nest.map_structure(tf.type_spec_from_value, arguments)
+    plain = CompiledStep(step, specs, XlaMode.PLAIN).traced
+    captured = map(tf.compat.v1.get_default_graph().capture, plain.captured_inputs)
+    values = [*tf.nest.flatten(arguments, expand_composites=True), *captured]
+    replay = Replay({t.name: v for t, v in zip(plain.graph.inputs, values)}, impose)
+    return tf.nest.pack_sequence_as(plain.structured_outputs, replay(plain.graph.outputs))
 
 
 def _with_choices(step: Step) -> Step:

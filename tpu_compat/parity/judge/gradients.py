@@ -107,6 +107,14 @@ class GradientCheck:
             if by_xla and self._reruns.only_switches_differ(step, pairs, paired):
                 gaps = plain
                 ledger.report.gradients_without_xla.append(ledger.step)
+        has_relus = len(step.reference) == 1 and step.reference[0].get("relus")
+        if has_relus and not all(gap.ok for gap in gaps.values()):
+            again = gradient_gaps(paired(self._reruns.with_references_relus(step)), self._coarsest)
+            if all(gap.ok for gap in again.values()):
+                gaps = again
+                ledger.note(
+                    "A ReLU within round-off of 0 fell the other way, and was set as the original's"
+                )
 
         def explain(name: str) -> str | None:
             if by_xla:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 
 from tpu_compat.parity.candidate.protocol import Candidate
-from tpu_compat.parity.candidate.switches import Switches
+from tpu_compat.parity.candidate.switches import Relus, Switches
 from tpu_compat.parity.candidate.xla_probe import Trace
 from tpu_compat.parity.judge import round_off
 from tpu_compat.parity.judge.compared_step import ComparedStep, Pairs, gradient_gaps
@@ -29,7 +29,7 @@ class Reruns:
         self, candidate: Candidate, translate: Callable[[Arrays], Arrays], coarsest: str
     ) -> None:
         self._candidate, self._translate, self._coarsest = candidate, translate, coarsest
-        self._switches = Switches(candidate.xla)
+        self._switches, self._relus = Switches(candidate.xla), Relus()
 
     def again(
         self, step: ComparedStep, trace: Trace | None = None, nudge: Nudge | None = None
@@ -57,6 +57,10 @@ class Reruns:
 
         reached = round_off.within_reach(faint, {name: pairs[name][0] for name in faint}, rerun)
         return [name for name, reach in reached.items() if math.isfinite(reach)]
+
+    def with_references_relus(self, step: ComparedStep) -> Replicas:
+        self._relus.of_reference = step.reference[0]["relus"]
+        return self.again(step, self._relus.imposing)
 
     def only_switches_differ(self, step: ComparedStep, compiled: Pairs, paired: Pairing) -> bool:
         """Whether the plain step gives XLA's gradients, once its ReLUs and maxima fall as XLA's did."""

@@ -77,6 +77,7 @@ class ReplicaStep(TypedDict, total=False):
     tail: Arrays  # the predictions
     real_rows: int  # of a TPU's padded predictions; the candidate's only
     layers: list[np.ndarray]  # fingerprints
+    relus: list[list[np.ndarray]]  # for a port: probes.nearest_to_zero of each one's input
     loss: np.ndarray
     penalty: np.ndarray
     gradients: Mapping[str, list[np.ndarray]]  # [values], or [values, row indices]

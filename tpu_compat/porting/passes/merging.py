@@ -35,6 +35,11 @@ def _aligned(
         yield kind == "equal", own[a:b], others[c:d]
 
 
+def _as_any_value(expr: ir.Expr) -> ir.Expr:
+    """One mode may use a weight where another uses what it made of it, as under dropout."""
+    return ir.Lit(None) if isinstance(expr, ir.Var) else expr
+
+
 def _share_weights(own: list[ir.Node], others: list[ir.Node]) -> bool:
     used = [set().union(*(dataflow.reads(node.code) for node in each)) for each in (own, others)]
     return bool(used[0] & used[1])
@@ -66,7 +71,9 @@ class Merger:
         """A library that no line of the project's calls has only its name scopes to go by."""
         scope, is_update = node.origin if self._of_modes else ("", False)
         place = node.place.file, node.place.line or scope
-        return place, is_update, node.width, _skeleton(node.code)
+        is_forward = self._of_modes and not (node.writes or dataflow.blocks(node.code))
+        code = ir.rewrite(node.code, _as_any_value) if is_forward else node.code
+        return place, is_update, node.width, _skeleton(code)
 
     def moved(self, ref: ir.Ref) -> ir.Ref:
         return ir.Ref(self._same.get(ref.node, ref.node), ref.path)

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterator
 from tpu_compat.porting.ir import dataflow, naming
 from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.classes import Held, Unit
+from tpu_compat.porting.ir.modes import PREDICT
 from tpu_compat.porting.ir.origins import Place, Scope
 from tpu_compat.porting.ir.program import EVALUATION, LOSS, METRICS, MODEL, Program
 from tpu_compat.porting.ir.shared import SharedState
@@ -219,13 +220,19 @@ class _Outliner:
             member, inputs, [ir.Ref(turn[each.node], each.path) for each in exits], group
         )
 
+    def _if_given(self, given: ir.Expr) -> ir.Expr:
+        """PREDICT has no labels to take a part of."""
+        if isinstance(given, ir.Ref) and given.path and _is_label(given) and PREDICT in self._modes:
+            return ir.operation("and", ir.Ref(given.node), given)
+        return given
+
     def _call(
         self, member: ir.Member, inputs: list[ir.Expr], exits: list[ir.Ref], group: list[ir.Node]
     ) -> ir.Node:
         first = self.units[member].scope
         own = next((scope for scope in group[0].scope.chain() if scope.key == first.key), first)
         call = ir.Node(
-            ir.Invoke(ir.MemberRef(member), tuple(inputs)),
+            ir.Invoke(ir.MemberRef(member), tuple(map(self._if_given, inputs))),
             Place(own.parent or own, own.file, own.called_at or own.line),
             "x",
         )
@@ -242,6 +249,10 @@ class _Outliner:
             ]
             call.hint = old.node.hint
         return call
+
+
+def _is_label(given: ir.Ref) -> bool:
+    return given.node.is_parameter and given.node.hint == "labels"
 
 
 def _is_optional(given: ir.Expr, group: list[ir.Node]) -> bool:

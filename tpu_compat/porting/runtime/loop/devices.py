@@ -141,9 +141,9 @@ class Forward:
     def check(self, batch: Nest) -> bool:
         """Whether shares give what the whole gives. If not, it no longer shares batches."""
 
-        def agree(one: Tensor, other: Tensor) -> bool:
+        def agree(one: Tensor, other: Tensor) -> object:
             if one.shape != other.shape or not one.dtype.is_floating:
-                return one.shape == other.shape
+                return one.shape == other.shape and (one.shape.rank or one == other)
             return np.allclose(one, other, 1e-2, 1e-3 * np.abs(one).max(initial=0), equal_nan=True)
 
         batch = rows_of(batch, 0, int(rows_in(batch)) // self.replicas * self.replicas)
