@@ -1,6 +1,7 @@
 """`tpu-compat port` and `tpu_compat.port`, on small programs."""
 
 import ast
+import json
 import re
 import shutil
 import subprocess
@@ -52,7 +53,7 @@ def test_the_example_is_what_the_command_writes(tmp_path):
     """To renew it, see docs/development.md."""
     done = command("port", "--out", tmp_path, "--steps", 3, QUICKSTART)
     assert done.stdout.startswith("SAME") and "It trains as the original does" in done.stdout
-    for name in (*OWN_FILES, "parity.py", "mapping.json"):
+    for name in (*OWN_FILES, "layers.py", "helpers.py", "parity.py", "mapping.json"):
         assert (tmp_path / name).read_text() == (EXAMPLE / name).read_text(), name
     assert not any(re.search(OF_TF1, (tmp_path / name).read_text()) for name in OWN_FILES)
     with np.load(tmp_path / "arrays.npz") as new, np.load(EXAMPLE / "arrays.npz") as old:
@@ -314,12 +315,121 @@ def test_the_environment_and_rows_that_were_read_stay_out_of_the_source(tmp_path
             if mode == "infer":
                 return tf.estimator.EstimatorSpec(mode, guess)
             loss = tf.reduce_mean(tf.square(guess - labels))
-            update = tf.train.AdadeltaOptimizer().minimize(loss, tf.train.get_global_step())
+            update = tf.train.ProximalAdagradOptimizer(1, 1, 1).minimize(loss, tf.train.get_global_step())
             return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=update)
 
         tf.estimator.Estimator(model_fn).train(input_fn, steps=3)
     """
     words = ["--verbose", "--steps=1", "--out", tmp_path / "port", write(tmp_path / "a.py", script)]
-    assert "a.py:17: ResourceApplyAdadelta is a raw op: " in command("port", *words).stdout
+    assert "a.py:17: ResourceApplyProximalAdagrad is a raw op: " in command("port", *words).stdout
     source = "".join((tmp_path / "port" / n).read_text() for n in (*OWN_FILES, "README.md"))
     assert 'os.environ["SITE"]' in source and not re.search("private-site|0.8125", source)
+
+
+@pytest.mark.slow
+def test_written_code_that_fails_is_handed_over_with_its_line_marked(tmp_path, monkeypatch):
+    def failing(lift, op):
+        return invoke("len", lift.value(op.inputs[0]), lift.value(op.inputs[0]))
+
+    monkeypatch.setitem(table.FOR_OPS, "Sin", [failing])
+    result = port(task_of(regression(lambda x, _: tf.sin(tf.layers.dense(x, 1))[:, 0])), tmp_path)
+    line = int(
+        re.search(r"UNPROVEN: the written code fails at model.py:(\d+)", result.verdict())[1]
+    )
+    mark, code = (tmp_path / "model.py").read_text().splitlines()[line - 2 : line]
+    assert "# FIXME: this fails with TypeError" in mark and "len(" in code
+    assert (tmp_path / "train.py").exists() and not result.ok
+
+
+def test_a_model_that_loses_weights_in_its_keras_file_is_found_out():
+    @keras.saving.register_keras_serializable("test")
+    class Forgetful(keras.Model):
+        def __init__(self, **kwargs):
+            super().__init__(**kwargs)
+            self.dense = keras.layers.Dense(1)
+
+        def call(self, x):
+            return self.dense(x)
+
+        def load_own_variables(self, store):
+            self.dense.load_own_variables = lambda store: None
+
+    model = Forgetful()
+    model(X)
+    assert keras_model.why_not_kept(model) == "model.save and load_model lose 1 of its weights"
+    assert not keras_model.why_not_kept(import_port(EXAMPLE, ["model"])[0].build_model())
+
+
+@pytest.mark.slow
+def test_another_keras_json_changes_nothing(tmp_path):
+    def forward(features, training):
+        images = tf.tile(features[:, :, None, None], [1, 1, 3, 2]) * [1.0, -2.0]
+        return tf.layers.max_pooling2d(tf.layers.conv2d(images, 1, 2), 2, 1)[:, 0, 0, 0]
+
+    assert port(task_of(regression(forward)), tmp_path / "port", steps=1).ok
+    other = {"backend": "jax", "floatx": "float64", "image_data_format": "channels_first"}
+    write(tmp_path / "keras.json", json.dumps(other))
+    printed = [
+        python(
+            tmp_path / "port" / "train.py",
+            "--model_dir",
+            tmp_path / name,
+            "--max_steps",
+            2,
+            env=env,
+        ).stdout
+        for name, env in (("a", {}), ("b", {"KERAS_HOME": str(tmp_path)}))
+    ]
+    assert printed[0] == printed[1] and "step 2" in printed[0]
+
+
+@pytest.mark.slow
+def test_a_gan_with_a_gradient_penalty_and_a_projects_own_optimizer(tmp_path):
+    class Signs(tf.train.Optimizer):
+        def __init__(self, rate):
+            super().__init__(False, "Signs")
+            self.rate = rate
+
+        def apply_gradients(self, pairs, global_step=None, name=None):
+            updates = []
+            for gradient, weight in pairs:
+                mean = tf.get_variable(
+                    f"{weight.op.name}/mean",
+                    weight.shape,
+                    None,
+                    tf.zeros_initializer(),
+                    trainable=False,
+                )
+                new = 0.5 * mean + gradient
+                updates += [weight.assign_sub(self.rate * tf.tanh(new)), mean.assign(new)]
+            return tf.group(updates)
+
+    def critic(x):
+        with tf.variable_scope("critic", reuse=tf.AUTO_REUSE):
+            return tf.layers.dense(tf.layers.dense(x, 4, tf.tanh, name="a"), 1, name="b")
+
+    def model_fn(features, labels, mode):
+        fake = tf.layers.dense(features, 1, name="maker")
+        if mode == "infer":
+            return Spec(mode, fake)
+        mixed = (fake + labels[:, None]) / 2
+        penalty = tf.reduce_mean((tf.abs(tf.gradients(critic(mixed), mixed)[0]) - 1) ** 2)
+        fooled = tf.reduce_mean(critic(fake))
+        loss, step = (
+            fooled - tf.reduce_mean(critic(labels[:, None])) + penalty,
+            tf.train.get_global_step(),
+        )
+        own, adam = (
+            Signs(tf.train.exponential_decay(0.1, step, 2, 0.5)),
+            tf.train.AdamOptimizer(0.1),
+        )
+        pairs = own.compute_gradients(loss, tf.trainable_variables("critic"))
+        others = adam.compute_gradients(-fooled, tf.trainable_variables("maker"))
+        with tf.control_dependencies([gradient for gradient, _ in pairs + others]):
+            train_op = tf.group(own.apply_gradients(pairs), adam.apply_gradients(others, step))
+        return Spec(mode, loss=loss, train_op=train_op)
+
+    result = port(task_of(model_fn), tmp_path, steps=3)
+    assert result.ok and not result.fallback, result.verdict()
+    text = (tmp_path / "train.py").read_text()
+    assert "class Signs(WeightwiseOptimizer)" in text and "raw_ops" not in text

@@ -4,12 +4,13 @@ import re
 
 import pytest
 import tensorflow.compat.v1 as tf
-from support import ROOT, estimator, regression, rows
+from support import ROOT, Spec, descend, estimator, regression, rows
 
 from tpu_compat import scopes
 from tpu_compat.porting import api, compiler, reading
 from tpu_compat.porting.emit.train_file import TrainFile
 from tpu_compat.porting.ir.dump import dump, dump_block
+from tpu_compat.porting.ir.nodes import Const, invoke
 from tpu_compat.porting.lifting import table
 from tpu_compat.porting.rehearsal.calls import Directions
 
@@ -57,7 +58,7 @@ def test_a_variables_name_changes_nothing_else(tmp_path):
 
 def test_the_emitter_changes_nothing_and_a_raw_op_has_its_reason(tmp_path):
     def train_op(loss):
-        return tf.train.AdadeltaOptimizer().minimize(loss, tf.train.get_global_step())
+        return tf.train.ProximalAdagradOptimizer(0.1, 0.1, 0.1).minimize(loss)
 
     project = written(regression(train_op=train_op), tmp_path)
     before = dump(project.program)
@@ -65,9 +66,9 @@ def test_the_emitter_changes_nothing_and_a_raw_op_has_its_reason(tmp_path):
     assert again == (tmp_path / "train.py").read_text() and dump(project.program) == before
     line, why = (
         train_op.__code__.co_firstlineno + 1,
-        "ports have no Keras class for AdadeltaOptimizer",
+        "ports have no Keras class for ProximalAdagradOptimizer",
     )
-    assert f"test_compiler.py:{line}: ResourceApplyAdadelta is a raw op: {why}" in "\n".join(
+    assert f"test_compiler.py:{line}: ResourceApplyProximalAdagrad is a raw op: {why}" in "\n".join(
         project.program.shared.declined
     )
 
@@ -92,3 +93,68 @@ def test_the_manual_shows_the_real_dump(tmp_path, load):
     assert dumps.replace("subject.py", "net.py") == shaped
     text = (tmp_path / "model.py").read_text().replace("subject.py", "net.py")
     assert model in text
+
+
+def model_text(model_fn, folder):
+    written(model_fn, folder)
+    return (folder / "model.py").read_text()
+
+
+def test_a_network_that_each_mode_calls_on_its_own_line_is_written_once(tmp_path):
+    def model_fn(features, labels, mode):
+        layers = tf.keras.layers
+        net = tf.keras.Sequential(
+            [layers.Dense(4), layers.Dropout(0.5), layers.ELU(), layers.Dense(1)]
+        )
+        if mode == "infer":
+            return Spec(mode, net(features, training=False))
+        if mode == "eval":
+            return Spec(mode, loss=tf.reduce_mean(net(features, training=False)))
+        loss = tf.reduce_mean(net(features, training=True))
+        return Spec(mode, loss=loss, train_op=descend(loss))
+
+    text = model_text(model_fn, tmp_path)
+    assert text.count("ops.elu") == 1 and "if training" not in text
+
+
+def test_a_switch_that_nothing_feeds_is_folded(tmp_path):
+    def forward(features, training):
+        switch = tf.placeholder_with_default(training, [])
+        hidden = tf.layers.batch_normalization(features, training=switch)
+        return tf.cond(switch, lambda: tf.tanh(hidden), lambda: tf.sin(hidden))[:, 0]
+
+    text = model_text(regression(forward), tmp_path)
+    assert "BatchNormalization" in text and "tf.cond" not in text and "if training" in text
+
+
+def test_a_rule_whose_code_would_fail_costs_only_its_own_call(tmp_path, monkeypatch):
+    def wrong(lift, op):
+        return invoke("ops.cast", lift.value(op.inputs[0]), Const("int32"))
+
+    monkeypatch.setitem(table.FOR_OPS, "Sin", [wrong])
+    project = written(regression(lambda x, _: tf.sin(tf.layers.dense(x, 1))[:, 0]), tmp_path)
+    text = (tmp_path / "model.py").read_text()
+    assert "raw_ops.Sin" in text and "layers.Dense" in text and "(None, 3)" in text
+    assert "it would give int32" in "".join(project.program.shared.declined)
+
+
+def test_a_scope_called_input_keeps_its_name(tmp_path):
+    def forward(features, training):
+        with tf.name_scope("input"):
+            return tf.linalg.matvec(features, tf.Variable(tf.ones([3]), name="w"))
+
+    assert "input/w" in written(regression(forward), tmp_path).program.shared.variables
+
+
+def test_the_columns_of_a_row_are_named_by_their_keys(tmp_path):
+    def input_fn(params):
+        def parse(line):
+            row = dict(zip(["age", "height", "y"], tf.io.decode_csv(line, [0.0] * 3)))
+            return tf.stack([row["age"], row["height"], 1.0]), row["y"]
+
+        return tf.data.Dataset.from_tensors("1,2,3").map(parse).repeat().batch(8)
+
+    made = estimator(regression(), tmp_path / "run", "legacy")
+    with api.rehearsed(lambda: made.train(input_fn), Directions()) as (original, _):
+        compiler.write_sources(original, tmp_path, False, "")
+    assert "age, height, y = tf.io.decode_csv" in (tmp_path / "inputs.py").read_text()

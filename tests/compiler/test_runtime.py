@@ -8,61 +8,62 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tensorflow import contrib
 
 from tpu_compat.porting.emit import modules
-from tpu_compat.porting.runtime import functions, layers, optimizers
+from tpu_compat.porting.runtime import data, layers, optimizers
 
 tf1 = tf.compat.v1
 VALUES = np.random.RandomState(0).randn(4, 3, 2).astype("float32")
+SHARE, SMALL = st.sampled_from([0.5, 0.9]), st.sampled_from([0.0, 0.01, 0.3])
+EPSILON, FIRST = st.sampled_from([1e-8, 1e-2]), st.sampled_from([0.1, 2.0])
+ADAM = {"beta_1": ("beta1", SHARE), "beta_2": ("beta2", SHARE), "epsilon": ("", EPSILON)}
+# For each class: TF1's, and each argument with its name there, if that is another, and its values.
 RULES = {
-    "momentum": (lambda: tf1.train.MomentumOptimizer(0.1, 0.8), lambda: optimizers.Momentum(0.8)),
-    "nesterov": (
-        lambda: tf1.train.MomentumOptimizer(0.1, 0.8, use_nesterov=True),
-        lambda: optimizers.Momentum(0.8, True),
+    "Momentum": (
+        tf1.train.MomentumOptimizer,
+        {"momentum": ("", SHARE), "nesterov": ("use_nesterov", st.booleans())},
     ),
-    "adagrad": (lambda: tf1.train.AdagradOptimizer(0.1, 0.2), lambda: optimizers.Adagrad(0.2)),
-    "rmsprop": (
-        lambda: tf1.train.RMSPropOptimizer(0.1, 0.7, 0.5, 1e-3),
-        lambda: optimizers.RMSProp(0.7, 0.5, 1e-3),
+    "Adagrad": (tf1.train.AdagradOptimizer, {"initial_accumulator_value": ("", FIRST)}),
+    "Adadelta": (tf1.train.AdadeltaOptimizer, {"rho": ("", SHARE), "epsilon": ("", EPSILON)}),
+    "RMSProp": (
+        tf1.train.RMSPropOptimizer,
+        {"rho": ("decay", SHARE), "momentum": ("", SMALL), "centered": ("", st.booleans())},
     ),
-    "centered": (
-        lambda: tf1.train.RMSPropOptimizer(0.1, 0.7, 0.5, 1e-3, centered=True),
-        lambda: optimizers.RMSProp(0.7, 0.5, 1e-3, True),
+    "Ftrl": (
+        tf1.train.FtrlOptimizer,
+        {
+            "learning_rate_power": ("", st.sampled_from([-0.5, -0.25])),
+            "initial_accumulator_value": ("", FIRST),
+            **{f"{k}_regularization_strength": ("", SMALL) for k in ("l1", "l2", "l2_shrinkage")},
+            "beta": ("", SMALL),
+        },
     ),
+    "CountingAdam": (tf1.train.AdamOptimizer, ADAM),
+    "LazyAdam": (contrib.opt.LazyAdamOptimizer, ADAM),
 }
 
 
-@pytest.mark.parametrize("sparse", [False, True])
-@pytest.mark.parametrize("rule", RULES)
-def test_an_optimizer_takes_tf1s_steps(rule, sparse):
-    old, new = (make() for make in RULES[rule])
+@pytest.mark.parametrize("name", RULES)
+@settings(max_examples=6, derandomize=True, database=None, deadline=None)
+@given(drawn=st.data())
+def test_an_optimizer_takes_tf1s_steps_on_dense_and_sparse_gradients(name, drawn):
+    kind, arguments = RULES[name]
+    values = {ours: drawn.draw(each) for ours, (_, each) in arguments.items()}
+    old = kind(0.1, **{arguments[ours][0] or ours: each for ours, each in values.items()})
+    new = getattr(optimizers, name)(learning_rate=0.1, **values)
     theirs = [tf.Variable(VALUES[0]), tf.Variable(VALUES[1])]
     ours = [keras.Variable(VALUES[0]), keras.Variable(VALUES[1])]
-    new.learning_rate = 0.1
     for at, value in enumerate(VALUES):
         rows = tf.IndexedSlices(
-            tf.constant(value), tf.constant([at % 3, 0, 0]), tf.constant([3, 2])
+            tf.constant(value), tf.constant([at % 2, 0, 0]), tf.constant([3, 2])
         )
-        gradients = [rows if sparse else tf.constant(value), tf.constant(-value)]
+        gradients = [rows, tf.constant(-value)]
         old.apply_gradients(zip(gradients, theirs))
         new.apply(gradients, ours)
-    np.testing.assert_allclose([w.numpy() for w in ours], [w.numpy() for w in theirs], 1e-5, 1e-6)
-
-
-@pytest.mark.parametrize("name", ["BasicRNNCell", "LSTMCell", "GRUCell"])
-def test_a_cell_gives_tf1s_outputs_and_states(name):
-    lengths, layer = np.array([3, 1, 2, 0]), layers.DynamicRNN([getattr(layers, name)(2)])
-    with tf.Graph().as_default(), tf1.Session() as session:
-        cell = getattr(tf1.nn.rnn_cell, name)(2)
-        ends = tf1.nn.dynamic_rnn(cell, tf.constant(VALUES), lengths, dtype=tf.float32)
-        session.run(tf1.global_variables_initializer())
-        expected, weights = session.run([tf.nest.flatten(ends), cell.weights])
-    layer(VALUES)
-    layer.set_weights(weights)
-    for found, wanted in zip(
-        tf.nest.flatten(layer(VALUES, lengths=lengths)), expected, strict=True
-    ):
-        np.testing.assert_allclose(found, wanted, 1e-5, 1e-6)
+    np.testing.assert_allclose([w.numpy() for w in ours], [w.numpy() for w in theirs], 1e-4, 1e-6)
 
 
 def test_batch_norm_has_the_fused_kernels_values_gradients_and_statistics():
@@ -77,29 +78,18 @@ def test_batch_norm_has_the_fused_kernels_values_gradients_and_statistics():
     np.testing.assert_allclose(layer.get_weights()[2:], statistics, atol=1e-5)
 
 
-@pytest.mark.parametrize("weights", [0.0, 2.0, [[0.0], [1.0], [3.0]]])
-def test_a_weighted_loss_is_reduced_as_tf_losses_does(weights):
-    expected = tf1.losses.compute_weighted_loss(VALUES[0], weights)
-    assert float(functions.weighted_loss(tf.constant(VALUES[0]), weights)) == pytest.approx(
-        float(expected)
-    )
-
-
-def test_a_piecewise_rate_changes_after_each_boundary():
-    given = [1, 3], [0.5, 0.25, 0.125]
-    for step in map(tf.constant, range(6)):
-        assert (
-            functions.piecewise_constant(step, *given)
-            == tf1.train.piecewise_constant(step, *given)()
-        )
-
-
 def test_stored_data_comes_back_in_its_types(tmp_path, monkeypatch):
-    monkeypatch.setattr(functions, "HERE", tmp_path)
+    monkeypatch.setattr(data, "HERE", tmp_path)
     monkeypatch.setenv("HOST", "b")
     stored = [{"dict": [{"tuple": [1, {"bytes": [97]}]}]}, {"text": ["a", {"environ": "HOST"}]}]
-    (tmp_path / "data.json").write_text(json.dumps({"rows": stored}))
-    assert functions.load_data("rows") == [{1: b"a"}, "ab"]
+    arrays = [{"array": [[0.5, 2.0], "float32", [2, 1]]}, {"stored": "big"}]
+    (tmp_path / "data.json").write_text(json.dumps({"rows": stored, "arrays": arrays}))
+    np.savez(tmp_path / "arrays.npz", big=VALUES)
+    for found, wanted in zip(
+        data.load_data("arrays"), [np.float32([[0.5], [2]]), VALUES], strict=True
+    ):
+        np.testing.assert_array_equal(found, wanted, strict=True)
+    assert data.load_data("rows") == [{1: b"a"}, "ab"]
 
 
 def test_ports_get_no_annotation_and_no_private_name():

@@ -121,6 +121,18 @@ def columns(x):
     )
 
 
+def several_heads(x):
+    heads = contrib.estimator
+    parts = [heads.multi_class_head(WORDS, name="word"), heads.regression_head(name="size")]
+    head, logits = heads.multi_head(parts, [1.0, 0.3]), tf.layers.dense(x[:, 0], WORDS + 1)
+    labels = {"word": tf.constant(IDS[:, :1]), "size": x[:, 1, :1]}
+    scored, served = (head.create_estimator_spec({}, m, logits, labels) for m in ("eval", "infer"))
+    names = [*scored.eval_metric_ops, *served.export_outputs, *served.export_outputs["predict"].outputs]
+    digest = zlib.crc32(" ".join(sorted(names)).encode()) % 97 / 97
+    own = head.create_loss({}, "train", logits, labels)
+    return scored.loss, served.predictions["word", "probabilities"], own[:2], digest
+
+
 def distributions(x):
     tfd = contrib.distributions
     mean, spread = tf.layers.dense(x, 2), tf.layers.dense(x, 2, tf.nn.softplus)
@@ -252,7 +264,7 @@ MODELS = {
 }
 for each in (
     fused, convolutional_cell, crf, greedy_decoder, beam_search, legacy_seq2seq, slim_network,
-    columns, distributions, losses, warped, quantized, pruned, edited, recomputed, private_names,
+    columns, several_heads, distributions, losses, warped, quantized, pruned, edited, recomputed, private_names,
 ):  # fmt: skip
     MODELS[each.__name__.replace("_", " ")] = each
 

@@ -21,6 +21,9 @@ from tpu_compat.errors import ConversionError
 from tpu_compat.internals import estimator_lib
 from tpu_compat.types import Estimator, InputFn, Tensor
 
+# No author's scope has this name. One that did would get a suffix, and so would its variables.
+_INPUT = "model_fn.input"
+
 
 @dataclasses.dataclass(frozen=True)
 class ModelSource:
@@ -96,5 +99,5 @@ def placeholder_like(leaf: Tensor, open_batch: bool) -> Tensor:
     if open_batch and spec.shape.rank:
         spec = internals.graphs.with_open_batch(spec)
     return tf.nest.map_structure(
-        lambda part: tf.placeholder(part.dtype, part.shape, "input"), spec, expand_composites=True
+        lambda part: tf.placeholder(part.dtype, part.shape, _INPUT), spec, expand_composites=True
     )

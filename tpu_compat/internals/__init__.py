@@ -87,6 +87,7 @@ _MODULES = {
     "summary_ops_v2": "tensorflow.python.ops.summary_ops_v2",
     "summary_writer": "tensorflow.python.summary.writer.writer",
     "tensor_array_ops": "tensorflow.python.ops.tensor_array_ops",
+    "tensor_shape": "tensorflow.python.framework.tensor_shape",
     "tensor_util": "tensorflow.python.framework.tensor_util",
     "tf2": "tensorflow.python.tf2",
     "tf_decorator": "tensorflow.python.util.tf_decorator",

@@ -418,3 +418,11 @@ def file_functions() -> tuple[object, str]:
 def is_global_default(graph: Graph) -> bool:
     """Whether it is the default graph outside any `with graph.as_default()`."""
     return graph is internals.ops._default_graph_stack._global_default_graph
+
+
+@contextlib.contextmanager
+def with_tf2_tensors() -> Iterator[None]:
+    """Sizes are ints and == compares elements, also after a script's disable_v2_behavior()."""
+    with patching.scoped(internals.tensor_shape, "_TENSORSHAPE_V2_OVERRIDE", True):
+        with patching.scoped(tf.Tensor, "_USE_EQUALITY", True):
+            yield

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tpu_compat import devices, log, scopes
+from tpu_compat import devices, internals, log, scopes
 from tpu_compat.checkpoints import state
 from tpu_compat.errors import ConversionError, brief
 from tpu_compat.frontend.dispatch import options_of
@@ -157,7 +157,7 @@ def rehearsed(
     with tempfile.TemporaryDirectory() as scratch:
         try:
             rehearsal = rehearse(script, directions, os.path.join(scratch, "rehearsal"))
-            with scopes.detached(), scopes.tf2_behavior():
+            with scopes.detached(), scopes.tf2_behavior(), internals.graphs.with_tf2_tensors():
                 yield Original(rehearsal), Path(scratch)
         finally:
             guard.leave_no_trace(scratch)

@@ -259,6 +259,9 @@ def _metric_results(traced: TracedMode, shared: SharedState) -> ir.Block:
     lift.lift([])
     for name, value in values.items():
         try:
+            if isinstance(value, tf.Variable):
+                written[name] = ir.invoke("tf.identity", lift.argument(value))
+                continue
             lift.lift([value])
             written[name] = lift.value(value)
         except (ConversionError, table.Declined) as error:

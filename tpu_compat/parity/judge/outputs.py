@@ -55,7 +55,8 @@ def judge_outputs(
         else:
             ledger.enter(stage, *closest[name], explain)
             judged += 1
-    ledger.paired_outputs |= agreeing
+    # Zeros, as a linear model gives them at first, agree by chance.
+    ledger.paired_outputs |= {name for name in agreeing if np.count_nonzero(actual[name])}
     lacking = [n for n in reference["tail"] if n not in actual] if stage == "predictions" else []
     if not (judged or unsure) or (lacking and side.is_whole):
         name = (lacking or list(expected))[0]

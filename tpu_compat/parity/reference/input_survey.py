@@ -84,8 +84,7 @@ def of_estimator(
             features, labels, hooks = estimator_lib.util.parse_input_fn_result(result)
             leaves = input_leaves(features, labels)
             is_plain = not input_conditions.is_unruly(leaves, python_is=True)
-            if any(op.type == "Placeholder" for op in tf.get_default_graph().get_operations()):
-                hooks = [*hooks, *map(_Starting, hooks_with_effects(feeding))]
+            hooks = [*hooks, *map(Starting, hooks_with_effects(feeding))]
             config = tf.ConfigProto(allow_soft_placement=True)
             with tf.train.SingularMonitoredSession(hooks, config=config) as monitored:
                 session = monitored.raw_session()
@@ -94,19 +93,23 @@ def of_estimator(
     return open_input
 
 
-class _Starting(tf.train.SessionRunHook):
-    """Lets a hook start the input. The model, which it may want too, is not there."""
+class Starting(tf.train.SessionRunHook):
+    """Lets a hook start an input that has placeholders. What else it wants may not be there."""
 
     def __init__(self, hook: Hook) -> None:
         self._hook = hook
 
     def begin(self) -> None:
-        with contextlib.suppress(Exception):
-            self._hook.begin()
+        fed = (op for op in tf.get_default_graph().get_operations() if op.type == "Placeholder")
+        self._is_wanted = any(op.outputs[0].consumers() for op in fed)
+        if self._is_wanted:
+            with contextlib.suppress(Exception):
+                self._hook.begin()
 
     def after_create_session(self, session: Session, coord: tf.train.Coordinator) -> None:
-        with contextlib.suppress(Exception):
-            self._hook.after_create_session(session, coord)
+        if self._is_wanted:
+            with contextlib.suppress(Exception):
+                self._hook.after_create_session(session, coord)
 
 
 def _pulled(pull: Callable[[], Arrays]) -> Iterator[Arrays]:

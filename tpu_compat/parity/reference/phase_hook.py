@@ -20,7 +20,13 @@ from tpu_compat.graph.hooks import hooks_with_effects
 from tpu_compat.graph.ordering import order_accesses
 from tpu_compat.internals import estimator_lib
 from tpu_compat.parity import arrays
-from tpu_compat.parity.reference import determinism, input_conditions, model_end, probes
+from tpu_compat.parity.reference import (
+    determinism,
+    input_conditions,
+    input_survey,
+    model_end,
+    probes,
+)
 from tpu_compat.parity.reference.model_taps import ModelTaps
 from tpu_compat.parity.reference.plan import Plan
 from tpu_compat.types import Estimator, EstimatorSpec, Hook, InputFn, Nest, Session
@@ -104,9 +110,11 @@ class PhaseHook(tf.train.SessionRunHook):
                 spec = self.tap.attach(spec)
             return self.finished(determinism.without_side_effects(spec))
 
-        own = self.plan.hooks if self.mode == self.plan.mode else ()
+        own = hooks_with_effects(self.plan.hooks)
+        if self.mode != self.plan.mode:  # it has the leading call's input, which a hook may start
+            own = [*map(input_survey.Starting, own)]
         with patching.scoped(owner, "_call_model_fn", probed), self._input.building():
-            yield [*hooks_with_effects(own), self]
+            yield [*own, self]
 
     @property
     def all_probes(self) -> list[probes.Probes]:

@@ -6,7 +6,7 @@ from tpu_compat.porting.emit.printing import Printer
 from tpu_compat.porting.ir import constants
 from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.program import Program
-from tpu_compat.porting.ir.weights import State, Weights, case_of
+from tpu_compat.porting.ir.weights import Slots, State, Weights, case_of
 
 
 def attribute(state: State, expr: ir.Expr, weights: Weights) -> str | None:
@@ -28,7 +28,7 @@ def constructor_lines(state: State, program: Program, printer: Printer) -> list[
         for name in state.singles
     ]
     for pattern, slots in state.lists.items():
-        made = f"tf.Variable({_like_weight(slots.fill)}, trainable=False)"
+        made = f"tf.Variable({_like_weight(slots)}, trainable=False)"
         if (cases := frozenset(map(case_of, slots.by_weight))) != weights.cases:
             made += f" if {printer.context.condition(cases, weights.cases)} else None"
         lines.append(
@@ -40,12 +40,14 @@ def constructor_lines(state: State, program: Program, printer: Printer) -> list[
     return lines
 
 
-def _like_weight(fill: object) -> str:
+def _like_weight(slots: Slots) -> str:
+    fill = slots.fill
     if fill is None:
         return "tf.identity(weight)"
+    like = f"tf.reduce_sum(weight, {slots.without})" if slots.without else "weight"
     if fill in (0, 1):
-        return f"tf.{'ones' if fill else 'zeros'}_like(weight)"
-    return f"{constants.literal(fill)} * tf.ones_like(weight)"
+        return f"tf.{'ones' if fill else 'zeros'}_like({like})"
+    return f"{constants.literal(fill)} * tf.ones_like({like})"
 
 
 def _variable(name: str, program: Program) -> ir.Expr:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from tpu_compat.porting.emit import modules, plan_text, primitives, state
 from tpu_compat.porting.emit.model_file import leaf_text, takes_labels
@@ -77,7 +77,7 @@ class TrainFile:
         program, plan, loss = self.program, self.program.plan, self._loss()
         body = modules.render(
             "train.py",
-            definitions="\n".join([*self._learning_rate(), "", *loss]),
+            definitions="\n".join([*self._learning_rate(), "", *loss, *self._optimizers()]),
             step=(step := self._step(program.step_blocks[-1])),
             earlier={name: self._step(program.functions[name]) for name in program.steps[:-1]},
             order=", ".join(f"self.{each.name}" for each in program.earlier_steps),
@@ -142,6 +142,17 @@ class TrainFile:
             *modes.flags_in(block, cases),
         ]
         return [f"def compute_loss({', '.join(self._loss_takes)}):", *indented(body)]
+
+    def _optimizers(self) -> Iterator[str]:
+        for name, own in self.program.own_optimizers.items():
+            words = ["weight", "gradient", "learning_rate", *own.slots]
+            body = _Function(self).printer.function(
+                own.block, dict(zip(own.block.params, words)), own.cases
+            )
+            source = f"{naming.as_prose(own.scope.file)}: {naming.as_prose(own.scope.owner)}"
+            lines = [f'"""From {source}."""', "", f"slots = {own.slots!r}", ""]
+            lines += [f"def update(self, {', '.join(words)}):", *indented(body)]
+            yield from ("", f"class {name}(WeightwiseOptimizer):", *indented(lines))
 
     def _step(self, step: ir.Block) -> str:
         function = _Function(self, self.program.trainer)

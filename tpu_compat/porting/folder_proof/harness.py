@@ -182,8 +182,8 @@ def _alone(
 def main() -> None:
     job_file, report, model_dir = sys.argv[1:]
     job = json.loads(Path(job_file).read_bytes())
-    # A port may import the project's own Python for its input. That comes last, to hide nothing.
-    sys.path[:] = [os.getcwd(), *sys.path[1:], *job["path"]]
+    # A port may import the project's own Python for its input, and that its own packages.
+    sys.path[:] = [os.getcwd(), *job["path"], *sys.path[1:]]
     sys.argv[:] = ["train.py", f"--model_dir={model_dir}"]
     with contextlib.ExitStack() as stack:
         send: Any = recording.Writer(stack.enter_context(open(report, "wb")))

@@ -28,6 +28,8 @@ STAGES = {
 _OF_THE_CHANGE, _LAST_BITS = 0.02, 1e-6
 # A mean square this far below the largest of its kind comes of a gradient that is all round-off.
 _ROUND_OFF = 1e-8
+# A weight that moves by less than this share of the largest change, on both sides, moves by round-off.
+_FAINT = 1e-5
 
 
 def judge(ledger: Ledger, call: Call, found: Mapping[str, Any]) -> None:
@@ -53,13 +55,21 @@ def _weights(ledger: Ledger, outcome: Outcome, found: Mapping[str, Any]) -> None
             "the loop takes other steps, or does not save",
         )
     ledger.enter(stage, "global_step", Gap(0, 0))
+    prefixes = outcome.start, outcome.end
+
+    def original(weight: Mapping[str, Any]) -> list[np.ndarray]:
+        """Before and after the original's steps."""
+        name, corner = weight["name"], weight.get("corner", ())
+        part = tuple(slice(at, at + size) for at, size in zip(corner, weight["value"].shape))
+        return [state.read(each, [name])[name][part] for each in prefixes]
+
     noise = _moved_by_round_off(outcome.end, {each["name"] for each in found["weights"]})
-    for each in (each for each in found["weights"] if each["name"] not in noise):
-        name, actual = each["name"], each["value"]
-        part = tuple(slice(at, at + size) for at, size in zip(each.get("corner", ()), actual.shape))
-        start, expected = (
-            state.read(prefix, [name])[name][part] for prefix in (outcome.start, outcome.end)
-        )
+    weights = [each for each in found["weights"] if each["name"] not in noise]
+    largest = max((peak(end - start) for start, end in map(original, weights)), default=0)
+    for each in weights:
+        name, actual, (start, expected) = each["name"], each["value"], original(each)
+        if 0 < max(peak(expected - start), peak(actual - start)) < _FAINT * largest:
+            continue  # as for a bias that the loss does not depend on
         change, error = np.abs(expected - start), np.abs(expected - actual)
         is_off = ~(
             error <= _OF_THE_CHANGE * (change + 0.1 * peak(change)) + _LAST_BITS * np.abs(expected)

@@ -27,6 +27,7 @@ class Scope:
     is_pass: bool = False
     passes: Source | None = None  # what the loop's range() was given
     called_at: int = 0  # the line of its parent's
+    owner: str = ""  # the class, if it is a method
     parameters: list[str] = dataclasses.field(default_factory=list)
 
     @property

@@ -9,7 +9,7 @@ from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.classes import Classes
 from tpu_compat.porting.ir.plan import Plan
 from tpu_compat.porting.ir.shared import SharedState
-from tpu_compat.porting.ir.weights import State, WeightOrder, Weights
+from tpu_compat.porting.ir.weights import OwnOptimizer, State, WeightOrder, Weights
 
 # The keys of Program.functions, besides the modes and the steps.
 MERGED, MODEL, LOSS, SCHEDULE = "merged", "model", "loss", "learning_rate"
@@ -52,6 +52,7 @@ class Program:
     order: WeightOrder = dataclasses.field(default_factory=WeightOrder)
     weights: Weights = dataclasses.field(default_factory=Weights)  # as the steps go over them
     optimized: dict[ir.Member, list[str]] = dataclasses.field(default_factory=dict)
+    own_optimizers: dict[str, OwnOptimizer] = dataclasses.field(default_factory=dict)  # by class
     trainer: State = dataclasses.field(default_factory=State)
     evaluator: State = dataclasses.field(default_factory=State)
     # Why it cannot take the steps of one device on several replicas, if it cannot.

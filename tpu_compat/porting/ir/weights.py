@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tpu_compat.checkpoints.names import slot_owner
 from tpu_compat.porting.ir import nodes as ir
-from tpu_compat.porting.ir.origins import Place
+from tpu_compat.porting.ir.origins import Place, Scope
 from tpu_compat.porting.ir.types import WEIGHT
 
 STEP = "global_step"
@@ -80,6 +80,16 @@ class Slots:
 
     by_weight: dict[str, str]
     fill: object  # the number that they start at, or None for the weight's own value
+    without: int = 0  # -1 or -2, if they lack that axis of their weight's
+
+
+class OwnOptimizer(NamedTuple):
+    """What an optimizer of the project's does to one weight."""
+
+    scope: Scope  # of its method
+    block: ir.Block  # it takes the weight, its gradient, the rate and its slots
+    slots: dict[str, object]  # the number that each starts at
+    cases: ir.Cases
 
 
 @dataclasses.dataclass

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from tpu_compat.porting.ir.program import Program
 from tpu_compat.porting.ir.verify import verify
 from tpu_compat.porting.passes.define_classes import define_classes
+from tpu_compat.porting.passes.extract_optimizer import extract_optimizer
 from tpu_compat.porting.passes.extract_schedule import extract_schedule
 from tpu_compat.porting.passes.factor_layers import factor_layers
 from tpu_compat.porting.passes.fold_conds import fold_conds
@@ -42,6 +43,7 @@ def in_order(order_weights: Pass) -> list[Pass]:
         split_updates,
         share_repeats,
         loop_over_weights,
+        extract_optimizer,
     ]
 
 

@@ -240,7 +240,10 @@ class _Definer:
         for at, unit in enumerate(units):
             self._classes.definition_of[unit.member] = definition
             unit.member.callee = definition.name
-            unit.member.options = {name: column[at] for name, column in arguments.columns.items()}
+            unit.member.options = {
+                name: dataclasses.replace(column[at], default=ir.NO_DEFAULT)
+                for name, column in arguments.columns.items()
+            }
 
     def _variables_of(self, held: Held) -> Iterator[str]:
         if isinstance(held, str):

@@ -64,17 +64,18 @@ def _state(
     state = State(members=members)
     kinds: dict[str, dict[str, str]] = collections.defaultdict(dict)
     for name in names:
-        found = pattern_of(name, weights)
-        if found and _fill(name, found[0], shared) is not _NO_LIST:
+        if found := pattern_of(name, weights):
             kinds[found[1]][found[0]] = name
         else:
             state.singles.append(name)
     for pattern, slots in kinds.items():
         fill, *others = {_fill(slot, weight, shared) for weight, slot in slots.items()}
-        if others:
+        fitting = (e for e in (0, -1, -2) if all(_fits(*pair, e, shared) for pair in slots.items()))
+        without = next(fitting, None)
+        if others or fill is _NO_LIST or without is None:
             state.singles += slots.values()
         else:
-            state.lists[pattern] = Slots(slots, fill)
+            state.lists[pattern] = Slots(slots, fill, without)
     keys: list[str | ir.Member] = [*state.singles, *state.lists, *members]
     for key in keys:
         wish = key.hint if isinstance(key, ir.Member) else _wish(key, key in state.lists)
@@ -85,11 +86,16 @@ def _state(
     return state
 
 
+def _fits(weight: str, slot: str, without: int, shared: SharedState) -> bool:
+    """Adafactor keeps one number for each row, and one for each column."""
+    own, facts = shared.variables[weight], shared.variables[slot]
+    shape = [size for at, size in enumerate(own.shape, -len(own.shape)) if at != without]
+    return (facts.shape, facts.dtype) == (shape, own.dtype)
+
+
 def _fill(slot: str, weight: str, shared: SharedState) -> object:
     """What the slot starts at, as Slots.fill says it."""
-    facts, own = shared.variables[slot], shared.variables[weight]
-    if (facts.shape, facts.dtype) != (own.shape, own.dtype):
-        return _NO_LIST
+    facts = shared.variables[slot]
     if facts.copies == weight or facts.fill is None and slot.endswith(f"/{TF1_AVERAGE}"):
         return None
     return _NO_LIST if facts.fill is None else facts.fill

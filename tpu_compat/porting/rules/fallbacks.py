@@ -31,12 +31,15 @@ _OPENED = {
 _FUNCTIONS = {
     "Cumprod": "math.cumprod exclusive reverse",
     "Cumsum": "cumsum exclusive reverse",
+    "DecodeAndCropJpeg": "io.decode_and_crop_jpeg channels ratio fancy_upscaling dct_method",
     "GatherNd": "gather_nd",
     "Multinomial": "random.categorical dtype=output_dtype",
     "PadV2": "pad constant_values=2",
     "Rank": "rank",
     "ReverseSequence": "reverse_sequence seq_axis=seq_dim batch_axis=batch_dim",
     "ReverseV2": "reverse",
+    "SampleDistortedBoundingBoxV2": "image.sample_distorted_bounding_box min_object_covered=2 "
+    "aspect_ratio_range area_range max_attempts use_image_if_no_bounding_boxes",
     "Size": "size out_type",
     "Slice": "slice",
     "SplitV": "split axis=2 num=num_split",
@@ -164,6 +167,8 @@ def _count(op: Op, argument: Any) -> int | None:
 
 
 def _attribute(lift: Lifter, value: Any, name: str) -> ir.Expr:
+    if isinstance(value, float):  # as the author wrote it, since the op keeps a float32
+        return constants.number(np.float32(value), lift.place, "axis")
     if isinstance(value, list):
         return ir.listed(_attribute(lift, each, name) for each in value)
     if type(value).__name__ == "TensorShapeProto":

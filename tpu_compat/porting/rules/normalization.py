@@ -90,8 +90,9 @@ def _batch_norm(
         **flags,
     }
     name = "FusedBatchNormalization" if fused else "keras.layers.BatchNormalization"
-    member = ir.Member(ir.Kind.BATCH_NORM, name, [], options, held, "batch_norm")
     earlier = lift.shared.members.get(tuple(held))
+    name = earlier.callee if earlier and not training else name  # then both compute the same
+    member = ir.Member(ir.Kind.BATCH_NORM, name, [], options, held, "batch_norm")
     if training and earlier and earlier.options["momentum"] != options["momentum"]:
         raise Declined("it is called again with another momentum")
     made = layer(

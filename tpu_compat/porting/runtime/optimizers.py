@@ -46,6 +46,31 @@ class Tf1Optimizer(keras.optimizers.Optimizer):
         return self.places[id(tf.distribute.get_strategy().extended.value_container(variable))]
 
 
+class WeightwiseOptimizer(Tf1Optimizer):
+    """A subclass has `update(weight, gradient, learning_rate, *slots)`, and the `slots`' first values."""
+
+    slots: Any = {}
+
+    def __init__(self, learning_rate: Any = 0.001, **kwargs: Any) -> None:
+        super().__init__(learning_rate=learning_rate, **kwargs)
+
+    def build(self, weights: list[keras.Variable]) -> None:
+        super().build(weights)
+        # In a list of its own, Keras would take the weights for the optimizer's state.
+        self.weight_at = list(weights).__getitem__
+        self.kept = [
+            [
+                self.add_variable_from_reference(w, name, keras.initializers.Constant(first))
+                for w in weights
+            ]
+            for name, first in self.slots.items()
+        ]
+
+    def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
+        at, rate = self.place_of(variable), tf.identity(learning_rate)
+        self.update(self.weight_at(at), gradient, rate, *(each[at] for each in self.kept))
+
+
 class Momentum(Tf1Optimizer):
     """tf.train.MomentumOptimizer. Keras's SGD keeps old rates in its velocity, and moves all rows."""
 

@@ -111,7 +111,8 @@ class _Handlers:
             forward = call.arguments["forward"]
             forward.result = forward.result[0]
             upstream = [
-                tf.placeholder(t.dtype, t.shape, "upstream") for t in tf.nest.flatten(result)
+                tf.placeholder(t.dtype, t.shape, "custom_gradient.upstream")
+                for t in tf.nest.flatten(result)
             ]
             self._in_backward = True
             try:

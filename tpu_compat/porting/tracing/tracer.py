@@ -173,6 +173,7 @@ class Tracer:
             if name in _STANDS_FOR_CLASS and "self" in arguments:
                 name = type(arguments["self"]).__name__
             scope = Scope(name, _file_of(frame), code.co_firstlineno, outer)
+            scope.owner = type(arguments["self"]).__name__ if "self" in arguments else ""
             scope.called_at = caller.line if caller else 0
         if code.co_filename not in self._lines:
             self._lines[code.co_filename] = statements.by_line(code.co_filename)
