@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 
+import keras
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
@@ -33,8 +34,9 @@ from support import (
 )
 
 import tpu_compat
-from tpu_compat import Task
+from tpu_compat import Task, import_port
 from tpu_compat.errors import CompilerCrashError, ConversionError, InputFileError
+from tpu_compat.porting import keras_model
 from tpu_compat.porting.api import port
 from tpu_compat.porting.ir.nodes import invoke
 from tpu_compat.porting.lifting import table

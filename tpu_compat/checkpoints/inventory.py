@@ -119,7 +119,12 @@ class PairedVariables:
         reference = self.reference
         if name in reference.model:
             return "weights" if name in reference.trainable else "state"
-        return reference.slots[name].slot if name in reference.slots else "counters"
+        if name not in reference.slots:
+            return "counters"
+        variable, slot = reference.slots[name]
+        # A moving average of batch norm's statistics follows the forward pass, as they do.
+        is_of_state = variable in reference.model and variable not in reference.trainable
+        return "state" if is_of_state else slot
 
     def problems(self, training: bool) -> list[Problem]:
         reference, candidate, pairing = self.reference, self.candidate, self.pairing

@@ -259,7 +259,7 @@ def _metric_results(traced: TracedMode, shared: SharedState) -> ir.Block:
     lift.lift([])
     for name, value in values.items():
         try:
-            if isinstance(value, tf.Variable):
+            if not tf.is_symbolic_tensor(value):  # a variable
                 written[name] = ir.invoke("tf.identity", lift.argument(value))
                 continue
             lift.lift([value])

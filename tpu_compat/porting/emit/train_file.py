@@ -196,10 +196,16 @@ class TrainFile:
         made = state.constructor_lines(program.evaluator, program, making.printer)
         words = ["features", *["labels=labels"] * takes_labels(program), "training=False"]
         words += ["for_loss=True"] * ("for_loss" in program.classes.definitions[-1].flags)
+        forward = f"self.model({', '.join(words)})"
+        update = updating.body(program.functions[EVALUATION], cases)
+        blocks = (program.functions[each] for each in (LOSS, EVALUATION))
+        if any(ir.Primitive.INNER_GRADIENT in ir.walk_block(each) for each in blocks):
+            update.insert(0, f"outputs = {forward}  # a gradient needs the model in this graph")
+            forward = "{}"
         return {
             "state": making.method(made, has_model=True),
-            "forward": f"self.model({', '.join(words)})",
-            "update": updating.method(updating.body(program.functions[EVALUATION], cases)),
+            "forward": forward,
+            "update": updating.method(update),
             "results": ending.method(ending.body(program.functions[METRICS], cases)),
         }
 

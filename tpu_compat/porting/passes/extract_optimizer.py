@@ -44,8 +44,6 @@ def _extracted(program: Program, node: ir.Node, loop: ir.ForLoop, scope: Scope) 
     is_alone = not any(isinstance(each, ir.Var | ir.MemberRef) for each in exprs)
     if not (is_rate and are_plain and is_alone) or _used_elsewhere(program, node, patterns):
         return []
-    if loop.only and {*names} != {*program.connected}:
-        return []
     sums = [each for each in exprs if each in (ir.Primitive.REPLICA_SUM, ir.Primitive.ALL_REDUCE)]
     if sums and not _leave_sum_to_keras(body):
         return []
@@ -65,7 +63,13 @@ def _extracted(program: Program, node: ir.Node, loop: ir.ForLoop, scope: Scope) 
     program.own_optimizers[kind] = OwnOptimizer(scope, body, fills, loop.only or weights.cases)
 
     optimizer = ir.MemberRef(member)
-    gradients = ir.invoke("without_none", loop.lists[1]) if loop.only else loop.lists[1]
+    gradients = loop.lists[1]
+    if loop.only and {*names} == {*program.connected}:
+        gradients = ir.invoke("without_none", gradients)
+    elif loop.only:
+        each = ir.Node(ir.PARAMETER, node.place, "gradient", cases=weights.cases)
+        picks = ir.Block([], ir.Ref(each), [weights.parameter(node.place), each])
+        gradients = ir.ForLoop(picks, loop.lists[:2], only=loop.only)
     given = gradients, weights.some(names, node.place)
     calls = (
         ir.invoke(ir.Primitive.SET_RATE, optimizer, rate),
