@@ -22,17 +22,6 @@ from tensorflow.core.protobuf import saved_model_pb2
 HERE = Path(__file__).parent
 
 
-def replicas():
-    return tf.distribute.get_strategy().num_replicas_in_sync
-
-
-def shares(gradients):
-    """Each replica's part of gradients that they all have, for a Keras optimizer to add up."""
-    if replicas() == 1:
-        return gradients
-    return [each if each is None else tf.scalar_mul(1 / replicas(), each) for each in gradients]
-
-
 def parse_flags(flags, about, model_dir=(), fixed=()):
     """Update `flags`, which has the defaults of the original's own.
 
@@ -204,7 +193,7 @@ class Forward:
 
         def agree(one, other):
             if one.shape != other.shape or not one.dtype.is_floating:
-                return one.shape == other.shape
+                return one.shape == other.shape and (one.shape.rank or one == other)
             return np.allclose(one, other, 1e-2, 1e-3 * np.abs(one).max(initial=0), equal_nan=True)
 
         batch = rows_of(batch, 0, int(rows_in(batch)) // self.replicas * self.replicas)
@@ -373,7 +362,7 @@ def tables_in(owner):
     for each in owner if isinstance(owner, list) else vars(owner).values():
         if isinstance(each, tf.saved_model.experimental.TrackableResource):
             yield each
-        elif isinstance(each, list | keras.Layer):
+        elif isinstance(each, list | keras.Layer | tf.Module):
             yield from tables_in(each)
 
 
@@ -429,15 +418,23 @@ def training_loop(strategy, trainer):
     def step():
         return tf.cast(trainer.global_step, tf.int64)
 
+    def run(method, batch, spec):
+        return strategy.run(
+            method, features_and_labels(with_static_shapes(batch.get_value(), spec))
+        )
+
     @tf.function
     def take_steps(batches, count):
         taken, loss, end = 0, tf.constant(0.0), step() + tf.cast(count, tf.int64)
         for _ in tf.range(count):
+            for method in getattr(trainer, "earlier_steps", list)():
+                batch = batches.get_next_as_optional()
+                if batch.has_value():
+                    run(method, batch, batches.element_spec)
             batch = batches.get_next_as_optional()
             if not batch.has_value():
                 break
-            value = with_static_shapes(batch.get_value(), batches.element_spec)
-            losses = strategy.run(trainer.train_step, features_and_labels(value))
+            losses = run(trainer.train_step, batch, batches.element_spec)
             mean = tf.reduce_mean(strategy.experimental_local_results(losses))
             taken, loss = taken + 1, tf.cast(mean, tf.float32)
             if step() >= end or tf.math.is_nan(loss):

@@ -3,11 +3,14 @@
 import keras
 from keras import ops
 
+keras.config.set_floatx("float32")  # whatever keras.json says
+
 # What the model takes, and which of its outputs are the original's predictions.
 FEATURES = keras.KerasTensor((None, 8), "float32")
 PREDICTIONS = ("probabilities",)
 
 
+@keras.saving.register_keras_serializable("port")
 class Model(keras.Model):
     """From quickstart.py: model_fn."""
 
@@ -27,9 +30,16 @@ class Model(keras.Model):
         logits = self.logits(hidden)
         return {"probabilities": ops.softmax(logits), "logits": logits}
 
+    def build_from_config(self, config=None):
+        """Make the weights. load_model calls this too."""
+        self(FEATURES, training=True)
+
+    def export(self, filepath, **kwargs):
+        super().export(filepath, **{"input_signature": [FEATURES], **kwargs})
+
 
 def build_model():
     """The model, with its weights made."""
     model = Model(name="model")
-    model(FEATURES, training=True)
+    model.build_from_config()
     return model

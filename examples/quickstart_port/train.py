@@ -1,6 +1,9 @@
 """Trains the model, evaluates it, predicts with it and exports it."""
 
 import argparse
+import os
+
+os.environ["KERAS_BACKEND"] = "tensorflow"  # whatever keras.json says
 
 import keras
 import tensorflow as tf
@@ -9,14 +12,11 @@ from keras import ops
 import inputs
 import loop
 import serving
+from helpers import mean_loss, replicas
 from loop import training_loop
 from model import PREDICTIONS, build_model
 
 FLAGS = argparse.Namespace(steps=200, learning_rate=0.01)
-
-
-def replicas():
-    return tf.distribute.get_strategy().num_replicas_in_sync
 
 
 def learning_rate(step):
@@ -24,7 +24,7 @@ def learning_rate(step):
 
 
 def compute_loss(labels, outputs):
-    return ops.mean(
+    return mean_loss(
         tf.nn.sparse_softmax_cross_entropy_with_logits(labels=labels, logits=outputs["logits"])
     )
 

@@ -35,7 +35,7 @@ class CustomRun(TaskRun):
         self.step_counter = self.variables[custom_loop.STEP]
         chosen = {id(weight) for weight in self.model.trainable_weights}
         self.trainable = {name: w for name, w in self.weights.items() if id(w) in chosen}
-        self._earlier = getattr(built.trainer, "earlier_steps", list)()
+        self._earlier: list[Any] = getattr(built.trainer, "earlier_steps", list)()
         if self._earlier:
             self.dataset = _by_steps(self.dataset, len(self._earlier) + 1)
         vars(self)["update"] = _OwnUpdate(self._loop)

@@ -255,7 +255,7 @@ def _metric_results(traced: TracedMode, shared: SharedState) -> ir.Block:
     lift = Lifter(traced.trace, shared, EVAL, traced.call.graph)
     for key, result in shared.metric_results.items():
         lift.known[key] = ir.Ref(lift.add(result, "result", 0))
-    written = {}
+    written: dict[str, ir.Expr] = {}
     lift.lift([])
     for name, value in values.items():
         try:

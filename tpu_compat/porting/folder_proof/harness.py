@@ -76,7 +76,9 @@ class Harness:
             self._loop.load_tf1_checkpoint(run.trainer, wanted["start"], whole=kind == "train")
         given.pop("checkpoint", None)
         if "input_fn" in given:
-            earlier = getattr(run.trainer, "earlier_steps", list)() if kind == "train" else []
+            earlier: list[Any] = (
+                getattr(run.trainer, "earlier_steps", list)() if kind == "train" else []
+            )
             count = self._job["batches"] * (1 + len(earlier))
             given["input_fn"] = functools.partial(self._short, given["input_fn"], count)
         run.made = {key: each for key, each in run.made.items() if isinstance(key, str)}

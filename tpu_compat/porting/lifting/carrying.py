@@ -132,8 +132,8 @@ class Carrier:
             return f"{name} = {self._bind('owner', value.__self__, [None])}.{value.__name__}"
         if _is_own_object(value):
             kind = self._bind(type(value).__name__, type(value), [None])
-            state = (f"{k!r}: {self._bind(k, v, [None])}" for k, v in vars(value).items())
-            filled = f"\nvars({name}).update({{{', '.join(state)}}})" * bool(vars(value))
+            entries = (f"{k!r}: {self._bind(k, v, [None])}" for k, v in vars(value).items())
+            filled = f"\nvars({name}).update({{{', '.join(entries)}}})" * bool(vars(value))
             return f"{name} = object.__new__({kind}){filled}"
         if callable(value):
             return self._imported(name, value)

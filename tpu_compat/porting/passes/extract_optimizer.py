@@ -63,7 +63,7 @@ def _extracted(program: Program, node: ir.Node, loop: ir.ForLoop, scope: Scope) 
     program.own_optimizers[kind] = OwnOptimizer(scope, body, fills, loop.only or weights.cases)
 
     optimizer = ir.MemberRef(member)
-    gradients = loop.lists[1]
+    gradients: ir.Expr = loop.lists[1]
     if loop.only and {*names} == {*program.connected}:
         gradients = ir.invoke("without_none", gradients)
     elif loop.only:

@@ -32,7 +32,8 @@ def _taken(code: ir.Expr) -> ir.Block | None:
 
 
 def _fold(block: ir.Block) -> None:
-    nodes, moved = [], {}
+    nodes = []
+    moved: dict[ir.Expr, ir.Expr] = {}
     for node in block.nodes:
         node.code = ir.rewrite(node.code, dataflow.replacing(moved))
         if (branch := _taken(node.code)) is None:

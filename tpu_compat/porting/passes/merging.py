@@ -85,8 +85,8 @@ class Merger:
         order: list[ir.Node] = []
         for are_paired, own, others in _aligned(base.nodes, other.nodes, self._key):
             pieces = [(are_paired, own, others)]
-            if self._of_modes and not are_paired:
-                pieces = self._across_lines(own, others) if _share_weights(own, others) else pieces
+            if self._of_modes and not are_paired and _share_weights(own, others):
+                pieces = [*self._across_lines(own, others)]
             for are_paired, own, others in pieces:
                 order += own if are_paired else [*own, *others]
                 pairs += zip(own, others) if are_paired else ()
@@ -112,9 +112,10 @@ class Merger:
     def _across_lines(self, own: list[ir.Node], others: list[ir.Node]) -> Iterator[_Piece]:
         """Many a model_fn calls its network on another line for each mode."""
         places: dict[Hashable, list[int]] = collections.defaultdict(list)
-        for at, node in enumerate(own):
-            places[node.origin[1], node.width, _skeleton(node.code)].append(at)
-        done, waiting = 0, []
+        for place, node in enumerate(own):
+            places[node.origin[1], node.width, _skeleton(node.code)].append(place)
+        done = 0
+        waiting: list[ir.Node] = []
         for node in others:
             alike = places[node.origin[1], node.width, _skeleton(node.code)]
             later = alike[bisect.bisect_left(alike, done) :]

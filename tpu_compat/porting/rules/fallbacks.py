@@ -91,7 +91,9 @@ def _function(lift: Lifter, op: Op) -> Statement:
 def _bucket(lift: Lifter, op: Op) -> ir.Expr:
     if op.inputs[0].dtype != tf.float32:
         raise Declined("its values are not float32")
-    limits = lift.argument([*map(constants.python_value, np.float32(op.get_attr("boundaries")))])
+    limits = lift.argument(
+        [*map(constants.python_value, np.array(op.get_attr("boundaries"), np.float32))]
+    )
     above = ir.operation(">=", ir.Index((lift.value(op.inputs[0]), *_NEW_AXIS)), limits)
     return ir.invoke("tf.math.count_nonzero", above, ir.Const(-1), dtype=ir.Name("tf.int32"))
 

@@ -155,7 +155,7 @@ def _called(
     member: ir.Member,
     inputs: Sequence[ir.Expr],
     outputs: Nest,
-    **keywords: ir.Expr | None,
+    **keywords: Any,
 ) -> Statement:
     """A mode without dropout calls the layer that training has, with `training=False`."""
     whole = ir.invoke(member.callee, *member.args, **member.options)

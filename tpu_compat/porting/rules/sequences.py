@@ -8,9 +8,10 @@ from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.lifting.lifter import Lifter
 from tpu_compat.porting.lifting.table import Declined, Statement, call_rule
 from tpu_compat.porting.tracing.records import Call
+from tpu_compat.types import Tensor
 
 
-def _require_logits(lift: Lifter, logits: object) -> None:
+def _require_logits(lift: Lifter, logits: Tensor) -> None:
     is_known = tf.is_symbolic_tensor(logits) and logits.shape.rank == 3 and logits.shape[2]
     if not (lift.portable and is_known and logits.dtype == tf.float32):
         raise Declined("its scores are no float32 sequence, or this is the plain version")

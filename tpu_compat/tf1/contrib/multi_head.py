@@ -101,7 +101,7 @@ class MultiHead:
 def _exports(specs: Mapping[str, EstimatorSpec]) -> dict[str, Any]:
     """The first head's default is the model's, and `predict` has the outputs of all."""
     exports = {_DEFAULT: next(iter(specs.values())).export_outputs[_DEFAULT]}
-    joined = {}
+    joined: dict[str, Any] = {}
     for name, spec in specs.items():
         for key, output in spec.export_outputs.items():
             exports[name if key == _DEFAULT else f"{name}/{key}"] = output
