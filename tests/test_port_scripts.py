@@ -268,3 +268,24 @@ def test_inputs_keep_their_meaning(tmp_path, monkeypatch):
     assert json.loads((tmp_path / "port" / "checkpoint" / "tf1_names.json").read_text())[
         "loaded"
     ] == ["model/model/vectors"]
+
+
+def test_loops_that_go_by_the_global_step_and_by_the_files_of_the_model_dir(tmp_path):
+    rest = """
+    import glob
+
+    config = tf.estimator.RunConfig(sys.argv[1], save_checkpoints_steps=3)
+    estimator, step = tf.estimator.Estimator(model_fn, config=config), 0
+    while step < 9:
+        estimator.train(lambda: rows().take(3), max_steps=9)
+        step = estimator.evaluate(rows, 1)["global_step"]
+    for index in sorted(glob.glob(sys.argv[1] + "/*-[1-9].index")):
+        estimator.evaluate(rows, 1, checkpoint_path=index[:-6], name="each")
+    """
+    script, models = write(tmp_path / "old.py", HEAD + rest), tmp_path / "models"
+    command("port", "--out", tmp_path / "port", "--steps", 1, script, models)
+    assert not [*models.glob("*")]
+    python("train.py", "--model_dir=run", cwd=tmp_path / "port")
+    for folder in ("eval", "eval_each"):
+        lines = (tmp_path / "port" / "run" / folder / "scores.jsonl").read_text().splitlines()
+        assert [json.loads(each)["global_step"] for each in lines] == [3, 6, 9]

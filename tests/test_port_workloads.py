@@ -54,7 +54,7 @@ def ported(script, workload, folder, *options):
     return folder / "port"
 
 
-@pytest.mark.parametrize("workload", ["projection", "tagger"])
+@pytest.mark.parametrize("workload", ["projection", "tagger", "gan"])
 def test_a_port_takes_the_steps_of_tf_1_15(workload, tmp_path):
     folder = ported(WORKLOADS / workload / "train.py", workload, tmp_path)
     found, expected = train_port(folder, str(tmp_path / "run"), 8), recorded(workload, 8)

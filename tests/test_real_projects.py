@@ -1,4 +1,4 @@
-"""The faults that public projects met. docs/running.md lists the projects."""
+"""The faults that public projects met. docs/projects.md lists the projects."""
 
 import importlib
 import re
