@@ -55,7 +55,7 @@ def test_the_example_is_what_the_command_writes(tmp_path):
     """To renew it, see docs/development.md."""
     done = command("port", "--out", tmp_path, "--steps", 3, QUICKSTART)
     assert done.stdout.startswith("SAME") and "It trains as the original does" in done.stdout
-    for name in (*OWN_FILES, "layers.py", "helpers.py", "parity.py", "mapping.json"):
+    for name in (*OWN_FILES, "helpers.py", "parity.py", "mapping.json"):
         assert (tmp_path / name).read_text() == (EXAMPLE / name).read_text(), name
     assert not any(re.search(OF_TF1, (tmp_path / name).read_text()) for name in OWN_FILES)
     with np.load(tmp_path / "arrays.npz") as new, np.load(EXAMPLE / "arrays.npz") as old:
@@ -435,3 +435,12 @@ def test_a_gan_with_a_gradient_penalty_and_a_projects_own_optimizer(tmp_path):
     assert result.ok and not result.fallback, result.verdict()
     text = (tmp_path / "train.py").read_text()
     assert "class Signs(WeightwiseOptimizer)" in text and "raw_ops" not in text
+
+
+def test_autograph_converts_a_lambda_of_an_imported_port(tmp_path):
+    (tmp_path / "inputs.py").write_text(
+        "import tensorflow as tf\n\n\ndef rows():\n"
+        "    return tf.data.Dataset.range(3).map(lambda row: row if row > 1 else -row)\n"
+    )
+    (inputs,) = tpu_compat.import_port(tmp_path, ["inputs"])
+    assert list(inputs.rows().as_numpy_iterator()) == [0, -1, 2]

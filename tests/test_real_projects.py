@@ -10,7 +10,7 @@ from support import judged_by_tf1, python
 from test_contrib import assert_alike, recorded
 
 import tpu_compat
-from tpu_compat import UnsupportedError, log, options
+from tpu_compat import UnsupportedError, errors, log, options
 from tpu_compat.tf1.names import lookup
 
 
@@ -76,3 +76,19 @@ def test_progress_ends_at_the_step_where_the_input_did(tmp_path):
     with mock.patch.object(log.logger, "info") as info:
         estimator.train(lambda: tf.data.Dataset.range(50))
     assert re.findall(r"step (\d+)", str(info.call_args_list))[-1] == "50"
+
+
+@pytest.mark.parametrize("in_a_session", [False, True])
+def test_an_ops_error_is_told_by_its_cause(in_a_session):
+    def check(label):
+        with tf.control_dependencies([tf.Assert(label < 3, ["label out of range"])]):
+            return tf.identity(label)
+
+    with pytest.raises(tf.errors.InvalidArgumentError) as raised:
+        if in_a_session:
+            with tf.Graph().as_default(), tf.Session() as session:
+                label = tf.placeholder(tf.int32, [])
+                session.run(check(label), {label: 5})
+        else:
+            tf.function(check)(tf.constant(5))
+    assert "label out of range" in errors.brief(raised.value)

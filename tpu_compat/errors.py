@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 
 NO_TPU_ADVICE = (
@@ -12,6 +13,10 @@ NO_EMBEDDINGS = (
     "port to tf.tpu.experimental.embedding."
 )
 MOVED_SCHEMES = ("s3", "hdfs", "viewfs", "har")
+_OP_STACK = re.compile(
+    r"Graph execution error:\s*|Detected at node .*\(most recent call last\):\n"
+    r"(<stack traces unavailable>\n|  .*\n|\n)*(Node: .*\n)?"
+)
 
 
 class TpuCompatError(Exception):
@@ -97,7 +102,12 @@ def abbreviate(names: Iterable[str], limit: int = 6) -> str:
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if names[limit:] else "")
 
 
+def without_stack(message: str) -> str:
+    """The cause in an op's error, before which TensorFlow puts the stack that built the op."""
+    return _OP_STACK.sub("", message).strip()
+
+
 def brief(error: BaseException) -> str:
     """An error's type and first line, for a message."""
-    lines = str(getattr(error, "message", error)).strip().splitlines() or [""]
+    lines = without_stack(str(getattr(error, "message", error))).splitlines() or [""]
     return f"{type(error).__name__}: {lines[0][:160]}" + "..." * (len(lines[0]) > 160)

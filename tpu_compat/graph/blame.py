@@ -11,16 +11,12 @@ from traceback import FrameSummary
 import tensorflow as tf
 
 from tpu_compat import checkout
+from tpu_compat.errors import without_stack
 from tpu_compat.types import Graph, Op
 
 _LIBRARIES = re.compile(
     r"[/\\](tensorflow(_core)?|tensorflow_estimator|tf_keras|keras|tf_slim|absl)[/\\]"
-    r"|^<|(runpy|contextlib|functools)\.py$|tpu-compat$"
-)
-# TensorFlow puts the stack that traced the op before the cause. For a replayed op, that is ours.
-_OUR_STACK = re.compile(
-    r"Graph execution error:\s*|Detected at node .*\(most recent call last\):\n"
-    r"(<stack traces unavailable>\n|(  File .*\n(    .*\n)*\n?)*)"
+    r"|^<|([/\\]six|runpy|contextlib|functools)\.py$|tpu-compat$"
 )
 
 
@@ -61,5 +57,5 @@ def blaming(graph: Graph) -> Iterator[None]:
         where = op and origin(op)
         if not op or not where:
             raise
-        cause = _OUR_STACK.sub("", error.message).strip()
+        cause = without_stack(error.message)  # for a replayed op, the stack is ours
         raise type(error)(None, None, f"{cause}\nThe op {op.name} was built at {where}") from None

@@ -15,6 +15,8 @@ from tpu_compat.types import StrPath
 
 MODULES = ("model", "inputs", "train")
 _ALL = (*MODULES, "loop", "serving", "layers", "helpers", "vocabularies")
+# AutoGraph converts a lambda only if sys.modules has a module of the name that its globals give.
+_HOME = ModuleType("port_of_tpu_compat")
 
 
 def import_port(folder: StrPath, names: Sequence[str] = MODULES) -> list[ModuleType]:
@@ -41,5 +43,7 @@ def import_port(folder: StrPath, names: Sequence[str] = MODULES) -> list[ModuleT
             return [importlib.import_module(name) for name in names]
     finally:
         for name in _ALL:
-            sys.modules.pop(name, None)
+            if module := sys.modules.pop(name, None):
+                module.__name__ = _HOME.__name__
+        sys.modules.setdefault(_HOME.__name__, _HOME)
         sys.modules.update(hidden)
