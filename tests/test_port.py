@@ -444,3 +444,20 @@ def test_autograph_converts_a_lambda_of_an_imported_port(tmp_path):
     )
     (inputs,) = tpu_compat.import_port(tmp_path, ["inputs"])
     assert list(inputs.rows().as_numpy_iterator()) == [0, -1, 2]
+
+
+@pytest.mark.slow
+def test_a_penalty_on_the_gradients_of_the_weights(tmp_path):
+    def model_fn(features, labels, mode):
+        guess = tf.layers.dense(tf.layers.dense(features, 4, tf.tanh), 1)[:, 0]
+        if mode == "infer":
+            return Spec(mode, guess)
+        loss = tf.losses.mean_squared_error(labels, guess)
+        if mode == "eval":
+            return Spec(mode, loss=loss)
+        loss += tf.add_n([tf.nn.l2_loss(g) for g in tf.gradients(loss, tf.trainable_variables())])
+        update = tf.train.GradientDescentOptimizer(0.1).minimize(loss, tf.train.get_global_step())
+        return Spec(mode, loss=loss, train_op=update)
+
+    result = port(task_of(model_fn), tmp_path, steps=2)
+    assert result.ok and not result.fallback, result.verdict()

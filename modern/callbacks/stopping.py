@@ -82,7 +82,7 @@ class Watchdog(Callback):
             self.end(call.step)
 
     def end(self, step: int) -> None:
-        if self._idle_steps > 1:
+        if self._idle_steps > 0:
             log.logger.warning(
                 "train_op did not advance the global step. If it never does, steps and max_steps "
                 "cannot end the training; the result is still saved. Pass "

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tpu_compat import patching, scopes
+from tpu_compat import internals, patching, scopes
 from tpu_compat.checkpoints import state
 from tpu_compat.errors import UnsupportedError
 from tpu_compat.graph import gradients
@@ -71,6 +71,22 @@ class CustomRun(TaskRun):
         taken: dict[str, Gradient] = {}
         outputs: list[Nest] = []
 
+        def note(sources: Nest, found: Sequence[Gradient]) -> list[str]:
+            keys = []
+            for source, each in zip(tf.nest.flatten(sources), found):
+                name = names.get(id(source), "") * (each is not None)
+                keys.append(name and gradients.nth_name(name, taken))
+            taken.update({key: each for key, each in zip(keys, found) if key})
+            return keys
+
+        def in_the_loss(
+            take: Callable[..., Nest], ys: Nest, xs: Nest, *args: Any, **kwargs: Any
+        ) -> Nest:
+            """None is imposed on `tf.gradients`, whose result the tape differentiates again."""
+            found = take(ys, xs, *args, **kwargs)
+            note(xs, found)
+            return found
+
         def gradient(
             take: Callable[..., Nest],
             tape: Any,
@@ -80,12 +96,9 @@ class CustomRun(TaskRun):
             **kwargs: Any,
         ) -> Nest:
             result = take(tape, target, sources, *args, **kwargs)
-            flat, keys = tf.nest.flatten(result), []
-            for source, each in zip(tf.nest.flatten(sources), flat):
-                name = names.get(id(source), "") * (each is not None)
-                keys.append(name and gradients.nth_name(name, taken))
+            flat = tf.nest.flatten(result)
+            keys = note(sources, flat)
             own = {key: each for key, each in zip(keys, flat) if key}
-            taken.update(own)
             given = impose(own) if impose and own else own
             return tf.nest.pack_sequence_as(
                 result, [given.get(key, each) for key, each in zip(keys, flat)]
@@ -98,6 +111,7 @@ class CustomRun(TaskRun):
 
         with (
             patching.intercepted(tf.GradientTape, "gradient", gradient),
+            internals.graphs.intercept_gradients(in_the_loss),
             patching.intercepted(type(self.model), "__call__", call),
         ):
             loss = self._built.trainer.train_step(*keras_parts.unpack(batch))

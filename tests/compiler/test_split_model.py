@@ -1,8 +1,5 @@
 """The pass split_model."""
 
-import pytest
-
-from tpu_compat.errors import ConversionError
 from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.nodes import Ref, invoke
 from tpu_compat.porting.ir.program import EVALUATION, LOSS, MERGED, METRICS, MODEL
@@ -47,8 +44,3 @@ def test_the_step_calls_the_model_and_the_loss():
     ]
     assert evaluation[0] == "%3 = LOSS(False, labels=%1, outputs=%2)"
     assert (program.predictions, program.connected) == (["y"], ["a"])
-
-
-def test_a_gradient_of_a_gradient_is_refused():
-    with pytest.raises(ConversionError, match="a gradient is taken of something that another"):
-        split_model(whole(lambda g: gradients_of(gradient(g, "a"))))

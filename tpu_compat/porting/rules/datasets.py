@@ -75,6 +75,8 @@ def _named_files(lift: Lifter, value: Any, hint: str) -> ir.Expr:
         lift.shared.place_file(os.path.abspath(os.fsdecode(e)), False) for e in paths
     ):
         return ir.listed(map(lift.shared.file, paths))
+    why = f"arrays.npz lists the {len(paths)} files that the script found. No others are looked for"
+    lift.shared.leave(lift.place, why)
     whole = np.array([os.path.abspath(each) for each in paths], object)
     return constants.stored(whole, lift.place, "paths", lift.shared)
 
@@ -167,10 +169,8 @@ def _dataset(lift: Lifter, call: Call) -> Statement:
     elif own == "from_generator":
         expr = _generated(lift, call)
     elif own == "with_options":
-        if given["options"].deterministic is False:
-            lift.shared.leave(
-                call.place, "the input is always in order; tf.data's options are left out"
-            )
+        why = "tf.data's options are left out: the input is in order, on TensorFlow's usual threads"
+        lift.shared.leave(call.place, why)
         return Statement(lift.argument(given["self"]), made, checks_inputs=False)
     else:
         written = {**_functions(lift, call, given), **_files(lift, given)}

@@ -190,6 +190,9 @@ class DynamicRNN(keras.layers.Layer):
             zero_output_for_mask=True,
             name="loop",
         )
+        self.loop.supports_masking = (
+            True  # it does, and some versions of Keras warn that it does not
+        )
 
     def build(self) -> None:
         pass
