@@ -207,6 +207,11 @@ def _rmsprop():
     return text(lambda: train.RMSPropOptimizer(0.01, momentum=0.5)), text_port(optimizer=rule)
 
 
+def _rippled(k):
+    """One loss for every k, whose gradient hangs on how the logits are rounded."""
+    return lambda y, z: cross_entropy(y, z + 1e-6 * tf.sin((z + 1) * k * (1e6 / k)))
+
+
 def _rate_falls_at_2():
     return train.piecewise_constant(train.get_global_step(), [1], [0.1, 0.01])
 
@@ -235,6 +240,8 @@ MISTAKES = {
     "NaN": (lambda: _mlp(loss=lambda y, z: cross_entropy(y, z) * np.nan), 0, "loss", "NaN"),
     "stop_gradient": (lambda: (text(), text_port(stop=True)), 0, "gradients", "embedding.*frozen"),
     "gradient summed": (lambda: (text(), text_port(loss=lambda y, z: cross_entropy(y, _summed_gradient(z)))), 0, "gradients", "factor of 8"),
+    "gradient bent": (lambda: _mlp(loss=lambda y, z: cross_entropy(y, z + 0.01 * (z * z - tf.stop_gradient(z * z)))), 0, "gradients", "no known pattern"),
+    "too sensitive": (lambda: (original().replace(loss=_rippled(1)), port(loss=_rippled(7))), 0, "gradients", "perhaps round-off"),
     "rate": (lambda: (text(), text_port(optimizer=lambda: tf_keras.optimizers.Adagrad(0.2, epsilon=0, global_clipnorm=0.05))), 0, "update", "rate parts at global step 0"),
     "decay lost": (lambda: _mlp(optimizer=lambda: keras_adam(learning_rate=0.05)), 3, "update", "rate parts at global step 3"),
     "late decay lost": (lambda: (cnn(), cnn_port(boundary=10**7)), 42000, "update", "rate parts at global step 42000"),

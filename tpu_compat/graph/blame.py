@@ -15,7 +15,7 @@ from tpu_compat.errors import without_stack
 from tpu_compat.types import Graph, Op
 
 _LIBRARIES = re.compile(
-    r"[/\\](tensorflow(_core)?|tensorflow_estimator|tf_keras|keras|tf_slim|absl)[/\\]"
+    r"[/\\](tensorflow(_core)?|tensorflow_estimator|tf_keras|keras|tf_slim|tensorboard|absl)[/\\]"
     r"|^<|([/\\]six|runpy|contextlib|functools)\.py$|tpu-compat$"
 )
 

@@ -16,6 +16,11 @@ from tpu_compat.parity.judge.phase import Phase, Replicas
 from tpu_compat.parity.judge.reruns import Reruns
 from tpu_compat.parity.reference.messages import Arrays, ReplicaStep
 
+_TOO_SENSITIVE = (
+    "perhaps round-off: a change of the weights' last bits moves this gradient further, so this "
+    "step cannot tell. Try a larger batch or input, or a trained checkpoint"
+)
+
 
 class GradientCheck:
     """Of one training. A variable's gradients pair up in the order in which they are taken."""
@@ -121,6 +126,8 @@ class GradientCheck:
                 return "XLA: without it the gradients agree. Train with jit=False"
             cause = causes.of_gradients(pairs, name, step.factors())
             clipping = update_causes.clipping(phase, step) if len(step.reference) > 1 else None
+            if not (cause or clipping) and self._reruns.is_too_sensitive(step, name, paired):
+                return _TOO_SENSITIVE
             return "; and ".join(filter(None, [cause, clipping])) or None
 
         for name, gap in gaps.items():

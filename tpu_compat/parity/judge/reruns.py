@@ -50,13 +50,23 @@ class Reruns:
             for name, (reference, own) in pairs.items()
             if not gaps[name].ok and max(peak(reference), peak(own)) <= _FAINT * top
         }
+        expected = {name: pairs[name][0] for name in faint}
+        reached = round_off.within_reach(faint, expected, self._nudged(step, paired))
+        return [name for name, reach in reached.items() if math.isfinite(reach)]
 
+    def is_too_sensitive(self, step: ComparedStep, name: str, paired: Pairing) -> bool:
+        """Whether the weights' last bits move this gradient further than the two sides differ."""
+        expected, own = paired(step.candidate)[name]
+        rerun = self._nudged(step, paired)
+        reached = round_off.within_reach({name: own}, {name: expected}, rerun, margin=1)
+        return math.isfinite(reached.get(name, math.inf))
+
+    def _nudged(self, step: ComparedStep, paired: Pairing) -> Callable[[Nudge], Arrays]:
         def rerun(nudge: Nudge) -> Arrays:
             again = paired(self.again(step, nudge=nudge))
             return {name: own for name, (_, own) in again.items()}
 
-        reached = round_off.within_reach(faint, {name: pairs[name][0] for name in faint}, rerun)
-        return [name for name, reach in reached.items() if math.isfinite(reach)]
+        return rerun
 
     def with_references_relus(self, step: ComparedStep) -> Replicas:
         self._relus.of_reference = step.reference[0]["relus"]

@@ -20,7 +20,9 @@ _MARGIN = 8
 Nudge = Callable[[Candidate], None]
 
 
-def within_reach(own: Arrays, other: Arrays, rerun: Callable[[Nudge], Arrays]) -> dict[str, float]:
+def within_reach(
+    own: Arrays, other: Arrays, rerun: Callable[[Nudge], Arrays], margin: float = _MARGIN
+) -> dict[str, float]:
     """The values of `own` that round-off could move to `other`, and how far it could move each.
 
     `rerun` computes `own` again, and calls what it is given on the candidate before it does.
@@ -32,7 +34,7 @@ def within_reach(own: Arrays, other: Arrays, rerun: Callable[[Nudge], Arrays]) -
             break
         nudged = rerun(_nudging(seed))
         for name, value in own.items():
-            reach[name] = max(reach[name], _MARGIN * distance(value, nudged[name]))
+            reach[name] = max(reach[name], margin * distance(value, nudged[name]))
     return {name: far for name, far in reach.items() if distances[name] <= far}
 
 

@@ -27,7 +27,7 @@ from tpu_compat.types import Op
 
 _LIBRARIES = frozenset(
     "absl gast google keras ml_dtypes numpy opt_einsum optree pandas scipy six tensorflow "
-    "tensorflow_core tensorflow_estimator termcolor tf_keras tf_slim tpu_compat tree wrapt".split()
+    "tensorboard tensorflow_core tensorflow_estimator termcolor tf_keras tf_slim tpu_compat tree wrapt".split()
 ) | frozenset(sys.stdlib_module_names)
 # Slim's networks are models like any project's.
 _MODELS = re.compile(r"slim\.nets\.")
