@@ -94,7 +94,9 @@ def test_each_command_leaves_every_byte_in_place(owned, words, monkeypatch):
     command(
         *(w.replace("--tf1", f"--legacy-python={tf1_python()}") for w in words), DESTROYER, owned
     )
-    assert not damaged(owned, before) and (owned / "rename-moved").exists()
+    assert not damaged(owned, before)
+    # What a rehearsal makes comes of calls that were cut short, so `port` removes it.
+    assert (owned / "rename-moved").exists() == (words[0] != "port")
 
 
 @pytest.mark.slow

@@ -128,7 +128,7 @@ def test_text_stays_text_and_hooks_are_listed(tmp_path):
     text = "\"\"\"'''{0}\\\n\"]); raise SystemExit('ran') #"
 
     class Watcher(tf.train.SessionRunHook):
-        def begin(self):
+        def after_run(self, context, values):
             pass
 
     def input_fn(params):
@@ -185,7 +185,7 @@ def test_a_difference_is_found_in_a_port_whose_model_takes_the_labels(tmp_path):
 
     assert port(task(1.0), tmp_path, steps=1).ok
     first = tpu_compat.compare(task(2.0), load_task(tmp_path, 8), 1).first_difference
-    assert (first.step, first.stage) == (0, "loss")
+    assert (first.step, first.stage) == (0, "forward")
 
 
 def test_a_crash_of_the_compiler_is_reported_with_its_draft(tmp_path, monkeypatch):
@@ -317,7 +317,7 @@ def test_the_environment_and_rows_that_were_read_stay_out_of_the_source(tmp_path
             if mode == "infer":
                 return tf.estimator.EstimatorSpec(mode, guess)
             loss = tf.reduce_mean(tf.square(guess - labels))
-            update = tf.train.ProximalAdagradOptimizer(1, 1, 1).minimize(loss, tf.train.get_global_step())
+            update = tf.train.ProximalAdagradOptimizer(1.0, 1.0, 1.0).minimize(loss, tf.train.get_global_step())
             return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=update)
 
         tf.estimator.Estimator(model_fn).train(input_fn, steps=3)

@@ -81,7 +81,7 @@ def test_a_whole_job_is_tf_1_15s_under_other_flags_and_on_replicas(tmp_path, mon
     monkeypatch.chdir(home)
     said = command("port", "--out", tmp_path / "port", "--steps", 2, "whole_job.py").stdout
     assert "takes --data_dir, --learning_rate, --examples, --batch_size, --width." in said
-    assert sorted(home.rglob("*")) == before
+    assert sorted(home.rglob("*")) == before and "model.export fails" not in said
     monkeypatch.chdir(tmp_path)
     assert str(home) not in (tmp_path / "port" / "model.py").read_text()
     train = tmp_path / "port" / "train.py"

@@ -8,6 +8,7 @@ import itertools
 import json
 import math
 import os
+import re
 import signal
 import sys
 import threading
@@ -84,10 +85,22 @@ def set_seed(seed):
     tf.random.set_seed(None)
 
 
-def draw_apart(strategy, model):
-    """Give each replica its own dropout masks. The variables that are no weights are seeds."""
+def seeds_of(model):
     weights = {id(each) for each in model.weights}
-    for seed in (each for each in model.variables if id(each) not in weights):
+    return [each for each in model.variables if id(each) not in weights]
+
+
+def settle_replicas(strategy, model, variables):
+    """Give all replicas what a checkpoint would hold. Each has its own batch norm statistics."""
+    seeds = {id(seed.value) for seed in seeds_of(model)}
+    for each in variables if strategy.num_replicas_in_sync > 1 else ():
+        if id(each) not in seeds:
+            each.assign(each.numpy())
+
+
+def draw_apart(strategy, model):
+    """Give each replica its own dropout masks."""
+    for seed in seeds_of(model):
         for i, own in enumerate(strategy.experimental_local_results(seed.value)):
             own.assign_add(tf.constant([i, 0], own.dtype))
 
@@ -346,14 +359,23 @@ class Signature:
     def __init__(self, inputs, prepare, outputs, method="predict"):
         self.inputs, self.prepare, self.outputs, self.method = inputs, prepare, outputs, method
 
+    def names(self):
+        """A name for each key of a request. TensorFlow 2 takes no key such as "petal width"."""
+        are_plain = all(re.fullmatch(r"[A-Za-z][\w/.-]*", key, re.ASCII) for key in self.inputs)
+        are_plain &= len({re.sub(r"\W", "_", key) for key in self.inputs}) == len(self.inputs)
+        return {key: key if are_plain else f"input_{i}" for i, key in enumerate(self.inputs)}
+
     def traced(self, model):
+        names = self.names()
+
         @tf.function
         def serve(request):
-            outputs = model(self.prepare(request), training=False)
+            features = self.prepare({key: request[name] for key, name in names.items()})
+            outputs = model(features, training=False)
             return {key: outputs[name] for key, name in self.outputs.items()}
 
         return serve.get_concrete_function(
-            {key: tf.TensorSpec(spec.shape, spec.dtype, key) for key, spec in self.inputs.items()}
+            {names[k]: tf.TensorSpec(e.shape, e.dtype, names[k]) for k, e in self.inputs.items()}
         )
 
 
@@ -383,17 +405,21 @@ class Serving:
                 os.path.dirname(target := os.path.join(path, "assets.extra", name))
             )
             tf.io.gfile.copy(source, target)
-        if any(each.method != "predict" for each in self.signatures.values()):
-            self.name_methods(os.path.join(path, "saved_model.pb"))
+        self.restore_names(os.path.join(path, "saved_model.pb"))
 
-    def name_methods(self, file):
-        """tf.saved_model.save calls every signature a predict."""
+    def restore_names(self, file):
+        """tf.saved_model.save calls every signature a predict, and knows no key but the names."""
         with tf.io.gfile.GFile(file, "rb") as stored:
             saved = saved_model_pb2.SavedModel.FromString(stored.read())
         for name, each in self.signatures.items():
-            saved.meta_graphs[0].signature_def[
-                name
-            ].method_name = f"tensorflow/serving/{each.method}"
+            signature = saved.meta_graphs[0].signature_def[name]
+            signature.method_name = f"tensorflow/serving/{each.method}"
+            inputs = {
+                key: copy.deepcopy(signature.inputs[own]) for key, own in each.names().items()
+            }
+            signature.ClearField("inputs")
+            for key, tensor in inputs.items():
+                signature.inputs[key].CopyFrom(tensor)
         with tf.io.gfile.GFile(file, "wb") as stored:
             stored.write(saved.SerializeToString())
 
@@ -627,6 +653,7 @@ class Run:
     @contextlib.contextmanager
     def serving_weights(self, checkpoint):
         """`checkpoint` is the step of an earlier one of this run, or a TF1 checkpoint's path."""
+        settle_replicas(self.strategy, self.trainer.model, variables_of(self.trainer).values())
         variables = [] if checkpoint is None else variables_of(self.trainer).values()
         current = [(each, each.numpy()) for each in variables]
         if isinstance(checkpoint, str):

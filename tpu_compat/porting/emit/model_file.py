@@ -48,7 +48,14 @@ class ModelFile:
         ]
         features = self.features_used(features)
         given = f", labels={_symbolic(labels)}" if self.takes_labels else ""
-        ending = modules.render("model.py", first_call="\n".join(self._first_call(given)))
+        ending = modules.render(
+            "model.py",
+            first_call="\n".join(self._first_call(given)),
+            has_tables=any(
+                each.kind in (ir.Kind.TABLE, ir.Kind.COLUMNS)
+                for each in self._shared.members.values()
+            ),
+        )
         top = [
             'keras.config.set_floatx("float32")  # whatever keras.json says',
             "",

@@ -30,6 +30,7 @@ import itertools
 import json
 import math
 import os
+import re
 import signal
 import sys
 import threading
@@ -64,7 +65,7 @@ _OWN_MODULES = (
 _FIXED = (
     "inputs build_model compute_loss learning_rate training_loop plan main loop serving signatures "
     "train_input eval_input predict_input Trainer Evaluator Model FEATURES PREDICTIONS FLAGS Path "
-    "argparse contextlib dataclasses functools glob itertools json os sys time types Config vocabularies"
+    "argparse contextlib dataclasses functools glob itertools json os re sys time types Config vocabularies"
 ).split()
 
 

@@ -38,6 +38,7 @@ def rehearse(script: Callable[[], object], directions: Directions, folder: str) 
         run.was_cut_short = run.source.has_more_calls(error)
         (run.shared.gaps if run.was_cut_short else run.shared.unported).append(Unported("", what))
     if run.stage:
+        run.stage.hide()
         guard.script_has_stopped(run.stage.model_dir)
     run.statements = [each for each in run.statements if each.calls]
     if stand_in.passed and not run.calls:

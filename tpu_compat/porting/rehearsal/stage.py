@@ -26,6 +26,7 @@ class Stage:
         self._steps = {start: self.step}  # of each checkpoint that the script may have seen
         self._newest = start
         self._links: dict[str, str] = {}
+        self._shown: list[str] = []
         os.makedirs(folder)
 
     def is_for(self, model_dir: StrPath) -> bool:
@@ -64,22 +65,34 @@ class Stage:
             )
         return self._newest
 
-    def show(self, before: int, config: RunConfig) -> None:
+    def show(self, before: int, config: RunConfig, is_real: bool) -> None:
         """For a script that lists its model_dir: link the checkpoints that a training from `before` leaves.
 
-        All have the newest weights. The guard removes the links at the end.
+        They have the weights of the last training that was really made.
         """
-        if not Guard.current or "://" in self.model_dir or not (newest := self.newest()):
+        if not Guard.current or "://" in self.model_dir or not os.path.isdir(self.model_dir):
+            return
+        earlier = None if is_real else next(reversed(self._links.values()), None)
+        if not (weights := earlier or self.newest()):
             return
         every = whole_steps(config.save_checkpoints_steps) or self.step + 1
         steps = [*range(before, self.step, every)[-_MOST_SHOWN:], self.step]
-        for step in steps[-(config.keep_checkpoint_max or 0) :]:
+        kept = config.keep_checkpoint_max or 0
+        for step in steps[-kept:]:
             prefix = os.path.join(self.model_dir, f"model.ckpt-{step}")
-            if os.path.isdir(self.model_dir) and not glob.glob(f"{glob.escape(prefix)}.*"):
-                for file in glob.glob(f"{glob.escape(newest)}.*"):
-                    Guard.current.before_writing(link := prefix + file.removeprefix(newest))
+            if not _parts(prefix):
+                for file in _parts(weights):
+                    Guard.current.before_writing(link := prefix + file.removeprefix(weights))
                     os.symlink(file, link)
-                self._steps[prefix], self._links[prefix] = step, newest
+                self._steps[prefix], self._links[prefix] = step, weights
+                self._shown.append(prefix)
+        while kept and len(self._shown) > kept:
+            _unlink(self._shown.pop(0))
+
+    def hide(self) -> None:
+        """Remove the links, which a later look at the model_dir would take for trained weights."""
+        while self._shown:
+            _unlink(self._shown.pop())
 
     def behind(self, checkpoint: str) -> str:
         """The checkpoint itself, where this one is a link of `show`'s."""
@@ -96,3 +109,12 @@ class Stage:
 def _normal(path: StrPath) -> str:
     text = os.fsdecode(path)
     return text.rstrip("/") if "://" in text else os.path.realpath(text)
+
+
+def _parts(prefix: str) -> list[str]:
+    return glob.glob(f"{glob.escape(prefix)}.*")
+
+
+def _unlink(prefix: str) -> None:
+    for link in filter(os.path.islink, _parts(prefix)):
+        os.unlink(link)

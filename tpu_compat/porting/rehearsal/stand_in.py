@@ -240,8 +240,7 @@ class StandIn:
             self._run.stage.advance(
                 max(end or 0, reached if call.outcome or not end else 0), weights
             )
-            if self._made[call.function] <= _REAL["train"]:
-                self._run.stage.show(now, estimator.config)
+            self._run.stage.show(now, estimator.config, is_real=bool(call.outcome))
         call.hooks = [*call.hooks, *(saving_listeners or ())]
         self._record(call)
         return estimator
@@ -305,7 +304,8 @@ class StandIn:
             assert call.outcome
             call.outcome.result = self._run.results[call.function] = metrics
         self._record(call)
-        step = state.global_step(checkpoint) if checkpoint else self._run.stage.step
+        step = call.keywords.get("checkpoint", self._run.stage.step)
+        step = state.global_step(step) if isinstance(step, str) else step
         return {**self._run.results[call.function], "global_step": np.int64(step)}
 
     def _predict(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
@@ -34,10 +34,22 @@ def set_seed(seed: int) -> None:
     tf.random.set_seed(None)
 
 
-def draw_apart(strategy: Strategy, model: keras.Model) -> None:
-    """Give each replica its own dropout masks. The variables that are no weights are seeds."""
+def seeds_of(model: keras.Model) -> list[keras.Variable]:
     weights = {id(each) for each in model.weights}
-    for seed in (each for each in model.variables if id(each) not in weights):
+    return [each for each in model.variables if id(each) not in weights]
+
+
+def settle_replicas(strategy: Strategy, model: keras.Model, variables: Iterable[Any]) -> None:
+    """Give all replicas what a checkpoint would hold. Each has its own batch norm statistics."""
+    seeds = {id(seed.value) for seed in seeds_of(model)}
+    for each in variables if strategy.num_replicas_in_sync > 1 else ():
+        if id(each) not in seeds:
+            each.assign(each.numpy())
+
+
+def draw_apart(strategy: Strategy, model: keras.Model) -> None:
+    """Give each replica its own dropout masks."""
+    for seed in seeds_of(model):
         for i, own in enumerate(strategy.experimental_local_results(seed.value)):
             own.assign_add(tf.constant([i, 0], own.dtype))
 

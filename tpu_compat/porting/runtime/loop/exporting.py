@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import os
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -34,14 +36,23 @@ class Signature:
     ) -> None:
         self.inputs, self.prepare, self.outputs, self.method = inputs, prepare, outputs, method
 
+    def names(self) -> dict[str, str]:
+        """A name for each key of a request. TensorFlow 2 takes no key such as "petal width"."""
+        are_plain = all(re.fullmatch(r"[A-Za-z][\w/.-]*", key, re.ASCII) for key in self.inputs)
+        are_plain &= len({re.sub(r"\W", "_", key) for key in self.inputs}) == len(self.inputs)
+        return {key: key if are_plain else f"input_{i}" for i, key in enumerate(self.inputs)}
+
     def traced(self, model: keras.Model) -> Any:
+        names = self.names()
+
         @tf.function
         def serve(request: Nest) -> Nest:
-            outputs = model(self.prepare(request), training=False)
+            features = self.prepare({key: request[name] for key, name in names.items()})
+            outputs = model(features, training=False)
             return {key: outputs[name] for key, name in self.outputs.items()}
 
         return serve.get_concrete_function(
-            {key: tf.TensorSpec(spec.shape, spec.dtype, key) for key, spec in self.inputs.items()}
+            {names[k]: tf.TensorSpec(e.shape, e.dtype, names[k]) for k, e in self.inputs.items()}
         )
 
 
@@ -76,17 +87,21 @@ class Serving:
                 os.path.dirname(target := os.path.join(path, "assets.extra", name))
             )
             tf.io.gfile.copy(source, target)
-        if any(each.method != "predict" for each in self.signatures.values()):
-            self.name_methods(os.path.join(path, "saved_model.pb"))
+        self.restore_names(os.path.join(path, "saved_model.pb"))
 
-    def name_methods(self, file: str) -> None:
-        """tf.saved_model.save calls every signature a predict."""
+    def restore_names(self, file: str) -> None:
+        """tf.saved_model.save calls every signature a predict, and knows no key but the names."""
         with tf.io.gfile.GFile(file, "rb") as stored:
             saved = saved_model_pb2.SavedModel.FromString(stored.read())
         for name, each in self.signatures.items():
-            saved.meta_graphs[0].signature_def[
-                name
-            ].method_name = f"tensorflow/serving/{each.method}"
+            signature = saved.meta_graphs[0].signature_def[name]
+            signature.method_name = f"tensorflow/serving/{each.method}"
+            inputs = {
+                key: copy.deepcopy(signature.inputs[own]) for key, own in each.names().items()
+            }
+            signature.ClearField("inputs")
+            for key, tensor in inputs.items():
+                signature.inputs[key].CopyFrom(tensor)
         with tf.io.gfile.GFile(file, "wb") as stored:
             stored.write(saved.SerializeToString())
 

@@ -27,6 +27,7 @@ from tpu_compat.porting.runtime.loop.devices import (
     distributed,
     draw_apart,
     features_and_labels,
+    settle_replicas,
 )
 from tpu_compat.porting.runtime.loop.exporting import new_export
 from tpu_compat.porting.runtime.loop.stopping import Every, deferred_signals
@@ -261,6 +262,7 @@ class Run:
     @contextlib.contextmanager
     def serving_weights(self, checkpoint: int | str | None) -> Iterator[None]:
         """`checkpoint` is the step of an earlier one of this run, or a TF1 checkpoint's path."""
+        settle_replicas(self.strategy, self.trainer.model, variables_of(self.trainer).values())
         variables = [] if checkpoint is None else variables_of(self.trainer).values()
         current = [(each, each.numpy()) for each in variables]
         if isinstance(checkpoint, str):
