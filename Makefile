@@ -52,7 +52,8 @@ test-mutants: $(VENV)/.installed $(if $(PYTHON37),.venv-tf1/.installed)
 	    $(if $(TF1_PYTHON),--tf1 $(TF1_PYTHON))
 
 test-thorough: $(VENV)/.test-tools
-	TPU_COMPAT_THOROUGH=1 $(PYTEST) tests/test_parity_faithful.py tests/test_random_models.py
+	TPU_COMPAT_THOROUGH=1 $(PYTEST) tests/test_parity_faithful.py tests/test_random_models.py \
+	    tests/compiler/test_compiler.py
 
 test-soak: $(VENV)/.installed
 	scripts/offline $(BIN)/python benchmarks/soak.py

@@ -26,6 +26,8 @@ NAMES = [
     "plain-workload-projection",
     "plain-generated-1",
 ]
+# Each of these takes half a minute, so only `make test-thorough` writes them.
+LARGE = [f"workload-{name}" for name in "albert deepctr gan graph_nets resnet tagger".split()]
 
 
 def text_of(name):

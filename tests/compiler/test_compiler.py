@@ -1,5 +1,6 @@
 """The compiler as a whole, without a proof."""
 
+import os
 import re
 
 import pytest
@@ -16,6 +17,8 @@ from tpu_compat.porting.rehearsal.calls import Directions
 
 from . import port_texts
 
+THOROUGH = bool(os.environ.get("TPU_COMPAT_THOROUGH"))
+
 
 def rehearsed(model_fn, folder):
     made = estimator(model_fn, folder / "run", "legacy")
@@ -29,7 +32,9 @@ def written(model_fn, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", port_texts.NAMES)
+@pytest.mark.parametrize(
+    "name", [each for each in port_texts.NAMES if THOROUGH or each not in port_texts.LARGE]
+)
 def test_the_text_of_a_port_is_as_stored(name):
     """If the change is meant, see port_texts.py."""
     assert port_texts.text_of(name) == (port_texts.STORED / f"{name}.txt").read_text()
