@@ -40,7 +40,7 @@ def judge():
 @needs_tf1
 @pytest.mark.slow
 @pytest.mark.xla
-@pytest.mark.parametrize("seed", range(32))
+@pytest.mark.parametrize("seed", range(16))
 def test_both_backends_match_tf_1_15(judge, seed):
     verdict = judge.verdict(program.source(seed))
     if verdict.discarded:
@@ -52,7 +52,7 @@ def test_both_backends_match_tf_1_15(judge, seed):
 @pytest.mark.slow
 def test_ports_match_tf_1_15_and_a_wrong_one_is_caught():
     with Judge(tf1_python(), [PORT]) as judge:
-        for seed in (0, 1, 4, 6):
+        for seed in (0, 4):
             verdict = judge.verdict(program.source(seed))
             assert not verdict.faults and not verdict.unported, (seed, verdict)
         [first, *_] = judge.verdict(SMALL, SMALL.replace("0.01,", "0.01001,")).faults

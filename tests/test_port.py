@@ -86,7 +86,16 @@ def test_an_edited_port_is_compared_again(tmp_path):
 @pytest.mark.slow
 def test_it_is_proven_on_replicas(tmp_path):
     done = command(
-        "port", "--out", tmp_path, "--steps", 2, "--replicas", 2, QUICKSTART, "--use_tpu"
+        "port",
+        "--no-flags",
+        "--out",
+        tmp_path,
+        "--steps",
+        2,
+        "--replicas",
+        2,
+        QUICKSTART,
+        "--use_tpu",
     )
     assert "on 2 replicas" in done.stdout.splitlines()[0]
 

@@ -4,6 +4,7 @@ import json
 import runpy
 import shutil
 import subprocess
+import tempfile
 
 import numpy as np
 import pytest
@@ -52,10 +53,10 @@ def project(folder):
 
 
 def served(folder):
-    with tf.Session(graph=tf.Graph()) as session:
-        signatures = tf.saved_model.loader.load(
-            session, ["serve"], str(max(folder.iterdir()))
-        ).signature_def
+    # TensorFlow's loader takes a path with brackets for a pattern.
+    with tf.Session(graph=tf.Graph()) as session, tempfile.TemporaryDirectory() as scratch:
+        copy = shutil.copytree(max(folder.iterdir()), f"{scratch}/export")
+        signatures = tf.saved_model.loader.load(session, ["serve"], copy).signature_def
         return {
             f"{name} {each.method_name} {key} {output}": session.run(
                 info.name, {given.name: [EXAMPLE.SerializeToString()]}
@@ -152,8 +153,8 @@ FAULTS = {
     "evaluations": ("loop.py", "input_fn().take(steps or -1)", "input_fn().take(1)"),
     "served answers": (
         "loop.py",
-        "self.prepare(request), training=False",
-        "self.prepare(request), training=True",
+        "model(features, training=False",
+        "model(features, training=True",
     ),
     "calls, call 2, train": ("train.py", "steps=5", "steps=4"),
     "calls, the input of the evaluate": ("train.py", "inputs.eval_input", "inputs.train_input"),

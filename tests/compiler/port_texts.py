@@ -26,8 +26,8 @@ NAMES = [
     "plain-workload-projection",
     "plain-generated-1",
 ]
-# Each of these takes half a minute, so only `make test-thorough` writes them.
-LARGE = [f"workload-{name}" for name in "albert deepctr gan graph_nets resnet tagger".split()]
+# Each takes up to half a minute, so only `make test-thorough` writes the others.
+FEW = "workload-bert workload-projection generated-0 generated-12 noisy-2 plain-generated-1".split()
 
 
 def text_of(name):

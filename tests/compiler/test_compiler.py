@@ -32,9 +32,7 @@ def written(model_fn, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", [each for each in port_texts.NAMES if THOROUGH or each not in port_texts.LARGE]
-)
+@pytest.mark.parametrize("name", port_texts.NAMES if THOROUGH else port_texts.FEW)
 def test_the_text_of_a_port_is_as_stored(name):
     """If the change is meant, see port_texts.py."""
     assert port_texts.text_of(name) == (port_texts.STORED / f"{name}.txt").read_text()

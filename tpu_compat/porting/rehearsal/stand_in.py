@@ -326,10 +326,13 @@ class StandIn:
         checkpoint = self._checkpoint(call, checkpoint_path)
         if self._is_real(call):
             with self._really(call, checkpoint) as given:
-                with contextlib.closing(
-                    predict(estimator, input_fn, predict_keys, given, checkpoint, False)
-                ) as batches:
+                batches = predict(estimator, input_fn, predict_keys, given, checkpoint, False)
+                try:
                     first = [*itertools.islice(batches, BATCHES)]
+                finally:
+                    # Closing cancels a TPUEstimator's feeding threads, and it may pass their error on.
+                    with contextlib.suppress(tf.errors.CancelledError):
+                        batches.close()
             assert call.outcome
             call.outcome.result = self._run.results[call.function] = first
         self._record(call)
