@@ -55,7 +55,7 @@ def model_fn(features, labels, mode, params):
 
 
 def is_better(best_eval_result, current_eval_result):
-    return current_eval_result["accuracy"] > best_eval_result["accuracy"]
+    return current_eval_result["accuracy"] >= best_eval_result["accuracy"]
 
 
 config = tf.estimator.RunConfig(args.output_dir, save_checkpoints_steps=4, save_summary_steps=5, keep_checkpoint_max=2)

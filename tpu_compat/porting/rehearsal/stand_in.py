@@ -331,7 +331,7 @@ class StandIn:
                     first = [*itertools.islice(batches, BATCHES)]
                 finally:
                     # Closing cancels a TPUEstimator's feeding threads, and it may pass their error on.
-                    with contextlib.suppress(tf.errors.CancelledError):
+                    with contextlib.suppress(tf.errors.OpError, RuntimeError):
                         batches.close()
             assert call.outcome
             call.outcome.result = self._run.results[call.function] = first
