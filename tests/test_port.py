@@ -97,7 +97,7 @@ def test_it_is_proven_on_replicas(tmp_path):
         QUICKSTART,
         "--use_tpu",
     )
-    assert "on 2 replicas" in done.stdout.splitlines()[0]
+    assert "on 2 replicas" in done.stdout.splitlines()[0] and "script fails" not in done.stdout
 
 
 @pytest.mark.slow

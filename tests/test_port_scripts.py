@@ -117,6 +117,7 @@ def test_a_whole_job_is_tf_1_15s_under_other_flags_and_on_replicas(tmp_path, mon
     assert ("sizes", 6) in summaries[0]
 
     # A model_dir of TF 1.15's is taken up, and stays as it is.
+    old = shutil.copytree(old, tmp_path / "old")  # TensorFlow reads no checkpoint in brackets
     pointer = (old / "checkpoint").read_text()
     done = python(train, f"--model_dir={old}", "--mode=train", "--max_steps=15", *flags)
     assert (

@@ -445,9 +445,9 @@ def training_loop(strategy, trainer):
         return tf.cast(trainer.global_step, tf.int64)
 
     def run(method, batch, spec):
-        return strategy.run(
-            method, features_and_labels(with_static_shapes(batch.get_value(), spec))
-        )
+        given = features_and_labels(with_static_shapes(batch.get_value(), spec))
+        with tf.name_scope(""):  # or the tag of each summary would begin with "while/"
+            return strategy.run(method, given)
 
     @tf.function
     def take_steps(batches, count):

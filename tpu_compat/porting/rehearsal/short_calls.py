@@ -126,6 +126,14 @@ def conditions(
         yield [*hooks_with_effects(hooks), watcher]
 
 
+def abandoning(estimator: Estimator) -> contextlib.AbstractContextManager[object]:
+    """For a prediction that is left early. A TPUEstimator would raise its cancelled threads' errors."""
+    if not (kept := getattr(estimator, "_rendezvous", None)):
+        return contextlib.nullcontext()
+    unheard = {mode: type(each)(num_sources=3) for mode, each in kept.items()}
+    return patching.scoped(estimator, "_rendezvous", unheard)
+
+
 def batches_in(estimator: Estimator, input_fn: InputFn, hooks: Sequence[Hook], most: int) -> int:
     """How many a training's input gives, up to `most`."""
     opener = input_survey.of_estimator(estimator, input_fn, "train", hooks)

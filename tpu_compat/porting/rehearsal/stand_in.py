@@ -327,12 +327,8 @@ class StandIn:
         if self._is_real(call):
             with self._really(call, checkpoint) as given:
                 batches = predict(estimator, input_fn, predict_keys, given, checkpoint, False)
-                try:
+                with short_calls.abandoning(estimator), contextlib.closing(batches):
                     first = [*itertools.islice(batches, BATCHES)]
-                finally:
-                    # Closing cancels a TPUEstimator's feeding threads, and it may pass their error on.
-                    with contextlib.suppress(tf.errors.OpError, RuntimeError):
-                        batches.close()
             assert call.outcome
             call.outcome.result = self._run.results[call.function] = first
         self._record(call)
@@ -382,6 +378,8 @@ class StandIn:
         checkpoint = self._checkpoint(call, checkpoint_path)
         if self._is_real(call):
             call.outcome = Outcome(checkpoint or self._run.stage.newest())
+            # A TPUEstimator tells an export by this, and we have called input_fns by themselves.
+            estimator._is_input_fn_invoked = None
             with self._busy(), short_calls.on_legacy(estimator, self._run.stage.folder):
                 base = os.path.join(self._run.folder, call.receiver.name)
                 path = export(

@@ -41,9 +41,9 @@ def training_loop(strategy: Strategy, trainer: Any) -> Callable[..., Any]:
         return tf.cast(trainer.global_step, tf.int64)
 
     def run(method: Callable[..., Any], batch: Any, spec: Nest) -> Any:
-        return strategy.run(
-            method, features_and_labels(with_static_shapes(batch.get_value(), spec))
-        )
+        given = features_and_labels(with_static_shapes(batch.get_value(), spec))
+        with tf.name_scope(""):  # or the tag of each summary would begin with "while/"
+            return strategy.run(method, given)
 
     @tf.function
     def take_steps(batches: Any, count: Tensor) -> tuple[Tensor, Tensor]:
