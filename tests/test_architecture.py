@@ -170,3 +170,11 @@ print(*(importlib.util.find_spec(f"tpu_compat.{name}").origin for name in ("lega
     # Without site-packages, no editable install can answer in its place.
     origins = python("-S", "-c", program, cwd=ROOT).stdout.split()
     assert origins == [str(ROOT / name / "__init__.py") for name in FOLDERS[1:]]
+
+
+def test_what_also_runs_on_python_3_7_has_its_syntax():
+    texts = [path.read_text() for path in (ROOT / "tpu_compat").rglob("*.py")]
+    marked = [text for text in texts if "also runs on Python 3.7" in text]
+    assert len(marked) > 10
+    for text in marked:
+        ast.parse(text, feature_version=(3, 7))

@@ -1,4 +1,7 @@
-"""Private parts of Session.run and of the stock hooks."""
+"""Private parts of Session.run and of the stock hooks.
+
+This module also runs on Python 3.7 with TF 1.15, for the recorder.
+"""
 
 from __future__ import annotations
 
@@ -86,7 +89,8 @@ def listeners_of(hook: tf.compat.v1.train.CheckpointSaverHook) -> list[Listener]
 
 def limits_of(saver: tf.compat.v1.train.Saver) -> tuple[int | None, float]:
     """max_to_keep and keep_checkpoint_every_n_hours, also of a Saver that is not built yet."""
-    if built := saver.saver_def:
+    built = saver.saver_def
+    if built:
         return built.max_to_keep, built.keep_checkpoint_every_n_hours
     return saver._max_to_keep, saver._keep_checkpoint_every_n_hours
 
