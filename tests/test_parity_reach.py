@@ -13,7 +13,7 @@ from tpu_compat import Task
 from tpu_compat.graph import walk
 from tpu_compat.parity.draws import numbers
 from tpu_compat.parity.judge.ledger import Ledger
-from tpu_compat.parity.judge.start import _distribution_gap
+from tpu_compat.parity.judge.start import distribution_gap
 from tpu_compat.parity.judge.survey import SurveyCheck
 from tpu_compat.parity.reference import input_survey, late
 from tpu_compat.parity.report import Report
@@ -63,7 +63,7 @@ def orthogonal(seed, gain):
 )
 def test_initialisers_are_compared_by_their_distribution(expected, actual, detail):
     whole = expected if expected.flags.c_contiguous else expected.T
-    gap = _distribution_gap(expected, actual, whole)
+    gap = distribution_gap(expected, actual, whole)
     assert gap.ok if detail is None else not gap.ok and detail in gap.detail
 
 

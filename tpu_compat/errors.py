@@ -86,6 +86,10 @@ class InputFileError(TpuCompatError, ValueError):
     """A file handed to us is unreadable, too large or of the wrong form."""
 
 
+class NoEstimatorError(InputFileError):
+    """A script has ended without a call of an Estimator."""
+
+
 def no_file_system(scheme: str) -> str:
     if scheme not in MOVED_SCHEMES:
         return f"TensorFlow has no file system for {scheme}://. Use a local path or gs://."

@@ -15,11 +15,12 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from tpu_compat.errors import InputFileError, brief
+from tpu_compat.errors import InputFileError, NoEstimatorError, brief
 from tpu_compat.types import Estimator, InputFn, Params
 
 _Result = TypeVar("_Result")
 CALLS, _MODES = ("train", "evaluate", "predict", "export"), ("train", "eval", "infer")
+RUN = "run"  # for --at: the script's own calls of Session.run
 _MOST_PASSED_OVER = 1000
 
 
@@ -176,9 +177,10 @@ def no_such_call(ending: str, at: str | None, passed: Sequence[str]) -> InputFil
     )
 
 
-def no_call() -> InputFileError:
-    return InputFileError(
-        "The script ended without calling an Estimator's train, evaluate or predict. Pass the "
+def no_call() -> NoEstimatorError:
+    return NoEstimatorError(
+        "The script ended without calling an Estimator's train, evaluate or predict, and without "
+        "running a model in a Session. Pass the "
         "flags that make it do so (such as --do_train), and iterate over what predict returns. If "
         "it has finished its training, give it an empty model directory, and give the finished one "
         "to --checkpoint."

@@ -24,6 +24,7 @@ _NOT_ON_WINDOWS = {
 def main(words: Sequence[str] | None = None) -> int:
     parser = _parser()
     arguments = parser.parse_args(words)
+    arguments.words = [*(sys.argv[1:] if words is None else words)]
     if arguments.command == "check" and not arguments.tpu:
         _take_check_paths(arguments)
     if arguments.command != "setup":
@@ -46,7 +47,7 @@ def main(words: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="tpu-compat", description="Run TF1 Estimator projects on current TensorFlow."
+        prog="tpu-compat", description="Run TF1 projects on current TensorFlow."
     )
     parser.add_argument("--version", action="version", version=f"tpu-compat {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -170,8 +171,9 @@ def _parser() -> argparse.ArgumentParser:
         )
         sub.add_argument(
             "--at",
-            choices=scripts.CALLS,
-            help="the script's call that gives the estimator and input (default: its first)",
+            choices=[*scripts.CALLS, *[scripts.RUN] * (sub is not convert)],
+            help="the script's call that gives the estimator and input (default: its first)"
+            + "; run: its own Session's runs" * (sub is not convert),
         )
         sub.add_argument(
             "--params",

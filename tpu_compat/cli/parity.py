@@ -17,12 +17,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
 from tpu_compat import masking
-from tpu_compat.cli import outputs, quiet, script
+from tpu_compat.cli import outputs, quiet, script, sessions
 from tpu_compat.errors import InputFileError
 from tpu_compat.keeping import guard
 from tpu_compat.parity import real_tf1
 from tpu_compat.parity.elsewhere import Elsewhere
-from tpu_compat.scripts import Invocation, Request
+from tpu_compat.scripts import RUN, Invocation, Request
 
 if TYPE_CHECKING:
     from tpu_compat.parity.reference.messages import Sink
@@ -37,21 +37,27 @@ def main(arguments: argparse.Namespace) -> int:
     try:
         _check(arguments)
         arguments.steps = arguments.steps or _DEFAULT_STEPS
-        # The script's own output would get mixed into the report.
-        with contextlib.redirect_stdout(sys.stderr):
-            if arguments.record:
-                _record(arguments)
-            else:
-                report = _compare(arguments)
-        if arguments.record:
-            print(f"Recorded the reference in {arguments.record}.")
-            print("It holds the model's weights, and the batches of your data that were read.")
-            return SAME
-        _show(report, arguments)
+        return sessions.or_as_session_program(lambda: _run(arguments), arguments)
     except Exception as error:
         script.report(error)
         print("tpu_compat: could not compare.", file=sys.stderr)
         return NO_RESULT
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    if arguments.at == RUN:
+        sessions.refuse_other_options(arguments)
+    # The script's own output would get mixed into the report.
+    with contextlib.redirect_stdout(sys.stderr):
+        if arguments.record:
+            _record(arguments)
+        else:
+            report = _compare_runs(arguments) if arguments.at == RUN else _compare(arguments)
+    if arguments.record:
+        print(f"Recorded the reference in {arguments.record}.")
+        print("It holds the model's weights, and the batches of your data that were read.")
+        return SAME
+    _show(report, arguments)
     return SAME if report.ok else DIFFERENT if report.first_difference else NO_RESULT
 
 
@@ -87,6 +93,14 @@ def _check(arguments: argparse.Namespace) -> None:
         arguments.port = Path(path + ".py" * bool(name)).resolve(), name or "port"
         if not arguments.port[0].is_file():
             raise InputFileError(f"--port: there is no file at {arguments.port[0]}.")
+    if arguments.port and _says(arguments.port[0], "SESSION_PROGRAM"):
+        arguments.at = arguments.at or RUN
+        if arguments.at != RUN:
+            raise InputFileError(
+                "That port is of a Session program, which has no such call. Drop --at."
+            )
+    elif arguments.port and arguments.at == RUN:
+        raise InputFileError("For a Session program, --port takes the parity.py that `port` wrote.")
     # The script may change the working folder.
     for option in ("json", "html", "record", "against"):
         if getattr(arguments, option):
@@ -138,14 +152,31 @@ def _compare(arguments: argparse.Namespace) -> Report:
         report.checkpoint = checkpoint or ""
         return report
 
-    if arguments.port and _is_of_a_whole_script(arguments.port[0]):
+    if arguments.port and _says(arguments.port[0], "WHOLE_SCRIPT"):
         return _with_its_folder(arguments, compare)
     return script.intercept(arguments, compare)
 
 
-def _is_of_a_whole_script(path: Path) -> bool:
-    """Ports of Tasks, those written by hand and those of the first release have no plan."""
-    return bool(re.search(rb"^WHOLE_SCRIPT = True\b", path.read_bytes(), re.MULTILINE))
+def _compare_runs(arguments: argparse.Namespace) -> Report:
+    program = script.invocation(arguments)
+    with sessions.recorded(arguments, runs_again=not arguments.port) as path:
+        quiet.load_tensorflow()
+        from tpu_compat.parity.sessions import recorder, script_side
+
+        if arguments.port:
+            from tpu_compat.porting.sessions import proof
+
+            report = proof.compare(path, arguments.port[0].parent)
+        else:
+            with sessions.leaving_no_trace(str(path)), recorder.opened(path) as messages:
+                report = script_side.compare(lambda: sessions.run_silently(arguments), messages)
+    report.script = shlex.join(masking.masked(program.argv))
+    return report
+
+
+def _says(path: Path, mark: str) -> bool:
+    """Ports of Tasks, those written by hand and those of the first release have no such line."""
+    return bool(re.search(rb"^%b = True\b" % mark.encode(), path.read_bytes(), re.MULTILINE))
 
 
 def _with_its_folder(arguments: argparse.Namespace, compare: Callable[[Request], Report]) -> Report:
@@ -196,22 +227,26 @@ def _record(arguments: argparse.Namespace) -> None:
     # Not in its own folder, which the script may clear.
     with tempfile.TemporaryDirectory() as scratch:
         draft = os.path.join(scratch, "recording")
-        with open(draft, "wb") as file:
-            if arguments.legacy_python or arguments.tf1:
-                program = script.invocation(arguments)
-                with guard.guarding(), _recording_elsewhere(arguments, program) as pipe:
-                    shutil.copyfileobj(pipe, file)
-            else:
-                from tpu_compat.parity.reference.recording import Writer
-
-                script.intercept(
-                    arguments, lambda request: _run_reference(request, arguments, Writer(file))
-                )
+        (sessions.record if arguments.at == RUN else _record_estimator)(arguments, draft)
         quiet.load_tensorflow()
         from tpu_compat import storage
 
         with storage.replacing(arguments.record) as copy:
             shutil.copyfile(draft, copy)
+
+
+def _record_estimator(arguments: argparse.Namespace, path: str) -> None:
+    with open(path, "wb") as file:
+        if arguments.legacy_python or arguments.tf1:
+            program = script.invocation(arguments)
+            with guard.guarding(), _recording_elsewhere(arguments, program) as pipe:
+                shutil.copyfileobj(pipe, file)
+        else:
+            from tpu_compat.parity.reference.recording import Writer
+
+            script.intercept(
+                arguments, lambda request: _run_reference(request, arguments, Writer(file))
+            )
 
 
 def _run_reference(request: Request, arguments: argparse.Namespace, sink: Sink) -> None:

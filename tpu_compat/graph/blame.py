@@ -1,4 +1,7 @@
-"""Points from an op back to the line of the user's code that built it."""
+"""Points from an op back to the line of the user's code that built it.
+
+This module also runs on Python 3.7 with TF 1.15, for the parity recorder.
+"""
 
 from __future__ import annotations
 
@@ -22,12 +25,12 @@ _LIBRARIES = re.compile(
 
 def users_frames(frames: Iterable[FrameSummary]) -> list[FrameSummary]:
     """The stack frames that are neither TensorFlow's nor ours."""
+    return [frame for frame in frames if is_users_file(frame.filename)]
+
+
+def is_users_file(path: str) -> bool:
     folders = tuple(folder + os.sep for folder in checkout.FOLDERS)
-    return [
-        frame
-        for frame in frames
-        if not _LIBRARIES.search(frame.filename) and not frame.filename.startswith(folders)
-    ]
+    return not _LIBRARIES.search(path) and not path.startswith(folders)
 
 
 def origin(op: Op) -> str | None:

@@ -6,12 +6,13 @@ This module also runs on Python 3.7 with TF 1.15, for the parity recorder.
 from __future__ import annotations
 
 import collections
+import contextlib
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 import tensorflow.compat.v1 as tf
 
-from tpu_compat import internals, log
+from tpu_compat import internals, log, scopes
 from tpu_compat.graph import variable_uses, walk
 from tpu_compat.graph.blame import origin
 from tpu_compat.graph.variable_uses import Use
@@ -48,6 +49,27 @@ def order_accesses(roots: Iterable[Element], batch: Iterable[Tensor] = ()) -> No
                     later_reads.append((read, write))
     for read, write in later_reads:
         step.edges.add(read, write)
+
+
+@contextlib.contextmanager
+def for_one_run(roots: Iterable[Element]) -> Iterator[None]:
+    """The same for a while, in a graph whose other runs must not get this one's edges."""
+    roots = list(roots)
+    edges = [(op, [*op.inputs], op.control_inputs) for op in walk.ancestors(roots)]
+    with contextlib.ExitStack() as stack:
+        for graph in {each.graph for each in roots}:
+            stack.enter_context(internals.graphs.unfinalized(graph))
+            stack.enter_context(scopes.building(graph))
+        order_accesses(roots)
+        try:
+            yield
+        finally:
+            for op, inputs, controls in edges:
+                for index, (old, new) in enumerate(zip(inputs, [*op.inputs])):
+                    if old is not new:
+                        internals.graphs.replace_input(op, index, old)
+                if len(op.control_inputs) != len(controls):
+                    internals.graphs.set_control_inputs(op, controls)
 
 
 class _Step:

@@ -102,6 +102,25 @@ def tensor_arrays_by_handle() -> Iterator[None]:
             yield
 
 
+def references_taken(op: Op) -> list[Tensor]:
+    """The inputs that it takes as a reference variable's own buffer, and so may write."""
+    return [tensor for tensor, kind in zip(op.inputs, op._input_types) if kind._is_ref_dtype]
+
+
+def set_control_inputs(op: Op, earlier: Sequence[Op]) -> None:
+    op._remove_all_control_inputs()
+    op._add_control_inputs(earlier)
+
+
+@contextlib.contextmanager
+def unfinalized(graph: Graph) -> Iterator[None]:
+    was_final, graph._finalized = graph._finalized, False
+    try:
+        yield
+    finally:
+        graph._finalized = was_final
+
+
 def add_control_input(op: Op, earlier: Op) -> None:
     op._add_control_input(earlier)
 

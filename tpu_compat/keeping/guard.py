@@ -44,6 +44,7 @@ class Guard:
     def __init__(self, folder: Path) -> None:
         self.vault = vault.Vault(folder)
         self._made: set[str] = set()
+        self._patterns: dict[str, set[str]] = {}  # with the files that they matched before
         self._overwritten: set[str] = set()
         # The vault forgets a file that is as it was, though the script may have made it again.
         self._the_users: set[str] = set()
@@ -73,6 +74,15 @@ class Guard:
     def before_making(self, folder: Any) -> None:
         self._guarded(folder, lambda path: None if os.path.lexists(path) else self._made.add(path))
 
+    def before_adding(self, prefix: str, pattern: str) -> None:
+        """Compiled code is about to write files whose names are the prefix and then fit the pattern."""
+
+        def note(path: str) -> None:
+            whole = glob.escape(path) + pattern
+            self._patterns.setdefault(whole, set(glob.glob(whole)))
+
+        self._guarded(prefix, note)
+
     def before_command(self, command: str, folder: str | None = None) -> None:
         """Nothing tells what it will change, so its folder is copied, and each path that it names."""
         if not _READS_ONLY.fullmatch(command):
@@ -90,9 +100,11 @@ class Guard:
         What lies below `spared` is our own.
         """
         with self.paused(), self._lock:
-            own = {
-                path for path in self._made if Path(path).is_relative_to(os.path.realpath(spared))
-            }
+            for pattern, earlier in self._patterns.items():
+                self._made.update(set(glob.glob(pattern)) - earlier)
+            self._patterns.clear()
+            top = os.path.realpath(spared)
+            own = {path for path in self._made if os.path.commonpath([path, top]) == top}
             for path in sorted(self._made - own, reverse=True):
                 if not self._was_set_aside(path):
                     with contextlib.suppress(OSError):

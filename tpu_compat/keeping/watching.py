@@ -86,6 +86,12 @@ def _saving(guard: Guard, prefix: Any) -> None:
     _refuse_in_bucket(f"{prefix}.index")
     for path in glob.glob(glob.escape(prefix) + "*"):
         guard.before_removing(path)  # a save writes new files, and renames them
+    for pattern in ("*.index", "*.data-?????-of-?????"):
+        guard.before_adding(prefix, pattern)
+
+
+def _logging_events(guard: Guard, writer: object, logdir: Any, *args: Any, **kwargs: Any) -> None:
+    guard.before_adding(os.path.join(str(logdir), "events.out.tfevents"), ".*")
 
 
 def _running(guard: Guard, command: Any, folder: Any = None) -> None:
@@ -131,6 +137,7 @@ def _libraries() -> list[tuple[object, str, Callable[..., None]]]:
         (files, "RecursivelyCreateDir", _making),
         (tf.io.TFRecordWriter, "__init__", lambda g, _, path, *a, **k: _opening(g, path, "w")),
         (tf.train.Saver, "save", lambda g, _, sess, save_path, *a, **k: _saving(g, save_path)),
+        (tf.summary.FileWriter, "__init__", _logging_events),
         (tf.train.Checkpoint, "save", lambda g, _, file_prefix, *a, **k: _saving(g, file_prefix)),
     ]
     with contextlib.suppress(ImportError):

@@ -12,11 +12,14 @@ import contextlib
 import functools
 import inspect
 import json
+import os
 import sys
 from collections.abc import Callable
+from typing import Any
 
 from tpu_compat import patching, scripts
 from tpu_compat.capture.tpu_use import runs_on_tpu
+from tpu_compat.errors import TpuCompatError
 from tpu_compat.keeping import guard, watching
 from tpu_compat.scripts import Request
 from tpu_compat.types import Estimator
@@ -32,7 +35,7 @@ def main() -> None:
         parser.add_argument(name, type=int)
     parser.add_argument("--functions", type=json.loads, help="a Task's, in place of a script")
     parser.add_argument("--as-task", help="for compare(): keep only the model_fn and input_fn")
-    parser.add_argument("--at", choices=scripts.CALLS[:3])
+    parser.add_argument("--at", choices=[*scripts.CALLS[:3], scripts.RUN])
     parser.add_argument("--params", type=json.loads, default={})
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER)
     parser.add_argument("script", nargs=argparse.REMAINDER)
@@ -49,6 +52,7 @@ def main() -> None:
         )
     from tpu_compat.parity.reference import recorder, recording, task_functions
     from tpu_compat.parity.reference.plan import Plan
+    from tpu_compat.parity.sessions import detection
 
     def run_script() -> None:
         scripts.seed_python()
@@ -79,7 +83,26 @@ def main() -> None:
 
     arm = functools.partial(_arm, estimator_class)
     with open(arguments.out, "wb") as file, watching.protected():
-        scripts.first_request(run_script, arm, record, arguments.at)
+        if arguments.at == scripts.RUN:
+            return _record_runs(run_script, arguments.steps, recording.Writer(file))
+        try:
+            with (
+                contextlib.nullcontext() if arguments.at else detection.stopping_session_programs()
+            ):
+                scripts.first_request(run_script, arm, record, arguments.at)
+        except detection.SessionProgram:
+            sys.exit("This is a Session program. To record it, pass --at run.")
+
+
+def _record_runs(script: Callable[[], None], steps: int, sink: Callable[[Any], object]) -> None:
+    from tpu_compat.parity.sessions import recorder
+
+    try:
+        recorder.record(script, steps, sink)
+    except TpuCompatError as error:
+        sys.exit(f"tpu_compat: error: {error}")
+    finally:
+        guard.leave_no_trace(os.devnull)
 
 
 def _arm(cls: type[Estimator], interceptor: Callable[[Request], None]) -> None:

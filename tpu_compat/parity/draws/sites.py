@@ -7,14 +7,16 @@ This module also runs on Python 3.7 with TF 1.15, for the recorder.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import functools
 import itertools
 import math
+import re
 import threading
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
 MOST_CALLS = 20_000
 _KEPT_DIGESTS = 256
 _SCOPE = "keyed_draw"
+_OF_DATASET = re.compile("Dataset_|tf_data")  # the names of the functions that a dataset calls
 
 
 class _Building(threading.local):
@@ -204,6 +207,35 @@ class InputSites(Sites):
 
     def _choose(self, site: Site, entry: Drawn) -> Choice:
         return Key(site.ordinal, entry["calls"])
+
+
+class ScriptSites(Sites):
+    """Those of a whole script, which builds its model and its datasets as it likes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.inputs = InputSites()
+        self._functions: collections.Counter[tuple[object, str]] = collections.Counter()
+        self._ops: dict[int, Op] = {}
+
+    def among(self, ops: Collection[Op]) -> set[int]:
+        """The indices of those that run with `ops`, or may, since they lie in a function."""
+        return {at for at, op in self._ops.items() if op in ops or op.graph.building_function}
+
+    def _switched(self, op: Op, built: list[Site]) -> list[Tensor] | None:
+        function = op.graph
+        while function.building_function and not _OF_DATASET.match(getattr(function, "name", "")):
+            function = function.outer_graph
+        if not function.building_function:
+            switched = super()._switched(op, built)
+            self._ops.update({len(built) - 1: op} if switched else {})
+            return switched
+        switched = self.inputs._switched(op, self.inputs.built)
+        if switched:  # counted within its function, since a port builds each dataset by itself
+            site = self.inputs.built[-1]
+            site.ordinal = self._functions[function, site.kind]
+            self._functions[function, site.kind] += 1
+        return switched
 
 
 class FixedSites(Sites):

@@ -97,6 +97,8 @@ class Comparison:
             if "gradients" in replica:  # in place, since the sender still holds the message
                 replica["gradients"] = arrays.stored_lists(replica["gradients"])
         if kind == "start":
+            if "program" in message:
+                raise ComparisonError("The recording is of a Session program. Pass --at run.")
             self._ledger.report.reference = f"legacy (TF {message['tensorflow']})"
             self._ledger.report.candidate = f"modern (TF {tf.__version__})"
             release = tuple(map(int, re.findall(r"\d+", message["tensorflow"])[:2]))

@@ -10,16 +10,11 @@ import numpy as np
 from tpu_compat.graph.gradients import variable_of
 from tpu_compat.modern import XlaMode
 from tpu_compat.parity import arrays
-from tpu_compat.parity.judge import causes, update_causes
+from tpu_compat.parity.judge import causes, reruns, update_causes
 from tpu_compat.parity.judge.compared_step import ComparedStep, Pairs, gradient_gaps, total_gradient
 from tpu_compat.parity.judge.phase import Phase, Replicas
 from tpu_compat.parity.judge.reruns import Reruns
 from tpu_compat.parity.reference.messages import Arrays, ReplicaStep
-
-_TOO_SENSITIVE = (
-    "perhaps round-off: a change of the weights' last bits moves this gradient further, so this "
-    "step cannot tell. Try a larger batch or input, or a trained checkpoint"
-)
 
 
 class GradientCheck:
@@ -94,12 +89,10 @@ class GradientCheck:
             ledger.note("Gradients overflowed on both sides in a step that loss scaling skips")
             return
         gaps, by_xla = gradient_gaps(pairs, self._coarsest), False
-        noise += self._reruns.only_noise(step, pairs, gaps, paired)
+        rerun = self._reruns.nudged(step, paired)
+        noise += reruns.only_noise(pairs, gaps, rerun)
         if noise:
-            ledger.note(
-                f"The gradient of {noise[0]} is round-off on both sides: a change of the "
-                "weights' last bits moves it as far"
-            )
+            ledger.note(reruns.NOISE.format(noise[0]))
             pairs = arrays.Computed(
                 [name for name in pairs if name not in noise], pairs.__getitem__
             )
@@ -126,8 +119,8 @@ class GradientCheck:
                 return "XLA: without it the gradients agree. Train with jit=False"
             cause = causes.of_gradients(pairs, name, step.factors())
             clipping = update_causes.clipping(phase, step) if len(step.reference) > 1 else None
-            if not (cause or clipping) and self._reruns.is_too_sensitive(step, name, paired):
-                return _TOO_SENSITIVE
+            if not (cause or clipping) and reruns.is_too_sensitive(pairs, name, rerun):
+                return reruns.TOO_SENSITIVE
             return "; and ".join(filter(None, [cause, clipping])) or None
 
         for name, gap in gaps.items():

@@ -20,6 +20,32 @@ _FAINT = 1e-4
 
 # Pairs the gradients of a candidate's step with the reference's.
 Pairing = Callable[[Replicas], Pairs]
+# Gives the candidate's gradients again, after a nudge.
+Rerun = Callable[[Nudge], Arrays]
+NOISE = "The gradient of {} is round-off on both sides: a change of the weights' last bits moves it as far"
+TOO_SENSITIVE = (
+    "perhaps round-off: a change of the weights' last bits moves this gradient further, so this "
+    "step cannot tell. Try a larger batch or input, or a trained checkpoint"
+)
+
+
+def only_noise(pairs: Pairs, gaps: Mapping[str, Gap], rerun: Rerun) -> list[str]:
+    """Gradients that differ, but are zero in exact arithmetic, as a bias's before batch norm is."""
+    top = max((peak(reference) for reference, _ in pairs.values()), default=0.0)
+    faint = {
+        name: own
+        for name, (reference, own) in pairs.items()
+        if not gaps[name].ok and max(peak(reference), peak(own)) <= _FAINT * top
+    }
+    reached = round_off.within_reach(faint, {name: pairs[name][0] for name in faint}, rerun)
+    return [name for name, reach in reached.items() if math.isfinite(reach)]
+
+
+def is_too_sensitive(pairs: Pairs, name: str, rerun: Rerun) -> bool:
+    """Whether the weights' last bits move this gradient further than the two sides differ."""
+    expected, own = pairs[name]
+    reached = round_off.within_reach({name: own}, {name: expected}, rerun, margin=1)
+    return math.isfinite(reached.get(name, math.inf))
 
 
 class Reruns:
@@ -40,28 +66,7 @@ class Reruns:
             nudge(self._candidate)
         return self._candidate.step_again(step.given, trace)
 
-    def only_noise(
-        self, step: ComparedStep, pairs: Pairs, gaps: Mapping[str, Gap], paired: Pairing
-    ) -> list[str]:
-        """Gradients that differ, but are zero in exact arithmetic, as a bias's before batch norm is."""
-        top = max((peak(reference) for reference, _ in pairs.values()), default=0.0)
-        faint = {
-            name: own
-            for name, (reference, own) in pairs.items()
-            if not gaps[name].ok and max(peak(reference), peak(own)) <= _FAINT * top
-        }
-        expected = {name: pairs[name][0] for name in faint}
-        reached = round_off.within_reach(faint, expected, self._nudged(step, paired))
-        return [name for name, reach in reached.items() if math.isfinite(reach)]
-
-    def is_too_sensitive(self, step: ComparedStep, name: str, paired: Pairing) -> bool:
-        """Whether the weights' last bits move this gradient further than the two sides differ."""
-        expected, own = paired(step.candidate)[name]
-        rerun = self._nudged(step, paired)
-        reached = round_off.within_reach({name: own}, {name: expected}, rerun, margin=1)
-        return math.isfinite(reached.get(name, math.inf))
-
-    def _nudged(self, step: ComparedStep, paired: Pairing) -> Callable[[Nudge], Arrays]:
+    def nudged(self, step: ComparedStep, paired: Pairing) -> Rerun:
         def rerun(nudge: Nudge) -> Arrays:
             again = paired(self.again(step, nudge=nudge))
             return {name: own for name, (_, own) in again.items()}

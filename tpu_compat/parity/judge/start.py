@@ -71,16 +71,16 @@ class StartCheck:
             is_counter = variables.group_of(source) == "counters"  # --start-step moves them
             is_fixed = self._is_stored if self._is_restored else origin in (LOADED, CONSTANT)
             if is_fixed and not is_counter:
-                gap = _gap(self._first[source], self._own[name])
+                gap = value_gap(self._first[source], self._own[name])
                 behind = LOADED if self._is_restored else origin
                 ledger.enter(_STAGE, source, gap, functools.partial(self._cause, source, behind))
             if origin != LOADED and name in keyed and not (is_counter and origin == SAMPLED):
                 expected = layout.apply(message["variables"].__getitem__)
                 whole = message["variables"][layout.names[0]]
                 if origin == CONSTANT:
-                    gap = _gap(expected, keyed[name])
+                    gap = value_gap(expected, keyed[name])
                 else:
-                    gap = _distribution_gap(
+                    gap = distribution_gap(
                         expected, keyed[name], whole if origin == DRAWN else None
                     )
                 ledger.enter(_STAGE, source, gap, functools.partial(self._cause, source, CONSTANT))
@@ -88,7 +88,7 @@ class StartCheck:
                     sampled.append(source)
             if origin == DRAWN and source in variables.reference.model and not self._is_restored:
                 drawn.append(name)
-        self._judge_twins(ledger, drawn)
+        judge_twins(ledger, {n: variables.pairs[n] for n in drawn}, self._first, self._own)
         if sampled:
             ledger.skip(f"the exact initialisers of {abbreviate(sampled, 3)}: {_BY_SAMPLE}")
         if not variables.pairs.keys() - {"global_step"}:
@@ -101,17 +101,17 @@ class StartCheck:
             return f"the optimizers start their {slot.slot} slots at different values"
         return "another initialiser"
 
-    def _judge_twins(self, ledger: Ledger, names: list[str]) -> None:
-        """Variables that begin equal, as under a seed or a Keras initialiser that they share."""
-        pairs = self._variables.pairs
-        expected = _twins((name, self._first[pairs[name]]) for name in names)
-        actual = _twins((name, self._own[name]) for name in names)
-        for name in names:
-            if expected.get(name) != actual.get(name):
-                side, twin = ("candidate", actual) if name in actual else ("reference", expected)
-                detail = f"only in the {side} does it begin equal to {pairs[twin[name]]}"
-                cause = "one seed, or one Keras initialiser, serves both variables"
-                ledger.fail(_STAGE, pairs[name], detail, cause)
+
+def judge_twins(ledger: Ledger, pairs: Mapping[str, str], reference: Arrays, own: Arrays) -> None:
+    """Variables that begin equal, as under a seed or a Keras initialiser that they share."""
+    expected = _twins((name, reference[source]) for name, source in pairs.items())
+    actual = _twins((name, own[name]) for name in pairs)
+    for name in pairs:
+        if expected.get(name) != actual.get(name):
+            side, twin = ("candidate", actual) if name in actual else ("reference", expected)
+            detail = f"only in the {side} does it begin equal to {pairs[twin[name]]}"
+            cause = "one seed, or one Keras initialiser, serves both variables"
+            ledger.fail(_STAGE, pairs[name], detail, cause)
 
 
 def _twins(values: Iterable[tuple[str, np.ndarray]]) -> Mapping[str, str]:
@@ -123,14 +123,14 @@ def _twins(values: Iterable[tuple[str, np.ndarray]]) -> Mapping[str, str]:
     return {name: first for first, *others in groups.values() for name in others}
 
 
-def _gap(expected: np.ndarray, actual: np.ndarray) -> Gap:
+def value_gap(expected: np.ndarray, actual: np.ndarray) -> Gap:
     is_float = np.asarray(expected).dtype.kind == np.asarray(actual).dtype.kind == "f"
     if np.array_equal(expected, actual, equal_nan=is_float):
         return Gap(0, 0)
     return measure(expected, actual)
 
 
-def _distribution_gap(expected: np.ndarray, actual: np.ndarray, whole: np.ndarray | None) -> Gap:
+def distribution_gap(expected: np.ndarray, actual: np.ndarray, whole: np.ndarray | None) -> Gap:
     """Both came from the same draws, where they could be keyed.
 
     `whole` is the reference's variable before any layout, unless Python drew it.

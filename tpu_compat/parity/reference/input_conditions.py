@@ -96,6 +96,20 @@ class InputConditions:
         return result.take(ENDLESS)
 
 
+class ScriptConditions(InputConditions):
+    """For all the datasets of a script. Each shuffles as it would if it were built alone."""
+
+    draws: sites.ScriptSites  # type: ignore[assignment]
+
+    def __init__(self) -> None:
+        super().__init__(shuffling=True)
+        self.draws = sites.ScriptSites()
+
+    def _shuffle(self, shuffle: Callable[..., Dataset], *args: Any, **kwargs: Any) -> Dataset:
+        self._shuffles.clear()
+        return super()._shuffle(shuffle, *args, **kwargs)
+
+
 def is_unruly(inputs: Mapping[str, Tensor], python_is: bool) -> bool:
     """Whether queues or threads decide what the current graph's pipeline gives, or Python does."""
     graph = walk.outermost(tf.get_default_graph())

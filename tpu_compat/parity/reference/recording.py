@@ -39,6 +39,10 @@ _REQUIRED: dict[str, dict[str, type]] = {
     "initialisers": {"origins": dict, "variables": dict},
     "late step": {"replicas": list, "variables": dict, "counters": dict},
     "late failure": {"step": int, "why": str},
+    "variables": {"variables": dict, "initial": dict, "origins": dict},
+    "state": {"variables": dict},
+    "trial": {"key": str, "given": list, "results": list, "gradients": dict, "after": dict},
+    "run": {"key": str, "sources": list},
     "result": {"metrics": dict},
     "skipped": {"mode": str, "why": str},
 }
