@@ -66,7 +66,7 @@ def replicate(
             "replica", one_replica, specs, {}, func_graph=body, add_control_dependencies=False
         )
     results = _run_replicas(body, given, graph.unique_name(name or "cluster"))
-    return [tf.constant(b""), [_pack(returned["outputs"], each[:-1], each[-1]) for each in results]]
+    return [tf.constant(b""), [pack(returned["outputs"], each[:-1], each[-1]) for each in results]]
 
 
 def while_loop(
@@ -161,7 +161,7 @@ def _copy(tensor: Tensor, name: str, copying: list[Op]) -> Tensor:
     return copy
 
 
-def _pack(outputs: Nest, tensors: list[Tensor], done: Tensor) -> Nest:
+def pack(outputs: Nest, tensors: list[Tensor], done: Tensor) -> Nest:
     """As on a TPU: a flat result becomes a list of its tensors, or an op if it has none."""
     if not tensors:
         return done.op

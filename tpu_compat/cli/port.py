@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tpu_compat import masking
-from tpu_compat.cli import quiet, redrafts, script
+from tpu_compat.cli import quiet, redrafts, script, sessions
 from tpu_compat.errors import InputFileError
 from tpu_compat.parity import real_tf1
 from tpu_compat.parity.elsewhere import Elsewhere
+from tpu_compat.scripts import RUN
 
 if TYPE_CHECKING:
     from tpu_compat.porting.api import Port
@@ -24,15 +25,20 @@ PROVEN, UNPROVEN, NOT_WRITTEN = 0, 1, 2
 
 
 def main(arguments: argparse.Namespace) -> int:
-    shown = arguments.out
     try:
-        # The script's own output would get mixed into the report.
-        with contextlib.redirect_stdout(sys.stderr):
-            result = _port(arguments)
+        folder = _checked(arguments)
+        return sessions.or_as_session_program(lambda: _run(arguments, folder), arguments)
     except Exception as error:
         script.report(error)
         print("tpu_compat: nothing was written.", file=sys.stderr)
         return NOT_WRITTEN
+
+
+def _run(arguments: argparse.Namespace, folder: Path) -> int:
+    shown = arguments.out
+    # The script's own output would get mixed into the report.
+    with contextlib.redirect_stdout(sys.stderr):
+        result = _port(arguments, folder)
     from tpu_compat.porting.folders import DATA
 
     if result.report is not None:
@@ -51,18 +57,22 @@ def main(arguments: argparse.Namespace) -> int:
     return PROVEN if result.ok else UNPROVEN
 
 
-def _port(arguments: argparse.Namespace) -> Port:
+def _checked(arguments: argparse.Namespace) -> Path:
     from tpu_compat.porting.folders import checked_folder
 
     folder = checked_folder(arguments.out, arguments.overwrite, "--overwrite")
+    if arguments.tf1 and arguments.replicas:
+        raise InputFileError("--replicas has no effect with --tf1. Drop one of them.")
+    if arguments.tf1:
+        real_tf1.python()
+    if not arguments.module and Path(arguments.script[0]).resolve().parent == folder:
+        raise InputFileError(f"{arguments.out} holds the script itself. Name another folder.")
+    return folder
+
+
+def _port(arguments: argparse.Namespace, folder: Path) -> Port:
     program = script.invocation(arguments)
     words, old = program.argv, Elsewhere(None, program) if arguments.tf1 else None
-    if old and arguments.replicas:
-        raise InputFileError("--replicas has no effect with --tf1. Drop one of them.")
-    if old:
-        real_tf1.python()
-    if not arguments.module and Path(words[0]).resolve().parent == folder:
-        raise InputFileError(f"{arguments.out} holds the script itself. Name another folder.")
     given = {name: getattr(arguments, name) for name in ("checkpoint", "at", "replicas")}
     given["params"] = arguments.params and json.dumps(arguments.params)
     options = [word for name, value in given.items() if value for word in (f"--{name}", str(value))]
@@ -76,6 +86,9 @@ def _port(arguments: argparse.Namespace) -> Port:
         os.path.basename(words[bool(arguments.module)]),
         arguments.steps or api.DEFAULT_STEPS,
     )
+    if arguments.at == RUN:
+        arguments.steps = steps
+        return _port_runs(arguments, folder, origin, command)
     with script.protected(), contextlib.closing(redrafts.Drafter(arguments, program)) as drafter:
         anew = None if arguments.no_flags else drafter.draft
         job = api.Job(
@@ -86,5 +99,16 @@ def _port(arguments: argparse.Namespace) -> Port:
             command,
             old,
             anew,
+        )
+        return api.run(job, folder)
+
+
+def _port_runs(arguments: argparse.Namespace, folder: Path, origin: str, command: str) -> Port:
+    from tpu_compat.porting.sessions import api
+
+    sessions.refuse_other_options(arguments)
+    with sessions.recorded(arguments, runs_again=True) as recording, script.protected():
+        job = api.Job(
+            lambda: sessions.run_silently(arguments), recording, origin, command, arguments.out
         )
         return api.run(job, folder)

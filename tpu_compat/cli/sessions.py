@@ -47,7 +47,10 @@ def _in_new_process(
     words: list[str], program: scripts.Invocation, stdout: int | None = None
 ) -> int:
     # With -m, the working folder would come first on the path, and may hide a module that we import.
-    start = "import sys; del sys.path[0]; from tpu_compat.cli.main import main; sys.path.insert(0, ''); sys.exit(main())"
+    start = (
+        "import sys; del sys.path[0]; from tpu_compat.cli.main import main; "
+        "sys.path.insert(0, ''); sys.exit(main())"
+    )
     command = [sys.executable, "-c", start, *words]
     return subprocess.run(
         command, cwd=program.folder, env=program.environment, stdout=stdout

@@ -20,12 +20,12 @@ from tpu_compat.notes import Notes
 from tpu_compat.types import Op, Tensor
 
 # They pass on the buffer of their first input.
-_VIEWS = ("Identity", "StopGradient", "Reshape", "ExpandDims", "Squeeze")
+VIEWS = ("Identity", "StopGradient", "Reshape", "ExpandDims", "Squeeze")
 _SHAPE_ONLY = ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike")
 # They set a variable to something, so any path from its old value makes a read-modify-write.
 _OVERWRITES = ("AssignVariableOp", "ResourceScatterUpdate", "ResourceScatterNdUpdate")
 # Other writes add to it. Only a formula such as a moving average's counts there, not a gradient.
-_FORMULA = (*_VIEWS, "Add", "AddV2", "Sub", "Mul", "RealDiv", "Neg", "Cast")
+_FORMULA = (*VIEWS, "Add", "AddV2", "Sub", "Mul", "RealDiv", "Neg", "Cast")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,4 +153,4 @@ def is_duplicate(first: Op, second: Op) -> bool:
 
 def _is_view(op: Op) -> bool:
     same_type = op.type == "Cast" and op.inputs[0].dtype == op.outputs[0].dtype
-    return (op.type in _VIEWS or same_type) and not internals.graphs.in_tf1_control_flow(op)
+    return (op.type in VIEWS or same_type) and not internals.graphs.in_tf1_control_flow(op)

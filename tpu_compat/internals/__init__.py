@@ -71,6 +71,7 @@ _MODULES = {
     "moving_averages": "tensorflow.python.training.moving_averages",
     "multi_device_iterator": "tensorflow.python.data.ops.multi_device_iterator_ops",
     "saved_model_loader": "tensorflow.python.saved_model.loader_impl",
+    "nest": "tensorflow.python.util.nest",
     "op_def_library": "tensorflow.python.framework.op_def_library",
     "op_def_registry": "tensorflow.python.framework.op_def_registry",
     "ops": "tensorflow.python.framework.ops",

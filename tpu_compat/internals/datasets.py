@@ -144,3 +144,7 @@ def seeded_with(seed: int) -> contextlib.AbstractContextManager[None]:
         return [tf.constant(seed, tf.int64)] * 2
 
     return patching.intercepted(internals.data_seeds, "get_seed", seeds)
+
+
+def resource_of(iterator: Any) -> Tensor:
+    return iterator._iterator_resource

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Iterator
+from typing import Any
 
 import tensorflow as tf
 
@@ -43,3 +45,16 @@ def seeming_replicated(replicas: int) -> Iterator[None]:
 def tpu_device(name: str) -> object:
     """An entry for TPUSystemMetadata's `devices`."""
     return internals.session._DeviceAttributes(name, "TPU", 0, 0)
+
+
+def repeats_in(condition: Any) -> int | None:
+    """The `n` of tpu.repeat, if this is the condition that it makes and `n` is a constant."""
+    count = inspect.getclosurevars(condition).nonlocals.get("n")
+    is_repeat = condition.__qualname__.startswith("repeat.<locals>") and count is not None
+    value = tf.get_static_value(count) if is_repeat else None
+    return None if value is None else int(value)
+
+
+def repeated_by(body: Any) -> object:
+    """The function that tpu.repeat was given, from the body that it makes of it."""
+    return inspect.getclosurevars(body).nonlocals.get("body")

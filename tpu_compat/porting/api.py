@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 import re
 import tempfile
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from tpu_compat import devices, internals, log, scopes
 from tpu_compat.checkpoints import state
@@ -54,6 +55,7 @@ class Port:
       fallback: what it lacks of the most readable port, and why.
       declined: why a call was opened, or an op left raw, each with its file and line.
       flags: those of the script's flags and params that train.py takes.
+      runs_alone: whether train.py has the loop. A Session program may keep its own.
     """
 
     folder: Path
@@ -63,6 +65,7 @@ class Port:
     fallback: str = ""
     declined: list[str] = dataclasses.field(default_factory=list)
     flags: list[str] = dataclasses.field(default_factory=list)
+    runs_alone: bool = True
 
     @property
     def ok(self) -> bool:
@@ -80,7 +83,11 @@ class Port:
         return [*found, *self.doubts]
 
     def verdict(self) -> str:
-        proven = "It trains as the original does, and train.py runs without tpu_compat."
+        proven = (
+            "It trains as the original does, and train.py runs without tpu_compat."
+            if self.runs_alone
+            else "Its Trainer does what the original's runs do. README.md says how your loop calls it."
+        )
         said = proven if self.ok else f"It is UNPROVEN: {'; '.join(self.faults())}."
         return f"{said} {self.fallback}." if self.fallback else said
 
@@ -170,7 +177,8 @@ def run(job: Job, folder: Path) -> Port:
             "running the script with its calls cut short. What it prints comes of a few steps"
         )
     with rehearsed(job.script, job.directions) as (original, scratch):
-        attempt = _best_attempt(job, original, scratch)
+        original.require_leading_input()
+        attempt = best_of(functools.partial(_attempt, job, original), scratch)
         guard.leave_no_trace(str(scratch))
         result = attempt.port
         if result.ok and result.report is not None:
@@ -208,12 +216,21 @@ class _Attempt:
     files: list[str]
 
 
-def _best_attempt(job: Job, original: Original, scratch: Path) -> _Attempt:
-    """Stock layers and an open batch size rest on more assumptions than the bare ops do."""
-    first: _Attempt | ConversionError
-    original.require_leading_input()
+class _HasPort(Protocol):
+    port: Port
+
+
+_Tried = TypeVar("_Tried", bound=_HasPort)
+
+
+def best_of(attempt: Callable[[Path, str], _Tried], scratch: Path) -> _Tried:
+    """Stock layers and an open batch size rest on more assumptions than the bare ops do.
+
+    `attempt` is given a new folder, and the reason to write the plain version, if there is one.
+    """
+    first: _Tried | ConversionError
     try:
-        first = _attempt(job, original, scratch / "readable")
+        first = attempt(scratch / "readable", "")
         if first.port.report is not None and not first.port.report.first_difference:
             return first
         log.logger.debug(first.port.report.summary() if first.port.report else "")
@@ -222,14 +239,14 @@ def _best_attempt(job: Job, original: Original, scratch: Path) -> _Attempt:
         first, why = refusal, f"could not be written ({str(refusal).rstrip('.')})"
     log.logger.info(f"trying again without stock layers, since the readable version {why}")
     try:
-        second = _attempt(job, original, scratch / "plain", fallback=why)
-        if second.port.ok or not isinstance(first, _Attempt):
+        second = attempt(scratch / "plain", why)
+        if second.port.ok or isinstance(first, ConversionError):
             return second
     except ConversionError as refusal:
         log.logger.info(f"that cannot be written either: {refusal}")
-    if isinstance(first, _Attempt):
-        return first
-    raise first
+    if isinstance(first, ConversionError):
+        raise first
+    return first
 
 
 def _attempt(job: Job, original: Original, draft: Path, fallback: str = "") -> _Attempt:
@@ -257,7 +274,9 @@ def _attempt(job: Job, original: Original, draft: Path, fallback: str = "") -> _
     result = Port(draft, None, [*failures, *gaps], leftovers, flags=[*offered.defaults])
     result.declined = [*shared.declined]
     if fallback:
-        result.fallback = f"{_cost_of_plain(draft)}, because the readable one {fallback}"
+        result.fallback = (
+            f"{cost_of_plain(draft)} and a fixed batch size, because the readable one {fallback}"
+        )
     elif read.needs_batch_size:
         result.fallback = f"Its batch size is fixed, because without one {read.needs_batch_size}"
     outside = [each for each in shared.files if each not in original.rehearsal.copies.sources]
@@ -318,15 +337,12 @@ def _on_replicas(program: Program) -> str:
     )
 
 
-def _cost_of_plain(draft: Path) -> str:
+def cost_of_plain(draft: Path) -> str:
     raw = sum(path.read_text("utf-8").count("tf.raw_ops.") for path in draft.glob("*.py"))
-    return (
-        f"This is the plain version, with no stock layers or optimizer, {raw} calls of raw ops and "
-        "a fixed batch size"
-    )
+    return f"This is the plain version, with no stock layers or optimizer, {raw} calls of raw ops"
 
 
-def _as_text(text: str) -> str:
+def as_text(text: str) -> str:
     """Markdown shows it as it is."""
     return re.sub(r"([\\`*<>\[\]|#&])", r"\\\1", " ".join(text.split()))
 
@@ -335,18 +351,18 @@ def _write_readme(job: Job, original: Original, attempt: _Attempt) -> None:
     result = attempt.port
     text = modules.render(
         "README.md",
-        origin=_as_text(job.origin),
+        origin=as_text(job.origin),
         start="the original's state" if original.checkpoint else "the original's initial values",
         data=[name for name in folders.DATA if (result.folder / name).exists()],
         proven=result.ok,
-        verdict=_as_text(result.verdict()),
+        verdict=as_text(result.verdict()),
         table=result.report.summary() if result.report is not None else "",
         command=job.command,
-        leftovers=map(_as_text, result.leftovers),
+        leftovers=map(as_text, result.leftovers),
         replicas=attempt.replicas,
         flags=result.flags,
         unwired=attempt.offered.unwired,
         modules=[each.stem for each in result.folder.glob("*.py")],
-        files=map(_as_text, attempt.files),
+        files=map(as_text, attempt.files),
     )
     (result.folder / "README.md").write_text(text, "utf-8")

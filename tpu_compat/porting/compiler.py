@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,7 @@ from tpu_compat.porting.ir.weights import WeightOrder
 from tpu_compat.porting.reading import Project
 from tpu_compat.porting.rehearsal.planning import Original
 from tpu_compat.task import keras_parts
-from tpu_compat.types import KerasModel
+from tpu_compat.types import KerasModel, Variable
 
 
 def write_sources(original: Original, folder: Path, plain: bool, script: str) -> Project:
@@ -40,28 +40,9 @@ def write_sources(original: Original, folder: Path, plain: bool, script: str) ->
     program, call = project.program, project.training.call
     plan = program.plan
     plan.origin, plan.is_whole_script = script, bool(script)
-    texts: dict[str, str] = {}
-    if lists := [f"{name} = {words!r}" for name, words in program.shared.vocabularies.items()]:
-        texts["vocabularies"] = modules.module("The words of the feature columns.", lists, "")
-
-    def order_weights(program: Program) -> None:
-        """The update is written for Keras's own order and paths of the weights, so the model is built."""
-        texts["model"] = ModelFile(program).text(call.features, call.labels)
-        _write_modules(folder, texts)
-        _write_data(program, folder, original.rehearsal.copies.folder)
-        try:
-            model = keras_parts.fresh_model(import_port(folder, ["model"])[0].build_model, seed=0)
-        except Exception:  # it is built again once all is written, which reports the line
-            program.order = _likely_order(program)
-            return
-        names = _tf1_names(program, model)
-        program.order = WeightOrder(
-            {names[id(weight)]: weight.path for weight in model.weights},
-            [names[id(weight)] for weight in model.trainable_weights],
-        )
-        _mapping(project, model, names).save(folder / "mapping.json")
-
-    passes.run(program, passes.in_order(order_weights))
+    variables = {variable.op.name: variable for variable, _ in project.training.starts}
+    draft = Draft(program, folder, original.rehearsal.copies.folder, variables)
+    draft.compile(passes.in_order, lambda: ModelFile(program).text(call.features, call.labels))
     if not original.rehearsal.receivers:
         features = ModelFile(program).features_used(project.predicting.call.features)
         if offered := serving.plain_serving(features, program.predictions):
@@ -71,13 +52,56 @@ def write_sources(original: Original, folder: Path, plain: bool, script: str) ->
                 *[invocation("export", Code("serving.signatures"))] * (not script),
             ]
     train_file = TrainFile(program)
-    texts |= {"train": train_file.text(), "inputs": inputs_file.text(program)}
+    texts = {"train": train_file.text(), "inputs": inputs_file.text(program)}
     if plan.servings:
         texts["serving"] = serving_file.text(program)
-    texts |= {"loop": modules.loop_file("".join(texts.values())), "parity": train_file.parity()}
-    _write_modules(folder, texts)
-    _write(folder / "requirements.txt", _requirements())
+    draft.finish(texts, train_file.parity())
     return project
+
+
+class Draft:
+    """A port's folder while it is written. `copies` holds the files for its data/."""
+
+    def __init__(
+        self, program: Program, folder: Path, copies: Path, variables: Mapping[str, Variable]
+    ) -> None:
+        self._program, self._folder, self._copies = program, folder, copies
+        self._variables = variables
+        self._texts: dict[str, str] = {}
+        if lists := [f"{name} = {words!r}" for name, words in program.shared.vocabularies.items()]:
+            self._texts["vocabularies"] = modules.module(
+                "The words of the feature columns.", lists, ""
+            )
+
+    def compile(
+        self, in_order: Callable[[passes.Pass], list[passes.Pass]], model_text: Callable[[], str]
+    ) -> None:
+        def order_weights(program: Program) -> None:
+            """The update is written for Keras's own order and paths of the weights, so the model is built."""
+            folder, self._texts["model"] = self._folder, model_text()
+            _write_modules(folder, self._texts)
+            _write_data(program, folder, self._copies)
+            try:
+                model = keras_parts.fresh_model(
+                    import_port(folder, ["model"])[0].build_model, seed=0
+                )
+            except Exception:  # it is built again once all is written, which reports the line
+                program.order = _likely_order(program)
+                return
+            names = _tf1_names(program, model)
+            program.order = WeightOrder(
+                {names[id(weight)]: weight.path for weight in model.weights},
+                [names[id(weight)] for weight in model.trainable_weights],
+            )
+            _mapping(self._variables, model, names).save(folder / "mapping.json")
+
+        passes.run(self._program, in_order(order_weights))
+
+    def finish(self, others: Mapping[str, str], parity: str) -> None:
+        texts = self._texts | dict(others)
+        texts |= {"loop": modules.loop_file("".join(texts.values())), "parity": parity}
+        _write_modules(self._folder, texts)
+        _write(self._folder / "requirements.txt", _requirements())
 
 
 def _likely_order(program: Program) -> WeightOrder:
@@ -128,8 +152,10 @@ def _tf1_names(program: Program, model: KerasModel) -> dict[int, str]:
     return names
 
 
-def _mapping(project: Project, model: KerasModel, names: Mapping[int, str]) -> WeightMapping:
-    mapping, variables = WeightMapping(), {v.op.name: v for v, _ in project.training.starts}
+def _mapping(
+    variables: Mapping[str, Variable], model: KerasModel, names: Mapping[int, str]
+) -> WeightMapping:
+    mapping = WeightMapping()
     for path, weight in keras_weights.named_weights(model).items():
         name = names[id(weight)]
         whole, shape, offsets = (

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import runpy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -45,25 +46,33 @@ def write_checkpoint(project: Project, original: Original, task: Task, folder: P
             tf.compat.v1.train.warm_start(*settings)
     names = [name for name in project.program.stored if name in built.variables]
     values, _ = read_state(built, names, [], start, serves=False)
+    port = write_values(functools.partial(custom_loop.build, task), values, folder)
+    _write_names(port, built, outcome.loaded if outcome else [], folder / CHECKPOINT)
+    return port.model
+
+
+def write_values(
+    build: Callable[[int], custom_loop.Built], values: Mapping[str, Any], folder: Path
+) -> custom_loop.Built:
+    """`build` takes a seed. Returns a second port, which has read them back."""
     prefix, weights = (
         str(folder / CHECKPOINT / "training"),
         folder / CHECKPOINT / "model.weights.h5",
     )
-    first = custom_loop.build(task, seed=0)
+    first = build(0)
     first.load({name: values[name] for name in first.variables if name in values})
     weights.parent.mkdir()
     first.model.save_weights(weights)
     first.trainer.checkpoint().write(prefix)
-    _write_names(first, built, outcome.loaded if outcome else [], weights.parent)
     del first
-    second = custom_loop.build(task, seed=1)
+    second = build(1)
     _spoil(second.variables)
     second.model.load_weights(weights)
     _require_equal(second.weights, values, weights.name)
     _spoil(second.variables)
     second.trainer.checkpoint().read(prefix).assert_consumed()
     _require_equal(second.variables, values, "checkpoint")
-    return second.model
+    return second
 
 
 def _write_names(

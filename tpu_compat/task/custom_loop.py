@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -14,7 +14,7 @@ from tpu_compat.checkpoints.mappings import WeightMapping
 from tpu_compat.internals.keras import is_keras_3, tf_variable
 from tpu_compat.task import keras_parts
 from tpu_compat.task.definition import Task
-from tpu_compat.types import KerasModel, Variable, Weight
+from tpu_compat.types import KerasModel, NameMapping, Variable, Weight
 
 STEP = "global_step"
 
@@ -27,6 +27,19 @@ class Built:
     trainer: Any
     weights: dict[str, Weight]
     variables: dict[str, Variable]  # the weights too
+
+    def add_trainer(
+        self, make: Callable[[KerasModel], Any], state: Callable[[Any], Mapping[str, Any]]
+    ) -> None:
+        self.trainer = make(self.model)
+        owners = {id(weight): name for name, weight in self.weights.items()}
+        for pattern, kept in state(self.trainer).items():
+            if "{}" not in pattern:
+                self.variables[pattern] = tf_variable(kept)
+                continue
+            for weight, slot in kept:
+                if slot is not None:
+                    self.variables[pattern.replace("{}", owners[id(weight)])] = tf_variable(slot)
 
     def load(self, values: Mapping[str, ArrayLike]) -> None:
         for name, value in values.items():
@@ -73,27 +86,17 @@ def stored_start(task: Task) -> str | None:
 
 def build(task: Task, seed: int | None, training: bool = True) -> Built:
     assert task.loop is not None
-    model, names = (
-        keras_parts.fresh_model(task.model, seed),
-        _tf1_names(mappings.read(task.mapping)),
-    )
-    weights = {
-        names.get(path, path): each for path, each in keras_weights.named_weights(model).items()
-    }
-    built = Built(model, None, weights, {name: tf_variable(each) for name, each in weights.items()})
-    if not training:
-        return built
-    built.trainer = task.loop.trainer(model)
-    owners = {id(weight): name for name, weight in weights.items()}
-    for pattern, kept in task.loop.state(built.trainer).items():
-        if "{}" not in pattern:
-            built.variables[pattern] = tf_variable(kept)
-            continue
-        for weight, slot in kept:
-            if slot is not None:
-                built.variables[pattern.replace("{}", owners[id(weight)])] = tf_variable(slot)
-    if STEP not in built.variables:
+    built = of_model(keras_parts.fresh_model(task.model, seed), task.mapping)
+    if training:
+        built.add_trainer(task.loop.trainer, task.loop.state)
+    if training and STEP not in built.variables:
         raise ValueError(
             f"A CustomLoop's state must have the {STEP!r}, got {sorted(built.variables)}."
         )
     return built
+
+
+def of_model(model: KerasModel, mapping: NameMapping | None) -> Built:
+    names, weights = _tf1_names(mappings.read(mapping)), keras_weights.named_weights(model)
+    named = {names.get(path, path): each for path, each in weights.items()}
+    return Built(model, None, named, {name: tf_variable(each) for name, each in named.items()})

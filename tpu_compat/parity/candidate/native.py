@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import cast
 
 import numpy as np
@@ -81,14 +82,7 @@ class NativeCandidate:
         return _values(run), self.stores_start
 
     def initial_values(self) -> Arrays:
-        def fixed(op_type: str, result: Tensor) -> Tensor:
-            if (kind := numbers.kind_of(op_type)) not in numbers.FLOAT_KINDS:
-                return result
-            dtype = result.dtype.as_numpy_dtype
-            return tf.constant(numbers.floats(str(kind), numbers.FIXED, result.shape, dtype))
-
-        # Keras runs an initialiser eagerly, or traces it, by where its layer is first called.
-        with internals.eager.replacing_results(fixed), FixedSites().building(initialisers=True):
+        with fixed_initialisers():
             run, _ = self._fresh_run(most_steps=1)
         return _values(run)
 
@@ -289,6 +283,21 @@ class NativeCandidate:
         for owner, name, first in [] if self._compiles else [*steps, *on_host]:
             setattr(owner, name, functools.partial(keyed, first, getattr(owner, name)))
         return draws
+
+
+@contextlib.contextmanager
+def fixed_initialisers() -> Iterator[None]:
+    """Keras's initialisers meanwhile get the fixed draws that the reference's were given."""
+
+    def fixed(op_type: str, result: Tensor) -> Tensor:
+        if (kind := numbers.kind_of(op_type)) not in numbers.FLOAT_KINDS:
+            return result
+        dtype = result.dtype.as_numpy_dtype
+        return tf.constant(numbers.floats(str(kind), numbers.FIXED, result.shape, dtype))
+
+    # Keras runs an initialiser eagerly, or traces it, by where its layer is first called.
+    with internals.eager.replacing_results(fixed), FixedSites().building(initialisers=True):
+        yield
 
 
 def _fresh_run(

@@ -32,7 +32,7 @@ def within_reach(
     for seed in _SEEDS:
         if all(distances[name] <= reach[name] for name in own):
             break
-        nudged = rerun(_nudging(seed))
+        nudged = rerun(nudging(seed))
         for name, value in own.items():
             reach[name] = max(reach[name], margin * distance(value, nudged[name]))
     return {name: far for name, far in reach.items() if distances[name] <= far}
@@ -50,7 +50,7 @@ def distance(one: np.ndarray, other: np.ndarray | None) -> float:
     return math.inf if math.isnan(norm) else norm
 
 
-def _nudging(seed: int) -> Nudge:
+def nudging(seed: int) -> Nudge:
     random = np.random.default_rng(abs(seed))
 
     def nudge(candidate: Candidate) -> None:

@@ -32,6 +32,8 @@ def is_read_last(run: Run, element: Element) -> bool:
 class FunctionMachine(Machine):
     """For a graph that was built under `for_functions`."""
 
+    has_races = False
+
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
         with scopes.eager():

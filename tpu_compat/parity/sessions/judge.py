@@ -21,7 +21,7 @@ from tpu_compat.parity.judge import causes, reruns, round_off, start
 from tpu_compat.parity.judge.compared_step import Pairs, gradient_gaps
 from tpu_compat.parity.judge.draws import Draws
 from tpu_compat.parity.judge.ledger import Ledger
-from tpu_compat.parity.reference import initialisers
+from tpu_compat.parity.reference import initialisers, late
 from tpu_compat.parity.reference.messages import Arrays, Facts
 from tpu_compat.parity.report import Report
 from tpu_compat.parity.sessions import recorder
@@ -34,6 +34,11 @@ if TYPE_CHECKING:
     from tpu_compat.parity.sessions.taps import Taken
 
 _PAIRING_ROUNDS = 6
+_NUDGES = (1, -1, 2, -2, 3, -3, 4, -4)
+_FELL_OTHERWISE = (
+    "In one run the gradients agreed only after a change of the weights' last bits, as where a "
+    "ReLU lies within round-off of 0"
+)
 _TRAINED = ("forward", "loss", "gradients", "update", "state", "late steps")
 _NOTHING = {
     "inputs": "the script feeds both sides",
@@ -106,6 +111,19 @@ class Judge:
         elif message["kind"] == "end":
             self._judge_end(message)
         self._state |= news_in(message)
+
+    def pass_over(self, message: Message) -> None:
+        """For a run that the candidate lacks."""
+        self._state |= news_in(message)
+
+    def require_turns(self, trial: Message, own: Mapping[str, Sequence[late.Turn]]) -> None:
+        """The recording has late steps only where the reference changes its behaviour."""
+        for name, turns in own.items():
+            known = [step for step, _ in trial["turns"][name]]
+            for step, _ in turns:
+                if step > self._state[name] and not any(abs(step - each) <= 1 for each in known):
+                    why = f"only the candidate changes its behaviour where {name} reaches {step:g}"
+                    self.ledger.fail("late steps", trial["where"], why, "a branch or a schedule")
 
     def lose(self, why: str) -> None:
         self.ledger.leave_out(["inputs"], why)
@@ -277,6 +295,12 @@ class Judge:
         noise = reruns.only_noise(pairs, gaps, rerun)
         for name in noise[:1]:
             ledger.note(reruns.NOISE.format(name))
+        for seed in _NUDGES if not all(gaps[n].ok for n in gaps.keys() - {*noise}) else ():
+            again = gradient_gaps(paired(take(round_off.nudging(seed)).gradients), "")
+            if all(again[name].ok for name in again.keys() - {*noise}):
+                ledger.note(_FELL_OTHERWISE)
+                gaps = again
+                break
 
         def explain(name: str) -> str | None:
             cause = self._runs[trial["key"]].draws.cause()

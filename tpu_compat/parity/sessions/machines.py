@@ -61,6 +61,8 @@ class Probes:
 class Machine:
     """Runs a graph in the script's own Session."""
 
+    has_races = True
+
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.session: Session = None
@@ -137,6 +139,7 @@ class Machine:
         ]
         try:
             probes.draws.use(choices)
+            one_by_one = self._after_racing_writes(run, given)
             with probes.gradients.noting(imposed, scale):
                 settled = dict(zip((e.name for e in early), self.compute(run, early, given)))
             probes.draws.use(choices)
@@ -145,9 +148,23 @@ class Machine:
             drawn = [each for each in probes.draws.drawn() if each["site"] in own]
         finally:
             probes.draws.use({})
+        self.load(one_by_one)
         found = [settled.get(each.name, value) for each, value in zip(wanted, values)]
         results, numbers = found[: len(run.fetches)], found[len(run.fetches) :]
         return Outcome(results, dict(zip(scalars, numbers)), taken, drawn, values[len(wanted) :])
+
+    def _after_racing_writes(self, run: Run, given: Sequence[np.ndarray]) -> Arrays:
+        """What they leave if each ends before the next begins, as for a batch norm that runs twice."""
+        racing = run.racing_writes() if self.has_races and run.is_repeatable else {}
+        before, found = self.state() if racing else {}, {}
+        for turn in range(max(map(len, racing.values()), default=0)):
+            writes = {name: ops[turn] for name, ops in racing.items() if ops[turn:]}
+            self.compute(run, [*writes.values()], given)
+            after = self.state()
+            found.update({name: after[name] for name in writes})
+            self.load({**{name: before[name] for name in changed(before, after)}, **found})
+        self.load({name: before[name] for name in found})
+        return found
 
 
 def changed(before: Arrays, after: Arrays) -> dict[str, np.ndarray]:

@@ -119,6 +119,9 @@ class _Recorder:
         self._ordinals: dict[str, dict[Hashable, int]] = collections.defaultdict(dict)
         self.counts: collections.Counter[str] = collections.Counter()
         self._trained = self._trials = 0
+        # How often the training has made way for each other run.
+        self._interruptions: collections.Counter[str] = collections.Counter()
+        self._last = ""
         self._seen_ops: set[Op] = set()
         self._seen_lines: set[tuple[str, int]] = set()
         self._files: set[str] = set()
@@ -185,6 +188,8 @@ class _Recorder:
         is_compared = is_compared or run.trains and self._trained < self._steps
         self.counts[key] += 1
         self._trained += run.trains
+        self._interruptions.update([key] * (self._trained and not run.trains and key != self._last))
+        self._last = key
         self._inputs.note_starts(run, request)
         assert run.line
         head = {"key": key, "where": run.line.where, "trains": run.trains}
@@ -231,6 +236,9 @@ class _Recorder:
             return True
         is_known = (run, tuple(run.flags_in(run.values_in(request)))) in self._keys
         if self._trained < self._steps or not (run.trains and is_known):
+            return False
+        # Where the graph holds the input, a port writes the loop, and so needs to see its cycle.
+        if not run.feeds and 0 < min(self._interruptions.values(), default=0) < _EACH_AT_LEAST:
             return False
         return not self.unseen_lines() and not self.unseen_train_ops()
 

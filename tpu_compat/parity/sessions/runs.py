@@ -161,9 +161,9 @@ class Run:
             for tensor, value in zip(self.feeds, values)
         ]
 
-    def scalars(self) -> dict[str, Tensor]:
+    def scalars(self, among: Iterable[Element] | None = None) -> dict[str, Tensor]:
         """What its summaries report as single numbers, by tag."""
-        found, todo = {}, [each.op for each in self.fetches if is_summary(each)]
+        found, todo = {}, [each.op for each in among or self.fetches if is_summary(each)]
         for op in todo:
             if op.type == "MergeSummary":
                 todo += [tensor.op for tensor in op.inputs]
@@ -176,6 +176,19 @@ class Run:
 
     def waits_for_a_write(self, element: Element) -> bool:
         return bool(written_by(_ancestors([element], self.given)))
+
+    def racing_writes(self) -> dict[str, list[Op]]:
+        """For each variable that several ops write, none of which waits for another: those ops."""
+        writes: dict[str, list[Op]] = {}
+        for op in sorted(self.ops, key=position):
+            for name in written_by([op]):
+                writes.setdefault(name, []).append(op)
+        return {
+            name: ops
+            for name, ops in writes.items()
+            if ops[1:] and not any(map(internals.graphs.in_tf1_control_flow, ops))
+            if all(len(set(ops).intersection(_ancestors([op], self.given))) == 1 for op in ops)
+        }
 
     def form(self, built_before: int) -> Hashable:
         """Equal for two runs whose ops are the same, or were built alike for each of them."""

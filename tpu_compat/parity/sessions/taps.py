@@ -16,9 +16,9 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tpu_compat import internals
-from tpu_compat.graph import gradients, walk
+from tpu_compat.graph import gradients, variable_uses, walk
 from tpu_compat.parity.sessions import lines, runs
-from tpu_compat.types import Gradient, Nest, Op
+from tpu_compat.types import Gradient, Nest, Op, Variable
 
 if TYPE_CHECKING:
     # For each variable, each time that its gradient was taken: [values] or [values, row indices].
@@ -53,8 +53,14 @@ class GradientTaps:
         def tapped(
             differentiate: Callable[..., Any], ys: Nest, xs: Nest, *args: Any, **kw: Any
         ) -> Any:
-            sources = gradients.as_variables(tf.nest.flatten(xs), tf.get_default_graph())
-            return self.behind(differentiate(ys, xs, *args, **kw), [*map(name_of, sources)])
+            graph = tf.get_default_graph()
+            sources, first = gradients.as_variables(tf.nest.flatten(xs), graph), graph.version
+            found = []
+            for source, gradient in zip(sources, differentiate(ys, xs, *args, **kw)):
+                name = name_of(source)
+                with tf.control_dependencies(_still_reading(source, first) if name else []):
+                    found += self.behind([gradient], [name])
+            return found
 
         return internals.graphs.intercept_gradients(tapped)
 
@@ -121,6 +127,21 @@ def _as_own(other: Sequence[np.ndarray], own: Sequence[np.ndarray]) -> np.ndarra
         return whole
     is_alike = len(other) == len(own) and np.shape(other[0]) == np.shape(own[0])
     return np.asarray((other if is_alike and np.array_equal(other[1:], own[1:]) else own)[0])
+
+
+def _still_reading(variable: Variable, first: int) -> list[Op]:
+    """The ops of the backward pass that use a reference variable's own buffer.
+
+    Bare tf.gradients lets the update overtake them, and TF 1.15 then differs from itself.
+    """
+
+    def users(op: Op) -> list[Op]:
+        shares = op.type in ("VariableV2", *variable_uses.VIEWS)
+        return op.outputs[0].consumers() if shares else []
+
+    ops = [] if hasattr(variable, "handle") else walk.in_order([variable.op], users)
+    later = (op for op in ops if internals.graphs.position(op) > first)
+    return [op for op in later if not internals.graphs.in_tf1_control_flow(op)]
 
 
 def _reaches_a_write(op: Op) -> bool:

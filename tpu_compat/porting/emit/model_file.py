@@ -39,22 +39,26 @@ class ModelFile:
 
     def __init__(self, program: Program) -> None:
         self._program, self._classes, self._shared = program, program.classes, program.shared
-        self.root, self.takes_labels = program.classes.definitions[-1], takes_labels(program)
+        self.root = program.classes.definitions[-1]
+
+    def _definitions(self) -> list[str]:
+        definitions = [line for pair in self._classes.factories.items() for line in _factory(*pair)]
+        classes = (self._definition(each) for each in self._classes.definitions)
+        return definitions + self._config() + [line for each in classes for line in (*each, "")]
+
+    @property
+    def _has_tables(self) -> bool:
+        kinds = {each.kind for each in self._shared.members.values()}
+        return not kinds.isdisjoint((ir.Kind.TABLE, ir.Kind.COLUMNS))
 
     def text(self, features: Nest, labels: Nest) -> str:
-        definitions = [line for pair in self._classes.factories.items() for line in _factory(*pair)]
-        definitions += self._config() + [
-            line for each in self._classes.definitions for line in (*self._definition(each), "")
-        ]
+        definitions = self._definitions()
         features = self.features_used(features)
-        given = f", labels={_symbolic(labels)}" if self.takes_labels else ""
+        given = f", labels={_symbolic(labels)}" if takes_labels(self._program) else ""
         ending = modules.render(
             "model.py",
             first_call="\n".join(self._first_call(given)),
-            has_tables=any(
-                each.kind in (ir.Kind.TABLE, ir.Kind.COLUMNS)
-                for each in self._shared.members.values()
-            ),
+            has_tables=self._has_tables,
         )
         top = [
             'keras.config.set_floatx("float32")  # whatever keras.json says',
@@ -131,7 +135,7 @@ class ModelFile:
         if is_root:
             names = dict(zip(unit.block.params, ("features", "labels")))
             flags = [
-                *["labels=None"] * self.takes_labels,
+                *["labels=None"] * takes_labels(self._program),
                 "training=False",
                 *flags[-1:] * ("for_loss" in definition.flags),
             ]

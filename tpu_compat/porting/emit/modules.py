@@ -52,10 +52,10 @@ HELPER_FILES = {
     ),
     "helpers": (
         "What the training needs of TF1's library: losses, metrics, optimizers and the like.",
-        ("losses", "metrics", "training", "replicas", "optimizers"),
+        ("losses", "metrics", "training", "replicas", "optimizers", "sessions"),
     ),
 }
-_LOOP = ("flags", "devices", "checkpoints", "stopping", "exporting", "run")
+_LOOP = ("flags", "devices", "checkpoints", "stopping", "exporting", "run", "own_loop")
 _RUFF = ("--isolated", "--quiet", "--line-length=100", "--stdin-filename=port.py")
 _OWN_MODULES = (
     "--config=lint.isort.known-first-party="
@@ -118,9 +118,11 @@ def _definitions(files: Iterable[str]) -> dict[str, str]:
 def loop_file(users: str) -> str:
     """loop.py, with what the text of the port's other files uses of it."""
     parts = _definitions(f"loop/{name}" for name in _LOOP)
-    named = ["training_loop", *re.findall(r"\bloop\.(\w+)", users)]
+    named = re.findall(r"\b(?:loop\.|from loop import )(\w+)", users)
     summary = (
         "What an Estimator did: the loops, the checkpoints and the exports. Any model can use it."
+        if "training_loop" in named
+        else "The devices, the checkpoints and the command line. Any model can use them."
     )
     return module(summary, [], "", parts, wanted=named)
 

@@ -17,7 +17,7 @@ from tpu_compat.porting.ir.weights import STEP, State, pattern_of
 _PARAMETERS = ("features", "labels", "outputs")
 
 
-class _Function:
+class Function:
     """Prints one function of train.py, and notes whether it uses the model and its weights."""
 
     def __init__(self, file: TrainFile, own: State | None = None) -> None:
@@ -33,6 +33,8 @@ class _Function:
         kept = own and state.attribute(own, expr, program.weights)
         if text := self._file.constants.text(expr) or kept:
             return text
+        if own and isinstance(expr, ir.Var) and (slot := self._slot(expr)):
+            return slot + ".value" * expr.raw
         self.uses_model |= isinstance(expr, ir.Var | ir.MemberRef | ir.WeightList | ir.Primitive)
         if isinstance(expr, ir.WeightList):
             whole = f"model.{_attribute(expr)}"
@@ -41,6 +43,16 @@ class _Function:
         if expr is ir.Primitive.PENALTIES:
             return "model.losses"
         return leaf_text(program.classes, program.classes.root, "model", expr)
+
+    def _slot(self, variable: ir.Var) -> str | None:
+        """One that an optimizer keeps."""
+        program, holder = self._program, self._program.shared.holders.get(variable.name)
+        if holder is None or holder not in program.optimized:
+            return None
+        optimizer, own = f"self.{program.trainer.attributes[holder]}", holder.weights[variable.name]
+        if found := pattern_of(variable.name, program.optimized[holder]):
+            return f"slot_of({optimizer}, {self._leaf(ir.Var(found[0]))}, {own!r})"
+        return f"{optimizer}.{own}"
 
     def body(self, block: ir.Block, cases: ir.Cases) -> list[str]:
         return self.printer.function(block, dict(zip(block.params, _PARAMETERS)), cases)
@@ -134,7 +146,7 @@ class TrainFile:
 
     def _loss(self) -> list[str]:
         block, cases = self.program.functions[LOSS], self.program.modes & {TRAIN, EVAL}
-        function = _Function(self)
+        function = Function(self)
         body, used = function.body(block, cases), {ref.node for ref in dataflow.refs_in(block)}
         self._loss_takes = [
             *["model"] * function.uses_model,
@@ -146,7 +158,7 @@ class TrainFile:
     def _optimizers(self) -> Iterator[str]:
         for name, own in self.program.own_optimizers.items():
             words = ["weight", "gradient", "learning_rate", *own.slots]
-            body = _Function(self).printer.function(
+            body = Function(self).printer.function(
                 own.block, dict(zip(own.block.params, words)), own.cases
             )
             source = f"{naming.as_prose(own.scope.file)}: {naming.as_prose(own.scope.owner)}"
@@ -155,25 +167,25 @@ class TrainFile:
             yield from ("", f"class {name}(WeightwiseOptimizer):", *indented(lines))
 
     def _step(self, step: ir.Block) -> str:
-        function = _Function(self, self.program.trainer)
+        function = Function(self, self.program.trainer)
         function.uses_model = True
         return function.method(function.body(primitives.with_tape(step), frozenset([TRAIN])))
 
     def _constructor(self) -> str:
-        program, function = self.program, _Function(self, self.program.trainer)
+        program, function = self.program, Function(self, self.program.trainer)
         lines = state.constructor_lines(program.trainer, program, function.printer)
         if STEP in program.order.paths:
             counter = leaf_text(program.classes, program.classes.root, "model", ir.Var(STEP, True))
             lines.insert(0, f"self.global_step = {counter}")
         for member, names in program.optimized.items():
-            some = program.weights.some(names, program.step_blocks[0].nodes[0].place)
+            some = program.weights.some(names, program.shared.variables[names[0]].place)
             lines.append(
                 function.printer.expression(ir.method(ir.MemberRef(member), "build", some))
             )
         return function.method(lines, has_model=True)
 
     def _averages(self) -> str:
-        program, function = self.program, _Function(self, self.program.trainer)
+        program, function = self.program, Function(self, self.program.trainer)
         served = {w: name for w, name in program.served.items() if w in program.order.paths}
         if not served:
             return ""
@@ -191,7 +203,7 @@ class TrainFile:
 
     def _evaluator(self) -> Mapping[str, str]:
         program, cases = self.program, frozenset([EVAL])
-        making, updating, ending = (_Function(self, program.evaluator) for _ in range(3))
+        making, updating, ending = (Function(self, program.evaluator) for _ in range(3))
         updating.uses_model = "model" in self._loss_takes
         made = state.constructor_lines(program.evaluator, program, making.printer)
         words = ["features", *["labels=labels"] * takes_labels(program), "training=False"]
@@ -215,10 +227,11 @@ class TrainFile:
             return f"lambda mode: {names[TRAIN]}()"
         return f"lambda mode: {{{', '.join(f'{mode!r}: {name}' for mode, name in names.items())}}}[mode]()"
 
-    def parity(self) -> str:
+    def _state(self) -> dict[str, object]:
+        """For parity.py: the body of its `state`, and whether that needs `slots`."""
         program, trainer = self.program, self.program.trainer
         singles = {name: f"trainer.{trainer.attributes[name]}" for name in trainer.singles}
-        singles[STEP] = "trainer.global_step"
+        singles |= {STEP: "trainer.global_step"} if STEP in program.stored else {}
         lists = {
             p: f"zip(weights, trainer.{trainer.attributes[p]}, strict=True)" for p in trainer.lists
         }
@@ -234,11 +247,16 @@ class TrainFile:
                     singles[slot] = f"trainer.{trainer.attributes[member]}.{own}"
         lines = [f"weights = trainer.model.{_attribute(program.weights.code)}"] * bool(lists)
         items = "".join(f"{name!r}: {text}, " for name, text in (singles | lists).items())
+        return {"state": "\n".join([*lines, f"return {{{items}}}"]), "has_slots": has_slots}
+
+    def parity(self) -> str:
+        program = self.program
         source = modules.render(
             "parity.py",
+            **self._state(),
+            runs=None,
+            has_inputs=True,
             evaluator=EVALUATION in program.functions,
-            has_slots=has_slots,
-            state="\n".join([*lines, f"return {{{items}}}"]),
             has_schedule=SCHEDULE in program.functions,
             input_fn=self._proof_input(),
             is_whole_script=program.plan.is_whole_script,

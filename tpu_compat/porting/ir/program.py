@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from tpu_compat.porting.ir import nodes as ir
@@ -24,6 +25,27 @@ class EarlierStep(NamedTuple):
 
 
 @dataclasses.dataclass
+class Method:
+    """One of a Session program's runs, or what each replica does in one."""
+
+    about: str
+    specs: dict[str, ir.Expr]  # of its parameters
+    # The values that this run or another is fed, each with a key that all runs agree on.
+    fed: dict[ir.Ref, Hashable]
+    on_replicas: bool = False
+
+
+@dataclasses.dataclass
+class Part:
+    """A method of the model: statements that the same runs need. In MODEL, they follow `start`."""
+
+    name: str
+    start: ir.Node
+    params: dict[ir.Node, str]
+    has_layers: bool
+
+
+@dataclasses.dataclass
 class Program:
     """A project as statements.
 
@@ -42,9 +64,12 @@ class Program:
     plan: Plan = dataclasses.field(default_factory=Plan)
     fixed_batch: bool = False
     earlier_steps: list[EarlierStep] = dataclasses.field(default_factory=list)  # as they are run
+    # A Session program has these in place of modes: one for each of `functions`.
+    methods: dict[str, Method] = dataclasses.field(default_factory=dict)
 
     # The passes fill in the rest.
     steps: list[str] = dataclasses.field(default_factory=list)  # a function for each train op
+    parts: list[Part] = dataclasses.field(default_factory=list)
     predictions: list[str] = dataclasses.field(default_factory=list)  # keys of the model's result
     # The trainable weights that the loss depends on.
     connected: list[str] = dataclasses.field(default_factory=list)

@@ -100,6 +100,7 @@ def joined(first: Type, second: Type) -> Type:
     return first if type(first) is type(second) else UNKNOWN
 
 
+SWITCH = ObjectType("bool")  # Python's
 # A function, or an object of `runtime`'s.
 PYTHON = ObjectType("Python")
 

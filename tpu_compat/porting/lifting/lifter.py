@@ -100,6 +100,15 @@ class Lifter(Arguments):
         """In any mode, so that all modes find the same layers. The backward pass does not count."""
         return [op for op in tensor.consumers() if not self.trace.call_around(op, GRADIENTS)]
 
+    @property
+    def losses(self) -> list[Element]:
+        """A model_fn's is the first of its results."""
+        return self.roots[:1]
+
+    def switch(self, value: object) -> tuple[ir.Expr, bool] | None:
+        """For a tensor that is a Python bool in the port: that, and what it is in this run."""
+        return None
+
     def is_needed(self, tensor: Tensor) -> bool:
         return key_of(tensor) in self._wanted or any(op in self.needed for op in tensor.consumers())
 

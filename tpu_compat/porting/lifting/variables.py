@@ -58,7 +58,7 @@ def _describe_start(facts: VariableFacts, start: Tensor, shared: SharedState) ->
     ):
         facts.copies = others.pop()
     elif fixed is not None:
-        _describe_constant(facts, np.asarray(fixed, start.dtype.as_numpy_dtype), shared)
+        describe_constant(facts, np.asarray(fixed, start.dtype.as_numpy_dtype), shared)
     elif any(op.type == "Qr" for op in above):
         facts.initializer = _orthogonal(_near(start)[0], facts)
     elif len(draws := [op for op in above if op.type in _DRAWS]) == 1:
@@ -93,7 +93,7 @@ def _orthogonal(op: Op, facts: VariableFacts) -> ir.Expr | None:
     return ir.invoke("keras.initializers.Orthogonal", constants.number(gain, facts.place, "gain"))
 
 
-def _describe_constant(facts: VariableFacts, value: np.ndarray, shared: SharedState) -> None:
+def describe_constant(facts: VariableFacts, value: np.ndarray, shared: SharedState) -> None:
     if value.size and np.all(value == value.flat[0]):
         facts.fill = constants.python_value(value.flat[0])
         named = {0: "zeros", 1: "ones"}.get(facts.fill)

@@ -19,6 +19,7 @@ from tpu_compat.porting.passes.outline import outline
 from tpu_compat.porting.passes.place_state import place_state
 from tpu_compat.porting.passes.share_repeats import share_repeats
 from tpu_compat.porting.passes.split_model import split_model
+from tpu_compat.porting.passes.split_runs import split_runs
 from tpu_compat.porting.passes.split_updates import split_updates
 from tpu_compat.porting.passes.sum_replicas import sum_replicas
 
@@ -45,6 +46,13 @@ def in_order(order_weights: Pass) -> list[Pass]:
         loop_over_weights,
         extract_optimizer,
     ]
+
+
+def for_runs(order_weights: Pass) -> list[Pass]:
+    """For a Session program. Its script feeds or computes the rate, and says what runs on replicas."""
+    left_out = merge_modes, extract_schedule, join_replicas
+    kept = (each for each in in_order(order_weights) if each not in left_out)
+    return [split_runs if each is split_model else each for each in kept]
 
 
 def run(program: Program, passes: Iterable[Pass]) -> None:

@@ -19,9 +19,9 @@ _Owners = list[str | None]
 
 def loop_over_weights(program: Program) -> None:
     """In the loss, it takes only what is computed from a weight and nothing else: its penalty."""
-    loss = program.functions[LOSS]
-    read = {name for node in loss.nodes for name in dataflow.reads(node.code)}
-    _roll(loss, program.order.covering(read.intersection(program.order.paths) - {STEP}), True)
+    if loss := program.functions.get(LOSS):
+        read = {name for node in loss.nodes for name in dataflow.reads(node.code)}
+        _roll(loss, program.order.covering(read.intersection(program.order.paths) - {STEP}), True)
     for step in program.step_blocks:
         _roll(step, program.weights, False)
 

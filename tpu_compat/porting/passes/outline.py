@@ -13,7 +13,14 @@ from tpu_compat.porting.ir.modes import PREDICT
 from tpu_compat.porting.ir.origins import Place, Scope
 from tpu_compat.porting.ir.program import EVALUATION, LOSS, METRICS, MODEL, Program
 from tpu_compat.porting.ir.shared import SharedState
-from tpu_compat.porting.ir.types import SIZE, UNKNOWN, TupleType, one_or_several, stays_in_layer
+from tpu_compat.porting.ir.types import (
+    SIZE,
+    SWITCH,
+    UNKNOWN,
+    TupleType,
+    one_or_several,
+    stays_in_layer,
+)
 
 # With fewer statements, a function is written out where it is called.
 _FEWEST = 3
@@ -29,9 +36,8 @@ def outline(program: Program) -> None:
 def _held_besides(program: Program) -> Iterator[ir.Expr]:
     """What the model keeps although it does not use it: for the loss, or because a checkpoint has it."""
     functions = program.functions
-    yield from (
-        each for each in ir.walk_block(functions[LOSS]) if isinstance(each, ir.Var | ir.MemberRef)
-    )
+    of_loss = ir.walk_block(functions[LOSS]) if LOSS in functions else ()
+    yield from (each for each in of_loss if isinstance(each, ir.Var | ir.MemberRef))
     evaluated = [
         e for k in (EVALUATION, METRICS) if k in functions for e in ir.walk_block(functions[k])
     ]
@@ -43,7 +49,7 @@ def _held_besides(program: Program) -> Iterator[ir.Expr]:
     yield from (ir.Var(name) for name in program.stored if program.shared.variables[name].trainable)
 
 
-def _scope_of(nodes: list[ir.Node]) -> Scope:
+def scope_of(nodes: list[ir.Node]) -> Scope:
     """The innermost scope that they all lie in."""
     chains = zip(*(node.scope.chain() for node in nodes))
     shared = [each[0] for each in itertools.takewhile(lambda s: len(set(s)) == 1, chains)]
@@ -87,7 +93,7 @@ class _Outliner:
     def root(self, others: list[Held]) -> None:
         """Make the model's own unit. It also holds those of `others` that no inner unit does."""
         model = self._model
-        scope = _scope_of(model.nodes) if model.nodes else Scope("model_fn", "", 0, None)
+        scope = scope_of(model.nodes) if model.nodes else Scope("model_fn", "", 0, None)
         self._find_twins(scope, model.nodes)
         model.nodes = self._outline(scope, model.nodes)
         model.result = model.result and ir.rewrite(model.result, dataflow.replacing(self._moved))
@@ -260,7 +266,7 @@ def _is_optional(given: ir.Expr, group: list[ir.Node]) -> bool:
     if not isinstance(given, ir.Ref):
         return True
     cases = frozenset().union(*(node.cases for node in group))
-    return given.type == SIZE or bool(given.node.cases and given.node.cases < cases)
+    return given.type in (SIZE, SWITCH) or bool(given.node.cases and given.node.cases < cases)
 
 
 def _turn(given: ir.Expr, scope: Scope) -> int:
@@ -280,7 +286,8 @@ def _parameter(given: ir.Expr, scope: Scope, group: list[ir.Node]) -> ir.Node:
     node = ir.Node(ir.PARAMETER, Place(scope, "", 0))
     if isinstance(given, ir.Ref):
         node.hint = naming.suggested_name(given, scope)
-        node.type = UNKNOWN if _is_optional(given, group) and given.type != SIZE else given.type
+        may_be_none = _is_optional(given, group) and given.type not in (SIZE, SWITCH)
+        node.type = UNKNOWN if may_be_none else given.type
         node.names = [((), s, name) for path, s, name in given.node.names if path == given.path]
     elif isinstance(given, ir.Var):
         node.hint = given.name.rpartition("/")[2]

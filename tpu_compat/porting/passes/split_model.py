@@ -36,7 +36,7 @@ def split_model(program: Program) -> None:
     losses = ir.Block(
         [node for node in nodes if node in in_loss], loss, [features, labels, outputs]
     )
-    call_model, call_loss = _stand_in(model, "outputs", place), _stand_in(losses, "loss", place)
+    call_model, call_loss = stand_in(model, "outputs", place), stand_in(losses, "loss", place)
     groups = dict.fromkeys(in_model, call_model) | dict.fromkeys(in_loss, call_loss)
     trained = [node for node in nodes if TRAIN in node.cases]
     order = _training_order(trained, groups, call_model, call_loss)
@@ -50,7 +50,7 @@ def split_model(program: Program) -> None:
     used = {ref.node for ref in dataflow.refs_in(losses)}
     given = {param.hint: ir.Ref(param) for param in losses.params if param in used}
     call_loss.code = ir.invoke(ir.Primitive.LOSS, ir.Const(True), **given)
-    call_model.type = outputs.type = DictType({key: _type_of(each) for key, each in named.items()})
+    call_model.type = outputs.type = DictType({key: type_of(each) for key, each in named.items()})
     program.functions |= {MODEL: model, LOSS: losses}
     if EVAL in modes:
         evaluated = [node for node in rest if EVAL in node.cases]
@@ -84,7 +84,7 @@ def _split_steps(program: Program, whole: ir.Block, forward: list[ir.Node]) -> N
     program.steps = [*earlier, _STEP]
 
 
-def _stand_in(block: ir.Block, hint: str, place: Place) -> ir.Node:
+def stand_in(block: ir.Block, hint: str, place: Place) -> ir.Node:
     """A statement for a call of the block."""
     node = ir.Node(ir.Const(None), place, hint, is_pinned=True, is_effect=True)
     node.writes = frozenset().union(*map(dataflow.writes, block.nodes))
@@ -92,7 +92,7 @@ def _stand_in(block: ir.Block, hint: str, place: Place) -> ir.Node:
     return node
 
 
-def _type_of(expr: ir.Expr | None) -> Type:
+def type_of(expr: ir.Expr | None) -> Type:
     return expr.type if isinstance(expr, ir.Ref) else UNKNOWN
 
 
@@ -130,7 +130,7 @@ def _give_losses(losses: ir.Block, rest: list[ir.Node], call: ir.Node) -> ir.Ref
     extra = [ref for ref in dataflow.free_refs(rest) if ref.node in own and ref != loss]
     results = [loss, *extra]
     losses.result, parts = ir.one_or_tuple(results), ir.parts_of(call, len(results))
-    call.type = one_or_several([*map(_type_of, results)])
+    call.type = one_or_several([*map(type_of, results)])
     names = ["loss", *(naming.suggested_name(ref, None) for ref in extra)]
     call.names = [(part.path, call.scope, name) for part, name in zip(parts, names)]
     moved: dict[ir.Expr, ir.Expr] = {

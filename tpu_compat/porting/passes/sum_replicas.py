@@ -13,7 +13,8 @@ _LINEAR = ir.Primitive.DENSIFY, ir.Primitive.USED_ROWS, ir.Primitive.ALL_ROWS
 
 def sum_replicas(program: Program) -> None:
     """It also has each GRADIENT give a list with an entry for every one of program.weights."""
-    for step in program.step_blocks:
+    for name, step in zip(program.steps, program.step_blocks):
+        is_alone = name in program.methods and not program.methods[name].on_replicas
         codes = [node.code for node in dataflow.all_nodes(step)]
         own_sums = any(ir.calls(each, *_SUMS) or _takes_shares(each) for each in codes)
         program.sums_by_itself |= own_sums
@@ -21,10 +22,10 @@ def sum_replicas(program: Program) -> None:
         # A Keras optimizer adds up what it is given, which saves a sum of our own.
         by_optimizer = not own_sums and _go_straight_to_keras(step, gradients)
         for node in gradients:
-            _take(node, step, program, by_optimizer)
-            if not (own_sums or by_optimizer):
+            _take(node, step, program, by_optimizer and not is_alone)
+            if not (own_sums or by_optimizer or is_alone):
                 node.code = ir.invoke(ir.Primitive.REPLICA_MEAN, node.code)
-        for node in step.nodes if by_optimizer else ():
+        for node in step.nodes if by_optimizer or is_alone else ():
             if ir.calls(node.code, ir.Primitive.APPLY):
                 node.code = node.code.updated(is_share=ir.Const(True))
 

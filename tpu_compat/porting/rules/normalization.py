@@ -50,13 +50,13 @@ def _batch_norm_layer(lift: Lifter, call: Call) -> Statement:
 def _slim_batch_norm(lift: Lifter, call: Call) -> Statement:
     given = call.arguments
     fused = [op for op in lift.ops_of(call) if op.type.startswith("FusedBatchNorm")]
-    if len(fused) != 1 or given["zero_debias_moving_mean"] or given["inputs"].shape.rank != 4:
-        raise Declined("it debiases its mean, or its input is no image")
+    if len(fused) != 1 or given["zero_debias_moving_mean"]:
+        raise Declined("it debiases its mean, or a tensor says whether it trains")
+    output, axis = fused[0].outputs[0], 3 if given["data_format"] == "NHWC" else 1
+    if given["inputs"].shape.rank == 2:  # which it makes an image of one pixel, and back
+        output, axis = [op for op in lift.ops_of(call) if op.type == "Reshape"][-1].outputs[0], 1
     variables = {part: call.final.get(part) for part in _PARTS}
-    axis = 3 if given["data_format"] == "NHWC" else 1
-    return _batch_norm(
-        lift, call, variables, axis, given["decay"], given["epsilon"], fused[0].outputs[0]
-    )
+    return _batch_norm(lift, call, variables, axis, given["decay"], given["epsilon"], output)
 
 
 def _batch_norm(
@@ -73,11 +73,16 @@ def _batch_norm(
     writes = [op for op in ops if walk.written_by([op])]
     own = set(walk.data_ancestors([output, *(t for op in writes for t in op.inputs)]))
     covers = [op for op in ops if op in own or op in writes]
-    if any(op.type.endswith("If") for op in covers) or source.dtype != tf.float32:
+    switch = lift.switch(call.arguments.get("training"))
+    if not switch and any(op.type.endswith("If") for op in covers) or source.dtype != tf.float32:
         raise Declined("a tensor says whether it trains, or it is not float32")
-    fused = next((op for op in covers if op.type.startswith("FusedBatchNorm")), None)
-    training = fused.get_attr("is_training") if fused else _uses_the_batch(covers, output)
-    written = {lift.variable_name(op.inputs[0]) for op in writes}
+    nodes = (node for op in covers for node in walk.nodes_of(op))
+    fused = next((node for node in nodes if node.op.startswith("FusedBatchNorm")), None)
+    if switch:
+        training = switch[1]
+    else:
+        training = fused.attr["is_training"].b if fused else _uses_the_batch(covers, output)
+    written = {each.name for each in walk.written_by(writes)} if training or not switch else set()
     frozen = {lift.shared.variables[name].trainable for name in held if name not in statistics}
     if written not in (set(), set(statistics)) or (training and frozen == {False}):
         raise Declined("it updates only one statistic, or trains frozen weights")
@@ -95,9 +100,9 @@ def _batch_norm(
     member = ir.Member(ir.Kind.BATCH_NORM, name, [], options, held, "batch_norm")
     if training and earlier and earlier.options["momentum"] != options["momentum"]:
         raise Declined("it is called again with another momentum")
-    made = layer(
-        lift, member, [lift.value(source)], output, covers, training=ir.Lit(training, "training")
-    )
+    flag = switch[0] if switch else ir.Lit(training, "training")
+    made = layer(lift, member, [lift.value(source)], output, covers, training=flag)
+    made.checks_inputs = not switch
     made.writes = statistics if written else ()
     if training and not written:
         lift.shared.leave(

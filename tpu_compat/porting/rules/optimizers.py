@@ -63,7 +63,9 @@ def _optimizer(lift: Lifter, call: Call) -> Statement:
     is_stock = name.startswith("keras.")
     if len(set(weights)) < len(weights) or not written >= set(weights):
         raise Declined("it updates a weight twice, or the train_op runs only a part of it")
-    if shared.holders.keys() & held or _is_used_elsewhere(lift, {*held, *powers}, ops):
+    key = *weights, *held, type(old)  # another run may have met this optimizer already
+    holders = {shared.holders[name] for name in (*held, *powers) if name in shared.holders}
+    if holders - {shared.members.get(key)} or _is_used_elsewhere(lift, {*held, *powers}, ops):
         raise Declined("its slots are also used elsewhere")
     rate = internals.optimizers.tf1_learning_rate(old)
     if callable(rate) or (tf.is_tensor(rate) and (rate.dtype, rate.shape.rank) != (tf.float32, 0)):
@@ -71,6 +73,7 @@ def _optimizer(lift: Lifter, call: Call) -> Statement:
     held |= {each: "" if is_stock else f"beta{at}_power" for at, each in enumerate(powers, 1)}
     shown = options if is_stock else _with_defaults(options, name)
     member = ir.Member(ir.Kind.OPTIMIZER, name, [], {**shown}, held, "optimizer")
+    member = shared.members.get(key, member)
     # Keras's own Adam treats a sparse gradient otherwise, so it is handed dense ones.
     applied = ir.invoke(
         ir.Primitive.APPLY,
@@ -90,7 +93,7 @@ def _optimizer(lift: Lifter, call: Call) -> Statement:
         None,
         ops,
         writes=written,
-        on_accept=lambda: shared.hold(tuple(weights), member),
+        on_accept=lambda: shared.hold(key, member),
         checks_inputs=False,
     )
 

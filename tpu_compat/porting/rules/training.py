@@ -59,7 +59,7 @@ def _is_differentiated(lift: Lifter, call: Call) -> bool:
     """Whether its results enter the loss, or the objective of another gradient."""
     later = {lift.trace.call_around(op, GRADIENTS) for op in lift.trace.ops[call.end :]}
     ends = [end for each in later if each for end in each.arguments["objectives"]]
-    above = walk.data_ancestors([*ends, *lift.roots[:1]])
+    above = walk.data_ancestors([*ends, *lift.losses])
     return any(tensor.op in above for tensor in lift.tensors_in(call.result))
 
 

@@ -59,3 +59,8 @@ def unsigned_zeros(x: Tensor) -> Tensor:
 def hard_sigmoid(x: Tensor) -> Tensor:
     """That of TF1's Keras. Keras 3's has a slope of 1/6."""
     return ops.clip(0.2 * x + 0.5, 0, 1)
+
+
+def trace(method: Any, *specs: Any) -> None:
+    """Have the layers that a method calls make their weights. Nothing is computed."""
+    tf.function(method, autograph=False).get_concrete_function(*specs)

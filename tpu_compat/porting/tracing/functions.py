@@ -36,7 +36,7 @@ class _Handlers:
     """Each takes TensorFlow's function, and then its arguments under their own names."""
 
     def __init__(self, tracer: Tracer) -> None:
-        self._tracer, self._graph = tracer, tf.get_default_graph()
+        self._tracer = tracer
         self._in_backward = False
 
     def _noting(self, function: Callable[..., Nest], into: dict[Any, Any], key: object) -> Any:
@@ -84,13 +84,18 @@ class _Handlers:
         *args: Any,
         **kwargs: Any,
     ) -> Nest:
-        """One with `grad_ys` or `stop_gradients`, or in a cond or a loop, stays the ops that TF1 built."""
+        """One with `stop_gradients`, or in a cond or a loop, stays the ops that TF1 built."""
         objectives, sources = tf.nest.flatten(ys), tf.nest.flatten(xs)
         stops = kwargs.get("stop_gradients") or args[4:5] and args[4]
-        plain = grad_ys is None and not stops and tf.get_default_graph() is self._graph
-        if not plain:
-            return differentiate(ys, xs, grad_ys, *args, **kwargs)
         are_weights = all(isinstance(each, tf2.Variable) for each in sources)
+        seeds = [] if grad_ys is None else tf.nest.flatten(grad_ys)
+        is_plain = not seeds or are_weights and all(isinstance(each, tf.Tensor) for each in seeds)
+        if stops or tf.get_default_graph().building_function or not is_plain:
+            return differentiate(ys, xs, grad_ys, *args, **kwargs)
+        if seeds:  # an objective whose gradient is the same
+            pairs = zip(objectives, seeds, strict=True)
+            objectives = [tf.reduce_sum(y * tf.stop_gradient(seed)) for y, seed in pairs]
+            ys, grad_ys = objectives, None
         given = {"objectives": objectives, "sources": sources, "are_weights": are_weights}
         with self._tracer.call(GRADIENTS, given, opaque=True) as call:
             if are_weights and self._tracer.trace.first_gradient is None:

@@ -17,7 +17,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 import tensorflow.compat.v2 as tf2
 
-from tpu_compat import internals
+from tpu_compat import internals, patching
 from tpu_compat.porting.ir.origins import Place, Scope
 from tpu_compat.porting.tracing import public_names, statements
 from tpu_compat.porting.tracing.numbers import Numbers
@@ -59,7 +59,9 @@ class _Running:
 class Tracer:
     """`watched` names the library functions to record besides the public ones: `module.function`."""
 
-    def __init__(self, watched: Collection[str]) -> None:
+    def __init__(self, watched: Collection[str], of_modules: bool = False) -> None:
+        """`of_modules`: follow the statements outside any function too, where a script builds."""
+        self._of_modules, self._is_paused = of_modules, False
         self.trace = Trace(Scope("model_fn", "", 0, None))
         self._watched, self._public = watched, public_names.by_code()
         self._kinds: dict[types.CodeType, str] = {}
@@ -71,6 +73,15 @@ class Tracer:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         with internals.graphs.showing_new_ops(self._note_op), _hook(self._on_call):
+            yield
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For this thread, if it is the one that is watched."""
+        if sys.gettrace() != self._on_call:
+            yield
+            return
+        with _hook(None), patching.scoped(self, "_is_paused", True):
             yield
 
     @contextlib.contextmanager
@@ -92,6 +103,8 @@ class Tracer:
         call.end, self._call = len(self.trace.ops), call.parent
 
     def _note_op(self, op: Op) -> None:
+        if self._is_paused:
+            return
         trace, self._idle = self.trace, 0
         trace.times[op], trace.calls[op], trace.places[op] = (
             len(trace.ops),
@@ -152,7 +165,9 @@ class Tracer:
 
     def _kind_of(self, frame: Any) -> str:
         code, module = frame.f_code, str(frame.f_globals.get("__name__", ""))
-        if code.co_flags & inspect.CO_GENERATOR or code.co_name == "<module>":
+        if code.co_flags & inspect.CO_GENERATOR:
+            return ""
+        if code.co_name == "<module>" and not (self._of_modules and "tf" in code.co_names):
             return ""
         if is_projects(frame.f_globals):
             return _PROJECT
@@ -160,7 +175,7 @@ class Tracer:
         return name if name in (*self._watched, _MAPPED, _SET_SHAPE) or code in self._public else ""
 
     def _enter(self, frame: Any) -> Callable[..., Any] | None:
-        if self._idle > _IDLE_LINES and self._running and not _takes_tensors(frame):
+        if self._idle > _IDLE_LINES and self._running and not _may_build(frame):
             return None
         code, arguments = frame.f_code, dict(frame.f_locals)
         caller = self._place() if self._running else None
@@ -290,8 +305,10 @@ def _frozen(value: object) -> object:
     return copy.copy(value) if type(value) in (list, dict) else value
 
 
-def _takes_tensors(frame: Any) -> bool:
-    return any(tf.is_tensor(value) for value in frame.f_locals.values())
+def _may_build(frame: Any) -> bool:
+    return "tf" in frame.f_code.co_names or any(
+        tf.is_tensor(value) for value in frame.f_locals.values()
+    )
 
 
 def _file_of(frame: Any) -> str:

@@ -14,6 +14,9 @@ from tpu_compat import internals, patching
 from tpu_compat.tf1.dialect import callers
 from tpu_compat.tf1.names import lookup
 
+# Private modules that repeat other modules' functions. slim and tf.contrib call them there.
+_GATHERING = ("tensorflow.python.ops.nn", "tensorflow.python.ops.standard_ops")
+
 
 @dataclasses.dataclass(frozen=True)
 class Mend:
@@ -40,7 +43,7 @@ def apply(mends: Iterable[Mend]) -> None:
             patching.permanent(owner, name, dispatch)
     # Keras finds a function by its name in any of several modules, and compares them by identity.
     for module_name, module in list(sys.modules.items()):
-        if module_name.startswith("tf_keras."):
+        if module_name.startswith("tf_keras.") or module_name in _GATHERING:
             for name, value in list(vars(module).items()):
                 if id(value) in replaced:
                     patching.permanent(module, name, replaced[id(value)])

@@ -1,0 +1,93 @@
+"""Says, for each statement of a script that runs its Session, what a port has in its place."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from tpu_compat.parity.sessions.runs import Run
+from tpu_compat.porting.sessions.pipelines import Key, batches_of
+from tpu_compat.porting.sessions.reading import INFEED, Signature
+from tpu_compat.porting.sessions.watching import Seen
+from tpu_compat.porting.sessions.wording import Replacement, Wording
+
+_SUMMARIES = (
+    "In place of a summary it gives a dict of numbers by tag. Write each with "
+    "`tf.summary.scalar(tag, value, step)`, under `with writer.as_default():` of a "
+    "`tf.summary.create_file_writer(folder)`."
+)
+
+
+def of_script(
+    seen: Seen, signatures: Mapping[str, Signature], inputs: Mapping[Key, str]
+) -> list[Replacement]:
+    found = {}
+    for line, run in seen.chores.items():
+        new, remark = _of_chore(run, seen, inputs)
+        if new is not None:
+            found[line.path, line.number, new] = Replacement(
+                line.where, Wording(line).old, new, remark
+            )
+    for key, each in seen.runs.items():
+        made = _of_run(key, seen, signatures[key], inputs)
+        found[each.line.path, each.line.number, made.new] = made
+    return [found[key] for key in sorted(found)]
+
+
+def _restarts(run: Run, seen: Seen, inputs: Mapping[Key, str]) -> list[str]:
+    started = [seen.datasets[op] for op in run.set_up if op in seen.datasets]
+    names = (
+        inputs[n]
+        for n, e in seen.sources.items()
+        if n in inputs and any(e.dataset is d for d in started)
+    )
+    return [f"{batches_of(name)} = iter(inputs.{name}())" for name in names]
+
+
+def _of_chore(run: Run, seen: Seen, inputs: Mapping[Key, str]) -> tuple[str | None, str]:
+    """None for what a MonitoredSession or a Supervisor does by itself."""
+    assert run.line
+    text = Wording(run.line).old
+    if run.restores and ".restore(" in text:
+        return (
+            "trainer.checkpoint().read(prefix)",
+            "It reads what `write` wrote. `make_trainer()` has the values that this line restored.",
+        )
+    if any(op.type.startswith("Save") for op in run.ops) and ".save(" in text:
+        return (
+            "trainer.checkpoint().write(prefix)",
+            "`prefix` is the path to save under, which it also returns.",
+        )
+    if run.line.by_tensorflow:
+        return None, ""
+    return "\n".join(_restarts(run, seen, inputs)), ""
+
+
+def _of_run(key: str, seen: Seen, signature: Signature, inputs: Mapping[Key, str]) -> Replacement:
+    run, words = seen.runs[key].run, Wording(seen.runs[key].line)
+    first = next(each for each in seen.events if each.key == key)
+    sources: list[Key | None] = [each and each[0] for each in first.sources]
+    names = [inputs.get(each or 0) if each is not None else None for each in [*sources, INFEED]]
+    pulled = {param: name for param, name in zip(signature.pulls, names) if name}
+    texts = signature.texts | {param: f"next({batches_of(name)})" for param, name in pulled.items()}
+    arguments = ", ".join(f"{name}={texts.get(name) or '...'}" for name in signature.takes)
+    new = words.with_call(f"trainer.{signature.method}({arguments})", signature.kept)
+    if signature.times > 1:
+        new = f"for _ in range({signature.times}):\n    {new}"
+    remarks = [f"For {flag}={value}." for flag, value in signature.fixed.items()]
+    if not words.call:
+        remarks.append("A library makes this run for it. The call gives what that run fetched.")
+    if not all(texts.get(name) for name in signature.takes):
+        remarks.append("For each `...`, pass what the script feeds there.")
+    if (
+        any(op.type == "OneShotIterator" for pull in run.pulls for op in [pull.inputs[0].op])
+        or INFEED in pulled
+    ):
+        starts = (
+            f"`{batches_of(name)} = iter(inputs.{name}())`"
+            for name in dict.fromkeys(pulled.values())
+        )
+        remarks.append(f"Before the loop, write {' and '.join(starts)}.")
+    if run.scalars():
+        remarks.append(_SUMMARIES)
+    new = "\n".join([*_restarts(run, seen, inputs), new])
+    return Replacement(words.line.where, words.old, new, " ".join(remarks))
