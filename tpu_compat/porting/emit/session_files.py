@@ -40,22 +40,24 @@ class SessionModelFile(ModelFile):
             return super()._definition(definition)
         parts, block = self._program.parts, definition.unit.block
         starts = [*(block.nodes.index(each.start) for each in parts), len(block.nodes)]
+        results = (None if each == ir.tupled(()) else each for each in ir.arguments(block.result))
+        spans = zip(itertools.pairwise(starts), results)
+        blocks = [ir.Block(block.nodes[start + 1 : end], result) for (start, end), result in spans]
+        with_layers = [
+            part
+            for part, own in zip(parts, blocks)
+            if any(isinstance(each, ir.MemberRef) for each in ir.walk_block(own))
+        ]
         lines = self._making(definition)
-        lines = lines[:-1] if "def build(self):" in lines else [*lines, "def build(self):"]
-        lines += indented([*self._building(parts)] or ["pass"])
+        if "def build(self):" in lines:
+            lines[-1:] = indented(self._building(with_layers))
+        else:
+            lines += ["def build(self):", *indented(self._building(with_layers) or ["pass"])]
         lines += ["", "def build_from_config(self, config=None):", "    self.build()"]
-        for part, span, result in zip(
-            parts, itertools.pairwise(starts), ir.arguments(block.result)
-        ):
-            own = ir.Block(
-                block.nodes[span[0] + 1 : span[1]], None if result == ir.tupled(()) else result
-            )
+        for part, own in zip(parts, blocks):
             body = self._printer(definition).function(own, part.params, definition.unit.cases)
-            lines += [
-                "",
-                f"def {part.name}({', '.join(['self', *part.params.values()])}):",
-                *indented(body),
-            ]
+            head = f"def {part.name}({', '.join(['self', *part.params.values()])}):"
+            lines += ["", head, *indented(body)]
         summary = f'"""From {naming.as_prose(self._program.plan.origin)}. A method is what some runs share."""'
         head = ['@keras.saving.register_keras_serializable("port")', "class Model(keras.Model):"]
         return [*head, *indented([summary, "", *lines])]
@@ -64,7 +66,6 @@ class SessionModelFile(ModelFile):
         traced = [
             f"trace(self.{part.name}, {', '.join(_example(p.type, p.place) for p in part.params)})"
             for part in parts
-            if part.has_layers
         ]
         printer, facts = self._printer(self.root), self._shared.variables
         held = [name for name in facts if self._classes.path(self._classes.root, name)]

@@ -42,7 +42,6 @@ class Part:
     name: str
     start: ir.Node
     params: dict[ir.Node, str]
-    has_layers: bool
 
 
 @dataclasses.dataclass

@@ -7,6 +7,7 @@ import dataclasses
 import glob
 import hashlib
 import os
+import re
 from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
@@ -52,8 +53,13 @@ class VariableFacts:
     fill: object = None  # the one number that it starts at, if it does
     values: np.ndarray | None = None  # or the numbers
     copies: str = ""  # or the variable whose first value it takes
+    called: str = ""  # the author's name for one that TensorFlow calls just `Variable`
     is_used: bool = False
     regularizer: ir.Expr | None = None
+
+    @property
+    def telling_name(self) -> str:
+        return re.sub(r"Variable(_\d+)?$", self.called, self.name) if self.called else self.name
 
 
 @dataclasses.dataclass

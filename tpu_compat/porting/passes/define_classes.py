@@ -223,6 +223,8 @@ class _Definer:
             for held, made in zip(first.holds, constructors)
         ]
         own = {name for held in first.holds for name in self._variables_of(held)}
+        facts = self._shared.variables
+        told = [facts[each].telling_name if isinstance(each, str) else each for each in first.holds]
         params = zip(*(unit.block.params for unit in units))
         are_tensors = [all(is_surely_tensor(each.type) for each in column) for column in params]
         definition = Definition(
@@ -230,7 +232,7 @@ class _Definer:
             first,
             {name: column[0] for name, column in arguments.columns.items()},
             [name for name in arguments.columns if name in kept],
-            attributes.names_for(first.holds, own, arguments.columns),
+            attributes.names_for(told, own, arguments.columns),
             constructors,
             inputs,
             1 + sum(1 for _ in itertools.takewhile(bool, are_tensors[1:])),

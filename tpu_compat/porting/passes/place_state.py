@@ -78,7 +78,11 @@ def _state(
             state.lists[pattern] = Slots(slots, fill, without)
     keys: list[str | ir.Member] = [*state.singles, *state.lists, *members]
     for key in keys:
-        wish = key.hint if isinstance(key, ir.Member) else _wish(key, key in state.lists)
+        if isinstance(key, ir.Member):
+            wish = key.hint
+        else:
+            is_list = key in state.lists
+            wish = _wish(key if is_list else shared.variables[key].telling_name, is_list)
         state.attributes[key] = naming.fresh(wish, [*_TAKEN, *state.attributes.values()])
     for facts in (shared.variables[name] for name in state.singles):
         if facts.fill is None and facts.values is None and facts.copies not in weights:

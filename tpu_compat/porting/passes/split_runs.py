@@ -16,7 +16,7 @@ from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.origins import Place, Scope
 from tpu_compat.porting.ir.program import MODEL, Part, Program
 from tpu_compat.porting.ir.shared import refusal
-from tpu_compat.porting.ir.types import is_surely_tensor, one_or_several
+from tpu_compat.porting.ir.types import TensorType, is_surely_tensor, one_or_several
 from tpu_compat.porting.passes import attributes
 from tpu_compat.porting.passes.outline import scope_of
 from tpu_compat.porting.passes.split_model import stand_in
@@ -33,14 +33,17 @@ def split_runs(program: Program) -> None:
     runs = [
         _Run(program.functions[name], each.fed, numbers) for name, each in program.methods.items()
     ]
-    forward = {run.ids[node] for run in runs for node in _forward(run.block, program)}
-    needed_by = collections.defaultdict(set)
-    for at, run in enumerate(runs):
-        for number in forward.intersection(run.ids.values()):
-            needed_by[number].add(at)
+    forward: set[int] = set()
+    networks: set[int] = set()
+    for run in runs:
+        nodes, network = _forward(run.block, program)
+        forward.update(map(run.ids.__getitem__, nodes))
+        networks.update(map(run.ids.__getitem__, network))
+    users = [{*run.ids.values()} for run in runs]
+    kinds = {n: (n in networks, *(n in each for each in users)) for n in forward}
     groups: dict[int, _Group] = {}
     for run in runs:
-        _add_groups(run, {k: frozenset(v) for k, v in needed_by.items()}, groups)
+        _add_groups(run, kinds, groups)
     kept = [each for each in dict.fromkeys(groups.values()) if each.is_worth_a_method]
     groups = {number: group for number, group in groups.items() if group in kept}
     for run in runs:
@@ -69,8 +72,11 @@ def _has_layer(node: ir.Node) -> bool:
     return any(isinstance(e, ir.MemberRef) and e.member.kind.is_layer for e in ir.walk(node.code))
 
 
-def _forward(block: ir.Block, program: Program) -> set[ir.Node]:
-    """What applies the weights, with all that leads to it and all that a run makes of it."""
+def _forward(block: ir.Block, program: Program) -> tuple[set[ir.Node], set[ir.Node]]:
+    """What applies the weights, with all that leads to it and all that a run makes of it.
+
+    Then the network alone, which ends where labels come in or a single number comes out.
+    """
     nodes, facts = block.nodes, program.shared.variables
     firsts = [n for n in nodes if any(each in _OF_THE_TRAINER for each in ir.walk(n.code))]
     later = dataflow.descendants(firsts, nodes)
@@ -89,7 +95,18 @@ def _forward(block: ir.Block, program: Program) -> set[ir.Node]:
     applied = dataflow.descendants(applying, nodes) - later
     # Such a write keeps a statistic of the activations.
     roots = (node for node in applied if node in ends or _has_layer(node) or dataflow.writes(node))
-    return dataflow.ancestors(roots).intersection(nodes)
+    forward = {node for node in dataflow.ancestors(roots).intersection(nodes) if node.time >= 0}
+    network = (
+        dataflow.ancestors(n for n in applying if _has_layer(n) or not _is_number(n)) & forward
+    )
+    for node in (each for each in nodes if each in forward and not _is_number(each)):
+        sources = {ref.node for ref in dataflow.refs(node.code)}
+        network.update([node] * bool(sources and sources <= network))
+    return forward, network | dataflow.ancestors(filter(dataflow.writes, forward)) & forward
+
+
+def _is_number(node: ir.Node) -> bool:
+    return isinstance(node.type, TensorType) and node.type.shape == ()
 
 
 class _Run:
@@ -131,6 +148,17 @@ class _Run:
         before = dataflow.predecessors(self.block.nodes)
         for earlier, node in itertools.pairwise(filter(dataflow.is_pinned, self.block.nodes)):
             before[node].add(earlier)
+        # A layer has no weights until it is called, and a penalty on them may have come first.
+        first_calls: dict[str, ir.Node] = {}
+        for node in reversed(self.block.nodes):
+            if _has_layer(node):
+                first_calls |= dict.fromkeys(
+                    getattr(ir.member_called(node.code), "weights", ()), node
+                )
+        for node in (each for each in self.block.nodes if not dataflow.is_pinned(each)):
+            for call in filter(None, map(first_calls.get, dataflow.variables(node.code))):
+                if call.time > node.time and node not in dataflow.ancestors([call]):
+                    before[node].add(call)
         return before
 
     def note_results(self, groups: dict[int, _Group]) -> None:
@@ -197,15 +225,15 @@ class _Group:
         ir.rewrite_block(block, lambda e: given.get(e, e) if isinstance(e, ir.Ref) else e)
         block.params = params
         taken = [each.name for each in others]
-        has_layers = any(map(_has_layer, self.nodes))
-        if CALL not in taken and has_layers and params and is_surely_tensor(params[0].type):
+        has_weights = any(dataflow.reads(node.code) for node in self.nodes)
+        if CALL not in taken and has_weights and params and is_surely_tensor(params[0].type):
             self._name = CALL
         else:
             named = filter(None, (naming.author_name(each, None) for each in reversed(results)))
             wish = f"get_{next(named, 'values')}" if results else "update"
             self._name = naming.fresh(wish, [*taken, *attributes.reserved()])
         start = ir.Node(ir.Const(self._name), place, cases=self.nodes[0].cases, is_effect=True)
-        return Part(self._name, start, dict(zip(params, self._names)), has_layers), block
+        return Part(self._name, start, dict(zip(params, self._names))), block
 
     def call(self, nodes: list[ir.Node], given: dict[Hashable, ir.Ref]) -> ir.Node:
         node = stand_in(ir.Block(nodes), "x", nodes[-1].place)
@@ -230,12 +258,12 @@ def _parameter(given: ir.Ref, place: Place) -> ir.Node:
     return node
 
 
-def _add_groups(run: _Run, needed_by: dict[int, frozenset[int]], groups: dict[int, _Group]) -> None:
+def _add_groups(run: _Run, kinds: dict[int, tuple[bool, ...]], groups: dict[int, _Group]) -> None:
     def kind(node: ir.Node) -> Hashable:
-        return groups.get(run.ids[node]) or needed_by.get(run.ids[node])
+        return groups.get(run.ids[node]) or kinds.get(run.ids[node])
 
     for key, nodes in [(k, [*n]) for k, n in itertools.groupby(_alike_together(run, kind), kind)]:
-        if isinstance(key, frozenset):
+        if isinstance(key, tuple):
             groups.update(dict.fromkeys(map(run.ids.__getitem__, nodes), _Group(run, nodes)))
 
 

@@ -40,7 +40,9 @@ def _gradients(lift: Lifter, call: Call) -> Done:
         sharded.arguments["self"], "reduction"
     )
     objective = objectives[0] if len(objectives) == 1 else ir.listed(objectives)
-    of_share = ir.Const(True) if reduction == tf.losses.Reduction.MEAN else None
+    # Built for several shards, as a Session program's is, the graph itself divides the loss.
+    is_mean = sharded and reduction == tf.losses.Reduction.MEAN and sharded.final["num_shards"] < 2
+    of_share = ir.Const(True) if is_mean else None
     taken = ir.invoke(
         ir.Primitive.GRADIENT, objective, ir.listed(map(ir.Var, used)), of_share=of_share
     )

@@ -63,4 +63,13 @@ def hard_sigmoid(x: Tensor) -> Tensor:
 
 def trace(method: Any, *specs: Any) -> None:
     """Have the layers that a method calls make their weights. Nothing is computed."""
-    tf.function(method, autograph=False).get_concrete_function(*specs)
+
+    def at_once(create: Callable[..., Any], **keywords: Any) -> Any:
+        with tf.init_scope():
+            return create(**keywords)
+
+    def traced(*given: Any) -> None:
+        with tf.variable_creator_scope(at_once):
+            method(*given)
+
+    tf.function(traced, autograph=False).get_concrete_function(*specs)

@@ -32,6 +32,7 @@ from tpu_compat.porting.tracing.records import Call, key_of
 from tpu_compat.types import Element, Nest, Tensor
 
 INFEED = "shards"
+_NAMELESS = "value"
 _TRAINERS_OWN = ("model", "checkpoint", "optimizer", "global_step")
 
 
@@ -98,6 +99,7 @@ class Reader:
         program.stored = [
             n for n, facts in shared.variables.items() if facts.trainable or n in used
         ]
+        self._name_optimizers()
         environment.read_at_run_time(program, self._trace.authors)
         return program
 
@@ -123,6 +125,8 @@ class Reader:
             facts = shared.variables[name] = variables.describe(
                 variable, start, self._trace, shared
             )
+            names = self._trace.names.get(key_of(variable.handle), ())
+            facts.called = next((naming.snake(each) for _, each in names if each != "_"), "")
             if (owner := owners.setdefault(id(start), name)) != name:
                 facts.copies = owner
             if facts.initializer is None and name in self._seen.constant:
@@ -136,10 +140,25 @@ class Reader:
         }
         shared.has_other_floats |= any(each.is_floating and each != tf.float32 for each in dtypes)
 
+    def _short(self, variable: str) -> str:
+        return naming.snake(self._shared.variables[variable].telling_name.rpartition("/")[2])
+
+    def _name_optimizers(self) -> None:
+        """Where there are several, each is named after the first method that uses it."""
+        users: dict[ir.Member, str] = {}
+        for name, block in self.program.functions.items():
+            for member in dataflow.members((n.code for n in block.nodes), ir.Kind.OPTIMIZER):
+                users.setdefault(member, name)
+        for member, name in users.items() if len(users) > 1 else ():
+            words = [
+                e for e in name.split("_") if e not in ("train", "step", "op", "optim", "learn")
+            ]
+            member.hint = "_".join([*words, "optimizer"])
+
     def _name_of(self, tensor: Tensor) -> str:
         names = [name for _, name in self._trace.names.get(key_of(tensor), ()) if name != "_"]
         given = tensor.op.name.rpartition("/")[2] if "Placeholder" in tensor.op.type else ""
-        own = "value" if given.startswith("Placeholder") else given or "value"
+        own = _NAMELESS if given.startswith("Placeholder") else given or _NAMELESS
         return naming.snake(names[0] if names else own)
 
     def _signature(self, seen: SeenRun) -> Signature:
@@ -157,7 +176,7 @@ class Reader:
             tensors = _plain(key, functools.partial(_tensors_of, run.graph))
             first, *others = leaves = tf.nest.flatten(tensors)
             variable = run.variable_at(first)
-            wish = naming.snake(variable.rpartition("/")[2]) if variable else self._name_of(first)
+            wish = self._short(variable) if variable else self._name_of(first)
             if not others and (flag := seen.trial["flags"][places[first.name]]) is not None:
                 signature.fixed[wish] = flag
             elif any(map(run.uses, leaves)):
@@ -217,14 +236,13 @@ class Reader:
         ]
         effect = next(filter(None, acting), "")
         if run.writes and not (effect or run.trains):
-            written = run.writes[0].rpartition("/")[2] if len(run.writes) == 1 else "variables"
+            written = self._short(run.writes[0]) if len(run.writes) == 1 else "variables"
             effect = f"set_{written}"
         tensors = [(name, each) for name, each in firsts if isinstance(each, tf.Tensor)]
         result = next((name for name, _ in tensors if name), "")
         if not result and tensors:
-            result = (run.variable_at(tensors[0][1]) or self._name_of(tensors[0][1])).rpartition(
-                "/"
-            )[2]
+            variable = run.variable_at(tensors[0][1])
+            result = self._short(variable) if variable else self._name_of(tensors[0][1])
         return wording.Purpose(seen.line, self.trains(seen), effect, result)
 
     @contextlib.contextmanager
@@ -301,6 +319,8 @@ class Reader:
                 elif path:
                     node = lift.give(given[at], ir.Ref(param, path), self._names[key_of(given[at])])
                     node.type = _type_given(given[at], seen.trial["given"][at])
+                    if node.hint == _NAMELESS:
+                        node.hint, node.names = name, []
                 else:
                     lift.known[key_of(given[at])] = ir.Ref(param)
                     param.type = _type_given(given[at], seen.trial["given"][at])

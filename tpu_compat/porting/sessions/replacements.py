@@ -54,7 +54,7 @@ def _of_chore(run: Run, seen: Seen, inputs: Mapping[Key, str]) -> tuple[str | No
         )
     if any(op.type.startswith("Save") for op in run.ops) and ".save(" in text:
         return (
-            "trainer.checkpoint().write(prefix)",
+            Wording(run.line).with_call("trainer.checkpoint().write(prefix)", None),
             "`prefix` is the path to save under, which it also returns.",
         )
     if run.line.by_tensorflow:
@@ -74,7 +74,7 @@ def _of_run(key: str, seen: Seen, signature: Signature, inputs: Mapping[Key, str
     if signature.times > 1:
         new = f"for _ in range({signature.times}):\n    {new}"
     remarks = [f"For {flag}={value}." for flag, value in signature.fixed.items()]
-    if not words.call:
+    if not words.is_replaceable:
         remarks.append("A library makes this run for it. The call gives what that run fetched.")
     if not all(texts.get(name) for name in signature.takes):
         remarks.append("For each `...`, pass what the script feeds there.")

@@ -14,7 +14,7 @@ import tensorflow.compat.v1 as tf
 
 from tpu_compat import internals, patching
 from tpu_compat.graph import walk
-from tpu_compat.legacy.stand_in import cores, queues, replication
+from tpu_compat.legacy.stand_in import queues, replication
 from tpu_compat.porting.ir.shared import refusal
 from tpu_compat.porting.tracing.tracer import Tracer, name_of
 from tpu_compat.types import Element, Nest, Op, Tensor
@@ -54,7 +54,7 @@ class Devices:
             (queues, "put", self._enqueue),
         ]
         with contextlib.ExitStack() as stack:
-            for owner, name, handler in handlers if cores.core_count() else ():
+            for owner, name, handler in handlers:
                 stack.enter_context(patching.intercepted(owner, name, handler))
             yield
 
@@ -87,14 +87,14 @@ class Devices:
         made.effects += [each for each in leaves if isinstance(each, tf.Operation)]
         self._building = None
         own = {each.name for each in (*made.params, *made.infeed)}
-        for op in walk.ancestors([*made.results, *made.effects], own):
+        ops = walk.ancestors([*made.results, *made.effects], own)
+        for op in ops:
             if op.type == "Placeholder" or op.type.startswith(walk.INPUT_OPS):  # all get the same
                 for each in (made.params, *given):
                     each += op.outputs
         kinds = [*(each.dtype for each in made.results), tf.int32] * len(given)
-        flat = tf.py_func(
-            _never_run, [each for own in given for each in own], kinds, name="replicas"
-        )
+        with tf.control_dependencies([op for op in ops if op.type == "VarHandleOp"]):
+            flat = tf.py_func(_never_run, [e for own in given for e in own], kinds, name="replicas")
         made.stand_in, self.computations[flat[0].op] = flat[0].op, made
         count = len(made.results) + 1
         shares = [flat[at : at + count] for at in range(0, len(flat), count)]

@@ -34,6 +34,10 @@ class Wording:
         runs = [each for each in self._calls if _method_of(each) in ("run", "eval")]
         self.call = runs[0] if len(runs) == 1 else None
         self.fetches = self._feeds = None
+        # A library's function that gives just what its one run does.
+        self._whole = next(
+            (e for e in self._calls if _method_of(e) in ("global_step", "save")), None
+        )
         if self.call:
             assert isinstance(self.call.func, ast.Attribute)
             given, args = {each.arg: each.value for each in self.call.keywords}, [*self.call.args]
@@ -44,6 +48,10 @@ class Wording:
                 args.pop(0) if is_on_session and args else self.call.func.value
             )
             self._feeds = given.get("feed_dict") or next(iter(args), None)
+
+    @property
+    def is_replaceable(self) -> bool:
+        return bool(self.call or self._whole)
 
     @property
     def discards(self) -> bool:
@@ -96,13 +104,14 @@ class Wording:
 
     def with_call(self, new: str, kept: Sequence[bool] | None) -> str:
         """The statement with `new` for its call. `kept` says which unpacked names stay."""
-        if not self.statement or not self.call or hasattr(self.statement, "body"):
+        call = self.call or self._whole
+        if not self.statement or not call or hasattr(self.statement, "body"):
             return new
         statement = copy.deepcopy(self.statement)
         if kept is not None and isinstance(statement, ast.Assign):
             names = [e for e, stays in zip(statement.targets[0].elts, kept) if stays]  # type: ignore[attr-defined]
             return f"{', '.join(map(ast.unparse, names))} = {new}" if names else new
-        return ast.unparse(statement).replace(ast.unparse(self.call), new, 1)
+        return ast.unparse(statement).replace(ast.unparse(call), new, 1)
 
 
 def _method_of(call: ast.Call) -> str:

@@ -10,6 +10,7 @@ import tensorflow.compat.v1 as tf
 import tensorflow.compat.v2 as tf2
 
 from tpu_compat import internals, patching
+from tpu_compat.graph import gradients
 from tpu_compat.porting.tracing.records import Body
 from tpu_compat.porting.tracing.tracer import Tracer, name_of
 from tpu_compat.types import Nest, Tensor
@@ -100,7 +101,9 @@ class _Handlers:
         with self._tracer.call(GRADIENTS, given, opaque=True) as call:
             if are_weights and self._tracer.trace.first_gradient is None:
                 self._tracer.trace.first_gradient = call.first
-            call.result = differentiate(ys, xs, grad_ys, *args, **kwargs)
+            # Each through an op of its own, so that what is needed of the call touches no other.
+            found = differentiate(ys, xs, grad_ys, *args, **kwargs)
+            call.result = [None if each is None else gradients.separate(each) for each in found]
         return list(call.result)
 
     def custom_gradient(

@@ -20,6 +20,7 @@ import tensorflow.compat.v2 as tf2
 from tpu_compat import internals, patching
 from tpu_compat.porting.ir.origins import Place, Scope
 from tpu_compat.porting.tracing import public_names, statements
+from tpu_compat.porting.tracing.authorship import is_installed
 from tpu_compat.porting.tracing.numbers import Numbers
 from tpu_compat.porting.tracing.records import Body, Call, Trace, key_of
 from tpu_compat.porting.tracing.statements import Statement
@@ -126,6 +127,8 @@ class Tracer:
         return running.place
 
     def _on_call(self, frame: Any, event: str, _: object) -> Callable[..., Any] | None:
+        if frame.f_code.co_name == "<module>" and is_installed(frame.f_code.co_filename):
+            return self._pass_over(frame)
         kind = self._kinds.get(frame.f_code)
         if kind is None:
             kind = self._kinds[frame.f_code] = self._kind_of(frame)
@@ -155,6 +158,18 @@ class Tracer:
                     self.trace.factories[result] = call
             return on_return
 
+        return on_return
+
+    def _pass_over(self, frame: Any) -> Callable[..., Any]:
+        """Importing a library builds nothing, and would take many times as long."""
+
+        def on_return(frame: Any, event: str, _: object) -> Callable[..., Any]:
+            if event == "return":
+                sys.settrace(self._on_call)
+            return on_return
+
+        frame.f_trace_lines = False
+        sys.settrace(lambda *_: None)
         return on_return
 
     def _note_mapped(self, call: Call) -> None:
@@ -262,6 +277,8 @@ class Tracer:
             value = internals.datasets.variant_of(value)
         elif isinstance(value, internals.lookup_ops.LookupInterface):
             value = value.resource_handle
+        elif isinstance(value, tf2.Variable) and self._of_modules:
+            value = getattr(value, "handle", None)
         elif isinstance(value, tf.TensorArray):
             value = value.flow
         elif isinstance(value, tf.SparseTensor | tf.IndexedSlices):
