@@ -43,7 +43,7 @@ test-generated: $(VENV)/.installed $(if $(PYTHON37),.venv-tf1/.installed)
 test-sessions: COUNT = 200
 test-sessions: $(VENV)/.installed $(if $(PYTHON37),.venv-tf1/.installed)
 	PYTHONPATH=tests scripts/offline $(BIN)/python -m generated run --sessions --count $(COUNT) \
-	    --first $(FIRST) $(if $(TF1_PYTHON),--tf1 $(TF1_PYTHON))
+	    --first $(FIRST) --backends $(SIDES) $(if $(TF1_PYTHON),--tf1 $(TF1_PYTHON))
 
 test-mutants: COUNT = 100
 test-mutants: $(VENV)/.installed $(if $(PYTHON37),.venv-tf1/.installed)

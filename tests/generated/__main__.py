@@ -73,7 +73,8 @@ def main(given):
         return 0
     counted = collections.defaultdict(list)
     names = map(str, itertools.count(given.first)) if given.command == "run" else given.programs
-    judge = sessions.SessionJudge(given.tf1) if given.sessions else Judge(given.tf1, given.backends)
+    of_sessions = sessions.SessionPortJudge if PORT in given.backends else sessions.SessionJudge
+    judge = of_sessions(given.tf1) if given.sessions else Judge(given.tf1, given.backends)
     with judge:
         for name in names:
             kept = sum(len(counted[word]) for word in ("agree", "DIFFER", "not ported"))

@@ -4,6 +4,9 @@ Each prints what it fetched. None has a race, so TF 1.15 gives one answer. None 
 docs/running.md lists as different.
 """
 
+import sys
+import tempfile
+
 from . import compare
 from .draws import Draws, under
 from .judge import Judge, RunFailed, Verdict, Worker
@@ -134,3 +137,27 @@ class SessionJudge(Judge):
             return Verdict(faults=[f"failed:\n{error}"])
         widest = max(gap.excess for gap in gaps)
         return Verdict(faults=[f"ours: {gap}" for gap in gaps if gap.excess > 1], widest=widest)
+
+
+class SessionPortJudge(SessionJudge):
+    """`port --tf1` must prove each program, or refuse its second graph by name."""
+
+    def __init__(self, tf1_python):
+        super().__init__(tf1_python)
+        self.workers["proof"] = Worker(sys.executable, "proof")
+
+    def verdict(self, source, ours=None):
+        try:
+            with tempfile.TemporaryDirectory() as out:
+                words = ["port", "--tf1", "--at", "run", "--steps", "4", "--out", out]
+                outcome = self.outcome("proof", source, words=words)["port"]
+        except RunFailed as error:
+            return Verdict(faults=[f"failed:\n{error}"])
+        said = str(outcome["said"])
+        if not outcome["status"]:
+            return Verdict()
+        if "import_meta_graph" in source and "The reference failed" in said:
+            return Verdict("refused for its second graph")
+        if "The reference failed" in said and (reason := super().verdict(source).discarded):
+            return Verdict(reason)
+        return Verdict(faults=[f"port: {said[-1500:]}"])

@@ -8,12 +8,12 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
 from tpu_compat import options, scripts
 from tpu_compat.cli import quiet
-from tpu_compat.errors import InputFileError, TpuCompatError
+from tpu_compat.errors import InputFileError, NoEstimatorError, TpuCompatError
 from tpu_compat.launch import script
 from tpu_compat.scripts import Request
 
@@ -86,12 +86,19 @@ def checkpoint_for(request: Request, arguments: argparse.Namespace) -> str | Non
     return state.locate(given) if given else state.trained(request.estimator.model_dir)
 
 
-def protected() -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def protected() -> Iterator[None]:
     """The guard for running a script under a command that only reads."""
     quiet.load_tensorflow()
-    from tpu_compat.keeping import watching
+    from tpu_compat.keeping import guard, watching
+    from tpu_compat.parity.sessions.detection import SessionProgram
 
-    return watching.protected()
+    with watching.protected():
+        try:
+            yield
+        except (SessionProgram, NoEstimatorError):
+            guard.leave_no_trace(os.devnull)  # it starts again, and must not resume from this run
+            raise
 
 
 def invocation(arguments: argparse.Namespace) -> scripts.Invocation:

@@ -77,6 +77,7 @@ _MODULES = {
     "ops": "tensorflow.python.framework.ops",
     "optimizer": "tensorflow.python.training.optimizer",
     "pywrap_tfe": "tensorflow.python.pywrap_tfe",
+    "queue_inputs": "tensorflow.python.training.input",
     "random_seed": "tensorflow.python.framework.random_seed",
     "record": "tensorflow.python.eager.record",
     "registry": "tensorflow.python.framework.registry",

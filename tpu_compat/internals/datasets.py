@@ -148,3 +148,10 @@ def seeded_with(seed: int) -> contextlib.AbstractContextManager[None]:
 
 def resource_of(iterator: Any) -> Tensor:
     return iterator._iterator_resource
+
+
+def queue_calls() -> tuple[tuple[object, str], ...]:
+    """What is behind the input producers, tf.train.batch, and tf.train.shuffle_batch."""
+    return tuple(
+        (internals.queue_inputs, n) for n in ("input_producer", "_batch", "_shuffle_batch")
+    )

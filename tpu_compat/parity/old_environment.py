@@ -8,12 +8,14 @@ FOLDER holds a copy of this package. Nothing needs installing, and Python 3.7 wi
 from __future__ import annotations
 
 import argparse
+import atexit
 import contextlib
 import functools
 import inspect
 import json
-import os
+import shutil
 import sys
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
@@ -84,7 +86,8 @@ def main() -> None:
     arm = functools.partial(_arm, estimator_class)
     with open(arguments.out, "wb") as file, watching.protected():
         if arguments.at == scripts.RUN:
-            return _record_runs(run_script, arguments.steps, recording.Writer(file))
+            _record_runs(run_script, arguments.steps, recording.Writer(file))
+            return
         try:
             with (
                 contextlib.nullcontext() if arguments.at else detection.stopping_session_programs()
@@ -97,12 +100,15 @@ def main() -> None:
 def _record_runs(script: Callable[[], None], steps: int, sink: Callable[[Any], object]) -> None:
     from tpu_compat.parity.sessions import recorder
 
+    tempfile.tempdir = generated = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, generated, ignore_errors=True)
     try:
         recorder.record(script, steps, sink)
     except TpuCompatError as error:
         sys.exit(f"tpu_compat: error: {error}")
     finally:
-        guard.leave_no_trace(os.devnull)
+        # AutoGraph removes its own files at exit, and complains if they are gone.
+        guard.leave_no_trace(generated)
 
 
 def _arm(cls: type[Estimator], interceptor: Callable[[Request], None]) -> None:

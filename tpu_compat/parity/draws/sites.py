@@ -217,6 +217,22 @@ class ScriptSites(Sites):
         self.inputs = InputSites()
         self._functions: collections.Counter[tuple[object, str]] = collections.Counter()
         self._ops: dict[int, Op] = {}
+        self._moved: dict[int, Site] = {}
+
+    def move_to_input(self, examples: Sequence[Tensor]) -> None:
+        """Those that lead to a queue are known to be an input's only when that is built."""
+        above, kinds = walk.data_ancestors(examples), collections.Counter()  # type: ignore[var-annotated]
+        for index in [index for index, op in self._ops.items() if op in above]:
+            site, inputs = self.built[index], self.inputs.built
+            self._moved[index] = Site(len(inputs), kinds[site.kind], site.kind, site.node)
+            inputs.append(self._moved[index])
+            kinds[site.kind] += 1
+            del self._ops[index]
+
+    def _draw(self, site: Site, real: list[np.ndarray], given: list[np.ndarray]) -> list[Any]:
+        if site.index in self._moved:
+            return self.inputs._draw(self._moved[site.index], real, given)
+        return super()._draw(site, real, given)
 
     def among(self, ops: Collection[Op]) -> set[int]:
         """The indices of those that run with `ops`, or may, since they lie in a function."""
@@ -224,7 +240,7 @@ class ScriptSites(Sites):
 
     def _switched(self, op: Op, built: list[Site]) -> list[Tensor] | None:
         function = op.graph
-        while function.building_function and not _OF_DATASET.match(getattr(function, "name", "")):
+        while hasattr(function, "outer_graph") and not _OF_DATASET.match(function.name):
             function = function.outer_graph
         if not function.building_function:
             switched = super()._switched(op, built)

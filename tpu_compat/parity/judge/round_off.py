@@ -50,14 +50,14 @@ def distance(one: np.ndarray, other: np.ndarray | None) -> float:
     return math.inf if math.isnan(norm) else norm
 
 
-def nudging(seed: int) -> Nudge:
+def nudging(seed: int, ulps: int = _ULPS) -> Nudge:
     random = np.random.default_rng(abs(seed))
 
     def nudge(candidate: Candidate) -> None:
         for name in (each["name"] for each in candidate.facts["variables"] if each["trainable"]):
             value = candidate.read(name)
             if value.dtype.name in PRECISION:
-                size = np.sign(seed) * _ULPS * PRECISION[value.dtype.name][1]
+                size = np.sign(seed) * ulps * PRECISION[value.dtype.name][1]
                 factor = 1 + size * random.uniform(-1, 1, value.shape)
                 candidate.load({name: np.asarray(value * factor).astype(value.dtype)})
 

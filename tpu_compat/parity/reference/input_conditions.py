@@ -101,9 +101,31 @@ class ScriptConditions(InputConditions):
 
     draws: sites.ScriptSites  # type: ignore[assignment]
 
-    def __init__(self) -> None:
-        super().__init__(shuffling=True)
+    def __init__(self, shuffling: bool = True) -> None:
+        super().__init__(shuffling)
         self.draws = sites.ScriptSites()
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[None]:
+        """Queues get one thread and no shuffle, since no seed would make them repeat."""
+        producing, batching, shuffling = internals.datasets.queue_calls()
+
+        def produce(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            return call(**{**_bound(_innermost(call), args, kwargs).arguments, "shuffle": False})
+
+        def batch(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            given = _bound(_innermost(call), args, kwargs).arguments
+            self.draws.move_to_input(walk.elements(given["tensors"]))
+            return call(**{**given, "num_threads": 1})
+
+        def shuffle(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            given = _bound(_innermost(call), args, kwargs).arguments
+            kept = {k: v for k, v in given.items() if k not in ("min_after_dequeue", "seed")}
+            return getattr(*batching)(**{**kept, "name": given.get("name") or "shuffle_batch"})
+
+        with super().building(), patching.intercepted(*producing, produce):
+            with patching.intercepted(*batching, batch), patching.intercepted(*shuffling, shuffle):
+                yield
 
     def _shuffle(self, shuffle: Callable[..., Dataset], *args: Any, **kwargs: Any) -> Dataset:
         self._shuffles.clear()

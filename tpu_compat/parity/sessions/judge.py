@@ -34,7 +34,10 @@ if TYPE_CHECKING:
     from tpu_compat.parity.sessions.taps import Taken
 
 _PAIRING_ROUNDS = 6
-_NUDGES = (1, -1, 2, -2, 3, -3, 4, -4)
+# Seeds, each with how many units in the last place it moves a weight at most.
+_NUDGES = [
+    (sign * seed, ulps) for seed, ulps in enumerate((4, 16, 16, 32, 32), 1) for sign in (1, -1)
+]
 _FELL_OTHERWISE = (
     "In one run the gradients agreed only after a change of the weights' last bits, as where a "
     "ReLU lies within round-off of 0"
@@ -295,8 +298,8 @@ class Judge:
         noise = reruns.only_noise(pairs, gaps, rerun)
         for name in noise[:1]:
             ledger.note(reruns.NOISE.format(name))
-        for seed in _NUDGES if not all(gaps[n].ok for n in gaps.keys() - {*noise}) else ():
-            again = gradient_gaps(paired(take(round_off.nudging(seed)).gradients), "")
+        for nudge in _NUDGES if not all(gaps[n].ok for n in gaps.keys() - {*noise}) else ():
+            again = gradient_gaps(paired(take(round_off.nudging(*nudge)).gradients), "")
             if all(again[name].ok for name in again.keys() - {*noise}):
                 ledger.note(_FELL_OTHERWISE)
                 gaps = again

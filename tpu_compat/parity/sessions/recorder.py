@@ -385,10 +385,10 @@ class _Inputs:
             self._current[iterator] = (op, *fed), starts + 1
 
     def sources_of(self, run: Run, request: Request) -> list[list[int] | None]:
-        """For each pull: its dataset's number and how often that has begun, or None for a queue."""
+        """For each pull: its dataset's number and how often that has begun, if that is known."""
         found: list[list[int] | None] = []
         for iterator in (op.inputs[0].op for op in run.pulls):
-            if iterator.type == "OneShotIterator":
+            if iterator.type == "OneShotIterator" or "Queue" in iterator.type:
                 self._current.setdefault(iterator, (iterator, 1))
             dataset, starts = self._current.get(iterator, (None, 0))
             number = self._numbers.setdefault(dataset, len(self._numbers)) if dataset else None

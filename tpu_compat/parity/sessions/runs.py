@@ -32,15 +32,18 @@ _SETS_UP = re.compile(
     r"MakeIterator|InitializeTable|LookupTableImport|IteratorToStringHandle|QueueClose"
 )
 _OTHER_STATE = re.compile(
-    r"PyFunc|Queue|Iterator|Reader|LookupTable(Insert|Remove)|Accumulator|Stage|^Write|^Save"
+    r"PyFunc|Enqueue|Dequeue|Iterator|Reader|LookupTable(Insert|Remove)|Accumulator|Stage|^Write|^Save"
 )
+_EPOCHS = re.compile(r"limit_epochs(_\d+)?/epochs$")
 _OURS = re.compile(r"keyed_draw|gradient_tap")
 _GRADIENTS = re.compile(r"(^|/)gradients(_\d+)?/")
 
 
 def variables_of(graph: Graph) -> dict[str, Variable]:
+    """Without those in which a queue's thread counts its epochs."""
     keys = (tf.GraphKeys.GLOBAL_VARIABLES, tf.GraphKeys.LOCAL_VARIABLES)
-    return {each.op.name: each for key in keys for each in graph.get_collection(key)}
+    found = {each.op.name: each for key in keys for each in graph.get_collection(key)}
+    return {name: each for name, each in found.items() if not _EPOCHS.search(name)}
 
 
 def written_by(ops: Iterable[Op]) -> list[str]:
@@ -104,8 +107,8 @@ class Run:
         self.given = cut
         own = [each for each in self.fetches if walk.op_of(each) not in self.set_up]
         self.ops = [op for op in _ancestors(own, cut) if op not in self.pulls]
-        self.writes = written_by(self.ops)
-        self.touches = sorted(filter(None, map(walk.variable_name, self.ops)))
+        self.writes = [name for name in written_by(self.ops) if name in variables]
+        self.touches = sorted(variables.keys() & map(walk.variable_name, self.ops))
         self.is_repeatable = not has_other_state(self.ops)
         nodes = [node for op in self.ops if op.type != "Const" for node in walk.nodes_of(op)]
         self.trains = bool(self.graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)) and any(
@@ -169,7 +172,7 @@ class Run:
                 todo += [tensor.op for tensor in op.inputs]
             elif op.type == "ScalarSummary" and op.inputs[0].op.type == "Const":
                 above = _ancestors([op.inputs[1]], self.given)
-                if not any(_GRADIENTS.search(each.name) for each in above):
+                if not any(_GRADIENTS.search(e.name) or "Queue" in e.type for e in above):
                     tag = tf.make_ndarray(op.inputs[0].op.get_attr("value")).item()
                     found[tf.compat.as_str(tag)] = op.inputs[1]
         return found

@@ -47,7 +47,12 @@ def names_for(holds: list[Held], own: Collection[str], taken: Collection[str]) -
     depth = len(os.path.commonprefix(weighted))
     names: list[str] = []
     wishes = [_wish(held, _scopes(held, own)[depth:], own, depth) for held in holds]
-    for held, wish in zip(holds, wishes):
+    stems = [re.sub(r"\d+$", "", getattr(held, "callee", "")) for held in holds]
+    for held, wish, stem in zip(holds, wishes, stems):
+        # One function that builds several networks says less of each than its scopes do.
+        if getattr(held, "kind", None) is ir.Kind.CLASS and stems.count(stem) > 1:
+            scopes = _scopes(held, own)[depth:]
+            wish = naming.snake("_".join(scopes)) if len(scopes) == 2 else wish
         if isinstance(held, ir.Member) and held.kind == ir.Kind.CLASS and wishes.count(wish) > 1:
             wish = naming.snake(held.callee)
         wish = "kernel" if wish == "weights" else wish

@@ -271,6 +271,10 @@ def _alike_together(run: _Run, kind: Callable[[ir.Node], Hashable]) -> Iterator[
     """The statements in an order that stays with one kind for as long as it can."""
     nodes, before = run.block.nodes, run.predecessors()
     turns = {node: at for at, node in enumerate(nodes)}
+    firsts = {scope: node for node in reversed(nodes) for scope in node.scope.chain()}
+    for node in nodes:  # one of the author's functions begins only when it can go on to its end
+        for first in map(firsts.__getitem__, node.scope.chain()):
+            before[first] |= {each for each in before[node] if turns[each] < turns[first]}
     users = collections.defaultdict(list)
     ready: dict[Hashable, list[int]] = collections.defaultdict(list)
     for node in nodes:

@@ -32,7 +32,7 @@ def from_arrays(lift: Lifter, call: Call) -> ir.Expr:
     """numpy_input_fn, whose queue becomes a Dataset."""
     given, lift.place = call.arguments, call.place
     rows = given["x"] if given["y"] is None else (given["x"], given["y"])
-    dataset = ir.invoke(f"{_METHOD}from_tensor_slices", _rows(lift, rows, "rows"))
+    dataset = ir.invoke(f"{_METHOD}from_tensor_slices", rows_of(lift, rows, "rows"))
     count = ir.Lit(given["num_epochs"], default=None)
     dataset = ir.method(ir.Ref(lift.add(dataset, "dataset", 0)), "repeat", count=count)
     if given["shuffle"]:
@@ -40,15 +40,15 @@ def from_arrays(lift: Lifter, call: Call) -> ir.Expr:
     return ir.method(dataset, "batch", lift.argument(given["batch_size"], "batch_size"))
 
 
-def _rows(lift: Lifter, value: Any, hint: str) -> ir.Expr:
+def rows_of(lift: Lifter, value: Any, hint: str) -> ir.Expr:
     """A Dataset's examples. However few, they are stored, unless the author typed them."""
     if type(value) is tuple:
-        return ir.tupled(_rows(lift, each, hint) for each in value)
+        return ir.tupled(rows_of(lift, each, hint) for each in value)
     if isinstance(value, Mapping) and all(type(key) in (str, int) for key in value):
-        return ir.keyed((key, _rows(lift, each, str(key))) for key, each in value.items())
+        return ir.keyed((key, rows_of(lift, each, str(key))) for key, each in value.items())
     array = lift.static(value) if isinstance(value, tf.Tensor) else value
     if _are_files(array):
-        return _named_files(lift, value, hint)
+        return named_files(lift, value, hint)
     if isinstance(value, list) and not [*lift.tensors_in(value)]:
         array = as_array(value)
     if isinstance(array, np.ndarray) and array.size <= 4 * constants.MOST_WRITTEN:
@@ -63,7 +63,7 @@ def _are_files(value: Any) -> bool:
     return bool(items) and all(isinstance(each, str | bytes) and is_path(each) for each in items)
 
 
-def _named_files(lift: Lifter, value: Any, hint: str) -> ir.Expr:
+def named_files(lift: Lifter, value: Any, hint: str) -> ir.Expr:
     """The names of files, which a later stage opens, must hold from any folder."""
     plain: Any = lift.static(value) if isinstance(value, tf.Tensor) else value
     if not _are_files(plain):
@@ -151,7 +151,7 @@ def _generated(lift: Lifter, call: Call) -> ir.Expr:
     extra = (
         None
         if given["args"] is None
-        else ir.tupled(_named_files(lift, e, "") for e in given["args"])
+        else ir.tupled(named_files(lift, e, "") for e in given["args"])
     )
     signature = lift.argument(call.result.element_spec)
     return ir.invoke(f"{_METHOD}from_generator", generator, args=extra, output_signature=signature)
@@ -175,7 +175,7 @@ def _dataset(lift: Lifter, call: Call) -> Statement:
     else:
         written = {**_functions(lift, call, given), **_files(lift, given)}
         if "tensors" in given:
-            written["tensors"] = _rows(lift, given["tensors"], "tensors")
+            written["tensors"] = rows_of(lift, given["tensors"], "tensors")
         written |= {
             k: ir.Name("tf.data.AUTOTUNE")
             for k, v in given.items()

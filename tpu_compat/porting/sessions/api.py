@@ -27,6 +27,7 @@ from tpu_compat.porting.ir.shared import SharedState, Unported, refusal
 from tpu_compat.porting.sessions import pipelines, proof, replacements, watching
 from tpu_compat.porting.sessions.reading import Reader, Signature
 from tpu_compat.porting.sessions.watching import Seen
+from tpu_compat.porting.tracing.records import Call
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,11 +121,17 @@ def _write_sources(
     replicas = max(counts, default=0)
     draft = Draft(program, folder, copies.folder, runs.variables_of(seen.graph))
     draft.compile(passes.for_runs, lambda: SessionModelFile(program).whole_text())
+    queued = [
+        n
+        for k, n in inputs.items()
+        if isinstance(k, int) and isinstance(seen.sources[k].dataset, Call)
+    ]
     train_file = SessionTrainFile(program)
     texts = {"train": train_file.whole_text(plan.lines, plan.has_end, replicas)}
     texts |= {"inputs": inputs_file.text(program)} if inputs else {}
     draft.finish(
-        texts, train_file.whole_parity(_tables(reader.signatures, inputs, plan), bool(inputs))
+        texts,
+        train_file.whole_parity(_tables(reader.signatures, inputs, plan, queued), bool(inputs)),
     )
     return {
         "has_plan": bool(plan.lines),
@@ -136,7 +143,10 @@ def _write_sources(
 
 
 def _tables(
-    signatures: Mapping[str, Signature], inputs: Mapping[pipelines.Key, str], plan: pipelines.Plan
+    signatures: Mapping[str, Signature],
+    inputs: Mapping[pipelines.Key, str],
+    plan: pipelines.Plan,
+    queued: list[str],
 ) -> str:
     """The end of parity.py."""
     entries = {
@@ -157,6 +167,10 @@ def _tables(
         "# The methods whose calls train.plan repeats.",
         f"PLANNED = {plan.methods!r}",
     ] * bool(plan.lines)
+    lines += [
+        "# They were queues, and so are compared without their shuffles.",
+        f"QUEUED = {queued!r}",
+    ] * bool(queued)
     return "\n".join(lines)
 
 

@@ -57,9 +57,11 @@ class InputProof:
             self._has_ended = message["has_ended"]
 
     def _dataset(self, name: str) -> tf.data.Dataset:
-        conditions = ScriptConditions()
+        conditions = ScriptConditions(shuffling=name not in self._scope.get("QUEUED", ()))
         with conditions.building():
             dataset = self._functions[name]()
+        if conditions.shuffles and name in self._scope.get("QUEUED", ()):
+            self._ledger.skip(f"the shuffles of {name}: the original's queues ran without theirs")
         self._draws |= bool(conditions.draws.inputs.built)
         return dataset
 

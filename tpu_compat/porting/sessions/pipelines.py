@@ -18,6 +18,7 @@ from tpu_compat.porting.ir.shared import SharedState, Unported, refusal
 from tpu_compat.porting.lifting import table
 from tpu_compat.porting.lifting.lifter import Lifter
 from tpu_compat.porting.passes import seed_inputs
+from tpu_compat.porting.sessions import queues
 from tpu_compat.porting.sessions.reading import INFEED, Reader, Signature
 from tpu_compat.porting.sessions.watching import Event, Seen, Source
 from tpu_compat.porting.tracing.records import Body, Call, key_of
@@ -53,7 +54,7 @@ def lift_inputs(seen: Seen, reader: Reader, shared: SharedState) -> dict[Key, st
     }.items():
         first = next(each for each in seen.events if each.key == key)
         if any(not source or source[0] not in seen.sources for source in first.sources):
-            what = "its batches come from a queue or a fed iterator, and its method takes them as `batch`"
+            what = "its batches come from a queue of its own or a fed iterator, and its method takes them as `batch`"
             shared.gap(Unported(where, f"{what}. Write that input with tf.data"))
     return names
 
@@ -77,11 +78,14 @@ def _infeed_of(seen: Seen) -> tuple[Source, Body]:
 def _lifted(
     seen: Seen, source: Source, body: Body | None, shared: SharedState, is_trained: bool
 ) -> Pipeline:
-    trace, variant = seen.tracer.trace, internals.datasets.variant_of(source.dataset)
-    place = trace.place_of(variant.op)
+    trace, queue = seen.tracer.trace, source.dataset if isinstance(source.dataset, Call) else None
+    variant = None if queue else internals.datasets.variant_of(source.dataset)
+    place = queue.place if queue else trace.place_of(variant.op)  # type: ignore[union-attr]
 
     def build(opened: set[Call]) -> ir.Block:
         lift = Lifter(trace, shared, "input", seen.graph, opened, portable=False)
+        if queue:
+            return lift.finish(queues.as_dataset(lift, queue))
         for tensor, value in source.fed:
             stored = constants.stored(value, place, "rows", shared)
             lift.known[key_of(tensor)] = ir.Ref(lift.add(stored, lift.name_of(tensor), 0, place))

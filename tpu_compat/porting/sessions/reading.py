@@ -421,12 +421,14 @@ class Reader:
     def leave_unseen(self) -> None:
         end = self._seen.end
         when = (
-            "the script never reaches it"
+            "the script never runs that"
             if end["has_ended"]
-            else f"the script's first {end['runs']:,} runs did not reach it"
+            else f"the script's first {end['runs']:,} runs did not come to that"
         )
-        for where in end["lines"]:
-            self._shared.unported.append(Unported(where, f"this run has no method, since {when}"))
+        if end["lines"]:
+            self._shared.unported.append(
+                Unported(", ".join(end["lines"]), f"no method, since {when}")
+            )
 
 
 def _override(block: ir.Block, variable: ir.Var, value: ir.Expr, place: Place) -> None:

@@ -79,7 +79,11 @@ def _of_run(key: str, seen: Seen, signature: Signature, inputs: Mapping[Key, str
     if not all(texts.get(name) for name in signature.takes):
         remarks.append("For each `...`, pass what the script feeds there.")
     if (
-        any(op.type == "OneShotIterator" for pull in run.pulls for op in [pull.inputs[0].op])
+        any(
+            op.type == "OneShotIterator" or "Queue" in op.type
+            for pull in run.pulls
+            for op in [pull.inputs[0].op]
+        )
         or INFEED in pulled
     ):
         starts = (

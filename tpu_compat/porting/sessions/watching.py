@@ -20,8 +20,9 @@ from tpu_compat.parity.sessions.functions import FunctionMachine
 from tpu_compat.parity.sessions.lines import Line
 from tpu_compat.parity.sessions.runs import Run
 from tpu_compat.porting.lifting import table
-from tpu_compat.porting.sessions import replicas
+from tpu_compat.porting.sessions import queues, replicas
 from tpu_compat.porting.tracing import functions
+from tpu_compat.porting.tracing.records import Call
 from tpu_compat.porting.tracing.tracer import Tracer
 from tpu_compat.types import Dataset, Graph, Nest, Op, StrPath, Tensor, Variable
 
@@ -44,7 +45,7 @@ class SeenRun:
 class Source:
     """A dataset that an iterator reads, with what was fed to start it."""
 
-    dataset: Dataset
+    dataset: Dataset | Call  # or the call of tf.train.batch, for a queue
     fed: list[tuple[Tensor, np.ndarray]]
 
 
@@ -92,6 +93,8 @@ class Seen:
         elif message["kind"] == "run" and step:
             self._note_starts(step.run, step.request)
             for pull, source in zip(step.run.pulls, message["sources"]):
+                if batching := queues.batching_of(pull, self.tracer.trace):
+                    self.reading.setdefault(pull.inputs[0].op, Source(batching, []))
                 if source and (read := self.reading.get(pull.inputs[0].op)):
                     self.sources.setdefault(source[0], read)
             sources = tuple(each and tuple(each) for each in message["sources"])
