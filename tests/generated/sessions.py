@@ -4,6 +4,7 @@ Each prints what it fetched. None has a race, so TF 1.15 gives one answer. None 
 docs/running.md lists as different.
 """
 
+import re
 import sys
 import tempfile
 
@@ -160,4 +161,7 @@ class SessionPortJudge(SessionJudge):
             return Verdict("refused for its second graph")
         if "The reference failed" in said and (reason := super().verdict(source).discarded):
             return Verdict(reason)
+        skipped = re.search(r"update, global_step\n +(\d+) against (\d+)", said)
+        if skipped and int(skipped[1]) < int(skipped[2]) and "batch_normalization" in source:
+            return Verdict("its train op is dead on TF 1.15")  # a loop's gradient behind a cond
         return Verdict(faults=[f"port: {said[-1500:]}"])

@@ -26,7 +26,7 @@ def stopping_session_programs() -> Iterator[None]:
     def look(run: Run, request: Request) -> list[Any]:
         nonlocal has_run
         has_run |= run.is_the_scripts
-        if run.is_the_scripts and run.trains:
+        if run.is_the_scripts and (run.trains or run.takes_gradients):
             raise SessionProgram
         return request.execute()
 

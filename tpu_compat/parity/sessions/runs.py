@@ -36,7 +36,7 @@ _OTHER_STATE = re.compile(
 )
 _EPOCHS = re.compile(r"limit_epochs(_\d+)?/epochs$")
 _OURS = re.compile(r"keyed_draw|gradient_tap")
-_GRADIENTS = re.compile(r"(^|/)gradients(_\d+)?/")
+_GRADIENTS = re.compile(r"/grad_ys_\d")  # where each backward pass begins
 
 
 def variables_of(graph: Graph) -> dict[str, Variable]:
@@ -111,9 +111,9 @@ class Run:
         self.touches = sorted(variables.keys() & map(walk.variable_name, self.ops))
         self.is_repeatable = not has_other_state(self.ops)
         nodes = [node for op in self.ops if op.type != "Const" for node in walk.nodes_of(op)]
-        self.trains = bool(self.graph.get_collection(tf.GraphKeys.TRAINABLE_VARIABLES)) and any(
-            "Apply" in node.op or _GRADIENTS.search(node.name) for node in nodes
-        )
+        self.takes_gradients = any(_GRADIENTS.search(node.name) for node in nodes)
+        is_updating = any("Apply" in node.op or "gradient_tap" in node.name for node in nodes)
+        self.trains = is_updating or self.takes_gradients and bool(self.writes)
         self.is_the_scripts = bool(
             line and not line.by_tensorflow and variables and self._computes()
         )

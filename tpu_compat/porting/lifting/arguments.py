@@ -33,7 +33,8 @@ class Arguments(Values):
         if isinstance(value, tf.Variable):
             if not internals.variables.is_in_tf1_graph(value):
                 raise Declined("it takes a variable from outside the graph")
-            return self.variable(value.op.name, raw=True)
+            # What an assignment returns is a variable too, but its op is the assignment.
+            return self.variable(self.variable_name(value.handle) or value.op.name, raw=True)
         if isinstance(value, tf.Tensor):
             return self.natural(value, hint)
         if (steps := steps_into(value)) is not None:

@@ -29,7 +29,9 @@ def function(
 ) -> ir.Func:
     """`results` are the parts of what it returned that are wanted. The rest still has its effects."""
     inner, nodes = lift.inside(body, params)
-    everything = [leaf for leaf in tf.nest.flatten(body.result) if isinstance(leaf, tf.Operation)]
+    leaves = tf.nest.flatten(body.result)
+    everything = [leaf for leaf in leaves if isinstance(leaf, tf.Operation)]
+    everything += [leaf.op for leaf in leaves if isinstance(leaf, tf.Variable)]  # assignments
     waited = [t.op for t in inner.tensors_in(body.result) if t.graph is body.graph]
     inner.lift([*inner.tensors_in(list(results)), *everything, *waited])
     written = [as_result(inner, each) for each in results]

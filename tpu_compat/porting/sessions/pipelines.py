@@ -32,7 +32,7 @@ _TO_THE_END = -1
 def lift_inputs(seen: Seen, reader: Reader, shared: SharedState) -> dict[Key, str]:
     """Adds them to the program's plan. Returns each one's function in inputs.py."""
     names: dict[Key, str] = {}
-    trains = {key: reader.trains(each) for key, each in seen.runs.items()}
+    trains = {key: each.trains for key, each in seen.runs.items()}
     trained = {s[0] for e in seen.events for s in e.sources if s and trains.get(e.key)}
     sources: list[tuple[Key, Source, Body | None]] = [
         (*each, None) for each in seen.sources.items()
@@ -137,7 +137,7 @@ def plan_of(seen: Seen, reader: Reader, inputs: Mapping[Key, str]) -> Plan:
     acting = {
         key: each
         for key, each in reader.signatures.items()
-        if each.pulls or seen.runs[key].run.writes or reader.trains(seen.runs[key])
+        if each.pulls or seen.runs[key].run.writes or seen.runs[key].trains
     }
     events = [each for each in seen.events if each.key in acting]
     needed = {s and s[0] for e in events for s in e.sources}
@@ -148,7 +148,7 @@ def plan_of(seen: Seen, reader: Reader, inputs: Mapping[Key, str]) -> Plan:
         or any(len(e.takes) > len(e.pulls) for e in acting.values())
     ):
         return none
-    trains = {key: reader.trains(seen.runs[key]) for key in acting}
+    trains = {key: seen.runs[key].trains for key in acting}
     lines = [*_in_a_row(_statements(events, acting, trains, inputs))]
     rolled = _rolled(lines, seen.end["has_ended"])
     if not any(trains.values()):

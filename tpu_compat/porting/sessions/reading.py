@@ -79,7 +79,7 @@ class Reader:
         self._describe_variables()
         distinct: dict[Hashable, list[SeenRun]] = {}
         # A training meets each layer first, since only it shows all of the layer's settings.
-        for each in sorted(seen.runs.values(), key=lambda each: not self.trains(each)):
+        for each in sorted(seen.runs.values(), key=lambda each: not each.trains):
             self.signatures[each.key] = signature = self._signature(each)
             elements = tuple(e.name for e in (*each.run.fetches, *each.run.feeds))
             form = elements, repr((signature.takes, signature.gives, signature.fixed))
@@ -109,12 +109,6 @@ class Reader:
             for op in run.ops
             if op in self._seen.devices.computations
         ]
-
-    def trains(self, seen: SeenRun) -> bool:
-        inner = (
-            e for each in self.computations_of(seen.run) for e in (*each.effects, *each.results)
-        )
-        return seen.run.trains or not self._cuts.backward.isdisjoint(walk.ancestors(inner))
 
     def _describe_variables(self) -> None:
         shared, owners = self._shared, {}
@@ -153,7 +147,7 @@ class Reader:
             words = [
                 e for e in name.split("_") if e not in ("train", "step", "op", "optim", "learn")
             ]
-            member.hint = "_".join([*words, "optimizer"])
+            member.hint = "_".join([*(e for e in words if not e.isdigit()), "optimizer"])
 
     def _name_of(self, tensor: Tensor) -> str:
         names = [name for _, name in self._trace.names.get(key_of(tensor), ()) if name != "_"]
@@ -243,7 +237,7 @@ class Reader:
         if not result and tensors:
             variable = run.variable_at(tensors[0][1])
             result = self._short(variable) if variable else self._name_of(tensors[0][1])
-        return wording.Purpose(seen.line, self.trains(seen), effect, result)
+        return wording.Purpose(seen.line, seen.trains, effect, result)
 
     @contextlib.contextmanager
     def _in_order(self, roots: Sequence[Element]) -> Iterator[None]:

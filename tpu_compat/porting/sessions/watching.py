@@ -34,6 +34,7 @@ class SeenRun:
     key: str
     run: Run
     trial: Message
+    trains: bool
 
     @property
     def line(self) -> Line:
@@ -89,7 +90,7 @@ class Seen:
             self.constant |= {name: message["initial"][name] for name in fixed}
         elif message["kind"] == "trial" and step and message["key"] not in self.runs:
             kept = {name: message[name] for name in ("given", "flags", "scalars", "results")}
-            self.runs[message["key"]] = SeenRun(message["key"], step.run, kept)
+            self.runs[message["key"]] = SeenRun(message["key"], step.run, kept, message["trains"])
         elif message["kind"] == "run" and step:
             self._note_starts(step.run, step.request)
             for pull, source in zip(step.run.pulls, message["sources"]):
