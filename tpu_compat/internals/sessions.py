@@ -24,7 +24,7 @@ HIDDEN_RUNS = {
     "partial_run_setup": "the graph is run in parts, by partial_run",
     "_make_callable_from_options": "Keras's own fit, predict or K.function runs the graph",
 }
-_do_run = internals.session.BaseSession._do_run
+_do_run = tf.compat.v1.Session._do_run
 
 
 @dataclasses.dataclass

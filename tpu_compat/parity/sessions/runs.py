@@ -48,7 +48,7 @@ def variables_of(graph: Graph) -> dict[str, Variable]:
 
 def written_by(ops: Iterable[Op]) -> list[str]:
     """The names of the variables, of either kind, that `ops` change."""
-    names = []
+    names: list[str | None] = []
     for op in (each for each in ops if each.type not in _PASSES_ON):
         names += map(walk.variable_name, walk.written_by([op]))
         for tensor in internals.graphs.references_taken(op):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import tensorflow.compat.v1 as tf
 
 from tpu_compat import devices
-from tpu_compat.capture.as_tf1 import function_graphs
+from tpu_compat.capture import function_graphs
 from tpu_compat.errors import brief
 from tpu_compat.internals.sessions import Request
 from tpu_compat.parity.draws import sites
@@ -19,7 +19,7 @@ from tpu_compat.parity.sessions.following import Follower, Message, Step
 from tpu_compat.parity.sessions.functions import FunctionMachine
 from tpu_compat.parity.sessions.judge import Judge, Start, judge_batch
 from tpu_compat.parity.sessions.machines import Machine, Outcome, Probes
-from tpu_compat.parity.sessions.runs import Run
+from tpu_compat.parity.sessions.runs import Run, is_among
 from tpu_compat.parity.tolerance import measure
 
 if TYPE_CHECKING:
@@ -63,7 +63,12 @@ class _Side:
         run, machine = self._step.run, self._step.machine
         if len(trial["given"]) != len(run.feeds) + len(run.pulled):
             raise ValueError("the two sides' runs are fed other numbers of tensors")
-        return machine.take(run, self._probes, trial["given"], choices, imposed, trial["scale"])
+        is_ordinary = trial["purpose"] == recorder.ORDINARY
+        of_hooks = [
+            e for e in self._step.request.targets if is_ordinary and not is_among(e, run.fetches)
+        ]
+        given, scale = trial["given"], trial["scale"]
+        return machine.take(run, self._probes, given, choices, imposed, scale, of_hooks)
 
     def hidden_draws(self, trial: Message) -> list[str]:
         return sites.unkeyed(self._step.run.ops)

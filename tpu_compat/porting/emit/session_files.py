@@ -56,8 +56,8 @@ class SessionModelFile(ModelFile):
         lines += ["", "def build_from_config(self, config=None):", "    self.build()"]
         for part, own in zip(parts, blocks):
             body = self._printer(definition).function(own, part.params, definition.unit.cases)
-            head = f"def {part.name}({', '.join(['self', *part.params.values()])}):"
-            lines += ["", head, *indented(body)]
+            first = f"def {part.name}({', '.join(['self', *part.params.values()])}):"
+            lines += ["", first, *indented(body)]
         summary = f'"""From {naming.as_prose(self._program.plan.origin)}. A method is what some runs share."""'
         head = ['@keras.saving.register_keras_serializable("port")', "class Model(keras.Model):"]
         return [*head, *indented([summary, "", *lines])]

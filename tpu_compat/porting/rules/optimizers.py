@@ -63,7 +63,7 @@ def _optimizer(lift: Lifter, call: Call) -> Statement:
     is_stock = name.startswith("keras.")
     if len(set(weights)) < len(weights) or not written >= set(weights):
         raise Declined("it updates a weight twice, or the train_op runs only a part of it")
-    key = *weights, *held, type(old)  # another run may have met this optimizer already
+    key = *weights, *held, name  # another run may have met this optimizer already
     holders = {shared.holders[name] for name in (*held, *powers) if name in shared.holders}
     if holders - {shared.members.get(key)} or _is_used_elsewhere(lift, {*held, *powers}, ops):
         raise Declined("its slots are also used elsewhere")

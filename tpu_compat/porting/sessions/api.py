@@ -25,7 +25,8 @@ from tpu_compat.porting.emit import inputs_file, modules
 from tpu_compat.porting.emit.session_files import SessionModelFile, SessionTrainFile
 from tpu_compat.porting.ir.shared import SharedState, Unported, refusal
 from tpu_compat.porting.sessions import pipelines, proof, replacements, watching
-from tpu_compat.porting.sessions.reading import Reader, Signature
+from tpu_compat.porting.sessions.reading import Reader
+from tpu_compat.porting.sessions.signatures import Signature
 from tpu_compat.porting.sessions.watching import Seen
 from tpu_compat.porting.tracing.records import Call
 

@@ -22,7 +22,7 @@ from tpu_compat.parity.sessions import recorder
 from tpu_compat.parity.sessions.following import Message
 from tpu_compat.parity.sessions.judge import judge_batch
 from tpu_compat.parity.tolerance import Gap
-from tpu_compat.porting.sessions.reading import INFEED
+from tpu_compat.porting.sessions.signatures import INFEED
 from tpu_compat.types import Nest
 
 _Batch = list[np.ndarray]

@@ -19,7 +19,8 @@ from tpu_compat.porting.lifting import table
 from tpu_compat.porting.lifting.lifter import Lifter
 from tpu_compat.porting.passes import seed_inputs
 from tpu_compat.porting.sessions import queues
-from tpu_compat.porting.sessions.reading import INFEED, Reader, Signature
+from tpu_compat.porting.sessions.reading import Reader
+from tpu_compat.porting.sessions.signatures import INFEED, Signature
 from tpu_compat.porting.sessions.watching import Event, Seen, Source
 from tpu_compat.porting.tracing.records import Body, Call, key_of
 
@@ -140,7 +141,7 @@ def plan_of(seen: Seen, reader: Reader, inputs: Mapping[Key, str]) -> Plan:
         if each.pulls or seen.runs[key].run.writes or seen.runs[key].trains
     }
     events = [each for each in seen.events if each.key in acting]
-    needed = {s and s[0] for e in events for s in e.sources}
+    needed: set[object] = {s and s[0] for e in events for s in e.sources}
     needed |= {INFEED for each in acting.values() if INFEED in each.takes}
     if (
         not needed <= inputs.keys()

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,28 +25,12 @@ from tpu_compat.porting.lifting import environment, table, variables
 from tpu_compat.porting.sessions import wording
 from tpu_compat.porting.sessions.replicas import Computation
 from tpu_compat.porting.sessions.run_lifter import Cuts, RunLifter
+from tpu_compat.porting.sessions.signatures import INFEED, NAMELESS, Signature, Signatures
 from tpu_compat.porting.sessions.watching import Seen, SeenRun
-from tpu_compat.porting.sessions.wording import Wording
 from tpu_compat.porting.tracing.records import Call, key_of
 from tpu_compat.types import Element, Nest, Tensor
 
-INFEED = "shards"
-_NAMELESS = "value"
 _TRAINERS_OWN = ("model", "checkpoint", "optimizer", "global_step")
-
-
-@dataclasses.dataclass
-class Signature:
-    """How a method stands for a run. A number is a place among the run's values or its fetches."""
-
-    takes: dict[str, Nest]
-    gives: Nest  # it may also have a dict of tags, for a summary
-    kept: list[bool] | None  # of the names that the statement unpacks into, those that stay
-    texts: dict[str, str | None]  # the script's own expression for each parameter
-    pulls: list[str]  # the parameters that take a batch
-    fixed: dict[str, bool]  # the switches that it was fed
-    times: int = 1  # how often the method is called for one run
-    method: str = ""
 
 
 class Reader:
@@ -55,6 +38,7 @@ class Reader:
 
     def __init__(self, seen: Seen, shared: SharedState) -> None:
         self._seen, self._shared, self._trace = seen, shared, seen.tracer.trace
+        self._naming = Signatures(seen, shared)
         self._variables = runs.variables_of(seen.graph)
         own = [each.run for each in seen.runs.values()]
         computations = seen.devices.computations.values()
@@ -68,7 +52,7 @@ class Reader:
             {key_of(each): each for each in fed},
             {key_of(each) for each in fetched if isinstance(each, tf.Tensor)},
         )
-        self._names = {key: self._name_of(tensor) for key, tensor in self._cuts.fed.items()}
+        self._names = {key: self._naming.name_of(tensor) for key, tensor in self._cuts.fed.items()}
         self.program = Program(shared, {}, frozenset([TRAIN]))
         self.signatures: dict[str, Signature] = {}
         self._steps: dict[Computation, str] = {}
@@ -80,11 +64,11 @@ class Reader:
         distinct: dict[Hashable, list[SeenRun]] = {}
         # A training meets each layer first, since only it shows all of the layer's settings.
         for each in sorted(seen.runs.values(), key=lambda each: not each.trains):
-            self.signatures[each.key] = signature = self._signature(each)
+            self.signatures[each.key] = signature = self._naming.of_run(each)
             elements = tuple(e.name for e in (*each.run.fetches, *each.run.feeds))
             form = elements, repr((signature.takes, signature.gives, signature.fixed))
             distinct.setdefault(form, []).append(each)
-        purposes = [self._purpose(first) for first, *_ in distinct.values()]
+        purposes = [self._naming.purpose(first) for first, *_ in distinct.values()]
         for name, alike in zip(wording.method_names(purposes, _TRAINERS_OWN), distinct.values()):
             for each in alike:
                 self.signatures[each.key].method = name
@@ -103,15 +87,9 @@ class Reader:
         environment.read_at_run_time(program, self._trace.authors)
         return program
 
-    def computations_of(self, run: runs.Run) -> list[Computation]:
-        return [
-            self._seen.devices.computations[op]
-            for op in run.ops
-            if op in self._seen.devices.computations
-        ]
-
     def _describe_variables(self) -> None:
-        shared, owners = self._shared, {}
+        shared = self._shared
+        owners: dict[int, str] = {}  # of each initial value
         for name, variable in self._variables.items():
             if not hasattr(variable, "handle"):
                 raise refusal(None, f"the variable {name} comes with an imported graph")
@@ -134,9 +112,6 @@ class Reader:
         }
         shared.has_other_floats |= any(each.is_floating and each != tf.float32 for each in dtypes)
 
-    def _short(self, variable: str) -> str:
-        return naming.snake(self._shared.variables[variable].telling_name.rpartition("/")[2])
-
     def _name_optimizers(self) -> None:
         """Where there are several, each is named after the first method that uses it."""
         users: dict[ir.Member, str] = {}
@@ -148,96 +123,6 @@ class Reader:
                 e for e in name.split("_") if e not in ("train", "step", "op", "optim", "learn")
             ]
             member.hint = "_".join([*(e for e in words if not e.isdigit()), "optimizer"])
-
-    def _name_of(self, tensor: Tensor) -> str:
-        names = [name for _, name in self._trace.names.get(key_of(tensor), ()) if name != "_"]
-        given = tensor.op.name.rpartition("/")[2] if "Placeholder" in tensor.op.type else ""
-        own = _NAMELESS if given.startswith("Placeholder") else given or _NAMELESS
-        return naming.snake(names[0] if names else own)
-
-    def _signature(self, seen: SeenRun) -> Signature:
-        run, words = seen.run, Wording(seen.line)
-        signature = Signature({}, None, None, {}, [], {})
-        places = {tensor.name: at for at, tensor in enumerate([*run.feeds, *run.pulled])}
-
-        def take(wish: str, tensors: Nest, text: str | None) -> str:
-            name = naming.fresh(wish, [*self._shared.reserved, *signature.takes])
-            signature.takes[name] = _plain(tensors, lambda each: places[each.name])
-            signature.texts[name] = text
-            return name
-
-        for index, key in enumerate(run.request.feed_dict):
-            tensors = _plain(key, functools.partial(_tensors_of, run.graph))
-            first, *others = leaves = tf.nest.flatten(tensors)
-            variable = run.variable_at(first)
-            wish = self._short(variable) if variable else self._name_of(first)
-            if not others and (flag := seen.trial["flags"][places[first.name]]) is not None:
-                signature.fixed[wish] = flag
-            elif any(map(run.uses, leaves)):
-                is_load = not words.call and len(run.writes) == 1
-                text = words.assigned_text() if is_load else words.fed_text(index)
-                wish = "value" if is_load else (others and words.fed_name(index)) or wish
-                take(wish, tensors, text)
-        for tensor in run.constants:
-            take("value", tensor, words.assigned_text())
-        for op in run.pulls:
-            signature.pulls.append(
-                take("batch", self._seen.batches.get(op, tuple(op.outputs)), None)
-            )
-        for each in self.computations_of(run):
-            signature.times = each.times
-            if each.infeed:
-                signature.takes[INFEED] = INFEED
-                signature.pulls.append(INFEED)
-        self._choose_results(seen, words, signature)
-        return signature
-
-    def _choose_results(self, seen: SeenRun, words: Wording, signature: Signature) -> None:
-        run = seen.run
-
-        def result(at: int) -> Nest:
-            element = run.fetches[at]
-            if runs.is_summary(element):
-                return {tag: tag for tag in run.scalars([element]) if tag in seen.trial["scalars"]}
-            is_unwanted = words.discards and run.waits_for_a_write(element)
-            return None if isinstance(element, tf.Operation) or is_unwanted else at
-
-        def is_empty(part: Nest) -> bool:
-            return not isinstance(part, dict) and all(e is None for e in tf.nest.flatten(part))
-
-        whole = _plain(run.request.like_fetches(range(len(run.fetches))), result)
-        if isinstance(whole, tuple) and (words.discards or words.unpacks(len(whole))):
-            signature.kept = [not is_empty(each) for each in whole]
-            parts = tuple(each for each in whole if not is_empty(each))
-            whole = parts[0] if len(parts) == 1 else parts or None
-        signature.gives = None if is_empty(whole) and words.discards else whole
-
-    def _purpose(self, seen: SeenRun) -> wording.Purpose:
-        run, names = seen.run, Wording(seen.line).fetch_names()
-        places = run.request.like_fetches(range(len(run.fetches)))
-        items = places if len(names) > 1 and isinstance(places, list | tuple) else [places]
-        firsts = [
-            (n, run.fetches[at]) for n, e in zip(names, items) for at in tf.nest.flatten(e)[:1]
-        ]
-        acting = [
-            name
-            for name, each in firsts
-            if isinstance(each, tf.Operation)
-            and each not in run.set_up
-            or run.writes
-            and not run.trains
-            and run.waits_for_a_write(each)
-        ]
-        effect = next(filter(None, acting), "")
-        if run.writes and not (effect or run.trains):
-            written = self._short(run.writes[0]) if len(run.writes) == 1 else "variables"
-            effect = f"set_{written}"
-        tensors = [(name, each) for name, each in firsts if isinstance(each, tf.Tensor)]
-        result = next((name for name, _ in tensors if name), "")
-        if not result and tensors:
-            variable = run.variable_at(tensors[0][1])
-            result = self._short(variable) if variable else self._name_of(tensors[0][1])
-        return wording.Purpose(seen.line, seen.trains, effect, result)
 
     @contextlib.contextmanager
     def _in_order(self, roots: Sequence[Element]) -> Iterator[None]:
@@ -267,7 +152,7 @@ class Reader:
 
     def _add_run(self, name: str, alike: Sequence[SeenRun]) -> None:
         seen, signature = alike[0], self.signatures[alike[0].key]
-        run, computations = seen.run, self.computations_of(seen.run)
+        run, computations = seen.run, self._seen.devices.among(seen.run.ops)
         place = Place(self._trace.root, *_file_and_line(seen))
         if computations[1:] or computations and run.writes:
             raise refusal(place, "one run has a TPU computation, and another or a write besides")
@@ -313,7 +198,7 @@ class Reader:
                 elif path:
                     node = lift.give(given[at], ir.Ref(param, path), self._names[key_of(given[at])])
                     node.type = _type_given(given[at], seen.trial["given"][at])
-                    if node.hint == _NAMELESS:
+                    if node.hint == NAMELESS:
                         node.hint, node.names = name, []
                 else:
                     lift.known[key_of(given[at])] = ir.Ref(param)
@@ -350,7 +235,7 @@ class Reader:
             )
             return ir.Ref(last[-1])
 
-        computations = self.computations_of(run)
+        computations = self._seen.devices.among(run.ops)
         arguments = [t for each in computations for own in each.arguments for t in own]
         for each in computations:
             lift.bound_elsewhere.add(each.stand_in)
@@ -438,22 +323,6 @@ def _override(block: ir.Block, variable: ir.Var, value: ir.Expr, place: Place) -
 
 def _file_and_line(seen: SeenRun) -> tuple[str, int]:
     return seen.line.where.rpartition(":")[0], seen.line.number
-
-
-def _tensors_of(graph: Any, key: Any) -> Nest:
-    """Of one key of a feed_dict."""
-    if isinstance(key, tf.SparseTensor):
-        return key.indices, key.values, key.dense_shape
-    return graph.as_graph_element(key)
-
-
-def _plain(structure: Nest, leaf: Callable[[Any], Nest]) -> Nest:
-    """In tuples and dicts alone, since a port knows none of the script's classes."""
-    if isinstance(structure, Mapping):
-        return {key: _plain(each, leaf) for key, each in structure.items()}
-    if isinstance(structure, list | tuple):
-        return tuple(_plain(each, leaf) for each in structure)
-    return None if structure is None else leaf(structure)
 
 
 def _written(structure: Nest, leaf: Callable[[Any], ir.Expr]) -> ir.Expr:

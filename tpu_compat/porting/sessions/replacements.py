@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from tpu_compat.parity.sessions.runs import Run
 from tpu_compat.porting.sessions.pipelines import Key, batches_of
-from tpu_compat.porting.sessions.reading import INFEED, Signature
+from tpu_compat.porting.sessions.signatures import INFEED, Signature
 from tpu_compat.porting.sessions.watching import Seen
 from tpu_compat.porting.sessions.wording import Replacement, Wording
 

@@ -58,6 +58,9 @@ class Devices:
                 stack.enter_context(patching.intercepted(owner, name, handler))
             yield
 
+    def among(self, ops: Sequence[Op]) -> list[Computation]:
+        return [self.computations[op] for op in ops if op in self.computations]
+
     def _refuse(self, what: str) -> NoReturn:
         raise refusal(self._tracer.trace.place_of(tf.no_op()), what)
 

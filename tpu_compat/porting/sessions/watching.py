@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tpu_compat import internals, patching
-from tpu_compat.capture.as_tf1 import function_graphs
+from tpu_compat.capture import function_graphs
 from tpu_compat.errors import ConversionError
 from tpu_compat.internals.sessions import Request
 from tpu_compat.parity.sessions import recorder

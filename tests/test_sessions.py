@@ -1,0 +1,195 @@
+"""Parity and ports for programs that drive a Session of their own."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tensorflow.compat.v1 as tf
+from support import ROOT, command, tf1_python, write
+
+from tpu_compat.porting.sessions import pipelines
+from tpu_compat.porting.sessions.pipelines import _Line as Line
+
+PROGRAMS = ROOT / "tests" / "programs"
+PLAYERS, EXAMPLE = PROGRAMS / "two_players.py", ROOT / "examples" / "session.py"
+RUN = ("--at", "run", "--steps", 3)
+needs_tf1 = pytest.mark.skipif(not tf1_python(), reason="needs TF 1.15")
+SMALL = """
+    import numpy as np
+    import tensorflow as tf
+
+    def build():
+        x = tf.placeholder(tf.float32, [2])
+        loss = tf.reduce_sum(tf.square(tf.get_variable("w", initializer=[1.0, 2.0]) - x))
+        return x, loss, tf.train.GradientDescentOptimizer(0.1).minimize(loss)
+
+    x, loss, train = build()
+    sess = tf.InteractiveSession()
+    tf.global_variables_initializer().run()
+"""
+
+
+def small(folder, more):
+    return write(folder / "small.py", SMALL + more)
+
+
+@pytest.fixture(scope="module")
+def players(tmp_path_factory):
+    out = tmp_path_factory.mktemp("players") / "port"
+    said = command("port", *RUN, "--out", out, PLAYERS).stdout
+    assert "plain version" not in said
+    return out
+
+
+def test_a_port_has_a_method_for_each_run_and_proves_each_fault_wrong(players, monkeypatch):
+    train = (players / "train.py").read_text()
+    methods = re.findall(r"@session_run\(.*?def (\w+)\(self(.*?)\):", train, re.DOTALL)
+    assert dict(methods) == {
+        "train_critic": ", real",
+        "train_shift": ", real",
+        "set_rate": ", value",
+        "follow": "",
+        "get_score": ", real, fake",
+    }
+    assert "raw_ops" not in train + (players / "model.py").read_text()
+    assert "trainer.set_rate(value=0.01 / (1 + epoch))" in (players / "README.md").read_text()
+    first_differences = {
+        "initialiser": "start, shift",
+        "draw": "dropout or noise of another kind",
+        "late": "(global step 300), loss",
+        "clipping": "clipping, which the compared steps never reached",
+        "target": "target/score/kernel",
+    }
+    for fault, expected in first_differences.items():
+        monkeypatch.setenv("FAULT", fault)
+        said = command("parity", "--steps", 3, "--port", players / "parity.py", PLAYERS, status=1)
+        assert expected in said.stdout, fault
+
+
+@pytest.mark.slow
+def test_an_edited_port_is_caught_from_a_recording(players, tmp_path):
+    command("parity", *RUN, "--record", tmp_path / "runs.tpurec", PLAYERS)
+    edits = {
+        ("train.py", "assign_add(1)", "assign_add(2)"): "DIFFERENT",
+        (
+            "model.py",
+            "self.step.value < 300",
+            "(self.step < 300) | (self.step == 7000)",
+        ): "reaches 7000",
+        ("parity.py", "sess.run(follow) #0", "gone #0"): "has no method for the run at",
+    }
+    for at, ((file, old, new), expected) in enumerate(edits.items()):
+        path = shutil.copytree(players, tmp_path / str(at)) / file
+        assert old in path.read_text()
+        path.write_text(path.read_text().replace(old, new))
+        words = "--against", tmp_path / "runs.tpurec", "--port", path.with_name("parity.py")
+        said = command("parity", *words, PLAYERS, status=1 + (file == "parity.py")).stdout
+        assert expected in " ".join(said.split())
+
+
+@pytest.mark.slow
+def test_the_readme_of_a_port_gives_a_script_that_trains_without_this_package(tmp_path):
+    command("port", "--steps", 3, "--out", tmp_path / "ported", EXAMPLE)
+    readme = (tmp_path / "ported" / "README.md").read_text()
+    [first, last] = re.findall(r"becomes\n\n    (.*)", readme)
+    data = EXAMPLE.read_text().partition("x = tf.placeholder")[0]
+    script = write(
+        tmp_path / "new.py",
+        f"{data}import sys\nsys.modules['tpu_compat'] = None\nsys.path.insert(0, 'ported')\n"
+        "from train import make_trainer\ntrainer = make_trainer()\nfor epoch in range(30):\n"
+        f"    for rows in np.split(np.arange(64), 4):\n        {first}\n    {last}\n",
+    )
+    done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
+    losses = [float(line.split()[1]) for line in done.stdout.splitlines()]
+    assert len(losses) == 30 and np.mean(losses[-5:]) < losses[0] / 1.5, done.stderr
+
+
+@needs_tf1
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "words",
+    [["two_players.py"], ["monitored_session.py", "dir", 6], ["queue_runners.py", "dir", "slim"]],
+)
+def test_a_session_of_today_takes_the_runs_of_tf_1_15_and_leaves_no_file(
+    words, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    options = "--legacy-python", tf1_python(), "--json", "report.json"
+    command("parity", *RUN, *options, PROGRAMS / words[0], *words[1:])
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert "1.15" in report["reference"] and report["stages"]["gradients"]["compared"]
+    assert [each.name for each in tmp_path.iterdir()] == ["report.json"]
+
+
+def test_a_session_against_functions_and_what_keeps_it_from_being_the_same(tmp_path):
+    def compared(recorded, other, status):
+        command("parity", *RUN, "--record", tmp_path / "r.tpurec", small(tmp_path, recorded))
+        words = "--at", "run", "--against", tmp_path / "r.tpurec", small(tmp_path, other)
+        return " ".join(command("parity", *words, status=status).stdout.split())
+
+    loop = "    for _ in range(5):\n        train.run({x: [3, 4]})\n"
+    assert "its runs as tf.functions" in compared(loop, loop, 0)
+    second = "    other = tf.train.AdamOptimizer().minimize(-loss)\n"
+    endless = second + "    while True:\n        train.run({x: [3, 4]})\n"
+    assert "the train op of small.py:13 was never run" in compared(endless, endless, 2)
+
+
+def test_a_second_graph_is_refused_by_its_line_and_an_option_that_cannot_act_by_name(tmp_path):
+    more = "    train.run({x: [3, 4]})\n    with tf.Graph().as_default(), tf.Session() as other:\n"
+    more += "        y, cost, _ = build()\n        tf.global_variables_initializer().run()\n"
+    script = small(tmp_path, more + "        other.run(cost, {y: [0, 0]})\n")
+    said = command("parity", *RUN, "--record", tmp_path / "r.tpurec", script, status=2).stderr
+    assert "small.py:17: the script runs a second graph" in said
+    said = command("parity", *RUN, "--start-step", 5, script, status=2).stderr
+    assert "--start-step has no effect on a Session program" in said
+
+
+@pytest.mark.slow
+def test_queue_runners_become_a_dataset_whose_loop_runs_alone(tmp_path):
+    words = "--out", tmp_path / "port", PROGRAMS / "queue_runners.py", tmp_path / "dir", "plain"
+    assert "train.py runs without tpu_compat" in command("port", *RUN, *words).stdout
+    inputs = tmp_path / "port" / "inputs.py"
+    assert "TextLineDataset(path).skip(1)" in inputs.read_text()
+    inputs.write_text(inputs.read_text().replace("skip(1)", "skip(2)"))
+    again = "--steps", 3, "--port", tmp_path / "port" / "parity.py", *words[2:]
+    assert "step 0, inputs" in command("parity", *again, status=1).stdout
+
+
+@pytest.mark.slow
+def test_an_infeed_loop_on_two_cores_ends_where_numpy_does(tmp_path):
+    command("port", *RUN, "--replicas", 2, "--out", tmp_path / "port", PROGRAMS / "infeed_loop.py")
+    words = sys.executable, "train.py", "--model_dir", tmp_path / "run"
+    subprocess.run(words, cwd=tmp_path / "port", check=True, capture_output=True)
+    reader = tf.train.load_checkpoint(str(tmp_path / "run"))
+    [name] = (each for each in reader.get_variable_to_shape_map() if "model.Sw" in each)
+    expected = 0.0
+    for x in np.random.RandomState(0).randn(6, 2, 4):
+        expected -= 0.2 * (expected - 3) * np.mean(x**2)
+    np.testing.assert_allclose(reader.get_tensor(name), expected, 1e-4)
+
+
+def test_a_plan_repeats_only_a_cycle_that_was_seen_twice_or_to_its_end():
+    epoch = [Line("start", 1), Line("yield step", 8), Line("score", 2)]
+    body = ["    start", "    for _ in range(8):", "        yield step"]
+    assert pipelines._rolled(epoch * 3, True)[:4] == ["for _ in range(3):", *body]
+    cut = [*epoch * 2, Line("start", 1), Line("yield step", 3)]
+    assert pipelines._rolled(cut, False)[:4] == ["while True:", *body]
+    assert pipelines._rolled([*epoch, Line("start", 1), Line("yield step", 3)], False) == []
+    assert pipelines._rolled([*epoch * 2, Line("start", 1), Line("yield step", 9)], False) == []
+
+
+def test_slims_batch_norm_has_the_least_epsilon_of_tf_1_15(tmp_path):
+    script = write(
+        tmp_path / "norm.py",
+        """
+        import tensorflow as tf
+        tf.contrib.layers.batch_norm(tf.placeholder("float", [2, 3]), epsilon=1e-5)
+        ops = tf.get_default_graph().get_operations()
+        print(*(f"{op.get_attr('epsilon'):.4g}" for op in ops if "FusedBatchNorm" in op.type))
+        """,
+    )
+    assert command("run", script).stdout.split() == ["1.001e-05"]
