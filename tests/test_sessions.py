@@ -5,13 +5,14 @@ import re
 import shutil
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 from support import ROOT, command, tf1_python, write
 
-from tpu_compat.porting.sessions import pipelines
+from tpu_compat.porting.sessions import pipelines, replacements
 from tpu_compat.porting.sessions.pipelines import _Line as Line
 
 PROGRAMS = ROOT / "tests" / "programs"
@@ -89,6 +90,18 @@ def test_an_edited_port_is_caught_from_a_recording(players, tmp_path):
         words = "--against", tmp_path / "runs.tpurec", "--port", path.with_name("parity.py")
         said = command("parity", *words, PLAYERS, status=1 + (file == "parity.py")).stdout
         assert expected in " ".join(said.split())
+
+
+def test_the_readme_names_what_the_loop_still_takes_from_tf1(tmp_path):
+    write(tmp_path / "words.py", "from tensorflow.contrib import learn\nlearn.preprocessing.Fit()")
+    lines = "import tensorflow as tf, words\ntf.flags.FLAGS\ntf.layers.dense(tf.gfile.Open())"
+    seen = types.SimpleNamespace(script=write(tmp_path / "main.py", lines), runs={})
+    found = replacements.names_that_stay(seen)
+    assert {advice.split("`")[1]: files for advice, files in found.items()} == {
+        "tf.flags": ["main.py"],
+        "tf.gfile": ["main.py"],
+        "tf.contrib.learn.preprocessing.Fit": ["words.py"],
+    }
 
 
 @pytest.mark.slow

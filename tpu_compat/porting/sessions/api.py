@@ -140,6 +140,10 @@ def _write_sources(
         "has_inputs": bool(inputs),
         "replicas": replicas,
         "replacements": replacements.of_script(seen, reader.signatures, inputs),
+        "names": [
+            f"In {as_text(', '.join(files))}, {advice}."
+            for advice, files in replacements.names_that_stay(seen).items()
+        ],
     }
 
 

@@ -2,19 +2,45 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
+from pathlib import Path
 
 from tpu_compat.parity.sessions.runs import Run
 from tpu_compat.porting.sessions.pipelines import Key, batches_of
 from tpu_compat.porting.sessions.signatures import INFEED, Signature
 from tpu_compat.porting.sessions.watching import Seen
 from tpu_compat.porting.sessions.wording import Replacement, Wording
+from tpu_compat.tf1.dialect import imports, scanner
 
 _SUMMARIES = (
     "In place of a summary it gives a dict of numbers by tag. Write each with "
     "`tf.summary.scalar(tag, value, step)`, under `with writer.as_default():` of a "
     "`tf.summary.create_file_writer(folder)`."
 )
+
+# What TF1 had for the Python around a graph, which stays in the script.
+_MOVED = re.compile(r"tensorflow\.(app|flags|gfile|logging|python_io|resource_loader)\b")
+_GONE = re.compile(
+    r"tensorflow\.(contrib\.(learn\.[\w.]*(preprocessing|datasets)|training\.HParams)|examples)\b.*"
+)
+
+
+def names_that_stay(seen: Seen) -> dict[str, list[str]]:
+    """Advice on each TF1 name that the script needs even without its graph, with the files."""
+    first = [Path(seen.script), *(Path(each.line.path) for each in seen.runs.values())]
+    places: dict[str, dict[str, None]] = {}
+    for path in imports.reachable(first, [first[0].parent, *imports.search_path()]):
+        for use in scanner.read(path).uses:
+            if moved := _MOVED.match(use.path):
+                advice = f"`tf.{moved[1]}` is now `tf.compat.v1.{moved[1]}`"
+            elif _GONE.match(use.path) and use.call:
+                name = use.path.replace("tensorflow", "tf", 1)
+                advice = f"`{name}` is gone. It is plain Python: take it from TF 1.15's source"
+            else:
+                continue
+            places.setdefault(advice, {})[path.name] = None
+    return {advice: [*files] for advice, files in places.items()}
 
 
 def of_script(
@@ -55,7 +81,7 @@ def _of_chore(run: Run, seen: Seen, inputs: Mapping[Key, str]) -> tuple[str | No
     if any(op.type.startswith("Save") for op in run.ops) and ".save(" in text:
         return (
             Wording(run.line).with_call("trainer.checkpoint().write(prefix)", None),
-            "`prefix` is the path to save under, which it also returns.",
+            "`prefix` is the path to save under, which it also returns. End it in the step to keep several.",
         )
     if run.line.by_tensorflow:
         return None, ""

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -78,6 +80,7 @@ class Seen:
         self.datasets: dict[Op, Dataset] = {}  # by the op that starts it
         self.reading: dict[Op, Source] = {}  # by iterator
         self.end: Message = None
+        self.script = ""  # its file
 
     @property
     def graph(self) -> Graph:
@@ -85,6 +88,7 @@ class Seen:
 
     def hear(self, message: Message, step: Step | None) -> None:
         if message["kind"] == "variables":
+            self.script = os.path.abspath(sys.argv[0])
             self.first |= message["variables"]
             fixed = (name for name, origin in message["origins"].items() if origin == "constant")
             self.constant |= {name: message["initial"][name] for name in fixed}
