@@ -14,6 +14,7 @@ from support import ROOT, command, tf1_python, write
 
 from tpu_compat.porting.sessions import pipelines, replacements
 from tpu_compat.porting.sessions.pipelines import _Line as Line
+from tpu_compat.tf1.names import numpy_calls
 
 PROGRAMS = ROOT / "tests" / "programs"
 PLAYERS, EXAMPLE = PROGRAMS / "two_players.py", ROOT / "examples" / "session.py"
@@ -92,14 +93,18 @@ def test_an_edited_port_is_caught_from_a_recording(players, tmp_path):
         assert expected in " ".join(said.split())
 
 
-def test_the_readme_names_what_the_loop_still_takes_from_tf1(tmp_path):
+def test_the_readme_names_what_the_loop_still_takes_from_tf1(tmp_path, monkeypatch):
+    monkeypatch.setattr(numpy_calls, "UNEVEN", set())
+    exec(compile("\nnp.array([[1], []])", "rows.py", "exec"), {"np": numpy_calls.OLD_NUMPY})
     write(tmp_path / "words.py", "from tensorflow.contrib import learn\nlearn.preprocessing.Fit()")
-    lines = "import tensorflow as tf, words\ntf.flags.FLAGS\ntf.layers.dense(tf.gfile.Open())"
+    lines = "import tensorflow as tf, words, time\ntf.flags.FLAGS, time.clock\ntf.layers.dense(tf.gfile.Open())"
     seen = types.SimpleNamespace(script=write(tmp_path / "main.py", lines), runs={})
     found = replacements.names_that_stay(seen)
     assert {advice.split("`")[1]: files for advice, files in found.items()} == {
         "tf.flags": ["main.py"],
         "tf.gfile": ["main.py"],
+        "time.clock": ["main.py"],
+        "dtype=object": ["rows.py:2"],
         "tf.contrib.learn.preprocessing.Fit": ["words.py"],
     }
 

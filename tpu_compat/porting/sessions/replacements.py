@@ -12,6 +12,7 @@ from tpu_compat.porting.sessions.signatures import INFEED, Signature
 from tpu_compat.porting.sessions.watching import Seen
 from tpu_compat.porting.sessions.wording import Replacement, Wording
 from tpu_compat.tf1.dialect import imports, scanner
+from tpu_compat.tf1.names import numpy_calls, removed_python_names
 
 _SUMMARIES = (
     "In place of a summary it gives a dict of numbers by tag. Write each with "
@@ -24,10 +25,15 @@ _MOVED = re.compile(r"tensorflow\.(app|flags|gfile|logging|python_io|resource_lo
 _GONE = re.compile(
     r"tensorflow\.(contrib\.(learn\.[\w.]*(preprocessing|datasets)|training\.HParams)|examples)\b.*"
 )
+_REMOVED = {
+    f"{module.__name__}.{name}"
+    for module, names in removed_python_names.NAMES.items()
+    for name in names
+}
 
 
 def names_that_stay(seen: Seen) -> dict[str, list[str]]:
-    """Advice on each TF1 name that the script needs even without its graph, with the files."""
+    """Advice on each old name that the script needs even without its graph, with the files."""
     first = [Path(seen.script), *(Path(each.line.path) for each in seen.runs.values())]
     places: dict[str, dict[str, None]] = {}
     for path in imports.reachable(first, [first[0].parent, *imports.search_path()]):
@@ -37,9 +43,14 @@ def names_that_stay(seen: Seen) -> dict[str, list[str]]:
             elif _GONE.match(use.path) and use.call:
                 name = use.path.replace("tensorflow", "tf", 1)
                 advice = f"`{name}` is gone. It is plain Python: take it from TF 1.15's source"
+            elif use.path in _REMOVED:
+                advice = f"`{use.path}` is gone; see the release notes of its module"
             else:
                 continue
             places.setdefault(advice, {})[path.name] = None
+    for file, line in sorted(numpy_calls.UNEVEN):
+        advice = "NumPy now makes an array of uneven rows only with `dtype=object`"
+        places.setdefault(advice, {})[f"{Path(file).name}:{line}"] = None
     return {advice: [*files] for advice, files in places.items()}
 
 

@@ -7,6 +7,7 @@ project gets OLD_NUMPY in its place.
 from __future__ import annotations
 
 import functools
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,8 @@ from typing import Any
 import numpy as np
 
 _Function = Callable[..., Any]
+# The files and lines that have made an array of uneven rows, for a port's README.
+UNEVEN: set[tuple[str, int]] = set()
 
 
 def _uneven_rows(function: _Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -23,6 +26,10 @@ def _uneven_rows(function: _Function, /, *args: Any, **kwargs: Any) -> Any:
     except ValueError as error:
         if "inhomogeneous" not in str(error) or args[1:] or kwargs.get("dtype") is not None:
             raise
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals is globals():
+        frame = frame.f_back
+    UNEVEN.add((frame.f_code.co_filename, frame.f_lineno))
     return function(*args, **{**kwargs, "dtype": object})
 
 
