@@ -305,6 +305,17 @@ def intercept_gradients(handler: Callable[..., Any]) -> AbstractContextManager[N
     return patching.intercepted(internals.gradients_util, "_GradientsHelper", handler)
 
 
+def wrap_gradient_functions(wrap: Callable[[Any, str], Any]) -> AbstractContextManager[None]:
+    """tf.gradients and tapes get `wrap(function, op_type)` for each registered gradient function."""
+    gradients = internals.ops._gradient_registry
+
+    def look_up(plain: Callable[..., Any], registry: Any, name: str) -> Any:
+        found = plain(registry, name)
+        return wrap(found, name) if registry is gradients and found else found
+
+    return patching.intercepted(type(gradients), "lookup", look_up)
+
+
 def compilable_loops() -> AbstractContextManager[None]:
     """Have a loop's gradient ask for the size of an unchanging list where it needs it.
 

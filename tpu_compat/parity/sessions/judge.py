@@ -35,12 +35,11 @@ if TYPE_CHECKING:
 
 _PAIRING_ROUNDS = 6
 # Seeds, each with how many units in the last place it moves a weight at most.
-_NUDGES = [
-    (sign * seed, ulps) for seed, ulps in enumerate((4, 16, 16, 32, 32), 1) for sign in (1, -1)
-]
+_NUDGES = [(sign * seed, ulps) for seed, ulps in enumerate((4, 16), 1) for sign in (1, -1)]
+_FOLLOWED = "A ReLU or a maximum lay within round-off of its switch, and was set as the reference's"
 _FELL_OTHERWISE = (
-    "In one run the gradients agreed only after a change of the weights' last bits, as where a "
-    "ReLU lies within round-off of 0"
+    "In one run the gradients agreed only after a change of the weights' last bits, as where "
+    "two values in a pooling window all but tie"
 )
 _TRAINED = ("forward", "loss", "gradients", "update", "state", "late steps")
 _NOTHING = {
@@ -294,6 +293,8 @@ class Judge:
         ledger, pairs = self.ledger, paired(outcome.gradients)
         if trial["trains"] and not pairs and not ledger.report.stages["gradients"].compared:
             ledger.leave_out(["gradients"], "the reference's come with an imported graph")
+        if outcome.has_flipped:
+            ledger.note(_FOLLOWED)
         gaps = gradient_gaps(pairs, "")
         noise = reruns.only_noise(pairs, gaps, rerun)
         for name in noise[:1]:

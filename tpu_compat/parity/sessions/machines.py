@@ -20,6 +20,7 @@ from tpu_compat.parity.reference import initialisers
 from tpu_compat.parity.reference.input_conditions import ScriptConditions
 from tpu_compat.parity.sessions import runs
 from tpu_compat.parity.sessions.runs import Run
+from tpu_compat.parity.sessions.switches import SwitchTaps
 from tpu_compat.parity.sessions.taps import GradientTaps
 from tpu_compat.types import Element, Graph, Session, Tensor
 
@@ -40,6 +41,7 @@ class Outcome:
     drawn: list[Drawn]
     extras: list[Any] = dataclasses.field(default_factory=list)
     replicas: int = 1
+    has_flipped: bool = False  # a switch was set as the reference's
 
 
 class Probes:
@@ -47,14 +49,14 @@ class Probes:
 
     def __init__(self) -> None:
         self.conditions, self.gradients = ScriptConditions(), GradientTaps()
-        self.draws = self.conditions.draws
+        self.draws, self.switches = self.conditions.draws, SwitchTaps()
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
         def name_of(source: Any) -> str | None:
             return source.op.name if isinstance(source, tf2.Variable) else None
 
-        with self.conditions.building(), self.gradients.building(name_of):
+        with self.conditions.building(), self.gradients.building(name_of), self.switches.building():
             yield
 
 

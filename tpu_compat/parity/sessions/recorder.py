@@ -267,7 +267,7 @@ class _Recorder:
             self._trials += purpose == ORDINARY
             own = self._probes.draws.among(set(run.ops))
             choices = {index: Key(index, self._trials) for index in own}
-            with self._inputs.noting_infeed() as infeed:
+            with self._inputs.noting_infeed() as infeed, self._probes.switches.noting() as switches:
                 outcome = machine.take(
                     run, self._probes, given, choices, None, scale, extras * (purpose == ORDINARY)
                 )
@@ -287,6 +287,7 @@ class _Recorder:
                 "names": [each.name for each in run.fetches],
                 "scalars": outcome.scalars,
                 "gradients": outcome.gradients,
+                "switches": switches,
                 "drawn": outcome.drawn,
                 "hidden_draws": sites.unkeyed(run.ops),
                 "touches": run.touches,

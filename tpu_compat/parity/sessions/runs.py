@@ -35,7 +35,7 @@ _OTHER_STATE = re.compile(
     r"PyFunc|Enqueue|Dequeue|Iterator|Reader|LookupTable(Insert|Remove)|Accumulator|Stage|^Write|^Save"
 )
 _EPOCHS = re.compile(r"limit_epochs(_\d+)?/epochs$")
-_OURS = re.compile(r"keyed_draw|gradient_tap")
+_OURS = re.compile(r"keyed_draw|gradient_tap|switch_tap")
 _GRADIENTS = re.compile(r"/grad_ys_\d")  # where each backward pass begins
 
 

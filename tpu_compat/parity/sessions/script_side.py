@@ -68,7 +68,10 @@ class _Side:
             e for e in self._step.request.targets if is_ordinary and not is_among(e, run.fetches)
         ]
         given, scale = trial["given"], trial["scale"]
-        return machine.take(run, self._probes, given, choices, imposed, scale, of_hooks)
+        with self._probes.switches.following(trial["switches"]):
+            outcome = machine.take(run, self._probes, given, choices, imposed, scale, of_hooks)
+        outcome.has_flipped = self._probes.switches.has_flipped
+        return outcome
 
     def hidden_draws(self, trial: Message) -> list[str]:
         return sites.unkeyed(self._step.run.ops)

@@ -24,6 +24,7 @@ from tpu_compat.parity.sessions import recorder
 from tpu_compat.parity.sessions.following import Message
 from tpu_compat.parity.sessions.judge import Judge, Start
 from tpu_compat.parity.sessions.machines import Outcome
+from tpu_compat.parity.sessions.switches import SwitchTaps
 from tpu_compat.parity.sessions.taps import GradientTaps
 from tpu_compat.porting.folders import CHECKPOINT
 from tpu_compat.porting.sessions.input_proof import InputProof
@@ -105,6 +106,7 @@ class _Probes:
 
     def __init__(self, built: custom_loop.Built) -> None:
         self.draws, self.gradients = sites.Sites(), GradientTaps()
+        self.switches = SwitchTaps()
         self.ops: list[Op] = []
         self._names = {id(each): name for name, each in built.variables.items()}
 
@@ -127,6 +129,7 @@ class _Probes:
 
         with (
             self.draws.building(),
+            self.switches.building(),
             self.gradients.building(self._name_of),
             patching.intercepted(tf.GradientTape, "gradient", tapped),
             internals.graphs.showing_new_ops(self.ops.append),
@@ -174,6 +177,7 @@ class _Side:
         probes.draws.use(choices)
         with contextlib.ExitStack() as stack:
             stack.enter_context(probes.building())
+            stack.enter_context(probes.switches.following(trial["switches"]))
             if strategy.num_replicas_in_sync > 1:
                 stack.enter_context(patching.intercepted(strategy, "run", on_replicas))
             taken = stack.enter_context(probes.gradients.noting(imposed, trial["scale"]))
@@ -183,9 +187,8 @@ class _Side:
         found = dict(zip(tf.nest.flatten(run["gives"]), tf.nest.flatten(returned), strict=True))
         results = [found.get(at) for at in range(len(trial["results"]))]
         scalars = {tag: value for tag, value in found.items() if isinstance(tag, str)}
-        return Outcome(
-            results, scalars, taken, probes.draws.drawn(), [], strategy.num_replicas_in_sync
-        )
+        drawn, replicas = probes.draws.drawn(), strategy.num_replicas_in_sync
+        return Outcome(results, scalars, taken, drawn, [], replicas, probes.switches.has_flipped)
 
     def hidden_draws(self, trial: Message) -> list[str]:
         return sites.unkeyed(self._ops_of(trial))
