@@ -4,7 +4,6 @@ Each prints what it fetched. None has a race, so TF 1.15 gives one answer. None 
 docs/running.md lists as different.
 """
 
-import re
 import sys
 import tempfile
 
@@ -161,7 +160,6 @@ class SessionPortJudge(SessionJudge):
             return Verdict("refused for its second graph")
         if "The reference failed" in said and (reason := super().verdict(source).discarded):
             return Verdict(reason)
-        skipped = re.search(r"update, global_step\n +(\d+) against (\d+)", said)
-        if skipped and int(skipped[1]) < int(skipped[2]) and "batch_normalization" in source:
-            return Verdict("its train op is dead on TF 1.15")  # a loop's gradient behind a cond
+        if "the reference's train op changes no weight" in " ".join(said.split()):
+            return Verdict("its train op is dead on TF 1.15")
         return Verdict(faults=[f"port: {said[-1500:]}"])

@@ -351,6 +351,11 @@ class Judge:
     ) -> str | None:
         if trial["purpose"] == recorder.LARGE:
             return "clipping, which the compared steps never reached: the updates part for large gradients"
+        if trial["trains"] and not any(map(self._is_of_update, trial["after"])):
+            return (
+                "the reference's train op changes no weight at all. A Session silently skips one "
+                "that waits for a cond's untaken branch, as a loop's gradient can"
+            )
         if not changes[name].is_numeric():
             return None
         if name not in self._trainable:
