@@ -188,9 +188,10 @@ _EVENTS: dict[str, Callable[..., None]] = {
 @functools.lru_cache(maxsize=None)  # noqa: UP033
 def _add_audit_hook() -> None:
     """Watch Python's file operations. The hook cannot be removed, and is idle without a guard."""
+    events, guards = _EVENTS, Guard  # the hook outlives this module's globals as Python exits
 
     def hook(event: str, arguments: tuple[Any, ...]) -> None:
-        if event in _EVENTS and Guard.current:
-            _EVENTS[event](Guard.current, *arguments)
+        if event in events and guards.current:
+            events[event](guards.current, *arguments)
 
     sys.addaudithook(hook)
