@@ -12,6 +12,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 from support import ROOT, command, tf1_python, write
 
+from tpu_compat.parity.sessions.switches import SwitchTaps
 from tpu_compat.porting.sessions import pipelines, replacements
 from tpu_compat.porting.sessions.pipelines import _Line as Line
 from tpu_compat.tf1.names import numpy_calls
@@ -91,6 +92,22 @@ def test_an_edited_port_is_caught_from_a_recording(players, tmp_path):
         words = "--against", tmp_path / "runs.tpurec", "--port", path.with_name("parity.py")
         said = command("parity", *words, PLAYERS, status=1 + (file == "parity.py")).stdout
         assert expected in " ".join(said.split())
+
+
+@pytest.mark.parametrize("activate", [tf.nn.relu, tf.nn.leaky_relu, lambda x: tf.maximum(x, x / 5)])
+def test_a_switch_follows_the_reference_only_within_round_off(activate):
+    taps = SwitchTaps()
+    with tf.Graph().as_default(), tf.Session() as session, taps.building():
+        x = tf.placeholder(tf.float32, [4])
+        [slope] = tf.gradients(activate(x), x)
+        with taps.noting() as noted:
+            expected = session.run(slope, {x: [1, 1e-7, -1e-7, -1]})
+        assert expected[1] == 1 > expected[2]
+        with taps.following(noted):
+            np.testing.assert_array_equal(session.run(slope, {x: [1, -1e-7, 1e-7, -1]}), expected)
+            assert taps.has_flipped
+        with taps.following(noted):
+            assert session.run(slope, {x: [1, 1e-7, 0.01, -1]})[2] == 1 and not taps.has_flipped
 
 
 def test_the_readme_names_what_the_loop_still_takes_from_tf1(tmp_path, monkeypatch):

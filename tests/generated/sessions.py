@@ -158,7 +158,8 @@ class SessionPortJudge(SessionJudge):
             return Verdict()
         if "import_meta_graph" in source and "The reference failed" in said:
             return Verdict("refused for its second graph")
-        if "The reference failed" in said and (reason := super().verdict(source).discarded):
+        reason = "The reference failed" in said and super().verdict(source).discarded
+        if reason:
             return Verdict(reason)
         if "the reference's train op changes no weight" in " ".join(said.split()):
             return Verdict("its train op is dead on TF 1.15")

@@ -217,6 +217,8 @@ class _Attempt:
 
 
 class _HasPort(Protocol):
+    """An attempt, of an Estimator's port or a Session program's."""
+
     port: Port
 
 

@@ -88,7 +88,7 @@ class Sites:
         self.built = built
 
         def take(op: Op) -> Sequence[Tensor] | None:
-            return self._switched(op, built) if _building.owners[-1] is self else None
+            return self.with_switch(op, built) if _building.owners[-1] is self else None
 
         def create(make: Callable[..., Variable], **keywords: Any) -> Variable:
             with scopes.pushed(_building.owners, self if initialisers else None):
@@ -103,7 +103,7 @@ class Sites:
         for op in sorted(filter(_lacks_switch, ops), key=internals.graphs.position):
             readers = [(each, out) for out in op.outputs for each in out.consumers()]
             with op.graph.as_default(), tf.control_dependencies(None):
-                switched = self._switched(op, self.built)
+                switched = self.with_switch(op, self.built)
             for reader, out in readers if switched else ():
                 for at in (at for at, taken in enumerate(reader.inputs) if taken is out):
                     internals.graphs.replace_input(reader, at, switched[out.value_index])  # type: ignore[index]
@@ -151,7 +151,7 @@ class Sites:
         choices = self._choices.get(site.index)
         return next(choices) if choices else None
 
-    def _switched(self, op: Op, built: list[Site]) -> list[Tensor] | None:
+    def with_switch(self, op: Op, built: list[Site]) -> list[Tensor] | None:
         kind = _kind_of(op)
         if kind is None:
             return None
@@ -162,7 +162,7 @@ class Sites:
         with tf.name_scope(_SCOPE):
             # In a model it has no state, so that it is pruned along with a draw that nothing reads.
             outputs = tf.py_func(
-                _Switch(functools.partial(self._draw, built[-1]), len(op.outputs)),
+                _Switch(functools.partial(self.draw_at, built[-1]), len(op.outputs)),
                 [*op.outputs, *(named[name] for name in wanted)],
                 [out.dtype for out in op.outputs],
                 stateful=self.in_input,
@@ -176,7 +176,7 @@ class Sites:
             new.set_shape(old.shape)
         return shaped
 
-    def _draw(self, site: Site, real: list[np.ndarray], given: list[np.ndarray]) -> list[Any]:
+    def draw_at(self, site: Site, real: list[np.ndarray], given: list[np.ndarray]) -> list[Any]:
         first = real[0]
         with self._lock:
             if site.index not in self._log:
@@ -229,24 +229,24 @@ class ScriptSites(Sites):
             kinds[site.kind] += 1
             del self._ops[index]
 
-    def _draw(self, site: Site, real: list[np.ndarray], given: list[np.ndarray]) -> list[Any]:
+    def draw_at(self, site: Site, real: list[np.ndarray], given: list[np.ndarray]) -> list[Any]:
         if site.index in self._moved:
-            return self.inputs._draw(self._moved[site.index], real, given)
-        return super()._draw(site, real, given)
+            return self.inputs.draw_at(self._moved[site.index], real, given)
+        return super().draw_at(site, real, given)
 
     def among(self, ops: Collection[Op]) -> set[int]:
         """The indices of those that run with `ops`, or may, since they lie in a function."""
         return {at for at, op in self._ops.items() if op in ops or op.graph.building_function}
 
-    def _switched(self, op: Op, built: list[Site]) -> list[Tensor] | None:
+    def with_switch(self, op: Op, built: list[Site]) -> list[Tensor] | None:
         function = op.graph
         while hasattr(function, "outer_graph") and not _OF_DATASET.match(function.name):
             function = function.outer_graph
         if not function.building_function:
-            switched = super()._switched(op, built)
+            switched = super().with_switch(op, built)
             self._ops.update({len(built) - 1: op} if switched else {})
             return switched
-        switched = self.inputs._switched(op, self.inputs.built)
+        switched = self.inputs.with_switch(op, self.inputs.built)
         if switched:  # counted within its function, since a port builds each dataset by itself
             site = self.inputs.built[-1]
             site.ordinal = self._functions[function, site.kind]

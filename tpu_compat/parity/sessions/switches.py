@@ -66,7 +66,7 @@ class SwitchTaps:
         chosen.set_shape(value.shape)
         return _With(op, _CHOOSING[kind], [chosen, *others])
 
-    def _pass(self, value: np.ndarray, bound: Any = np.float32(0)) -> np.ndarray:
+    def _pass(self, value: np.ndarray, bound: Any = 0.0) -> np.ndarray:
         if self._noted is None and not self._of_reference:
             return value
         margins = np.ravel(value - bound)

@@ -62,7 +62,7 @@ class Tracer:
 
     def __init__(self, watched: Collection[str], of_modules: bool = False) -> None:
         """`of_modules`: follow the statements outside any function too, where a script builds."""
-        self._of_modules, self._is_paused = of_modules, False
+        self._of_modules, self.is_paused = of_modules, False
         self.trace = Trace(Scope("model_fn", "", 0, None))
         self._watched, self._public = watched, public_names.by_code()
         self._kinds: dict[types.CodeType, str] = {}
@@ -82,7 +82,7 @@ class Tracer:
         if sys.gettrace() != self._on_call:
             yield
             return
-        with _hook(None), patching.scoped(self, "_is_paused", True):
+        with _hook(None), patching.scoped(self, "is_paused", True):
             yield
 
     @contextlib.contextmanager
@@ -104,7 +104,7 @@ class Tracer:
         call.end, self._call = len(self.trace.ops), call.parent
 
     def _note_op(self, op: Op) -> None:
-        if self._is_paused:
+        if self.is_paused:
             return
         trace, self._idle = self.trace, 0
         trace.times[op], trace.calls[op], trace.places[op] = (
