@@ -1,4 +1,4 @@
-"""Time of `tpu-compat check` on one folder of 100 files and of 1,000, with TensorFlow loaded.
+"""Time of `tpu-compat check` on one folder of 100 files and of 1,000, with TensorFlow loaded: medians of nine.
 
 Usage: python benchmarks/check_scaling.py
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -26,7 +27,9 @@ def seconds(count: int) -> float:
 
 if __name__ == "__main__":
     seconds(10)
-    small, large = seconds(100), seconds(1000)
+    # One sample of so short a time can be off by half.
+    pairs = [(seconds(100), seconds(1000)) for _ in range(9)]
+    small, large = map(statistics.median, zip(*pairs))
     print(
         f"100 files: {small:.2f} s; 1,000 files: {large:.2f} s; {large / small:.1f} times as long"
     )
