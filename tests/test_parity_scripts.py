@@ -65,7 +65,10 @@ def compared(estimator, mode="train", **options):
     return report
 
 
-def test_a_recurrence_is_compared_with_tf_1_15(tmp_path, tf1_is_set_up):
+def test_a_recurrence_with_a_pretrained_head_is_compared_with_tf_1_15(tmp_path, tf1_is_set_up):
+    with tf.Graph().as_default(), tf.Session() as session:
+        session.run(tf.Variable([0.5, -1.0], name="bias").initializer)
+        tf.train.Saver().save(session, str(tmp_path / "pretrained"))
     model = """
         import sys
 
@@ -75,8 +78,10 @@ def test_a_recurrence_is_compared_with_tf_1_15(tmp_path, tf1_is_set_up):
         def model(x, mode):
             _, state = tf.nn.dynamic_rnn(tf.nn.rnn_cell.GRUCell(3), x, dtype=tf.float32)
             state = tf.cond(tf.reduce_sum(x) > 0, lambda: 2 * state, lambda: -state)
-            return tf.layers.dense(state, 2, kernel_regularizer=tf.nn.l2_loss)
-    """
+            guess = tf.layers.dense(state, 2, kernel_regularizer=tf.nn.l2_loss)
+            tf.train.init_from_checkpoint(PRETRAINED, {"bias": "dense/bias"})
+            return guess
+    """.replace("PRETRAINED", repr(str(tmp_path / "pretrained")))
     text, report = parity(tmp_path, model, "--tf1")
     assert text.startswith("SAME: legacy (TF 1.15") and "--tf1" not in text
     assert not report["not_compared"] and report["stages"]["forward"]["compared"]

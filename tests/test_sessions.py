@@ -12,8 +12,11 @@ import pytest
 import tensorflow.compat.v1 as tf
 from support import ROOT, command, tf1_python, write
 
+from tpu_compat.parity.sessions import runs
 from tpu_compat.parity.sessions.switches import SwitchTaps
+from tpu_compat.porting.ir.shared import SharedState
 from tpu_compat.porting.sessions import pipelines, replacements
+from tpu_compat.porting.sessions.chores import Chores
 from tpu_compat.porting.sessions.pipelines import _Line as Line
 from tpu_compat.tf1.names import numpy_calls
 
@@ -228,3 +231,92 @@ def test_slims_batch_norm_has_the_least_epsilon_of_tf_1_15(tmp_path):
         """,
     )
     assert command("run", script).stdout.split() == ["1.001e-05"]
+
+
+@needs_tf1
+@pytest.mark.slow
+def test_what_a_script_does_between_its_runs_is_in_train_py_or_named(tmp_path):
+    """The proof starts each run from the reference's state, so TF 1.15's whole training is the judge."""
+    script = PROGRAMS / "between_runs.py"
+    with tf.Graph().as_default(), tf.Session() as sess:
+        sess.run(tf.Variable([-1.0, 0.5, 2.0], name="w").initializer)
+        tf.train.Saver().save(sess, str(tmp_path / "start"))
+    subprocess.run([tf1_python(), script, tmp_path], env={}, check=True, capture_output=True)
+    expected = tf.train.load_variable(str(tmp_path / "end"), "w")
+    said = command("port", *RUN, "--out", tmp_path / "port", script, tmp_path).stdout
+    assert "plan() leaves out this run" in said and "in place of this saving" in said
+    words = sys.executable, "train.py", "--model_dir", tmp_path / "run"
+    subprocess.run(words, cwd=tmp_path / "port", check=True, capture_output=True)
+    reader = tf.train.load_checkpoint(str(tmp_path / "run"))
+    [name] = (each for each in reader.get_variable_to_shape_map() if "model.Sw/" in each)
+    np.testing.assert_allclose(reader.get_tensor(name), expected, 1e-5)
+
+
+def chores_of(script, *arguments):
+    """What is noted of `script(sess, train)`, whose model has the weights `a` and `b`."""
+    noted, shared = Chores(), SharedState()
+
+    def handle(run, request):
+        (noted.note_run if run.is_the_scripts else noted.note)(run, request)
+        return request.execute()
+
+    with tf.Graph().as_default(), noted.building(), runs.Runs().handled_by(handle):
+        weights = [tf.get_variable(name, [], use_resource=True) for name in "ab"]
+        script(tf.train.GradientDescentOptimizer(0.1).minimize(sum(weights)), *arguments)
+    noted.leave(shared, has_plan=False)
+    return len(noted.setbacks), " ".join(map(str, shared.gaps)), " ".join(map(str, shared.unported))
+
+
+@pytest.mark.parametrize(
+    ("steps", "setbacks", "gap"),
+    [
+        ("init train save init restore train", 0, ""),
+        ("init train save train restore", 1, ""),
+        ("init train init train", 1, ""),
+        ("init train save train restore_part", 1, "only some variables"),
+        ("init foreign train", 0, ""),
+        ("init train foreign", 1, "a checkpoint from elsewhere"),
+    ],
+)
+def test_restoring_and_initialising_between_runs_are_noticed(steps, setbacks, gap, tmp_path):
+    def script(train):
+        saver, part, sess = (
+            tf.train.Saver(),
+            tf.train.Saver(tf.global_variables()[:1]),
+            tf.Session(),
+        )
+        init, own, foreign = tf.global_variables_initializer(), *(f"{tmp_path}/{e}" for e in "ab")
+        tf.raw_ops.SaveV2(
+            prefix=foreign, tensor_names=["a", "b"], shape_and_slices=["", ""], tensors=[1.0, 2.0]
+        ).run(session=sess)
+        does = {
+            "init": lambda: sess.run(init),
+            "train": lambda: sess.run(train),
+            "save": lambda: saver.save(sess, own),
+            "restore": lambda: saver.restore(sess, own),
+            "restore_part": lambda: part.restore(sess, own),
+            "foreign": lambda: saver.restore(sess, foreign),
+        }
+        for step in steps.split():
+            does[step]()
+
+    count, gaps, _ = chores_of(script)
+    assert count == setbacks and gap in gaps and bool(gap) == bool(gaps)
+
+
+def test_hooks_are_named_and_one_that_changes_a_weight_is_a_gap():
+    class Halving(tf.train.SessionRunHook):
+        def begin(self):
+            self.op = tf.global_variables()[0].assign(0.5)
+
+        def before_run(self, _):
+            return tf.train.SessionRunArgs(self.op)
+
+    def script(train, hook):
+        with tf.train.MonitoredSession(None, [hook()]) as sess:
+            sess.run(train)
+
+    _, gaps, named = chores_of(script, lambda: tf.train.NanTensorHook(tf.constant(0.0)))
+    assert not gaps and "these hooks are not ported: NanTensorHook" in named
+    _, gaps, named = chores_of(script, Halving)
+    assert "a hook adds an op that changes a" in gaps and "Halving (yours)" in named

@@ -86,6 +86,7 @@ _MODULES = {
     "save_context": "tensorflow.python.saved_model.save_context",
     "session": "tensorflow.python.client.session",
     "shuffle_ops": "tensorflow.python.data.experimental.ops.shuffle_ops",
+    "structured_function": "tensorflow.python.data.ops.structured_function",
     "summary_ops_v2": "tensorflow.python.ops.summary_ops_v2",
     "summary_writer": "tensorflow.python.summary.writer.writer",
     "tensor_array_ops": "tensorflow.python.ops.tensor_array_ops",

@@ -101,6 +101,16 @@ def mapped_function(wrapper: object) -> object:
     return wrapper._func  # type: ignore[attr-defined]
 
 
+def without_legacy_functions() -> contextlib.AbstractContextManager[None]:
+    """Have `map_with_legacy_function` and its like trace their function as `map` does."""
+
+    def wrap(make: Callable[..., None], *args: Any, **keywords: Any) -> None:
+        make(*args, **{**keywords, "use_legacy_function": False})
+
+    wrapper = internals.structured_function.StructuredFunctionWrapper
+    return patching.intercepted(wrapper, "__init__", wrap)
+
+
 @contextlib.contextmanager
 def intercept_iterators(handler: Callable[..., Any]) -> Iterator[None]:
     """Hand `handler` each Dataset that a TF1 iterator is made of."""

@@ -456,7 +456,3 @@ def with_tf2_tensors() -> Iterator[None]:
     with patching.scoped(internals.tensor_shape, "_TENSORSHAPE_V2_OVERRIDE", True):
         with patching.scoped(tf.Tensor, "_USE_EQUALITY", True):
             yield
-
-
-def leaves_by_path(structure: Any) -> list[tuple[tuple[Any, ...], Any]]:
-    return internals.nest.flatten_with_tuple_paths(structure)

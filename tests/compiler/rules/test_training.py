@@ -68,9 +68,13 @@ def test_datasets(draw):
         numbers = numbers.apply(
             tf.data.experimental.map_and_batch(lambda n: n + 1, size, None, drops)
         )
-        words = tf.data.Dataset.from_tensor_slices({"word": ["a", "b"]}).with_options(
+        words = tf.data.Dataset.from_tensor_slices({"word": ["a", "b", "c"]}).with_options(
             tf.data.Options()
         )
+        words = words.filter_with_legacy_function(lambda row: tf.not_equal(row["word"], "b"))
+        words = words.map_with_legacy_function(lambda row: row["word"] + "s", 2)
+        fused = tf.data.experimental.map_and_batch_with_legacy_function
+        words = words.apply(fused(tf.strings.length, size))
         return tf.data.Dataset.zip(
             (numbers, words.repeat(), tf.data.Dataset.range(9).padded_batch(2, []))
         )

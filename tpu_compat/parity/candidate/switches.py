@@ -15,7 +15,7 @@ import tensorflow as tf
 from tpu_compat.graph.replay import Replay, copy_op
 from tpu_compat.modern import CompiledStep, XlaMode
 from tpu_compat.parity.candidate.xla_probe import Step, XlaProbe
-from tpu_compat.parity.reference.probes import is_relu
+from tpu_compat.parity.reference.probes import NEAR_A_SWITCH, is_relu
 from tpu_compat.types import Nest, Op, Tensor
 
 # The inputs that choose a side, and have no other part in the result. The gradients of maximum,
@@ -27,7 +27,6 @@ _CHOOSING = {
     ),
     "Sign": (0,),
 }
-_ROUND_OFF = 1e-5  # of a tensor's largest element, as the tolerance for float32 has it
 Choices = dict[str, list[Tensor]]  # by the name of the op
 
 
@@ -96,7 +95,7 @@ def _aligned(x: Tensor, sizes: Tensor, places: Tensor, values: Tensor) -> Tensor
     """With the values of the first of the reference's ReLUs that has its size and all but these values."""
     flat = tf.reshape(x, [-1])
     own = tf.gather(flat, tf.minimum(places, tf.size(flat) - 1))
-    is_near = tf.abs(own - values) <= _ROUND_OFF * tf.reduce_max(tf.abs(flat))
+    is_near = tf.abs(own - values) <= NEAR_A_SWITCH * tf.reduce_max(tf.abs(flat))
     fits = tf.equal(sizes, tf.size(flat)) & tf.reduce_all(is_near, 1)
     rows = tf.where(fits)[:1, 0]
     chosen = (tf.reshape(tf.gather(each, rows), [-1]) for each in (places, values))

@@ -107,7 +107,8 @@ def read_step_first(roots: Sequence[Element], inputs: Mapping[str, Tensor]) -> N
 def assign(session: Session, variable: Variable, value: float) -> None:
     """Works on a finalised graph."""
     for copy in getattr(variable, "values", [variable]):  # a MirroredStrategy's has several
-        session.run(copy.initializer, {copy.initializer.inputs[1]: value})
+        start = walk.op_of(copy.initializer)
+        session.run(start, {start.inputs[1]: value})
 
 
 def counters_of(session: Session, variables: Mapping[str, Variable]) -> dict[str, Any]:

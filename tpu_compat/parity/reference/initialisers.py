@@ -37,7 +37,8 @@ class Initialisers:
         self._starts: dict[str, Tensor] = {}
         self._draws: dict[str, list[Op]] = {}
         for name, variable in variables.items():
-            assign = getattr(variable, "values", [variable])[0].initializer
+            # After init_from_checkpoint, TF 1.15 has a tensor there.
+            assign = walk.op_of(getattr(variable, "values", [variable])[0].initializer)
             above = walk.ancestors(assign.inputs[1:])
             if len(assign.inputs) == 2 and not any(_FROM_OUTSIDE.search(op.type) for op in above):
                 self._starts[name] = assign.inputs[1]

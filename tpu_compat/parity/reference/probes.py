@@ -30,8 +30,9 @@ if TYPE_CHECKING:
     from tpu_compat.parity.reference.messages import Facts
 
 _RATE_ARGUMENTS = ("lr", "alpha")
-# What a MirroredStrategy adds to the names of further replicas' ops.
+NEAR_A_SWITCH = 1e-5  # of a tensor's largest element, as the tolerance for float32 has it
 _NEAREST = 64
+# What a MirroredStrategy adds to the names of further replicas' ops.
 _REPLICA = re.compile(r"(?:^|while/)replica_(\d+)/")
 
 

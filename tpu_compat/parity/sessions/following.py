@@ -117,6 +117,8 @@ class Follower:
         machine = self.machine_for(request)
         if is_main and not self._is_over:
             self._listener.chore(run, request)
+            for name in run.writes:
+                self.own_start.pop(name, None)
             if run.only_reads and self._pass_states():
                 self._note_own_start(machine)
                 machine.load(self._values)
@@ -157,7 +159,7 @@ class Follower:
                 why = f"the script goes to {run.line.where}, and the reference to {self._where()}"
                 self._listener.lose(why)
                 raise Stopped
-            if self._next["kind"] == "variables":
+            if self._next["kind"] in ("variables", "trial"):
                 self._note_own_start(step.machine)
             self._listener.hear(message := self._pop(), step)
             if message["kind"] == "run":

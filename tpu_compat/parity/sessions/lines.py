@@ -47,6 +47,11 @@ class Line(NamedTuple):
     def statement(self) -> ast.stmt | None:
         return _statement_at(self.path, self.number)
 
+    @property
+    def is_in_loop(self) -> bool:
+        loops = (e for e in ast.walk(_tree(self.path)) if isinstance(e, (ast.For, ast.While)))
+        return any(self.statement in ast.walk(each) for each in loops)
+
 
 def current() -> Line | None:
     """None on a thread of TensorFlow's, and for all that an Estimator does."""

@@ -93,8 +93,9 @@ class Machine:
         variables = runs.variables_of(self.graph)
         todo = [name for name in values if name in variables]
         while todo:  # two variables may start from one tensor
-            names = [*{variables[n].initializer.inputs[1].name: n for n in todo}.values()]
-            ops = [variables[name].initializer for name in names]
+            starts = {name: walk.op_of(variables[name].initializer) for name in todo}
+            names = [*{op.inputs[1].name: name for name, op in starts.items()}.values()]
+            ops = [starts[name] for name in names]
             self.execute(ops, [(op.inputs[1], values[name]) for op, name in zip(ops, names)])
             todo = [name for name in todo if name not in names]
 

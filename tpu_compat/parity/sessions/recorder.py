@@ -260,7 +260,7 @@ class _Recorder:
         self, machine: Machine, run: Run, given: list[np.ndarray], extras: list[Any], head: Any
     ) -> Outcome:
         news, is_first = self._catch_up(machine), self.counts[head["key"]] == 1
-        self._describe_new(machine, news)
+        self._describe_new(machine, news, run)
         before = dict(self._state)
 
         def trial(purpose: str, counters: Arrays, scale: float = 1.0) -> tuple[Outcome, Any]:
@@ -313,8 +313,11 @@ class _Recorder:
         """Beside its update, a resource variable is fetched before or after it, as it happens."""
         return run.variable_at(element) in run.writes and element.op.type != "VariableV2"
 
-    def _describe_new(self, machine: Machine, news: Arrays) -> None:
-        names = [name for name in self._state if name not in self._described]
+    def _describe_new(self, machine: Machine, news: Arrays, run: Run) -> None:
+        """Until a run uses the model, the script may still restore it."""
+        local = runs.local_names(run.graph)
+        known = local.intersection(self._state) if local.issuperset(run.touches) else self._state
+        names = [name for name in self._state if name in known and name not in self._described]
         if names:
             self._described.update(names)
             keyed, origins = machine.initial_values(names)

@@ -46,6 +46,10 @@ def variables_of(graph: Graph) -> dict[str, Variable]:
     return {name: each for name, each in found.items() if not _EPOCHS.search(name)}
 
 
+def local_names(graph: Graph) -> set[str]:
+    return {each.op.name for each in graph.get_collection(tf.GraphKeys.LOCAL_VARIABLES)}
+
+
 def written_by(ops: Iterable[Op]) -> list[str]:
     """The names of the variables, of either kind, that `ops` change."""
     names: list[str | None] = []
@@ -82,8 +86,13 @@ class Run:
       pulls: the ops that take a batch from an iterator or a queue. What they give counts as fed.
     """
 
-    def __init__(self, line: Line | None, request: Request, built_before: int) -> None:
-        """Ops after `built_before` were made for this call, as in `sess.run(tf.assign(rate, 0.1))`."""
+    def __init__(
+        self, line: Line | None, request: Request, built_before: int, is_again: bool = False
+    ) -> None:
+        """Ops after `built_before` were made for this call, as in `sess.run(tf.assign(rate, 0.1))`.
+
+        `is_again`: it initialises variables that earlier runs have changed.
+        """
         self.line, self.request, self.graph = line, request, request.graph
         self.fetches = request.own_fetches
         variables = variables_of(self.graph)
@@ -91,7 +100,9 @@ class Run:
         self._variables.update({walk.handle_of(v).name: n for n, v in variables.items()})
         given = [tensor for tensor, _ in request.feeds]
         everything = _ancestors(self.fetches, {tensor.name for tensor in given})
-        self._starts = {v.initializer for v in variables.values()}.intersection(everything)
+        starts = {walk.op_of(each.initializer): name for name, each in variables.items()}
+        self._starts = starts.keys() & everything
+        self.initialises = {starts[op] for op in self._starts}
         self.constants = [
             op.inputs[1]
             for op in everything
@@ -115,16 +126,19 @@ class Run:
         is_updating = any("Apply" in node.op or "gradient_tap" in node.name for node in nodes)
         self.trains = is_updating or self.takes_gradients and bool(self.writes)
         self.is_the_scripts = bool(
-            line and not line.by_tensorflow and variables and self._computes()
+            line and not line.by_tensorflow and variables and self._computes(is_again)
         )
         self.only_reads = bool(self.touches and not self.writes)
         self.restores = any(op.type.startswith("Restore") for op in self.ops)
+        self.saves = any(op.type.startswith("Save") for op in self.ops)
 
-    def _computes(self) -> bool:
-        """Otherwise it only sets something up. Clearing the metrics is a run like any other."""
-        if self._starts and not self.request.feeds:
-            local = {v.initializer for v in self.graph.get_collection(tf.GraphKeys.LOCAL_VARIABLES)}
-            return self._starts <= local and not self.set_up
+    def _computes(self, is_again: bool) -> bool:
+        """Otherwise it only sets something up. Clearing the metrics or the slots is a run too."""
+        if self._starts and not any(map(self.uses, (t for t, _ in self.request.feeds))):
+            weights = {each.op.name for each in self.graph.get_collection("trainable_variables")}
+            is_partial = is_again and not weights <= self.initialises
+            is_local = self.initialises <= local_names(self.graph)
+            return is_partial or is_local and all(op.type == "MakeIterator" for op in self.set_up)
         if self.pulls or self.writes or self.touches and not self._asks_what_has_a_value():
             return True
         has_result = any(
@@ -180,6 +194,11 @@ class Run:
     def waits_for_a_write(self, element: Element) -> bool:
         return bool(written_by(_ancestors([element], self.given)))
 
+    def written_besides(self, roots: Iterable[Op]) -> list[str]:
+        """The variables that would be changed if these ran too."""
+        own = set(self.ops)
+        return written_by(op for op in _ancestors(roots, self.given) if op not in own)
+
     def racing_writes(self) -> dict[str, list[Op]]:
         """For each variable that several ops write, none of which waits for another: those ops."""
         writes: dict[str, list[Op]] = {}
@@ -228,6 +247,7 @@ class Runs:
     def __init__(self) -> None:
         self._known: dict[Hashable, Run] = {}
         self._first_sizes: dict[Graph, int] = {}
+        self._written: set[str] = set()  # by the script's own runs
 
     def built_before(self, graph: Graph) -> int:
         """How many ops the graph had when it first ran."""
@@ -258,7 +278,12 @@ class Runs:
         key = line, request.graph, tuple(each is not None and each.name for each in elements)
         if key not in self._known:
             self._known[key] = Run(line, request, built_before)
-        return self._known[key]
+        run = self._known[key]
+        if not (run.is_the_scripts or self._written.isdisjoint(run.initialises)):
+            run = self._known[key] = Run(line, request, built_before, is_again=True)
+        if run.is_the_scripts:
+            self._written.update(run.writes)
+        return run
 
 
 @contextlib.contextmanager

@@ -14,11 +14,11 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tpu_compat import internals
+from tpu_compat.parity.reference.probes import NEAR_A_SWITCH
 from tpu_compat.types import Nest, Op, Tensor
 
 # Where each op's gradient function finds the value that chooses its side.
 _CHOOSING = {"Relu": "outputs", "Relu6": "outputs", "LeakyRelu": "inputs", "Maximum": "inputs"}
-_ROUND_OFF = 1e-5  # of a tensor's largest element, as the tolerance for float32 has it
 _SAMPLES = 256  # elements, which tell one activation from the others of its size
 _ALIKE = 1e-4
 
@@ -73,7 +73,7 @@ class SwitchTaps:
         if margins.size != np.size(value) or not margins.size or not np.isfinite(margins).all():
             return value
         distances, sides = np.abs(margins), margins > 0
-        reach = _ROUND_OFF * distances.max()
+        reach = NEAR_A_SWITCH * distances.max()
         spread = np.linspace(0, sides.size - 1, _SAMPLES).astype(int)
         samples = np.maximum(margins[spread], 0) / (max(margins.max(), 0) or 1)
         # An exact tie is no round-off: there, ReLU and maximum do differ.

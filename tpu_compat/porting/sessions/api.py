@@ -115,6 +115,8 @@ def _write_sources(
         inputs = pipelines.lift_inputs(seen, reader, shared)
         plan = pipelines.plan_of(seen, reader, inputs)
     reader.leave_unseen()
+    shared.unported += dict.fromkeys(pipelines.left_out(seen, reader, plan))
+    seen.chores.leave(shared, bool(plan.lines))
     program.plan.origin = job.origin
     counts = {len(each.arguments) for each in seen.devices.computations.values()}
     if len(counts) > 1:

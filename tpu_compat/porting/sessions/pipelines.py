@@ -131,9 +131,9 @@ class Plan:
 
 
 def plan_of(seen: Seen, reader: Reader, inputs: Mapping[Key, str]) -> Plan:
-    """It has the runs that write or pull. The others only look, and so may be left out."""
+    """It has the runs that write or pull. The others only look, and `left_out` names them."""
     none = Plan([], True, [])
-    if any(each.key not in seen.runs for each in seen.events):
+    if seen.chores.setbacks or any(each.key not in seen.runs for each in seen.events):
         return none
     acting = {
         key: each
@@ -156,6 +156,13 @@ def plan_of(seen: Seen, reader: Reader, inputs: Mapping[Key, str]) -> Plan:
         rolled += ["yield from ()  # nothing trains"]
     methods = [*dict.fromkeys(each.method for each in acting.values())]
     return Plan(rolled, seen.end["has_ended"], methods) if 0 < len(rolled) <= _MOST_LINES else none
+
+
+def left_out(seen: Seen, reader: Reader, plan: Plan) -> Iterator[Unported]:
+    for key, each in reader.signatures.items() if plan.lines else ():
+        if each.method not in plan.methods:
+            what = f"plan() leaves out this run, which changes nothing. It is trainer.{each.method}"
+            yield Unported(seen.runs[key].line.where, what)
 
 
 def _statements(

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from tpu_compat import internals, scopes
+from tpu_compat import scopes
 from tpu_compat.graph import ordering, walk
 from tpu_compat.parity.sessions import functions, runs
 from tpu_compat.porting import capturing
@@ -192,7 +192,7 @@ class Reader:
         for name, own in signature.takes.items():
             params[name] = param = lift.parameter(None, name, place)
             param.names = [((), self._trace.root, name)]
-            for path, at in () if own is INFEED else internals.graphs.leaves_by_path(own):
+            for path, at in () if own is INFEED else _by_path(own):
                 if variable := run.variable_at(given[at]):
                     overridden[variable] = ir.Ref(param, path)
                 elif path:
@@ -331,6 +331,13 @@ def _written(structure: Nest, leaf: Callable[[Any], ir.Expr]) -> ir.Expr:
     if isinstance(structure, tuple):
         return ir.tupled(_written(each, leaf) for each in structure)
     return leaf(structure)
+
+
+def _by_path(structure: Nest, path: tuple[Any, ...] = ()) -> list[tuple[tuple[Any, ...], Any]]:
+    if not isinstance(structure, dict | tuple):
+        return [(path, structure)]
+    items = sorted(structure.items()) if isinstance(structure, dict) else enumerate(structure)
+    return [leaf for key, each in items for leaf in _by_path(each, (*path, key))]
 
 
 def _shape_given(tensor: Tensor, value: np.ndarray | None) -> list[int | None] | None:

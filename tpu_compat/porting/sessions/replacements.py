@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from tpu_compat.parity.sessions import runs
 from tpu_compat.parity.sessions.runs import Run
 from tpu_compat.porting.sessions.pipelines import Key, batches_of
 from tpu_compat.porting.sessions.signatures import INFEED, Signature
@@ -58,9 +59,10 @@ def of_script(
     seen: Seen, signatures: Mapping[str, Signature], inputs: Mapping[Key, str]
 ) -> list[Replacement]:
     found = {}
-    for line, run in seen.chores.items():
+    with_method = {each.line for each in seen.runs.values()}
+    for line, run in seen.chores.by_line.items():
         new, remark = _of_chore(run, seen, inputs)
-        if new is not None:
+        if new is not None and not (run.initialises and line in with_method):
             found[line.path, line.number, new] = Replacement(
                 line.where, Wording(line).old, new, remark
             )
@@ -84,12 +86,15 @@ def _of_chore(run: Run, seen: Seen, inputs: Mapping[Key, str]) -> tuple[str | No
     """None for what a MonitoredSession or a Supervisor does by itself."""
     assert run.line
     text = Wording(run.line).old
-    if run.restores and ".restore(" in text:
-        return (
-            "trainer.checkpoint().read(prefix)",
-            "It reads what `write` wrote. `make_trainer()` has the values that this line restored.",
-        )
-    if any(op.type.startswith("Save") for op in run.ops) and ".save(" in text:
+    sets_back = run.line in seen.chores.setbacks
+    if run.restores and (sets_back or ".restore(" in text):
+        kept = " `make_trainer()` has the values that this line restored." * (not sets_back)
+        return "trainer.checkpoint().read(prefix)", f"It reads what `write` wrote.{kept}"
+    may_come_again = run.line.is_in_loop and not seen.end["has_ended"]
+    if sets_back or may_come_again and run.initialises - runs.local_names(run.graph):
+        lines = ["trainer = make_trainer(from_scratch=True)", *_restarts(run, seen, inputs)]
+        return "\n".join(lines), "It starts the training afresh."
+    if run.saves and ".save(" in text:
         return (
             Wording(run.line).with_call("trainer.checkpoint().write(prefix)", None),
             "`prefix` is the path to save under, which it also returns. End it in the step to keep several.",

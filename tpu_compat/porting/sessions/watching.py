@@ -23,6 +23,7 @@ from tpu_compat.parity.sessions.lines import Line
 from tpu_compat.parity.sessions.runs import Run
 from tpu_compat.porting.lifting import table
 from tpu_compat.porting.sessions import queues, replicas
+from tpu_compat.porting.sessions.chores import Chores
 from tpu_compat.porting.tracing import functions
 from tpu_compat.porting.tracing.records import Call
 from tpu_compat.porting.tracing.tracer import Tracer
@@ -69,7 +70,7 @@ class Seen:
         self.devices = replicas.Devices(self.tracer)
         self.runs: dict[str, SeenRun] = {}
         self.events: list[Event] = []
-        self.chores: dict[Line, Run] = {}
+        self.chores = Chores()
         self.starts: dict[str, Tensor] = {}  # each variable's initial value, as it was made
         self.first: dict[str, np.ndarray] = {}  # and what it held before its first run
         self.constant: dict[
@@ -97,6 +98,7 @@ class Seen:
             self.runs[message["key"]] = SeenRun(message["key"], step.run, kept, message["trains"])
         elif message["kind"] == "run" and step:
             self._note_starts(step.run, step.request)
+            self.chores.note_run(step.run, step.request)
             for pull, source in zip(step.run.pulls, message["sources"]):
                 if batching := queues.batching_of(pull, self.tracer.trace):
                     self.reading.setdefault(pull.inputs[0].op, Source(batching, []))
@@ -109,8 +111,7 @@ class Seen:
 
     def chore(self, run: Run, request: Request) -> None:
         self._note_starts(run, request)
-        if run.line and (run.line not in self.chores or run.writes):
-            self.chores[run.line] = run
+        self.chores.note(run, request)
 
     def lose(self, why: str) -> None:
         raise ConversionError(
@@ -159,6 +160,7 @@ class Seen:
             patching.intercepted(tf.data.Iterator, "make_initializer", note_start_op),
             patching.intercepted(tf.data.Iterator, "get_next", note_batch),
             self.devices.building(),
+            self.chores.building(),
             functions.recording(self.tracer),
         ):
             yield

@@ -28,6 +28,7 @@ def recording(tracer: Tracer) -> Iterator[None]:
         patching.intercepted(internals.while_v2, "while_loop", handlers.loop),
         internals.graphs.intercept_gradients(handlers.gradients),
         internals.graphs.intercept_custom_gradients(handlers.custom_gradient),
+        internals.datasets.without_legacy_functions(),
         tracer.watching(),
     ):
         yield

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeGuard
@@ -87,6 +88,10 @@ def by_code() -> dict[types.CodeType, Public]:
         if _is_plain(inner) and not name.startswith("_") and name in vars(tf2.data.Dataset):
             signature = inspect.signature(inner, follow_wrapped=False)
             found[inner.__code__] = Public(f"tf.data.Dataset.{name}", signature)
+    for name in ("Dataset.map", "Dataset.filter", "experimental.map_and_batch"):
+        legacy = operator.attrgetter(f"{name}_with_legacy_function")(tf2.compat.v1.data)
+        if inner := _innermost(legacy):
+            found[inner.__code__] = Public(f"tf.data.{name}", inspect.signature(inner))
     for name in ("TFRecordDataset", "TextLineDataset", "FixedLengthRecordDataset"):
         if inner := _innermost(getattr(tf2.data, name).__init__):
             found[inner.__code__] = Public(f"tf.data.{name}", inspect.signature(inner))
