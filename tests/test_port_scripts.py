@@ -281,6 +281,8 @@ def test_loops_that_go_by_the_global_step_and_by_the_files_of_the_model_dir(tmp_
     while step < 9:
         estimator.train(lambda: rows().take(3), max_steps=9)
         step = estimator.evaluate(rows, 1)["global_step"]
+        for ending in ("meta", "index", "data-00000-of-00001"):
+            assert tf.gfile.Exists(f"{estimator.latest_checkpoint()}.{ending}")
     for index in sorted(glob.glob(sys.argv[1] + "/*-[1-9].index")):
         estimator.evaluate(rows, 1, checkpoint_path=index[:-6], name="each")
     """

@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,7 @@ class Stage:
             if "global_step" in values:
                 values["global_step"] = np.asarray(self.step, values["global_step"].dtype)
             state.write(self._newest, values)
+            Path(f"{self._newest}.meta").touch()  # a script that keeps its best copies all three
             self._steps[self._newest] = self.step
         if self._newest:
             state.write_state(
