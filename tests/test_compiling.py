@@ -377,3 +377,22 @@ def test_activations_stay_with_a_convolution_that_xla_does_not_take(capsys):
 
     train_on_both(classifier(wide_kernel), images(fixed=True), steps=2)
     assert said(capsys).endswith("no XLA")
+
+
+def test_a_large_weight_is_updated_once_in_a_step_with_a_large_result():
+    """A step's results wait for all of its updates, through an op that is made after them."""
+    start = np.random.RandomState(1).randn(8, 50000).astype("f")
+    table, count = tf2.Variable(start), tf2.Variable(0.0)
+
+    def step(x):
+        for _ in range(250):
+            x = tf.tanh(x)
+        change = tf.tanh(table * 2) * 3
+        with tf.control_dependencies([table.assign_add(change, read_value=False)]):
+            count.assign_add(1.0, read_value=False)
+        return x, change
+
+    compiled = CompiledStep(step, [tf2.TensorSpec([2])], XlaMode.PARTS)
+    tf2.function(lambda x: compiled(x), autograph=False)(tf.ones([2]))
+    assert "AssignAddVariableOp" in compiled.compiled_types and count.numpy() == 1
+    np.testing.assert_allclose(table.numpy(), start + np.tanh(start * 2) * 3, 1e-4, 1e-5)

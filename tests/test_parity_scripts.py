@@ -87,6 +87,30 @@ def test_a_recurrence_with_a_pretrained_head_is_compared_with_tf_1_15(tmp_path, 
     assert not report["not_compared"] and report["stages"]["forward"]["compared"]
 
 
+def test_an_input_that_a_hook_feeds_is_compared_in_each_mode(tmp_path, tf1_is_set_up):
+    model = """
+        def model(x, mode):
+            return tf.layers.dense(x[:, 0], 2)
+
+        class Feeding(tf.train.SessionRunHook):
+            def after_create_session(self, session, coord):
+                self.start(session)
+
+        def fed_input():
+            x, data = tf.placeholder("float", [12, 4, 2]), np.arange(96).reshape(12, 4, 2) / 96
+            rows = tf.data.Dataset.from_tensor_slices((x, x[:, 1])).batch(4).repeat()
+            iterator = rows.make_initializable_iterator()
+            hook.start = lambda session: session.run(iterator.initializer, {x: data})
+            return iterator.get_next()
+
+        hook = Feeding()
+    """
+    text = SCRIPT.format(textwrap.dedent(model)).replace("(input_fn, ", "(fed_input, [hook], ")
+    for judge in ([], ["--tf1"]):
+        said = command("parity", "--steps", 2, *judge, write(tmp_path / "fed.py", text)).stdout
+        assert said.startswith("SAME") and "not compared" not in said.lower()
+
+
 def test_a_decoder_whose_loop_differs_between_the_modes(tmp_path, tf1_is_set_up):
     model = """
         def model(x, mode):

@@ -118,6 +118,8 @@ def with_regions(
             assert region.function is not None
             values = region.function(*replay(region.inputs))
             call = _last_call()
+        if any(map(replay.has_built, region.ops)):
+            raise RuntimeError("A compiled part of the step needs its own result. Use jit=False.")
         replay.stand_in(region.ops, call, dict(zip((t.name for t in region.outputs), values)))
         for op in region.checked:
             bad, label = bad_label(op, *replay([op.inputs[1]]))

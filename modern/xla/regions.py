@@ -135,11 +135,13 @@ class StepAnalysis:
 
     def _as_written(self, stage: list[Op]) -> list[Op]:
         """In the order of the user's graph, where a layer's ops lie together, as far as they can."""
-        turns: dict[Op, int] = {}
+        turns: dict[Op, tuple[int, int]] = {}
         for op in stage:
-            own = internals.graphs.original_position(op) or 0
-            turns[op] = max([own, *(turns.get(other, 0) for other in self.needs[op])])
-        return sorted(stage, key=lambda op: (turns[op], internals.graphs.position(op)))
+            # An op may wait for one that was made after it. The sort is stable, so it then follows.
+            own = internals.graphs.original_position(op) or 0, internals.graphs.position(op)
+            known = [own, *(turns[other] for other in self.needs[op] if other in turns)]
+            turns[op] = max(turn for turn, _ in known), max(position for _, position in known)
+        return sorted(stage, key=turns.__getitem__)
 
     def _trimmed(self, stage: list[Op], large: int) -> list[Op]:
         """The large ops and what lies between them. Schedules and small updates stay outside."""

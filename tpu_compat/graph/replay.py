@@ -58,6 +58,9 @@ class Replay:
         self(op for op in sources if not op.outputs or op.outputs[0].name not in self.values)
         return [built for source in sources for built in self._done.get(source, ())]
 
+    def has_built(self, op: Op) -> bool:
+        return op in self._done
+
     def share(self, op: Op) -> None:
         """Use `op` itself, which lies in the graph that is being built, in place of a copy."""
         self._done[op] = [op]

@@ -10,10 +10,12 @@ from typing import Any
 from tpu_compat import devices
 from tpu_compat.capture.notes import EstimatorNotes
 from tpu_compat.errors import InputFileError
+from tpu_compat.graph.hooks import hooks_with_effects
 from tpu_compat.options import Options
 from tpu_compat.parity.candidate.captured import GraphCandidate
 from tpu_compat.parity.candidate.protocol import Candidate
 from tpu_compat.parity.reference import recorder, recording
+from tpu_compat.parity.reference.input_survey import Starting
 from tpu_compat.parity.reference.messages import Sink
 from tpu_compat.parity.reference.plan import Plan
 from tpu_compat.types import Estimator, Hook, InputFn
@@ -38,8 +40,10 @@ def graph_candidates(
     hooks: Sequence[Hook] = (),
     hooked_mode: str = "",
 ) -> Callable[[str], Candidate]:
+    """The other modes have the same input, which one of the hooks may have to start."""
+    starting = [*map(Starting, hooks_with_effects(hooks))]
     return lambda mode: GraphCandidate(
-        estimator, input_fn, mode, options, hooks if mode == hooked_mode else ()
+        estimator, input_fn, mode, options, hooks if mode == hooked_mode else starting
     )
 
 

@@ -65,14 +65,15 @@ class GraphCandidate:
         self._estimator, self._input_fn, self._mode = estimator, input_fn, mode
         self._options = options
         self._given_hooks = hooks_with_effects(hooks)
-        self.open_input = input_survey.of_estimator(estimator, input_fn, mode)
+        self.open_input = input_survey.of_estimator(estimator, input_fn, mode, hooks)
         self._taps = ModelTaps(mode)
         self.draws = self._taps.draws
-        self._run, conditions = self._fresh_run(1, self._taps)
-        captured, guide = self._run.captured, None
-        if mode == "train":
+        guide = None
+        if mode == "train":  # first, since a hook that feeds the input knows only the last build
             with self._seeded():
                 guide = model_end.capture_guide(estimator, input_fn, for_session=False)
+        self._run, conditions = self._fresh_run(1, self._taps)
+        captured = self._run.captured
         self._state, self.xla = self._run.state, XlaProbe(self._run)
         self._inputs = input_leaves(captured.features, captured.labels)
         with scopes.building(captured.graph):
