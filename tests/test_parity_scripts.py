@@ -9,9 +9,11 @@ import tensorflow.compat.v2 as tf2
 from support import Spec, command, descend, python, regression, rows, tf1_python, two_cpus, write
 
 import tpu_compat
+from tpu_compat.graph import walk
 from tpu_compat.options import Options
 from tpu_compat.parity import wiring
 from tpu_compat.parity.judge.comparison import Comparison
+from tpu_compat.parity.reference import determinism
 from tpu_compat.parity.reference.plan import Plan
 
 pytestmark = pytest.mark.slow
@@ -328,3 +330,16 @@ def test_a_strategy_over_the_cpus_that_session_config_asks_for(tmp_path):
     """
     done = python("-m", "tpu_compat", "parity", "--steps=1", write(tmp_path / "train.py", script))
     assert done.stdout.startswith("SAME")
+
+
+def test_an_update_that_may_overtake_the_backward_pass_is_found():
+    def overtaken(gate):
+        with tf.Graph().as_default():
+            first, last = (tf.get_variable(name, [2, 2], use_resource=False) for name in "ab")
+            loss = tf.reduce_sum(tf.tanh(tf.ones([1, 2]) @ first) @ last)
+            taken = tf.gradients(loss, [first, last])
+            updates = [w.assign(w - g) for w, g in zip([first, last], gate(taken))]
+            return determinism.overtaken(walk.ancestors(updates), taken, loss)
+
+    assert overtaken(list) == "b"
+    assert overtaken(tf.tuple) == overtaken(lambda each: tf.clip_by_global_norm(each, 1)[0]) == ""

@@ -121,6 +121,11 @@ class GradientCheck:
             clipping = update_causes.clipping(phase, step) if len(step.reference) > 1 else None
             if not (cause or clipping) and reruns.is_too_sensitive(pairs, name, rerun):
                 return reruns.TOO_SENSITIVE
+            if not (cause or clipping) and (weight := phase.facts.get("overtaken")):
+                return (
+                    f"a race in TF 1.15, which may update {weight} before the backward pass has "
+                    "read it. Pass the gradients through tf.tuple to settle it"
+                )
             return "; and ".join(filter(None, [cause, clipping])) or None
 
         for name, gap in gaps.items():

@@ -5,7 +5,10 @@ This module also runs on Python 3.7 with TF 1.15, for the recorder.
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import functools
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +19,16 @@ from tpu_compat.checkpoints.counters import is_beta_power
 from tpu_compat.graph import gradients, model_boundary, walk
 from tpu_compat.graph.hooks import hooks_with_effects
 from tpu_compat.internals import estimator_lib
-from tpu_compat.types import Element, Estimator, EstimatorSpec, ModelFn, Session, Tensor, Variable
+from tpu_compat.types import (
+    Element,
+    Estimator,
+    EstimatorSpec,
+    ModelFn,
+    Op,
+    Session,
+    Tensor,
+    Variable,
+)
 
 # The length of the run, where nobody says.
 LONG_RUN = 1_000_000
@@ -83,6 +95,25 @@ def report_loss_first(loss: Tensor, calls: Sequence[gradients.GradientCall]) -> 
         for cut in (gradients.parts(g)[0].op for call in calls for g in call.gradients):
             if cut not in before:
                 internals.graphs.add_control_input(cut, loss.op)
+
+
+def overtaken(order: Sequence[Op], taken: Sequence[Tensor], loss: Tensor) -> str:
+    """A reference variable that may be updated before the backward pass has read it, or ""."""
+    backward = set(walk.ancestors(taken)).difference(walk.ancestors([loss]))
+    bits: dict[Op, int] = {}  # one for each op of the backward pass that reads a variable
+    readers: dict[Op, int] = collections.defaultdict(int)
+    for op in (each for each in backward if not each.type.startswith(("Shape", "Size"))):
+        for source in (t.op.inputs[0].op for t in op.inputs if t.op.type == "Identity"):
+            if source.type == "VariableV2":
+                readers[source] |= bits.setdefault(op, 1 << len(bits))
+    done: dict[Op, int] = {}  # the readers that it waits for
+    for op in order if bits else ():
+        earlier = (done.get(each, 0) for each in walk.needs(op))
+        done[op] = functools.reduce(operator.or_, earlier, bits.get(op, 0))
+        for variable in (each.op for each in internals.graphs.references_taken(op)):
+            if readers.get(variable, 0) & ~done[op]:
+                return variable.name
+    return ""
 
 
 def read_step_first(roots: Sequence[Element], inputs: Mapping[str, Tensor]) -> None:

@@ -35,6 +35,7 @@ class Facts(UpdateFacts, total=False):
     input_draws: int  # how many random ops the input has
     random_input: bool  # queues or threads decide its batches
     takes_gradients: bool
+    overtaken: str  # a weight whose update may come before the backward pass has read it
     inner_gradients: list[str]  # the variables that get one in a cond or loop, or from a tape
     coarsest: str  # a 16-bit dtype that takes part, or ""
     layers: list[tuple[str, str, bool]]  # (layer, "in" or "out", whether it has a fingerprint)

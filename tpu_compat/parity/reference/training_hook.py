@@ -72,6 +72,8 @@ class TrainingHook(PhaseHook):
         if not tf.distribute.has_strategy() and not call.graph.building_function:
             determinism.read_step_first(roots, call.inputs)
         found = probes.find(call.inputs, roots, spec.loss, call.gradient_calls, guide)
+        taken = [parts[0] for parts in found.fetches["gradients"].values()]
+        found.facts["overtaken"] = determinism.overtaken(walk.ancestors(roots), taken, spec.loss)
         self._train_op = spec.train_op
         if guide and not guide.errors:
             self.boundary = found.boundary

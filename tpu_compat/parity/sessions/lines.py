@@ -50,7 +50,7 @@ class Line(NamedTuple):
     @property
     def is_in_loop(self) -> bool:
         loops = (e for e in ast.walk(_tree(self.path)) if isinstance(e, (ast.For, ast.While)))
-        return any(self.statement in ast.walk(each) for each in loops)
+        return any(node is self.statement for each in loops for node in ast.walk(each))
 
 
 def current() -> Line | None:
