@@ -2,10 +2,12 @@
 
 import os
 import re
+import sys
+import types
 
 import pytest
 import tensorflow.compat.v1 as tf
-from support import ROOT, Spec, descend, estimator, regression, rows
+from support import ROOT, Spec, descend, estimator, regression, rows, write
 
 from tpu_compat import scopes
 from tpu_compat.porting import api, compiler, reading
@@ -14,6 +16,7 @@ from tpu_compat.porting.ir.dump import dump, dump_block
 from tpu_compat.porting.ir.nodes import Const, invoke
 from tpu_compat.porting.lifting import table
 from tpu_compat.porting.rehearsal.calls import Directions
+from tpu_compat.porting.tracing.authorship import AuthorsSource
 
 from . import port_texts
 
@@ -161,3 +164,12 @@ def test_the_columns_of_a_row_are_named_by_their_keys(tmp_path):
     with api.rehearsed(lambda: made.train(input_fn), Directions()) as (original, _):
         compiler.write_sources(original, tmp_path, False, "")
     assert "age, height, y = tf.io.decode_csv" in (tmp_path / "inputs.py").read_text()
+
+
+def test_a_package_outside_the_environment_is_not_the_authors_source(tmp_path, monkeypatch):
+    for at, folder in enumerate(["project", ".local/lib/site-packages"]):
+        module = types.ModuleType(f"planted_{at}")
+        module.__file__ = str(write(tmp_path / folder / "values.py", f"VALUE = {918273640 + at}"))
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+    authors = AuthorsSource()
+    assert authors.has(int("918273640")) and not authors.has(int("918273641"))

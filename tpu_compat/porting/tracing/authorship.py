@@ -20,8 +20,13 @@ class EnvironmentVariable(str):
     """The name of one, in place of its value."""
 
 
+def is_of_a_package(file: str) -> bool:
+    """Packages may lie outside this environment: in the system's folder, or in the user's."""
+    return not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
+
+
 def is_installed(file: str) -> bool:
-    return file.startswith((sysconfig.get_path("stdlib"), sysconfig.get_path("purelib")))
+    return is_of_a_package(file) or file.startswith(sysconfig.get_path("stdlib"))
 
 
 class AuthorsSource:

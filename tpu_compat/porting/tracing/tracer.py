@@ -9,7 +9,6 @@ import inspect
 import os
 import re
 import sys
-import sysconfig
 import types
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -20,7 +19,7 @@ import tensorflow.compat.v2 as tf2
 from tpu_compat import internals, patching
 from tpu_compat.porting.ir.origins import Place, Scope
 from tpu_compat.porting.tracing import public_names, statements
-from tpu_compat.porting.tracing.authorship import is_installed
+from tpu_compat.porting.tracing.authorship import is_installed, is_of_a_package
 from tpu_compat.porting.tracing.numbers import Numbers
 from tpu_compat.porting.tracing.records import Body, Call, Trace, key_of
 from tpu_compat.porting.tracing.statements import Statement
@@ -292,7 +291,7 @@ def is_projects(module: dict[str, Any]) -> bool:
     name, file = str(module.get("__name__", "")), module.get("__file__")
     if name.partition(".")[0] in _LIBRARIES:
         return bool(_MODELS.search(name))
-    if file and file.startswith(sysconfig.get_path("purelib")):
+    if file and is_of_a_package(file):
         return not module.keys().isdisjoint(("tf", "tensorflow", "slim", "snt", "ops"))
     return bool(file) or name == "__main__"
 
