@@ -320,3 +320,23 @@ def test_hooks_are_named_and_one_that_changes_a_weight_is_a_gap():
     assert not gaps and "these hooks are not ported: NanTensorHook" in named
     _, gaps, named = chores_of(script, Halving)
     assert "a hook adds an op that changes a" in gaps and "Halving (yours)" in named
+
+
+def test_a_run_after_a_long_loop_gets_its_method(tmp_path):
+    more = """
+    class Lazy:
+        def __init__(self):
+            self.known = {}
+
+        def __getattr__(self, name):
+            return self.known[name]
+
+    for _ in range(3000):
+        Lazy()
+        _, value = sess.run([train, loss], {x: [3, 4]})
+        assert value >= 0
+    print(loss.eval({x: [0, 0]}))
+    input()
+    """
+    said = command("port", *RUN, "--out", tmp_path / "port", small(tmp_path, more)).stdout
+    assert "no method" not in said and "def get_loss" in (tmp_path / "port/train.py").read_text()

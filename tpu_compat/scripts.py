@@ -6,15 +6,18 @@ This module also runs on Python 3.7, for the parity recorder.
 from __future__ import annotations
 
 import collections
+import contextlib
 import copy
 import dataclasses
+import io
 import os
 import random
 import runpy
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+from tpu_compat import patching
 from tpu_compat.errors import InputFileError, NoEstimatorError, brief
 from tpu_compat.types import Estimator, InputFn, Params
 
@@ -185,3 +188,13 @@ def no_call() -> NoEstimatorError:
         "it has finished its training, give it an empty model directory, and give the finished one "
         "to --checkpoint."
     )
+
+
+@contextlib.contextmanager
+def unattended() -> Iterator[None]:
+    """Nobody is there to answer a prompt, or to close a plot."""
+    with patching.scoped(sys, "stdin", io.StringIO()), contextlib.ExitStack() as stack:
+        if "MPLBACKEND" not in os.environ:
+            os.environ["MPLBACKEND"] = "Agg"
+            stack.callback(os.environ.pop, "MPLBACKEND", None)
+        yield

@@ -59,6 +59,7 @@ class Follower:
         self._values: dict[str, np.ndarray] = {}  # the reference's
         # What each variable held before it was first given the reference's value.
         self.own_start: dict[str, np.ndarray] = {}
+        self._numbered: dict[int, Message] = {}  # the runs whose results skipped ones get
         self._is_over = False
         self._error: Exception | None = None
         # Entered around all that is done for a run.
@@ -163,7 +164,15 @@ class Follower:
                 self._note_own_start(step.machine)
             self._listener.hear(message := self._pop(), step)
             if message["kind"] == "run":
-                return message
+                return self._with_results(message)
+
+    def _with_results(self, message: Message) -> Message:
+        if self._next.get("has_skipped"):  # the reference got no further
+            self._listener.hear(self._next, None)
+            raise Stopped
+        if message.get("number") is None or "error" in message:
+            return message
+        return self._numbered.setdefault(message["number"], message)
 
 
 def news_in(message: Message) -> dict[str, np.ndarray]:

@@ -4,7 +4,8 @@
     variables  new ones, with what their initialisers give
     state      what has changed since the last message, before a Saver or the like reads it
     trial      a run that is to be compared: all that it was given, and all that it gave
-    run        each run of the script's, with what the script got back. It follows its trials
+    run        each run of the script's, with what the script got back. It follows its trials.
+               One that was skipped has only the `number` of an earlier one, whose results it got
     end        why it ended, and what it never saw
 
 This module also runs on Python 3.7 with TF 1.15, and needs only TensorFlow and NumPy there.
@@ -34,9 +35,11 @@ from tpu_compat.parity.draws import sites
 from tpu_compat.parity.draws.numbers import Key
 from tpu_compat.parity.reference import late, recording
 from tpu_compat.parity.sessions import lines, machines, runs
+from tpu_compat.parity.sessions.fast_forward import FastForward
 from tpu_compat.parity.sessions.inputs import Inputs
 from tpu_compat.parity.sessions.machines import Machine, Outcome, Probes
 from tpu_compat.parity.sessions.runs import Run
+from tpu_compat.scripts import unattended
 from tpu_compat.types import Op, StrPath
 
 if TYPE_CHECKING:
@@ -60,7 +63,12 @@ class Stopped(BaseException):
 def record(script: Callable[[], object], steps: int, sink: Callable[[Any], object]) -> None:
     recorder = _Recorder(steps, sink)
     sink({"kind": "start", "tensorflow": tf.__version__, "program": PROGRAM})
-    has_ended = run_until_stopped(script, recorder.attached())
+    try:
+        has_ended = run_until_stopped(script, recorder.attached())
+    except Exception:
+        if not recorder.fast.has_skipped:  # after that, it may choke on results that never change
+            raise
+        has_ended = False
     if recorder.error:
         raise recorder.error
     if not recorder.counts:
@@ -69,7 +77,9 @@ def record(script: Callable[[], object], steps: int, sink: Callable[[Any], objec
             "make it train or predict."
         )
     unseen = {"train_ops": recorder.unseen_train_ops(), "lines": recorder.unseen_lines()}
-    sink({"kind": "end", "has_ended": has_ended, "runs": sum(recorder.counts.values()), **unseen})
+    skipped = recorder.fast.has_skipped
+    how = {"has_ended": has_ended and not skipped, "has_skipped": skipped}
+    sink({"kind": "end", **how, "runs": sum(recorder.counts.values()), **unseen})
 
 
 @contextlib.contextmanager
@@ -95,7 +105,7 @@ def run_until_stopped(
         plain(thread)
 
     try:
-        with conditions, patching.intercepted(threading.Thread, "start", start):
+        with conditions, unattended(), patching.intercepted(threading.Thread, "start", start):
             script()
     except Stopped:
         return False
@@ -111,11 +121,12 @@ class _Recorder:
     def __init__(self, steps: int, send: Callable[[Any], object]) -> None:
         self._steps, self._send = steps, send
         self._runs, self._probes, self._inputs = runs.Runs(), Probes(), Inputs()
+        self.fast = FastForward()
         self._machine: Machine | None = None
         self._state: dict[str, np.ndarray] = {}
         self._described: set[str] = set()
         self._loaded: set[str] = set()
-        self._keys: dict[Hashable, str] = {}
+        self._keys: dict[tuple[Run, Hashable], str] = {}
         self._ordinals: dict[str, dict[Hashable, int]] = collections.defaultdict(dict)
         self.counts: collections.Counter[str] = collections.Counter()
         self._trained = self._trials = 0
@@ -197,6 +208,12 @@ class _Recorder:
         extras = [
             e for e in (*request.fetches, *request.targets) if not runs.is_among(e, run.fetches)
         ]
+        if count >= _EACH_AT_LEAST and not extras:
+            number = message["number"] = self.fast.number_of(run, key, fed)
+            if number in self.fast.results:
+                self.fast.has_skipped = True
+                self._send(message)
+                return self.fast.results[number]
         try:
             given = [*fed, *machine.pull(run, request.feeds)]
             if is_compared:
@@ -211,7 +228,13 @@ class _Recorder:
         hooks = [[e.dtype.base_dtype.name, v] for e, v in zip(extras, others) if v is not None]
         self._send({**message, "results": results, "hooks": hooks})
         by_name = {each.name: value for each, value in zip([*run.fetches, *extras], values)}
-        return [by_name[each.name] for each in request.fetches]
+        answer = [by_name[each.name] for each in request.fetches]
+        if message.get("number") is not None:
+            self.fast.results[message["number"]] = answer
+        if self.fast.has_skipped and not self._is_waiting():
+            self._is_over = True
+            raise Stopped
+        return answer
 
     def _key_of(self, run: Run, fed: Sequence[np.ndarray]) -> str:
         """By the statement's text and not its place, so that an edit above it changes nothing."""
@@ -233,14 +256,20 @@ class _Recorder:
             self._said_at = time.monotonic()
             log.logger.info(f"the script has made {total} runs, of which {self._trained} train")
         if total >= MOST_RUNS or self._trained >= TRAINING_PER_STEP * self._steps:
-            return True
+            return total >= MOST_RUNS or not (self._is_waiting(run) and self.fast.goes_on(run))
         is_known = (run, tuple(run.flags_in(run.values_in(request)))) in self._keys
         if self._trained < self._steps or not (run.trains and is_known):
             return False
         # Where the graph holds the input, a port writes the loop, and so needs to see its cycle.
         if not run.feeds and 0 < min(self._interruptions.values(), default=0) < _EACH_AT_LEAST:
             return False
-        return not self.unseen_lines() and not self.unseen_train_ops()
+        return not self._is_waiting()
+
+    def _is_waiting(self, coming: Run | None = None) -> bool:
+        is_new = (
+            self.fast.has_skipped and bool(coming) and all(e is not coming for e, _ in self._keys)
+        )
+        return is_new or bool(self.unseen_lines() or self.unseen_train_ops())
 
     def unseen_train_ops(self) -> list[str]:
         assert self._machine

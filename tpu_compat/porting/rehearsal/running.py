@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
-import io
-import os
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-from tpu_compat import patching, scripts
+from tpu_compat import scripts
 from tpu_compat.errors import InputFileError
 from tpu_compat.keeping import guard
 from tpu_compat.parity.reference import model_end
@@ -23,7 +19,7 @@ def rehearse(script: Callable[[], object], directions: Directions, folder: str) 
     run = Rehearsal(directions, folder, inspect.currentframe())
     stand_in = StandIn(run)
     try:
-        with stand_in.in_place(), run.settings.watching(run.source.so_far), _unattended():
+        with stand_in.in_place(), run.settings.watching(run.source.so_far), scripts.unattended():
             script()
     except Enough as reason:
         run.was_cut_short = True
@@ -46,13 +42,3 @@ def rehearse(script: Callable[[], object], directions: Directions, folder: str) 
     if not run.calls:
         raise scripts.no_call()
     return run
-
-
-@contextlib.contextmanager
-def _unattended() -> Iterator[None]:
-    """Nobody is there to answer a prompt, or to close a plot."""
-    with patching.scoped(sys, "stdin", io.StringIO()), contextlib.ExitStack() as stack:
-        if "MPLBACKEND" not in os.environ:
-            os.environ["MPLBACKEND"] = "Agg"
-            stack.callback(os.environ.pop, "MPLBACKEND", None)
-        yield

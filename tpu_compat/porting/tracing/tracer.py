@@ -322,8 +322,10 @@ def _frozen(value: object) -> object:
 
 
 def _may_build(frame: Any) -> bool:
+    """tf.is_tensor would run the `__getattr__` of an object that is still being made."""
+    kinds = tf.Tensor, tf2.Variable, tf.SparseTensor, tf.RaggedTensor, tf.IndexedSlices
     return "tf" in frame.f_code.co_names or any(
-        tf.is_tensor(value) for value in frame.f_locals.values()
+        isinstance(value, kinds) for value in frame.f_locals.values()
     )
 
 
