@@ -340,3 +340,19 @@ def test_a_run_after_a_long_loop_gets_its_method(tmp_path):
     """
     said = command("port", *RUN, "--out", tmp_path / "port", small(tmp_path, more)).stdout
     assert "no method" not in said and "def get_loss" in (tmp_path / "port/train.py").read_text()
+
+
+@pytest.mark.slow
+def test_a_clip_that_is_fetched_beside_the_update_comes_after_it(tmp_path):
+    more = """
+    v = tf.Variable(tf.random_normal([2, 2], stddev=1 / tf.sqrt(2.0)))
+    cost = tf.reduce_sum(tf.tanh(tf.tanh(x[None] @ v) @ v))
+    step = tf.train.RMSPropOptimizer(0.01).minimize(cost)
+    clip = v.assign(tf.clip_by_value(v, -0.1, 0.1))
+    tf.global_variables_initializer().run()
+    for _ in range(4):
+        train.run({x: [3, 4]})
+        _, value, _ = sess.run([step, cost, clip], {x: [1, 2]})
+    """
+    said = command("port", *RUN, "--out", tmp_path / "port", small(tmp_path, more)).stdout
+    assert "plain version" not in said and "initialiser" not in said

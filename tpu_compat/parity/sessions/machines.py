@@ -22,7 +22,7 @@ from tpu_compat.parity.sessions import runs
 from tpu_compat.parity.sessions.runs import Run
 from tpu_compat.parity.sessions.switches import SwitchTaps
 from tpu_compat.parity.sessions.taps import GradientTaps
-from tpu_compat.types import Element, Graph, Session, Tensor
+from tpu_compat.types import Element, Graph, Op, Session, Tensor
 
 if TYPE_CHECKING:
     from tpu_compat.parity.draws.drawn import Drawn
@@ -140,25 +140,40 @@ class Machine:
             if not (runs.is_summary(each) or run.waits_for_a_write(each))
             if not (run.variable_at(each) and runs.is_among(each, run.fetches))
         ]
+        racing = run.racing_writes() if self.has_races and run.is_repeatable else {}
+        # A second write, such as WGAN's clip, would race with the backward pass too.
+        apart = {
+            each.name: name
+            for name, ops in racing.items()
+            for each in run.fetches
+            if walk.op_of(each) in ops[1:] and runs.written_by(walk.ancestors([each])) == [name]
+        }
         try:
             probes.draws.use(choices)
-            one_by_one = self._after_racing_writes(run, given)
+            with probes.gradients.noting(imposed, scale):
+                one_by_one = self._after_racing_writes(run, racing, given)
             with probes.gradients.noting(imposed, scale):
                 settled = dict(zip((e.name for e in early), self.compute(run, early, given)))
             probes.draws.use(choices)
             with probes.gradients.noting(imposed, scale) as taken:
-                values = self.compute(run, [*wanted, *extras], given)
+                rest = [each for each in (*wanted, *extras) if each.name not in apart]
+                by_name = dict(zip((e.name for e in rest), self.compute(run, rest, given)))
             drawn = [each for each in probes.draws.drawn() if each["site"] in own]
         finally:
             probes.draws.use({})
         self.load(one_by_one)
-        found = [settled.get(each.name, value) for each, value in zip(wanted, values)]
+        by_name.update(settled)
+        tensors = (each.name for each in wanted if not isinstance(each, tf.Operation))
+        by_name.update({name: one_by_one[apart[name]] for name in tensors if name in apart})
+        found = [by_name.get(each.name) for each in wanted]
         results, numbers = found[: len(run.fetches)], found[len(run.fetches) :]
-        return Outcome(results, dict(zip(scalars, numbers)), taken, drawn, values[len(wanted) :])
+        others = [by_name[each.name] for each in extras]
+        return Outcome(results, dict(zip(scalars, numbers)), taken, drawn, others)
 
-    def _after_racing_writes(self, run: Run, given: Sequence[np.ndarray]) -> Arrays:
+    def _after_racing_writes(
+        self, run: Run, racing: Mapping[str, Sequence[Op]], given: Sequence[np.ndarray]
+    ) -> Arrays:
         """What they leave if each ends before the next begins, as for a batch norm that runs twice."""
-        racing = run.racing_writes() if self.has_races and run.is_repeatable else {}
         before, found = self.state() if racing else {}, {}
         for turn in range(max(map(len, racing.values()), default=0)):
             writes = {name: ops[turn] for name, ops in racing.items() if ops[turn:]}

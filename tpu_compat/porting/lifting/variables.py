@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -67,6 +68,12 @@ def _describe_start(facts: VariableFacts, start: Tensor, shared: SharedState) ->
             facts.initializer = _random(_DRAWS[draws[0].type], float(scale), float(shift), facts)
 
 
+_OF_CONSTANTS: dict[str, Callable[..., Any]] = {
+    "Sqrt": np.sqrt,
+    "Rsqrt": lambda x: 1 / np.sqrt(x),
+    "Pow": np.power,
+    "Neg": np.negative,
+}
 _COPYING = ("Identity", "ReadVariableOp")
 _DRAWS = {
     "RandomUniform": "uniform",
@@ -123,6 +130,9 @@ def _linear_in(tensor: Tensor, draw: Op | None) -> tuple[Any, Any]:
         return 0.0, fixed
     if op.type in ("Identity", "Cast"):
         return _linear_in(op.inputs[0], draw)
+    if op.type in _OF_CONSTANTS:  # as in a hand-written Xavier's `1 / tf.sqrt(size / 2)`
+        parts = [_linear_in(each, None)[1] for each in op.inputs]
+        return unknown if any(e is None for e in parts) else (0.0, _OF_CONSTANTS[op.type](*parts))
     if op.type not in ("Add", "AddV2", "Sub", "Mul", "RealDiv"):
         return unknown
     (a, b), (c, d) = (_linear_in(each, draw) for each in op.inputs)
