@@ -165,7 +165,7 @@ class Machine:
         by_name.update(settled)
         tensors = (each.name for each in wanted if not isinstance(each, tf.Operation))
         by_name.update({name: one_by_one[apart[name]] for name in tensors if name in apart})
-        found = [by_name.get(each.name) for each in wanted]
+        found: list[Any] = [by_name.get(each.name) for each in wanted]
         results, numbers = found[: len(run.fetches)], found[len(run.fetches) :]
         others = [by_name[each.name] for each in extras]
         return Outcome(results, dict(zip(scalars, numbers)), taken, drawn, others)

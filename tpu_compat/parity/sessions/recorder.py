@@ -208,12 +208,12 @@ class _Recorder:
         extras = [
             e for e in (*request.fetches, *request.targets) if not runs.is_among(e, run.fetches)
         ]
-        if count >= _EACH_AT_LEAST and not extras:
-            number = message["number"] = self.fast.number_of(run, key, fed)
-            if number in self.fast.results:
-                self.fast.has_skipped = True
-                self._send(message)
-                return self.fast.results[number]
+        may_skip = count >= _EACH_AT_LEAST and not extras
+        number = message["number"] = self.fast.number_of(run, key, fed) if may_skip else None
+        if number in self.fast.results:
+            self.fast.has_skipped = True
+            self._send(message)
+            return self.fast.results[number]
         try:
             given = [*fed, *machine.pull(run, request.feeds)]
             if is_compared:
@@ -229,8 +229,8 @@ class _Recorder:
         self._send({**message, "results": results, "hooks": hooks})
         by_name = {each.name: value for each, value in zip([*run.fetches, *extras], values)}
         answer = [by_name[each.name] for each in request.fetches]
-        if message.get("number") is not None:
-            self.fast.results[message["number"]] = answer
+        if number is not None:
+            self.fast.results[number] = answer
         if self.fast.has_skipped and not self._is_waiting():
             self._is_over = True
             raise Stopped
