@@ -313,9 +313,20 @@ def test_a_comparison_that_begins_with_evaluate_runs_its_loop():
     assert "does not apply: it begins with EVAL" in report.summary()
 
 
-def test_a_strategy_over_the_cpus_that_session_config_asks_for(tmp_path):
-    config = "train_distribute=tf.distribute.MirroredStrategy(['/cpu:0', '/cpu:1']), "
-    config += "session_config=tf.ConfigProto(device_count={'CPU': 2})"
+@pytest.mark.parametrize(
+    "words, devices, session",
+    [
+        (["parity"], ["/cpu:0", "/cpu:1"], "device_count={'CPU': 2}"),
+        (["port", "--out=port"], ["/gpu:7"], "allow_soft_placement=True"),
+    ],
+    ids=["more CPUs", "an absent GPU"],
+)
+def test_a_strategy_over_devices_that_session_config_provides(
+    words, devices, session, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    config = f"train_distribute=tf.distribute.MirroredStrategy({devices}), "
+    config += f"session_config=tf.ConfigProto({session})"
     script = f"""
         import tensorflow as tf
 
@@ -328,7 +339,7 @@ def test_a_strategy_over_the_cpus_that_session_config_asks_for(tmp_path):
         model = tf.estimator.Estimator(model_fn, config=tf.estimator.RunConfig({config}))
         model.train(lambda: tf.data.Dataset.from_tensors([[1.0, 2.0]]).repeat(), steps=1)
     """
-    done = python("-m", "tpu_compat", "parity", "--steps=1", write(tmp_path / "train.py", script))
+    done = python("-m", "tpu_compat", *words, "--steps=1", write(tmp_path / "train.py", script))
     assert done.stdout.startswith("SAME")
 
 

@@ -24,6 +24,8 @@ from tpu_compat.types import Estimator, Hook, InputFn
 def record_on_legacy(
     estimator: Estimator, input_fn: InputFn, plan: Plan, options: Options, sink: Sink
 ) -> None:
+    # RunConfig.replace copies its strategy, which then makes tensors on GPUs that may be absent.
+    devices.place_softly()
     own = EstimatorNotes.of(estimator).options
     EstimatorNotes.update(estimator, options=Options("legacy", options.replicas, jit=False))
     try:
