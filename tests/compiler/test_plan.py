@@ -9,7 +9,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 from support import write
 
-from tpu_compat.porting import structures
+from tpu_compat.porting import serving, structures
 from tpu_compat.porting.emit import plan_text
 from tpu_compat.porting.ir.plan import calls_in, invocation
 from tpu_compat.porting.ir.shared import SharedState
@@ -161,3 +161,14 @@ def test_features_of_another_structure_are_paired_by_key_and_type():
     assert structures.adapter(served, (words, count)) == "(features['words'], features['nwords'], )"
     assert structures.adapter(words, served) == "{'words': features}"
     assert structures.adapter(served, {"words": words}) == ""
+
+
+@pytest.mark.parametrize(
+    "nest",
+    [lambda x: {"a": x}, lambda x: {"a": {"b": x}}, lambda x: {"a": [x]}, lambda x: x],
+    ids=["flat", "a dict in a dict", "a list in a dict", "bare"],
+)
+def test_a_script_that_exports_nothing_serves_each_tensor_of_its_features(nest):
+    offered = serving.plain_serving(nest(tf.zeros([2, 3])), ["logits"])
+    [(key, spec)] = offered.signatures["serving_default"].specs.items()
+    assert key in ("a", "features") and spec == serving._spec(tf.zeros([2, 3]))

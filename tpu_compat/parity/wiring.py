@@ -43,6 +43,7 @@ def graph_candidates(
     hooked_mode: str = "",
 ) -> Callable[[str], Candidate]:
     """The other modes have the same input, which one of the hooks may have to start."""
+    devices.place_softly()  # as for the reference
     starting = [*map(Starting, hooks_with_effects(hooks))]
     return lambda mode: GraphCandidate(
         estimator, input_fn, mode, options, hooks if mode == hooked_mode else starting

@@ -147,7 +147,7 @@ def plain_serving(features: Nest, predictions: list[str]) -> Serving | None:
     leaves = structures.leaves_of(features)
     if not all(isinstance(each, tf.Tensor) for each in leaves):
         return None
-    is_flat = isinstance(features, Mapping) and len(features) == len(leaves)
+    is_flat = isinstance(features, Mapping) and all(map(tf.is_tensor, features.values()))
     numbered = {"features" + f"_{at}" * bool(at): each for at, each in enumerate(leaves)}
     request = features if is_flat else numbered
     adapter = (
