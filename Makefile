@@ -29,7 +29,7 @@ test: $(VENV)/.test-tools $(if $(PYTHON37),.venv-tf1/.installed)
 	$(PYTEST) -m "$(MARKED)" $(TESTS)
 
 test-slow: .venv-jax/.installed
-	$(MAKE) test MARKED=slow
+	$(MAKE) test MARKED="slow and not thorough"
 
 # The newest TensorFlow that reaches real TPUs.
 test-2.20:
@@ -51,7 +51,8 @@ test-mutants: $(VENV)/.installed $(if $(PYTHON37),.venv-tf1/.installed)
 	PYTHONPATH=tests scripts/offline $(BIN)/python -m generated mutate --count $(COUNT) --first $(FIRST) \
 	    $(if $(TF1_PYTHON),--tf1 $(TF1_PYTHON))
 
-test-thorough: $(VENV)/.test-tools
+test-thorough: .venv-jax/.installed
+	$(MAKE) test MARKED=thorough
 	TPU_COMPAT_THOROUGH=1 $(PYTEST) tests/test_parity_faithful.py tests/test_random_models.py \
 	    tests/compiler/test_compiler.py
 

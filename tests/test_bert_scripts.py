@@ -30,6 +30,7 @@ def scores(output):
     return {name: float(value) for name, value in (line.split(" = ") for line in lines)}
 
 
+@pytest.mark.parametrize("backend", ["modern", pytest.param("legacy", marks=pytest.mark.thorough)])
 def test_run_classifier_learns(task, tmp_path, backend):
     more = dict(do_eval=True, do_predict=True, learning_rate=1e-3, num_train_epochs=20)
     command("run", "--backend", backend, *cola(task, tmp_path, **more))
@@ -62,6 +63,7 @@ def test_run_pretraining(task, tmp_path):
     assert scores(tmp_path)["global_step"] == 5
 
 
+@pytest.mark.thorough
 def test_run_squad(task, tmp_path):
     files = dict(train_file=task / "squad/train.json", predict_file=task / "squad/dev.json")
     more = dict(

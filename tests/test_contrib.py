@@ -26,6 +26,7 @@ def assert_alike(found, expected):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", recorded("contrib_steps"))
+@pytest.mark.parametrize("backend", ["modern", pytest.param("legacy", marks=pytest.mark.thorough)])
 def test_a_model_trains_as_on_tf_1_15(name, backend):
     result, stored = judged_by_tf1("contrib_steps")
     options.process_defaults["backend"] = backend

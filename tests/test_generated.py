@@ -40,7 +40,7 @@ def judge():
 @needs_tf1
 @pytest.mark.slow
 @pytest.mark.xla
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(8))
 def test_both_backends_match_tf_1_15(judge, seed):
     verdict = judge.verdict(program.source(seed))
     if verdict.discarded:

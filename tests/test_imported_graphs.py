@@ -83,6 +83,7 @@ def test_a_branch_that_is_not_taken_has_no_value(backend, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not tf1_python(), reason="needs a real TF 1.15")
+@pytest.mark.thorough
 def test_the_stored_results_are_tf_1_15s(tmp_path, monkeypatch):
     monkeypatch.delenv("TF2_BEHAVIOR")  # Importing TensorFlow 2 sets it, and 1.15 obeys.
     # Outside training, 1.15's fused batch norm leaves its batch statistics unwritten, and a NaN

@@ -332,7 +332,7 @@ def test_the_interrupted_save_of_an_earlier_release_is_finished(trained):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["legacy", "modern"])
+@pytest.mark.parametrize("backend", ["modern", pytest.param("legacy", marks=pytest.mark.thorough)])
 def test_a_variable_of_more_than_2_gb(tmp_path, backend):
     script = write(
         tmp_path / "train.py",

@@ -240,7 +240,7 @@ def test_a_list_of_layers_is_saved_and_a_straight_through_gradient_is_kept(tmp_p
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("resource", [False, True])
+@pytest.mark.parametrize("resource", [False, pytest.param(True, marks=pytest.mark.thorough)])
 def test_weights_that_an_rnn_caches_are_read_in_their_turn(tmp_path, resource):
     def forward(features, training):
         tf.get_variable_scope().set_use_resource(resource)

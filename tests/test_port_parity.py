@@ -230,7 +230,7 @@ def test_a_task_names_the_hooks_that_it_leaves_out(tmp_path, own_project, caplog
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("example", ["bert", "tagger"])
+@pytest.mark.parametrize("example", [pytest.param("bert", marks=pytest.mark.thorough), "tagger"])
 def test_an_example_passes_parity_with_dropout_and_resumes(example, tmp_path):
     home = ROOT / "examples" / example
     options = ["--port", home / "port.py", "--steps", 3, "--html", tmp_path / "report.html"]

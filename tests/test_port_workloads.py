@@ -72,7 +72,7 @@ class OnReplicas:
     result: dict
 
 
-@pytest.fixture(scope="module", params=FOR_A_TPU)
+@pytest.fixture(scope="module", params=["bert", pytest.param("resnet", marks=pytest.mark.thorough)])
 def trained(request, tmp_path_factory):
     name, folder = request.param, tmp_path_factory.mktemp(request.param)
     text = (WORKLOADS / name / "train.py").read_text()
@@ -145,6 +145,7 @@ def predicts_the_same_on_jax(port):
     assert_same(found, {name: expected[name].numpy() for name in model.PREDICTIONS})
 
 
+@pytest.mark.thorough
 def test_run_classifier_is_short_and_its_depth_is_an_argument(tmp_path):
     python(WORKLOADS / "bert" / "make_task.py", tmp_path)
     config = json.loads((tmp_path / "bert_config.json").read_text())

@@ -39,6 +39,7 @@ def test_a_step_gives_tf_1_15s_result(name, backend):
 @pytest.mark.slow
 @pytest.mark.skipif(not tf1_python(), reason="needs a real TF 1.15")
 @pytest.mark.parametrize("name", ["step_order", "mirrored_steps", "shortcuts"])
+@pytest.mark.thorough
 def test_the_stored_results_are_tf_1_15s(name, tmp_path, monkeypatch):
     program, found = ROOT / "tests" / "programs" / f"{name}.py", tmp_path / "found"
     monkeypatch.delenv("TF2_BEHAVIOR")  # Importing TensorFlow 2 sets it, and 1.15 obeys.

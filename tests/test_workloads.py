@@ -80,7 +80,14 @@ def test_matches_tf_1_15(workload, backend, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("workload", ["bert", "projection", "resnet"])
+@pytest.mark.parametrize(
+    "workload",
+    [
+        "projection",
+        pytest.param("bert", marks=pytest.mark.thorough),
+        pytest.param("resnet", marks=pytest.mark.thorough),
+    ],
+)
 def test_backend_can_change_in_mid_run(workload, tmp_path):
     result, found = train(workload, tmp_path / "a", [("modern", 2), ("legacy", 4), ("modern", 8)])
     wanted, expected = train(
