@@ -2,7 +2,7 @@
 
 Among a million activations, some lie within round-off of such a switch, and each moves a gradient
 by far more than round-off does. So the plain step is taken with every switch set as XLA set it,
-or a port's as the reference did.
+or as the reference did.
 """
 
 from __future__ import annotations
@@ -15,7 +15,8 @@ import tensorflow as tf
 from tpu_compat.graph.replay import Replay, copy_op
 from tpu_compat.modern import CompiledStep, XlaMode
 from tpu_compat.parity.candidate.xla_probe import Step, XlaProbe
-from tpu_compat.parity.reference.probes import NEAR_A_SWITCH, is_relu
+from tpu_compat.parity.reference import near_switches
+from tpu_compat.parity.reference.near_switches import NEAR_A_SWITCH
 from tpu_compat.types import Nest, Op, Tensor
 
 # The inputs that choose a side, and have no other part in the result. The gradients of maximum,
@@ -27,6 +28,8 @@ _CHOOSING = {
     ),
     "Sign": (0,),
 }
+# The input that switches at 0, also where a gradient reads it and not the op's result.
+_AT_ZERO = {**dict.fromkeys([*near_switches.SWITCH_AT_ZERO, "Sign"], 0), "LeakyReluGrad": 1}
 Choices = dict[str, list[Tensor]]  # by the name of the op
 
 
@@ -75,20 +78,41 @@ class Switches:
             yield from zip(map(np.asarray, tensors), map(np.asarray, compiled[name]))
 
 
-class Relus:
-    """Traces a step whose ReLUs fall as the reference's did, where both inputs are round-off from 0."""
+class ReferenceSwitches:
+    """Traces a step whose ReLUs and max pools fall as the reference's did, where round-off decides."""
 
-    of_reference: Sequence[Sequence[np.ndarray]] = ()
+    relus: Sequence[Sequence[np.ndarray]] = ()
+    pools: Sequence[np.ndarray] = ()
 
     def imposing(self, step: Step) -> Step:
         @tf.function(autograph=False)
         def function(nearest: Sequence[Tensor], *arguments: Nest) -> Nest:
             def impose(op: Op, inputs: list[Tensor]) -> Sequence[Tensor] | None:
-                return copy_op(op, [_aligned(inputs[0], *nearest)]).outputs if is_relu(op) else None
+                at = _AT_ZERO.get(op.type, 0)
+                if not inputs or inputs[at].dtype != tf.float32:
+                    return None
+                if op.type in _AT_ZERO and nearest:
+                    aligned = _aligned(inputs[at], *nearest)
+                elif op.type in ("MaxPool", "MaxPoolGrad") and near_switches.is_plain(op):
+                    aligned = self._tipped(inputs[at], op)
+                else:
+                    return None
+                return copy_op(op, [*inputs[:at], aligned, *inputs[at + 1 :]]).outputs
 
             return _replayed(step, arguments, impose)
 
-        return lambda *arguments: function([*map(tf.stack, zip(*self.of_reference))], *arguments)
+        return lambda *arguments: function([*map(tf.stack, zip(*self.relus))], *arguments)
+
+    def _tipped(self, x: Tensor, pool: Op) -> Tensor:
+        """Moved by round-off's reach: up where the reference's won more windows, down where fewer."""
+
+        def directions(own: np.ndarray) -> np.ndarray:
+            alike = (each.reshape(own.shape) for each in self.pools if each.size == own.size)
+            theirs = min(alike, key=lambda each: np.count_nonzero(each != own), default=own)
+            return np.sign(theirs - own).astype(np.float32)
+
+        signs = tf.numpy_function(directions, [near_switches.wins(x, pool)], tf.float32)
+        return tf.ensure_shape(x + NEAR_A_SWITCH * tf.reduce_max(tf.abs(x)) * signs, x.shape)
 
 
 def _aligned(x: Tensor, sizes: Tensor, places: Tensor, values: Tensor) -> Tensor:

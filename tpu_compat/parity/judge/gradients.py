@@ -15,6 +15,7 @@ from tpu_compat.parity.judge.compared_step import ComparedStep, Pairs, gradient_
 from tpu_compat.parity.judge.phase import Phase, Replicas
 from tpu_compat.parity.judge.reruns import Reruns
 from tpu_compat.parity.reference.messages import Arrays, ReplicaStep
+from tpu_compat.parity.tolerance import Gap
 
 
 class GradientCheck:
@@ -97,22 +98,22 @@ class GradientCheck:
                 [name for name in pairs if name not in noise], pairs.__getitem__
             )
             gaps = {name: gaps[name] for name in pairs}
-        if phase.candidate.xla.mode is not XlaMode.PLAIN and not all(
-            gap.ok for gap in gaps.values()
-        ):
-            plain = gradient_gaps(paired(self._reruns.again(step)), self._coarsest)
-            by_xla = all(gap.ok for gap in plain.values())
-            if by_xla and self._reruns.only_switches_differ(step, pairs, paired):
+        if not _agree(gaps):
+            is_compiled = phase.candidate.xla.mode is not XlaMode.PLAIN
+            plain, was_set = gaps, False
+            if is_compiled:
+                plain = gradient_gaps(paired(self._reruns.again(step)), self._coarsest)
+            if not _agree(plain) and (again := self._reruns.with_references_switches(step)):
+                plain, was_set = gradient_gaps(paired(again), self._coarsest), True
+            by_xla = is_compiled and _agree(plain)
+            if _agree(plain) and (
+                not is_compiled or self._reruns.only_switches_differ(step, pairs, paired)
+            ):
                 gaps = plain
-                ledger.report.gradients_without_xla.append(ledger.step)
-        has_relus = len(step.reference) == 1 and step.reference[0].get("relus")
-        if has_relus and not all(gap.ok for gap in gaps.values()):
-            again = gradient_gaps(paired(self._reruns.with_references_relus(step)), self._coarsest)
-            if all(gap.ok for gap in again.values()):
-                gaps = again
-                ledger.note(
-                    "A ReLU within round-off of 0 fell the other way, and was set as the original's"
-                )
+                if is_compiled:
+                    ledger.report.gradients_without_xla.append(ledger.step)
+                if was_set:
+                    ledger.note(reruns.SET_AS_THE_REFERENCE)
 
         def explain(name: str) -> str | None:
             if by_xla:
@@ -130,6 +131,10 @@ class GradientCheck:
 
         for name, gap in gaps.items():
             ledger.enter("gradients", name, gap, functools.partial(explain, name))
+
+
+def _agree(gaps: Mapping[str, Gap]) -> bool:
+    return all(gap.ok for gap in gaps.values())
 
 
 def _is_passed_over(step: ComparedStep, pairs: Pairs) -> bool:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 
 from tpu_compat.parity.candidate.protocol import Candidate
-from tpu_compat.parity.candidate.switches import Relus, Switches
+from tpu_compat.parity.candidate.switches import ReferenceSwitches, Switches
 from tpu_compat.parity.candidate.xla_probe import Trace
 from tpu_compat.parity.judge import round_off
 from tpu_compat.parity.judge.compared_step import ComparedStep, Pairs, gradient_gaps
@@ -23,6 +23,9 @@ Pairing = Callable[[Replicas], Pairs]
 # Gives the candidate's gradients again, after a nudge.
 Rerun = Callable[[Nudge], Arrays]
 NOISE = "The gradient of {} is round-off on both sides: a change of the weights' last bits moves it as far"
+SET_AS_THE_REFERENCE = (
+    "A ReLU or a max pool lay within round-off of its switch, and was set as the reference's"
+)
 TOO_SENSITIVE = (
     "perhaps round-off: a change of the weights' last bits moves this gradient further, so this "
     "step cannot tell. Try a larger batch or input, or a trained checkpoint"
@@ -55,7 +58,7 @@ class Reruns:
         self, candidate: Candidate, translate: Callable[[Arrays], Arrays], coarsest: str
     ) -> None:
         self._candidate, self._translate, self._coarsest = candidate, translate, coarsest
-        self._switches, self._relus = Switches(candidate.xla), Relus()
+        self._switches, self._of_reference = Switches(candidate.xla), ReferenceSwitches()
 
     def again(
         self, step: ComparedStep, trace: Trace | None = None, nudge: Nudge | None = None
@@ -73,9 +76,12 @@ class Reruns:
 
         return rerun
 
-    def with_references_relus(self, step: ComparedStep) -> Replicas:
-        self._relus.of_reference = step.reference[0]["relus"]
-        return self.again(step, self._relus.imposing)
+    def with_references_switches(self, step: ComparedStep) -> Replicas | None:
+        """None if the reference has none, or has several replicas."""
+        reference, own = step.reference[0], self._of_reference
+        own.relus, own.pools = reference.get("relus", ()), reference.get("pools", ())
+        has_any = len(step.reference) == 1 and (own.relus or own.pools)
+        return self.again(step, own.imposing) if has_any else None
 
     def only_switches_differ(self, step: ComparedStep, compiled: Pairs, paired: Pairing) -> bool:
         """Whether the plain step gives XLA's gradients, once its ReLUs and maxima fall as XLA's did."""

@@ -78,7 +78,8 @@ class ReplicaStep(TypedDict, total=False):
     tail: Arrays  # the predictions
     real_rows: int  # of a TPU's padded predictions; the candidate's only
     layers: list[np.ndarray]  # fingerprints
-    relus: list[list[np.ndarray]]  # for a port: probes.nearest_to_zero of each one's input
+    relus: list[list[np.ndarray]]  # near_switches.nearest_to_zero of each one's input
+    pools: list[np.ndarray]  # near_switches.wins of each max pool
     loss: np.ndarray
     penalty: np.ndarray
     gradients: Mapping[str, list[np.ndarray]]  # [values], or [values, row indices]

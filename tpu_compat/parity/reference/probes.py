@@ -21,7 +21,7 @@ from tpu_compat.graph.lineage import Lineage
 from tpu_compat.graph.model_boundary import is_visible
 from tpu_compat.graph.ordering import without_waiting
 from tpu_compat.parity.draws import sites
-from tpu_compat.parity.reference import inner_gradients, late, model_end
+from tpu_compat.parity.reference import inner_gradients, late, model_end, near_switches
 from tpu_compat.parity.reference.model_end import Guide
 from tpu_compat.types import Element, Gradient, Graph, Nest, NodeDef, Op, Tensor, Variable
 
@@ -30,8 +30,6 @@ if TYPE_CHECKING:
     from tpu_compat.parity.reference.messages import Facts
 
 _RATE_ARGUMENTS = ("lr", "alpha")
-NEAR_A_SWITCH = 1e-5  # of a tensor's largest element, as the tolerance for float32 has it
-_NEAREST = 64
 # What a MirroredStrategy adds to the names of further replicas' ops.
 _REPLICA = re.compile(r"(?:^|while/)replica_(\d+)/")
 
@@ -107,20 +105,6 @@ def fingerprint(tensor: Tensor) -> Tensor:
     return tf.stack([tf.cast(tf.size(values), tf.float64), *sums])
 
 
-def nearest_to_zero(tensor: Tensor) -> list[Tensor]:
-    """Its size, and the places and values of those elements that round-off could take across 0."""
-    flat = tf.pad(tf.reshape(tensor, [-1]), [[0, _NEAREST]])
-    distances = tf.where(tf.equal(flat, 0), tf.fill(tf.shape(flat), float("inf")), tf.abs(flat))
-    places = tf.minimum(
-        tf.nn.top_k(-distances, _NEAREST).indices, tf.maximum(tf.size(tensor) - 1, 0)
-    )
-    return [tf.size(tensor), places, tf.gather(flat, places)]
-
-
-def is_relu(op: Op) -> bool:
-    return op.type in ("Relu", "Relu6", "LeakyRelu") and op.inputs[0].dtype == tf.float32
-
-
 def gradient_norm(all_gradients: Sequence[Gradient]) -> Tensor:
     squares = [
         tf.reduce_sum(tf.square(tf.cast(gradients.parts(g)[0], tf.float64))) for g in all_gradients
@@ -165,9 +149,8 @@ def _add_training_probes(
     probes.fetches.update(loss=loss, penalty=penalty, outputs={}, layers=[])
     if guide:
         probes.facts["guide_errors"] = guide.errors
-    if guide and guide.is_for_port and not loss.graph.building_function:
-        relus = (op for op in forward.order if is_relu(op) and model_boundary.is_visible(op))
-        probes.fetches["relus"] = [nearest_to_zero(op.inputs[0]) for op in relus]
+    if guide and not loss.graph.building_function:
+        probes.fetches.update(near_switches.fetches([op for op in forward.order if is_visible(op)]))
     if guide and guide.call:
         pairs = model_end.boundary(guide.call, forward)
         probes.facts["end_is_guessed"] = not model_end.named_predictions(

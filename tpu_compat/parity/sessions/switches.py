@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tpu_compat import internals
-from tpu_compat.parity.reference.probes import NEAR_A_SWITCH
+from tpu_compat.parity.reference.near_switches import NEAR_A_SWITCH
 from tpu_compat.types import Nest, Op, Tensor
 
 # Where each op's gradient function finds the value that chooses its side.
