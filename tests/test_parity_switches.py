@@ -43,3 +43,18 @@ def test_only_a_pools_near_tie_is_undone(theirs, own, expected):
 
     found = gradient_as_at(pooled, [0.5, 1.0, own, 0.2], [0.5, 1.0, theirs, 0.2])
     assert found.tolist() == expected
+
+
+def test_a_step_that_is_traced_for_each_shape_gives_no_warning(caplog):
+    tf.get_logger().addHandler(caplog.handler)
+    try:
+        step = ReferenceSwitches().imposing(tf.nn.relu)
+        for size in range(1, 8):
+            step(tf.ones([size]))
+        assert "retracing" not in caplog.text
+        plain = tf.function(lambda x: x, autograph=False)
+        for size in range(1, 8):
+            plain(tf.ones([size]))
+        assert "retracing" in caplog.text
+    finally:
+        tf.get_logger().removeHandler(caplog.handler)

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from tpu_compat import internals, patching
-from tpu_compat.types import ConcreteFunction, Tensor
+from tpu_compat.types import ConcreteFunction, Nest, Tensor
 
 
 def numpy_view(tensor: Tensor) -> np.ndarray:
@@ -150,3 +150,10 @@ def replacing_results(replace: Callable[[str, Any], Any]) -> Iterator[None]:
     with patching.intercepted(internals.pywrap_tfe, "TFE_Py_FastPathExecute", quickly):
         with patching.intercepted(internals.execute, "execute", slowly):
             yield
+
+
+def retracing_function(function: Callable[..., Nest], reduce: bool = False) -> Callable[..., Nest]:
+    """A tf.function that is traced often on purpose, so TensorFlow's advice would help nobody."""
+    traced: Callable[..., Nest] = tf.function(function, autograph=False, reduce_retracing=reduce)
+    vars(traced)["_omit_frequent_tracing_warning"] = True
+    return traced

@@ -117,9 +117,8 @@ class NativeCandidate:
 
     def step_again(self, given: Sequence[Given], trace: Trace | None = None) -> list[ReplicaStep]:
         if trace not in self._traces:
-            plain = functools.partial(tf.function, autograph=False, reduce_retracing=True)
-            # Of a bare method, TensorFlow adds up the traces of all candidates, and warns.
-            self._traces[trace] = (trace or plain)(functools.partial(self._probed_step))
+            plain = functools.partial(internals.eager.retracing_function, reduce=True)
+            self._traces[trace] = (trace or plain)(self._probed_step)
         replicas = self._traces[trace](
             [self._arguments(batch, each) for batch, each in zip(self._batches, given)]
         )

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
+from tpu_compat import internals
 from tpu_compat.graph.replay import Replay, copy_op
 from tpu_compat.modern import CompiledStep, XlaMode
 from tpu_compat.parity.candidate.xla_probe import Step, XlaProbe
@@ -54,7 +55,7 @@ class Switches:
     def imposing(self, step: Step) -> Step:
         """The plain step, whose switches go by what the compiled one's did."""
 
-        @tf.function(autograph=False)
+        @internals.eager.retracing_function
         def function(choices: Choices, *arguments: Nest) -> Nest:
             def impose(op: Op, inputs: list[Tensor]) -> Sequence[Tensor] | None:
                 if op.name not in choices:
@@ -85,7 +86,7 @@ class ReferenceSwitches:
     pools: Sequence[np.ndarray] = ()
 
     def imposing(self, step: Step) -> Step:
-        @tf.function(autograph=False)
+        @internals.eager.retracing_function
         def function(nearest: Sequence[Tensor], *arguments: Nest) -> Nest:
             def impose(op: Op, inputs: list[Tensor]) -> Sequence[Tensor] | None:
                 at = _AT_ZERO.get(op.type, 0)

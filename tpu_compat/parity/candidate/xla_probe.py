@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
+from tpu_compat import internals
 from tpu_compat.modern import CompiledStep, GraphRun, TaskRun, XlaMode
 from tpu_compat.types import Nest
 
@@ -44,4 +45,4 @@ class XlaProbe:
             self._compiled_types |= compiled.compiled_types
             return compiled(*arguments)
 
-        return tf.function(probed_step, autograph=False)
+        return internals.eager.retracing_function(probed_step)
