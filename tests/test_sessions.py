@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 from support import ROOT, command, tf1_python, write
 
-from tpu_compat.parity.sessions import runs
+from tpu_compat.parity.sessions import detection, runs
 from tpu_compat.parity.sessions.switches import SwitchTaps
 from tpu_compat.porting.ir.shared import SharedState
 from tpu_compat.porting.sessions import pipelines, replacements
@@ -184,6 +185,35 @@ def test_a_second_graph_is_refused_by_its_line_and_an_option_that_cannot_act_by_
     assert "small.py:17: the script runs a second graph" in said
     said = command("parity", *RUN, "--start-step", 5, script, status=2).stderr
     assert "--start-step has no effect on a Session program" in said
+
+
+HOOK_THAT_TRAINS = """
+    import tensorflow.compat.v1 as tf
+
+    class Critic(tf.train.SessionRunHook):
+        def __init__(self, train_op):
+            self.train_op = train_op
+
+        def before_run(self, context):
+            context.session.run(self.train_op)
+
+    def model_fn(features, mode):
+        loss = tf.square(tf.get_variable("w", initializer=1.0) - 3.0)
+        hook = Critic(tf.train.GradientDescentOptimizer(0.1).minimize(loss))
+        step = tf.train.get_global_step().assign_add(1)
+        return tf.estimator.EstimatorSpec(mode, loss=loss, train_op=step, training_hooks=[hook])
+
+    estimator = tf.estimator.Estimator(model_fn)
+    estimator.train(lambda: tf.data.Dataset.range(4), steps=2)
+"""
+
+
+def test_an_estimators_hook_that_trains_makes_no_session_program(backend, tmp_path, monkeypatch):
+    monkeypatch.setenv("TPU_COMPAT_BACKEND", backend)
+    script = write(tmp_path / "hooked.py", HOOK_THAT_TRAINS)
+    with detection.stopping_session_programs():
+        estimator = runpy.run_path(str(script), run_name="__main__")["estimator"]
+    assert estimator.get_variable_value("w") == pytest.approx(1.72)
 
 
 @pytest.mark.slow

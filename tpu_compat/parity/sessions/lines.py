@@ -11,6 +11,7 @@ import linecache
 import os
 import re
 import sys
+from types import FrameType
 from typing import Any, NamedTuple
 
 from tpu_compat.graph.blame import is_users_file
@@ -64,8 +65,8 @@ def current() -> Line | None:
     own = [at for at, file in enumerate(files) if _is_the_scripts(file)]
     if not own:
         return None
-    # Whoever started the script lies below its first module's frame.
-    first = next((at for at in own if frames[at].f_globals.get("__name__") == "__main__"), own[-1])
+    # Whoever started the script lies below its top level. A hook may run after the script has ended.
+    first = next((at for at, each in enumerate(frames) if _is_top_level(each)), None)
     if any(map(_OF_AN_ESTIMATOR.search, files[:first])):
         return None
     frame, file = frames[own[0]], files[own[0]]
@@ -78,6 +79,10 @@ def current() -> Line | None:
         type(frame.f_locals.get("self")).__name__ if is_method else "",
         any(map(_OF_TENSORFLOW.search, files[: own[0]])),
     )
+
+
+def _is_top_level(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == "__main__" and frame.f_code.co_name == "<module>"
 
 
 @functools.lru_cache(maxsize=None)  # noqa: UP033
