@@ -35,6 +35,7 @@ _HOMES = {
     "port": "porting.api",
     "import_port": "porting.importing",
     "CustomLoop": "task.definition",
+    "JaxPort": "parity.on_jax.remote",
     "UnsupportedError": "errors",
 }
 __all__ = sorted(_HOMES)
@@ -58,6 +59,7 @@ if TYPE_CHECKING:
     from tpu_compat.options import define_flags as define_flags
     from tpu_compat.parity.api import assert_parity as assert_parity
     from tpu_compat.parity.api import compare as compare
+    from tpu_compat.parity.on_jax.remote import JaxPort as JaxPort
     from tpu_compat.porting.api import port as port
     from tpu_compat.porting.importing import import_port as import_port
     from tpu_compat.task.definition import CustomLoop as CustomLoop

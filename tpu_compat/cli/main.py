@@ -105,6 +105,12 @@ def _parser() -> argparse.ArgumentParser:
 
     port = command("port", "Write a script as Keras 3 source. Exit 0: proven, 1: not, 2: no port.")
     port.add_argument("--out", required=True, metavar="DIR", help="the folder to write")
+    port.add_argument(
+        "--target",
+        choices=["tensorflow", "jax"],
+        default="tensorflow",
+        help="what its train.py trains under (default: tensorflow)",
+    )
     port.add_argument("--overwrite", action="store_true", help="replace an earlier port there")
     port.add_argument(
         "--tf1", action="store_true", help="prove it against real TF 1.15; see `setup --tf1`"

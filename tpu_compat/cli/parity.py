@@ -25,6 +25,7 @@ from tpu_compat.parity.elsewhere import Elsewhere
 from tpu_compat.scripts import RUN, Invocation, Request
 
 if TYPE_CHECKING:
+    from tpu_compat.parity.on_jax.remote import JaxPort
     from tpu_compat.parity.reference.messages import Sink
     from tpu_compat.parity.report import Report
     from tpu_compat.task.definition import Task
@@ -115,6 +116,7 @@ def _compare(arguments: argparse.Namespace) -> Report:
         from tpu_compat.parity import wiring
         from tpu_compat.parity.api import comparison_with
         from tpu_compat.parity.judge.comparison import Comparison
+        from tpu_compat.task.definition import Task
 
         options = options_of(request.estimator)
         checkpoint = None if arguments.against else script.checkpoint_for(request, arguments)
@@ -125,10 +127,14 @@ def _compare(arguments: argparse.Namespace) -> Report:
                     "tf_random_seed": request.estimator.config.tf_random_seed,
                 }
                 original, port = _load_port(request, *arguments.port)
-                one_input_fn = port.input_fn is original.input_fn and not arguments.against
+                own = port if isinstance(port, Task) else None
+                if arguments.jit is not None and not own:
+                    raise InputFileError("--jit has no effect on a port for JAX. Drop it.")
+                one_input_fn = own and own.input_fn is original.input_fn and not arguments.against
+                keeps_model = bool(own and own.keeps("model"))
                 modern = dataclasses.replace(options, backend="modern")
                 comparison = comparison_with(
-                    port, modern, None, port.keeps("model"), True, config, one_input_fn
+                    port, modern, None, keeps_model, True, config, bool(one_input_fn)
                 )
             else:
                 hooks = request.arguments["hooks"] or ()
@@ -198,9 +204,10 @@ def _with_its_folder(arguments: argparse.Namespace, compare: Callable[[Request],
     return report
 
 
-def _load_port(request: Request, path: Path, name: str) -> tuple[Task, Task]:
+def _load_port(request: Request, path: Path, name: str) -> tuple[Task, Task | JaxPort]:
     """The original, and its port."""
     from tpu_compat import scopes
+    from tpu_compat.parity.on_jax.remote import JaxPort
     from tpu_compat.task.definition import Task
     from tpu_compat.task.requests import task_of
     from tpu_compat.tf1.dialect import import_hook
@@ -216,7 +223,7 @@ def _load_port(request: Request, path: Path, name: str) -> tuple[Task, Task]:
                 "ported Task, or name another as FILE.py:NAME."
             )
         port = scope[name](original)
-    if not isinstance(port, Task):
+    if not isinstance(port, Task | JaxPort):
         raise InputFileError(
             f"{name}() must return a Task, as original.replace does, got {port!r}."
         )

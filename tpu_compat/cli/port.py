@@ -86,6 +86,13 @@ def _port(arguments: argparse.Namespace, folder: Path) -> Port:
         os.path.basename(words[bool(arguments.module)]),
         arguments.steps or api.DEFAULT_STEPS,
     )
+    if arguments.target == "jax":
+        api.require_jax()
+    if arguments.at == RUN and arguments.target == "jax":
+        raise InputFileError(
+            "This is a Session program, and only an Estimator's can be ported for JAX. Use the "
+            "TensorFlow target, by leaving out --target jax."
+        )
     if arguments.at == RUN:
         arguments.steps = steps
         return _port_runs(arguments, folder, origin, command)
@@ -99,6 +106,7 @@ def _port(arguments: argparse.Namespace, folder: Path) -> Port:
             command,
             old,
             anew,
+            arguments.target == "jax",
         )
         return api.run(job, folder)
 

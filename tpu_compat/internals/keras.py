@@ -20,8 +20,8 @@ def is_keras_3(thing: object) -> bool:
 
 
 def tf_variable(weight: Weight) -> Variable:
-    """The tf.Variable inside a Keras 3 variable, or the weight itself."""
-    return weight._value if is_keras_3(weight) else weight
+    """The tf.Variable inside a Keras 3 variable, or the weight itself. Under JAX there is none."""
+    return weight._value if is_keras_3(weight) and hasattr(weight._value, "assign") else weight
 
 
 def layer_seeds() -> random.Random | None:

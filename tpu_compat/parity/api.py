@@ -17,6 +17,7 @@ from tpu_compat.parity import elsewhere, wiring
 from tpu_compat.parity.candidate.native import NativeCandidate
 from tpu_compat.parity.candidate.protocol import Candidate
 from tpu_compat.parity.judge.comparison import Comparison
+from tpu_compat.parity.on_jax.remote import JaxPort, RemoteComparison
 from tpu_compat.parity.reference.plan import Plan
 from tpu_compat.parity.report import Report
 from tpu_compat.task import custom_loop
@@ -29,7 +30,7 @@ _DEFAULT_STEPS = 20
 
 def compare(
     reference: Task | StrPath,
-    candidate: Task | None = None,
+    candidate: Task | JaxPort | None = None,
     steps: int | None = None,
     *,
     checkpoint: StrPath | None = None,
@@ -45,7 +46,7 @@ def compare(
 
     Args:
       reference: a Task, or the path of a recording.
-      candidate: a Task. Default: the reference itself.
+      candidate: a Task, or what the parity.py of a port for JAX gives. Default: the reference itself.
       steps: how many steps to compare. Default: 20.
       checkpoint: the reference's state to start from. Default: its initial values.
       start_step: the global step to start from, to try a later part of the schedule.
@@ -63,7 +64,12 @@ def compare(
     recorded = isinstance(reference, str | os.PathLike)
     if not recorded:
         _require_task(reference, "reference")
-    candidate = _require_task(reference if candidate is None else candidate, "candidate")
+    if not isinstance(candidate, JaxPort):
+        candidate = _require_task(reference if candidate is None else candidate, "candidate")
+    elif mapping or jit is not None:
+        raise ValueError(
+            "A port for JAX has its own mapping, and always compiles. Drop mapping and jit."
+        )
     fixed = dict(
         steps=steps,
         checkpoint=checkpoint,
@@ -82,12 +88,14 @@ def compare(
     is_port = candidate is not reference
     same_graph = (
         isinstance(reference, Task)
+        and isinstance(candidate, Task)
         and candidate.keeps("model")
         and reference.keeps("model")
         and candidate.model_fn is reference.model_fn
     )
     one_input_fn = isinstance(reference, Task) and all(
-        getattr(reference, part) == getattr(candidate, part) for part in ("input_fn", "batch_size")
+        getattr(reference, part) == getattr(candidate, part, None)
+        for part in ("input_fn", "batch_size")
     )
     old = (
         elsewhere.on_tf1(reference, options.replicas)
@@ -119,15 +127,17 @@ def compare(
 
 
 def comparison_with(
-    candidate: Task,
+    candidate: Task | JaxPort,
     options: Options,
     mapping: NameMapping | None,
     same_graph: bool,
     is_port: bool,
     config: Mapping[str, Any],
     one_input_fn: bool = False,
-) -> Comparison:
+) -> Comparison | RemoteComparison:
     """`config` is for the RunConfig of a candidate that still has a model_fn."""
+    if isinstance(candidate, JaxPort):
+        return RemoteComparison(candidate, options.replicas)
     candidates: Callable[[str], Candidate]
     if candidate.model_fn is None:
         candidates = functools.partial(NativeCandidate, candidate, options=options)
@@ -152,7 +162,7 @@ def _as_estimator(*args: Any, **kwargs: Any) -> Estimator:
 
 def assert_parity(
     reference: Task | StrPath,
-    candidate: Task | None = None,
+    candidate: Task | JaxPort | None = None,
     steps: int | None = None,
     **options: Any,
 ) -> Report:

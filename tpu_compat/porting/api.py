@@ -22,6 +22,7 @@ from tpu_compat.keeping import guard
 from tpu_compat.options import Options
 from tpu_compat.parity import elsewhere
 from tpu_compat.parity.elsewhere import Elsewhere
+from tpu_compat.parity.on_jax.remote import JaxPort, JaxProcess, require_jax
 from tpu_compat.parity.reference import recording
 from tpu_compat.parity.report import STAGES, Report, terminal
 from tpu_compat.porting import compiler, crashes, folders, keras_model, port_state, proof
@@ -104,6 +105,7 @@ class Job:
     elsewhere: Elsewhere | None = None  # where the original runs, if not on legacy
     # Has `redraft` called in a fresh process, with these arguments. None leaves all settings fixed.
     in_new_process: Callable[[Mapping[str, Any]], Mapping[str, Any] | None] | None = None
+    for_jax: bool = False
 
 
 def port(
@@ -115,6 +117,7 @@ def port(
     replicas: int | None = None,
     overwrite: bool = False,
     tf1: bool = False,
+    target: str = "tensorflow",
 ) -> Port:
     """Write a TF1 task as Keras 3 source with its own training loop, and compare the two.
 
@@ -126,6 +129,7 @@ def port(
       replicas: compare on so many CPU replicas, with the arithmetic of a TPU.
       overwrite: write into a folder that has files in it.
       tf1: prove it against real TF 1.15, as `compare` does.
+      target: what its train.py trains under, "tensorflow" or "jax".
 
     Raises:
       ConversionError: if it cannot be written. A difference is no error; see the result's `ok`.
@@ -137,6 +141,10 @@ def port(
         )
     if steps < 1:
         raise ValueError(f"steps must be at least 1, got {steps}.")
+    if target not in ("tensorflow", "jax"):
+        raise ValueError(f'target must be "tensorflow" or "jax", got {target!r}.')
+    if target == "jax":
+        require_jax()
     folder = folders.checked_folder(out, overwrite, "overwrite=True")
     old = elsewhere.on_tf1(task, replicas) if tf1 else None
     ensure_installed()
@@ -153,7 +161,9 @@ def port(
             with contextlib.suppress(Exception):  # the port then lists EVAL, with its error
                 estimator.evaluate(as_input_fn(task.input_fn), _EVALUATED_BATCHES)
 
-        return run(Job(script, Directions(prefix), steps, elsewhere=old), folder)
+        return run(
+            Job(script, Directions(prefix), steps, elsewhere=old, for_jax=target == "jax"), folder
+        )
 
 
 @contextlib.contextmanager
@@ -199,7 +209,9 @@ def redraft(
         directions, changes=wanted["changes"], results=message["results"]
     )
     with rehearsed(script, directions) as (original, _), guard.paused():
-        compiler.write_sources(original, Path(wanted["folder"]), wanted["plain"], wanted["origin"])
+        compiler.write_sources(
+            original, Path(wanted["folder"]), wanted["plain"], wanted["origin"], wanted["for_jax"]
+        )
     return {
         k: v for k, v in original.rehearsal.settings.values.items() if type(v) in (int, float, str)
     }
@@ -253,20 +265,36 @@ def best_of(attempt: Callable[[Path, str], _Tried], scratch: Path) -> _Tried:
 
 def _attempt(job: Job, original: Original, draft: Path, fallback: str = "") -> _Attempt:
     """With `fallback`, the reason for it, the plain version is written."""
+    with contextlib.ExitStack() as stack:
+        return _attempt_within(stack, job, original, draft, fallback)
+
+
+def _attempt_within(
+    stack: contextlib.ExitStack, job: Job, original: Original, draft: Path, fallback: str
+) -> _Attempt:
     draft.mkdir()
     failures = []
+    options = dataclasses.replace(
+        options_of(original.source.estimator), backend="modern", jit=False
+    )
     with crashes.reported(draft):
         log.logger.info("reading the model_fn and its inputs, and writing the port")
-        read = compiler.write_sources(original, draft, bool(fallback), job.origin)
+        read = compiler.write_sources(original, draft, bool(fallback), job.origin, job.for_jax)
         program, shared = read.program, read.program.shared
         offered = _offer_settings(job, original, draft, [*shared.files], bool(fallback))
     try:
         with crashes.reported(draft):
-            task = port_state.load_task(draft, batch_size_of(original.request))
-            model = port_state.write_checkpoint(read, original, task, draft)
+            task: Task | JaxPort
+            if job.for_jax:
+                process = JaxProcess(draft, options.replicas, f"{__package__}.jax_start")
+                task = JaxPort(draft, stack.enter_context(contextlib.closing(process)))
+                model = port_state.write_checkpoint_on_jax(read, original, process, draft)
+            else:
+                task = port_state.load_task(draft, batch_size_of(original.request))
+                model = port_state.write_checkpoint(read, original, task, draft)
             if why := keras_model.why_not_kept(model):
                 shared.gap(Unported("", why))
-            elif why := keras_model.why_not_exported(model):
+            elif why := not job.for_jax and keras_model.why_not_exported(model):
                 shared.leave(None, f"{why}. `train.py --mode export` goes another way")
             del model
     except crashes.WrittenCodeError as error:
@@ -286,9 +314,6 @@ def _attempt(job: Job, original: Original, draft: Path, fallback: str = "") -> _
     del read, program, shared  # a large model is about to be loaded several times more
     if failures:
         return attempt
-    options = dataclasses.replace(
-        options_of(original.source.estimator), backend="modern", jit=False
-    )
     try:
         result.report = proof.compare(original, task, job.steps, options, job.elsewhere)
     except Exception as error:
@@ -311,7 +336,7 @@ def _offer_settings(
     def again(changes: Mapping[str, Any], folder: Path) -> Mapping[str, Any] | None:
         assert job.in_new_process
         wanted = {"changes": changes, "folder": str(folder), "plain": plain, "origin": job.origin}
-        return job.in_new_process({**wanted, "results": str(results)})
+        return job.in_new_process({**wanted, "results": str(results), "for_jax": job.for_jax})
 
     assert stage
     flags = {name: each for name, each in settings.values.items() if name not in settings.params}
@@ -328,6 +353,10 @@ def _offer_settings(
 
 
 def _on_replicas(program: Program) -> str:
+    if program.shared.for_jax and (
+        program.fixed_batch or not (program.plan.by_cores or program.sums_by_itself)
+    ):
+        return "Several devices share each batch, and take the steps that the proof compared."
     if program.needs_one_replica:
         return f"{program.needs_one_replica}, so it runs on one replica."
     if not (program.plan.by_cores or program.sums_by_itself):
@@ -354,6 +383,7 @@ def _write_readme(job: Job, original: Original, attempt: _Attempt) -> None:
     text = modules.render(
         "README.md",
         origin=as_text(job.origin),
+        jax=job.for_jax,
         start="the original's state" if original.checkpoint else "the original's initial values",
         data=[name for name in folders.DATA if (result.folder / name).exists()],
         proven=result.ok,

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import shutil
 from collections.abc import Callable, Mapping
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,8 @@ from tpu_compat.porting import passes, reading, serving
 from tpu_compat.porting.emit import inputs_file, modules, serving_file
 from tpu_compat.porting.emit.model_file import ModelFile
 from tpu_compat.porting.emit.train_file import TrainFile
+from tpu_compat.porting.for_jax import target as jax_target
+from tpu_compat.porting.for_jax.host import Host
 from tpu_compat.porting.importing import import_port
 from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.plan import Code, invocation
@@ -33,26 +37,36 @@ from tpu_compat.task import keras_parts
 from tpu_compat.types import KerasModel, Variable
 
 
-def write_sources(original: Original, folder: Path, plain: bool, script: str) -> Project:
+def write_sources(
+    original: Original, folder: Path, plain: bool, script: str, for_jax: bool = False
+) -> Project:
     """`script` is the original's name, unless that is a Task."""
     with scopes.building(tf.Graph()):
         project = reading.read(original, plain)
     program, call = project.program, project.training.call
-    plan = program.plan
+    plan, host, program.shared.for_jax = program.plan, Host(), for_jax
     plan.origin, plan.is_whole_script = script, bool(script)
     variables = {variable.op.name: variable for variable, _ in project.training.starts}
     draft = Draft(program, folder, original.rehearsal.copies.folder, variables)
-    draft.compile(passes.in_order, lambda: ModelFile(program).text(call.features, call.labels))
+    if for_jax:
+        draft.compile(
+            functools.partial(jax_target.passes_in_order, host),
+            lambda: jax_target.model_text(program, host, call.features, call.labels, folder),
+        )
+        train_file: TrainFile = jax_target.JaxTrainFile(program, host, original)
+    else:
+        draft.compile(passes.in_order, lambda: ModelFile(program).text(call.features, call.labels))
+        train_file = TrainFile(program)
     if not original.rehearsal.receivers:
-        features = ModelFile(program).features_used(project.predicting.call.features)
+        features = ModelFile(program).features_used(project.predicting.call.features, host.reads)
         if offered := serving.plain_serving(features, program.predictions):
             plan.servings["signatures"] = offered
             plan.statements = [
                 *plan.statements,
                 *[invocation("export", Code("serving.signatures"))] * (not script),
             ]
-    train_file = TrainFile(program)
-    texts = {"train": train_file.text(), "inputs": inputs_file.text(program)}
+    inputs = jax_target.inputs_text(program, host) if for_jax else inputs_file.text(program)
+    texts = {"train": train_file.text(), "inputs": inputs}
     if plan.servings:
         texts["serving"] = serving_file.text(program)
     draft.finish(texts, train_file.parity())
@@ -78,9 +92,11 @@ class Draft:
     ) -> None:
         def order_weights(program: Program) -> None:
             """The update is written for Keras's own order and paths of the weights, so the model is built."""
-            folder, self._texts["model"] = self._folder, model_text()
-            _write_modules(folder, self._texts)
+            folder, for_jax = self._folder, program.shared.for_jax
             _write_data(program, folder, self._copies)
+            _write_modules(folder, self._texts, for_jax)
+            self._texts["model"] = model_text()
+            _write_modules(folder, self._texts, for_jax)
             try:
                 model = keras_parts.fresh_model(
                     import_port(folder, ["model"])[0].build_model, seed=0
@@ -99,9 +115,10 @@ class Draft:
 
     def finish(self, others: Mapping[str, str], parity: str) -> None:
         texts = self._texts | dict(others)
-        texts |= {"loop": modules.loop_file("".join(texts.values())), "parity": parity}
-        _write_modules(self._folder, texts)
-        _write(self._folder / "requirements.txt", _requirements())
+        for_jax = self._program.shared.for_jax
+        texts |= {"loop": modules.loop_file("".join(texts.values()), for_jax), "parity": parity}
+        _write_modules(self._folder, texts, for_jax)
+        _write(self._folder / "requirements.txt", _requirements(for_jax))
 
 
 def _likely_order(program: Program) -> WeightOrder:
@@ -110,8 +127,8 @@ def _likely_order(program: Program) -> WeightOrder:
     return WeightOrder({name: name for name in held}, [e for e in held if variables[e].trainable])
 
 
-def _write_modules(folder: Path, texts: Mapping[str, str]) -> None:
-    for name, text in {**texts, **modules.helper_files(texts.values())}.items():
+def _write_modules(folder: Path, texts: Mapping[str, str], for_jax: bool) -> None:
+    for name, text in {**texts, **modules.helper_files(texts.values(), for_jax)}.items():
         _write(folder / f"{name}.py", text)
 
 
@@ -119,9 +136,10 @@ def _write(path: Path, text: str) -> None:
     path.write_text(text, "utf-8")
 
 
-def _requirements() -> str:
+def _requirements(for_jax: bool) -> str:
     """The releases that the proof ran on, and later ones."""
     versions = {"tensorflow": tf.__version__, "keras": keras.__version__}
+    versions |= {name: metadata.version(name) for name in ("jax", "orbax-checkpoint") if for_jax}
     pins = [f"{name}>={'.'.join(version.split('.')[:2])}" for name, version in versions.items()]
     return "\n".join([*pins, "numpy", "tensorboard", ""])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import itertools
 import json
@@ -29,6 +30,7 @@ _OTHERS = (
     "serving.py",
     "layers.py",
     "helpers.py",
+    "extra_ops.py",
     "vocabularies.py",
     "requirements.txt",
     f"{CHECKPOINT}/tf1_names.json",
@@ -81,6 +83,8 @@ def replace(folder: Path, draft: Path) -> None:
             os.replace(Path(staged, name), folder / name)
     for name in old.keys() - {*new}:
         (folder / name).unlink()
+        with contextlib.suppress(OSError):  # only the folders that are empty by now go
+            os.removedirs((folder / name).parent)
 
 
 def _written(folder: Path) -> dict[str, str]:
@@ -97,7 +101,7 @@ def _written(folder: Path) -> dict[str, str]:
 def _is_ours(name: str) -> bool:
     """Whether a port can have a file of that name."""
     return name in (*_ALWAYS, *_OTHERS) or (
-        name.startswith("data/") and ".." not in name.split("/")
+        name.startswith(("data/", f"{CHECKPOINT}/training/")) and ".." not in name.split("/")
     )
 
 

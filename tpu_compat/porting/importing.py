@@ -14,7 +14,7 @@ from tpu_compat.tf1.dialect import import_hook
 from tpu_compat.types import StrPath
 
 MODULES = ("model", "inputs", "train")
-_ALL = (*MODULES, "loop", "serving", "layers", "helpers", "vocabularies")
+_ALL = (*MODULES, "loop", "serving", "layers", "helpers", "extra_ops", "vocabularies")
 # AutoGraph converts a lambda only if sys.modules has a module of the name that its globals give.
 _HOME = ModuleType("port_of_tpu_compat")
 

@@ -15,13 +15,15 @@ import tensorflow as tf
 
 from tpu_compat import internals, scopes
 from tpu_compat.adapter.weights import read_state
-from tpu_compat.capture.model_fn import ModelFnCall
-from tpu_compat.errors import ConversionError
+from tpu_compat.errors import ComparisonError, ConversionError
+from tpu_compat.parity.on_jax.remote import JaxProcess
+from tpu_compat.porting.crashes import WrittenCodeError
 from tpu_compat.porting.folders import CHECKPOINT
+from tpu_compat.porting.importing import import_port
 from tpu_compat.porting.reading import Project
 from tpu_compat.porting.rehearsal.planning import Original
 from tpu_compat.porting.runtime.loop.checkpoints import variables_of
-from tpu_compat.task import custom_loop
+from tpu_compat.task import custom_loop, keras_parts
 from tpu_compat.task.definition import Task
 from tpu_compat.types import KerasModel, Variable, Weight
 
@@ -37,18 +39,45 @@ def load_task(folder: Path, batch_size: int) -> Task:
 
 def write_checkpoint(project: Project, original: Original, task: Task, folder: Path) -> KerasModel:
     """The original's state, as the port's own. It is read back into a second model, which is returned."""
+    port = write_values(
+        functools.partial(custom_loop.build, task), values_of(project, original), folder
+    )
+    write_names(tf1_paths(port, variables_of(port.trainer)), project, original, folder)
+    return port.model
+
+
+def write_checkpoint_on_jax(
+    project: Project, original: Original, process: JaxProcess, folder: Path
+) -> KerasModel:
+    """The same, by JAX's process. The model that is returned is on TensorFlow, as an export has it."""
+    program = project.program
+    process.send(
+        {"kind": "values", "values": values_of(project, original), "modes": sorted(program.modes)}
+    )
+    model = keras_parts.fresh_model(import_port(folder, ["model"])[0].build_model, seed=0)
+    try:
+        answer = process.answer()
+    except ComparisonError as error:
+        raise WrittenCodeError(str(error)) from None
+    write_names(answer["paths"], project, original, folder)
+    for mode, what in answer["unpadded"].items():
+        program.shared.leave(
+            None,
+            f"in the mode {mode}, JAX compiles for each length, since more padding would change {what}",
+        )
+    return model
+
+
+def values_of(project: Project, original: Original) -> dict[str, np.ndarray]:
+    """As the first step met them, after warm starts and hooks."""
     built, source = project.training.call, original.source
     outcome = original.leading.outcome if original.leading.kind == "train" else None
-    # As the first step met it, after warm starts and hooks.
     start = outcome.start if outcome else original.checkpoint
     if start is None and (settings := source.estimator._warm_start_settings):
         with scopes.building(built.graph):
             tf.compat.v1.train.warm_start(*settings)
     names = [name for name in project.program.stored if name in built.variables]
-    values, _ = read_state(built, names, [], start, serves=False)
-    port = write_values(functools.partial(custom_loop.build, task), values, folder)
-    _write_names(port, built, outcome.loaded if outcome else [], folder / CHECKPOINT)
-    return port.model
+    return read_state(built, names, [], start, serves=False)[0]
 
 
 def write_values(
@@ -68,38 +97,40 @@ def write_values(
     second = build(1)
     _spoil(second.variables)
     second.model.load_weights(weights)
-    _require_equal(second.weights, values, weights.name)
+    require_equal(second.weights, values, weights.name)
     _spoil(second.variables)
     second.trainer.checkpoint().read(prefix).assert_consumed()
-    _require_equal(second.variables, values, "checkpoint")
+    require_equal(second.variables, values, "checkpoint")
     return second
 
 
-def _write_names(
-    port: custom_loop.Built, original: ModelFnCall, loaded: list[str], folder: Path
-) -> None:
-    """tf1_names.json: where a TF1 checkpoint has each of the port's variables."""
-    saved = {
-        v.op.name: v for v in original.graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES)
-    }
-    names = {id(variable): name for name, variable in port.variables.items() if name in saved}
+def tf1_paths(port: custom_loop.Built, variables: Mapping[str, Variable]) -> dict[str, str]:
+    """The TF1 name for the path of each of these variables that has one."""
+    names = {id(variable): name for name, variable in port.variables.items()}
     for part in vars(port.trainer).values():
         if isinstance(
             part, keras.optimizers.Optimizer
         ):  # Adam's bias correction follows this count
-            names[id(part.iterations.value)] = custom_loop.STEP
-    paths = {
-        path: names[id(each)]
-        for path, each in variables_of(port.trainer).items()
-        if id(each) in names
-    }
+            names[id(internals.keras.tf_variable(part.iterations))] = custom_loop.STEP
+    return {path: names[id(each)] for path, each in variables.items() if id(each) in names}
+
+
+def write_names(
+    paths: Mapping[str, str], project: Project, original: Original, folder: Path
+) -> None:
+    """tf1_names.json: where a TF1 checkpoint has each of the port's variables."""
+    graph, outcome = project.training.call.graph, original.leading.outcome
+    saved = {v.op.name: v for v in graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES)}
+    loaded = outcome.loaded if outcome and original.leading.kind == "train" else []
     sources = {}
-    for path, name in paths.items():
+    for path, name in (each for each in paths.items() if each[1] in saved):
         whole, shape, corner = internals.variables.part_of(saved[name])
         sources[path] = {"name": whole, **({"shape": shape, "corner": corner} if corner else {})}
-    own = [path for path, name in paths.items() if name in loaded and path.startswith("model/")]
+    own = [path for path in sources if paths[path] in loaded and path.startswith("model/")]
     content = {"format_version": _NAMES_VERSION, "variables": sources, "loaded": own}
-    (folder / "tf1_names.json").write_text(json.dumps(content, indent=1) + "\n", "utf-8")
+    (folder / CHECKPOINT / "tf1_names.json").write_text(
+        json.dumps(content, indent=1) + "\n", "utf-8"
+    )
 
 
 def _spoil(variables: Mapping[str, Variable]) -> None:
@@ -109,7 +140,7 @@ def _spoil(variables: Mapping[str, Variable]) -> None:
             variable.assign(tf.fill(variable.shape, tf.constant(77, variable.dtype)))
 
 
-def _require_equal(variables: Mapping[str, Weight], values: Mapping[str, Any], what: str) -> None:
+def require_equal(variables: Mapping[str, Weight], values: Mapping[str, Any], what: str) -> None:
     for name, variable in variables.items():
         is_float = name in values and np.asarray(values[name]).dtype.kind == "f"
         if name in values and not np.array_equal(

@@ -8,6 +8,7 @@ from tpu_compat.options import Options
 from tpu_compat.parity import wiring
 from tpu_compat.parity.api import comparison_with
 from tpu_compat.parity.elsewhere import Elsewhere
+from tpu_compat.parity.on_jax.remote import JaxPort
 from tpu_compat.parity.reference.plan import Plan
 from tpu_compat.parity.report import Report
 from tpu_compat.porting.rehearsal.planning import Original
@@ -15,7 +16,11 @@ from tpu_compat.task.definition import Task
 
 
 def compare(
-    original: Original, task: Task, steps: int, options: Options, elsewhere: Elsewhere | None
+    original: Original,
+    task: Task | JaxPort,
+    steps: int,
+    options: Options,
+    elsewhere: Elsewhere | None,
 ) -> Report:
     source, given = (
         original.source,

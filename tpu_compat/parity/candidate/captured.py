@@ -27,6 +27,7 @@ from tpu_compat.parity import arrays
 from tpu_compat.parity.candidate import compiled_draws
 from tpu_compat.parity.candidate.production import Production, attach
 from tpu_compat.parity.candidate.protocol import Given, as_rows, dense
+from tpu_compat.parity.candidate.switches import ReferenceSwitches
 from tpu_compat.parity.candidate.xla_probe import Step, Trace, XlaProbe
 from tpu_compat.parity.draws import sites
 from tpu_compat.parity.draws.drawn import Drawn
@@ -75,6 +76,7 @@ class GraphCandidate:
         self._run, conditions = self._fresh_run(1, self._taps)
         captured = self._run.captured
         self._state, self.xla = self._run.state, XlaProbe(self._run)
+        self.with_switches_of = ReferenceSwitches().of
         self._inputs = input_leaves(captured.features, captured.labels)
         with scopes.building(captured.graph):
             self._probes = self._find_probes(mode, guide)

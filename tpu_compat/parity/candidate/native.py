@@ -21,6 +21,7 @@ from tpu_compat.parity import arrays
 from tpu_compat.parity.candidate import compiled_draws, datasets
 from tpu_compat.parity.candidate.production import Production, attach
 from tpu_compat.parity.candidate.protocol import Given
+from tpu_compat.parity.candidate.switches import ReferenceSwitches
 from tpu_compat.parity.candidate.xla_probe import Step, Trace, XlaProbe
 from tpu_compat.parity.draws import numbers, sites
 from tpu_compat.parity.draws.drawn import Drawn
@@ -57,6 +58,7 @@ class NativeCandidate:
         self._traces: dict[Trace | None, Step] = {}
         self._replicated = run.strategy.num_replicas_in_sync > 1
         self.xla = XlaProbe(run)
+        self.with_switches_of = ReferenceSwitches().of
         self.structure: Structure | None = (
             None if task.loop else Structure.of(run.model, run.weights)
         )

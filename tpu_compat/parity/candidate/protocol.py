@@ -66,6 +66,9 @@ class Candidate(Protocol):
     def step_again(self, given: Sequence[Given], trace: Trace | None = None) -> list[ReplicaStep]:
         """The last step again, unseen by hooks, and without XLA unless `trace` brings it in."""
 
+    def with_switches_of(self, reference: Sequence[ReplicaStep]) -> Trace | None:
+        """For a step whose ReLUs and max pools fall as the reference's did, if it can take one."""
+
     def predictions(self, replicas: Sequence[ReplicaStep]) -> Arrays:
         """A step's outputs, joined over the replicas as predict() joins them."""
 

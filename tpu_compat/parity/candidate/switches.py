@@ -15,8 +15,9 @@ import tensorflow as tf
 from tpu_compat import internals
 from tpu_compat.graph.replay import Replay, copy_op
 from tpu_compat.modern import CompiledStep, XlaMode
-from tpu_compat.parity.candidate.xla_probe import Step, XlaProbe
+from tpu_compat.parity.candidate.xla_probe import Step, Trace, XlaProbe
 from tpu_compat.parity.reference import near_switches
+from tpu_compat.parity.reference.messages import ReplicaStep
 from tpu_compat.parity.reference.near_switches import NEAR_A_SWITCH
 from tpu_compat.types import Nest, Op, Tensor
 
@@ -84,6 +85,11 @@ class ReferenceSwitches:
 
     relus: Sequence[Sequence[np.ndarray]] = ()
     pools: Sequence[np.ndarray] = ()
+
+    def of(self, reference: Sequence[ReplicaStep]) -> Trace | None:
+        """None if the reference has none, or has several replicas."""
+        self.relus, self.pools = reference[0].get("relus", ()), reference[0].get("pools", ())
+        return self.imposing if len(reference) == 1 and (self.relus or self.pools) else None
 
     def imposing(self, step: Step) -> Step:
         @internals.eager.retracing_function

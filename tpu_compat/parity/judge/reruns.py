@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 
 from tpu_compat.parity.candidate.protocol import Candidate
-from tpu_compat.parity.candidate.switches import ReferenceSwitches, Switches
+from tpu_compat.parity.candidate.switches import Switches
 from tpu_compat.parity.candidate.xla_probe import Trace
 from tpu_compat.parity.judge import round_off
 from tpu_compat.parity.judge.compared_step import ComparedStep, Pairs, gradient_gaps
@@ -58,7 +58,7 @@ class Reruns:
         self, candidate: Candidate, translate: Callable[[Arrays], Arrays], coarsest: str
     ) -> None:
         self._candidate, self._translate, self._coarsest = candidate, translate, coarsest
-        self._switches, self._of_reference = Switches(candidate.xla), ReferenceSwitches()
+        self._switches = Switches(candidate.xla)
 
     def again(
         self, step: ComparedStep, trace: Trace | None = None, nudge: Nudge | None = None
@@ -77,11 +77,8 @@ class Reruns:
         return rerun
 
     def with_references_switches(self, step: ComparedStep) -> Replicas | None:
-        """None if the reference has none, or has several replicas."""
-        reference, own = step.reference[0], self._of_reference
-        own.relus, own.pools = reference.get("relus", ()), reference.get("pools", ())
-        has_any = len(step.reference) == 1 and (own.relus or own.pools)
-        return self.again(step, own.imposing) if has_any else None
+        trace = self._candidate.with_switches_of(step.reference)
+        return self.again(step, trace) if trace else None
 
     def only_switches_differ(self, step: ComparedStep, compiled: Pairs, paired: Pairing) -> bool:
         """Whether the plain step gives XLA's gradients, once its ReLUs and maxima fall as XLA's did."""

@@ -45,11 +45,17 @@ def turns(ops: Sequence[Op], counters: Collection[Op]) -> list[Turn]:
     """Of a step's ops, conds and loops included. `counters` stand for the global step."""
     if not ops:
         return []
-    found: set[Turn] = set()
-    known = {op.name: _Line(1.0, 0.0) for op in counters}
     small = (op for op in ops if op.type != "Const" or _is_small(op.outputs[0].shape))
     nodes = [op.node_def for op in sorted(small, key=internals.graphs.position)]
-    _scan(nodes, known, internals.graphs.functions(ops[0].graph), found)
+    library = internals.graphs.functions(ops[0].graph)
+    return turns_of_nodes(nodes, [op.name for op in counters], library)
+
+
+def turns_of_nodes(
+    nodes: Sequence[NodeDef], counters: Collection[str], library: Mapping[str, Any] | None = None
+) -> list[Turn]:
+    found: set[Turn] = set()
+    _scan(nodes, dict.fromkeys(counters, _Line(1.0, 0.0)), library or {}, found)
     return sorted(found)
 
 

@@ -12,12 +12,19 @@ from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.program import Program
 from tpu_compat.porting.ir.shared import SharedState
 
+SUMMARY = "The input pipelines."
 _PURPOSES = {"train": "training", "eval": "evaluation", "infer": "prediction"}
 
 
 def text(program: Program) -> str:
-    shared, lines = program.shared, []
+    shared = program.shared
     settings = modules.Constants([*shared.reserved, *shared.carried])
+    lines = pipelines(program, settings)
+    return modules.module(SUMMARY, settings.lines(), "\n".join(lines), shared.carried)
+
+
+def pipelines(program: Program, settings: modules.Constants) -> list[str]:
+    shared, lines = program.shared, []
     known: dict[tuple[str, ...], str] = {}
     for name, each in program.plan.pipelines.items():
         own = body(each.block, settings, shared)
@@ -30,9 +37,7 @@ def text(program: Program) -> str:
             *indented([summary, *(own if first == name else [f"return {first}()"])]),
             "",
         ]
-    return modules.module(
-        "The input pipelines.", settings.lines(), "\n".join(lines), shared.carried
-    )
+    return lines
 
 
 def body(block: ir.Block, settings: modules.Constants, shared: SharedState) -> list[str]:
@@ -51,7 +56,8 @@ def printer_for(
     for part in (
         e for block in blocks for e in ir.walk_block(block) if isinstance(e, ir.MemberRef)
     ):
-        tables.setdefault(part.member, naming.fresh("table", [*taken, *tables.values()]))
+        wish = "columns" if part.member.kind is ir.Kind.COLUMNS else "table"
+        tables.setdefault(part.member, naming.fresh(wish, [*taken, *tables.values()]))
 
     def leaf(expr: ir.Expr) -> str | None:
         return tables[expr.member] if isinstance(expr, ir.MemberRef) else settings.text(expr)
@@ -59,5 +65,6 @@ def printer_for(
     template = functools.partial(primitives.template, shared=shared)
     printer = Printer(Context(None, leaf, condition_on(), template, [*taken, *tables.values()]))
     return printer, {
-        name: printer.expression(ir.invoke(t.callee, *t.args)) for t, name in tables.items()
+        name: printer.expression(ir.invoke(t.callee, *t.args, **t.options))
+        for t, name in tables.items()
     }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import tensorflow as tf
 
@@ -49,7 +49,7 @@ class ModelFile:
     @property
     def _has_tables(self) -> bool:
         kinds = {each.kind for each in self._shared.members.values()}
-        return not kinds.isdisjoint((ir.Kind.TABLE, ir.Kind.COLUMNS))
+        return not (kinds.isdisjoint((ir.Kind.TABLE, ir.Kind.COLUMNS)) or self._shared.for_jax)
 
     def text(self, features: Nest, labels: Nest) -> str:
         definitions = self._definitions()
@@ -62,17 +62,21 @@ class ModelFile:
         )
         top = [
             'keras.config.set_floatx("float32")  # whatever keras.json says',
+            *['keras.config.set_x64_mode("explicit_x64")  # int64 stays int64 under JAX']
+            * self._shared.for_jax,
             "",
             "# What the model takes, and which of its outputs are the original's predictions.",
             f"FEATURES = {_symbolic(features)}",
             f"PREDICTIONS = {tuple(self._program.predictions)!r}",
         ]
         body = "\n".join([*definitions, ending])
-        return modules.module("The model.", top, body, self._shared.carried, "import vocabularies")
+        imports = "import extra_ops\nimport vocabularies"
+        return modules.module("The model.", top, body, self._shared.carried, imports)
 
-    def features_used(self, features: Nest) -> Nest:
+    def features_used(self, features: Nest, besides: Collection[ir.Path] = ()) -> Nest:
         model = self.root.unit.block
         used = {ref.path[:1] for ref in dataflow.refs_in(model) if ref.node is model.params[0]}
+        used.update(besides)
         if isinstance(features, Mapping) and () not in used:
             return {key: each for key, each in features.items() if (key,) in used}
         return features
@@ -104,6 +108,8 @@ class ModelFile:
         ]
         if not (raw or any(node.writes for node in nested)):
             return [f"self(FEATURES{labels}, training=True)"]
+        if self._shared.for_jax:
+            return [f"extra_ops.first_call(self, features=FEATURES{labels})"]
         given = f"{{'features': FEATURES{labels.replace('labels=', repr('labels') + ': ')}}}"
         return [
             f"specs = keras.tree.map_structure(spec_of, {given})",

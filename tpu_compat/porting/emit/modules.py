@@ -55,17 +55,41 @@ HELPER_FILES = {
         ("losses", "metrics", "training", "replicas", "optimizers", "sessions"),
     ),
 }
-_LOOP = ("flags", "devices", "checkpoints", "stopping", "exporting", "run", "own_loop")
+_LOOP = ("flags", "devices", "checkpoints", "stopping", "exporting", "calls", "run", "own_loop")
+# For JAX, the definitions of these modules of runtime.on_jax come on top, and replace any of their names.
+_ON_JAX = {
+    "layers": ("layers",),
+    "helpers": ("helpers",),
+    "loop": ("hosts", "checkpoints", "devices", "run"),
+    "extra_ops": ("scopes", "arrays", "flow", "neural", "gradients", "updates"),
+    "inputs": ("preparing",),
+}
+_JAX_IMPORTS = """
+import datetime
+import importlib
+import operator
+import subprocess
+import tempfile
+
+import jax
+import jax.numpy as jnp
+import orbax.checkpoint as ocp
+from jax.experimental import checkify, multihost_utils
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.sharding import NamedSharding, PartitionSpec
+"""
+_EXTRA_OPS = "TensorFlow's functions that keras.ops lacks, or computes otherwise, written for JAX."
 _RUFF = ("--isolated", "--quiet", "--line-length=100", "--stdin-filename=port.py")
 _OWN_MODULES = (
     "--config=lint.isort.known-first-party="
-    "['helpers', 'inputs', 'layers', 'loop', 'model', 'serving', 'tpu_compat', 'vocabularies']"
+    "['extra_ops', 'helpers', 'inputs', 'layers', 'loop', 'model', 'serving', 'tpu_compat', 'vocabularies']"
 )
 # Names that the fixed parts of the modules define.
 _FIXED = (
     "inputs build_model compute_loss learning_rate training_loop plan main loop serving signatures "
     "train_input eval_input predict_input Trainer Evaluator Model FEATURES PREDICTIONS FLAGS Path "
-    "argparse contextlib dataclasses functools glob itertools json os re sys time types Config vocabularies"
+    "argparse contextlib dataclasses functools glob itertools json os re sys time types Config vocabularies "
+    "extra_ops"
 ).split()
 
 
@@ -92,39 +116,70 @@ def _homes() -> dict[str, str]:
     return {name: file for file, (_, own) in HELPER_FILES.items() for name in _definitions(own)}
 
 
-def helper_files(users: Iterable[str]) -> dict[str, str]:
-    """The text of each of HELPER_FILES that these modules import from, with what they need of it."""
-    nodes = [n for text in users for n in ast.parse(text).body if isinstance(n, ast.ImportFrom)]
-    texts = {}
-    for file, (summary, own) in HELPER_FILES.items():
-        if wanted := [each.name for node in nodes if node.module == file for each in node.names]:
-            texts[file] = module(summary, [], "", _definitions(own), wanted=wanted)
+def definitions_of(file: str, for_jax: bool) -> dict[str, str]:
+    """All that this file of a port can get of `runtime`."""
+    if file == "loop":
+        shared = _definitions(tuple(f"loop/{name}" for name in _LOOP))
+    else:
+        shared = _definitions(HELPER_FILES[file][1] if file in HELPER_FILES else ())
+    return shared | _definitions(tuple(f"on_jax/{name}" for name in _ON_JAX[file] if for_jax))
+
+
+def helper_files(users: Iterable[str], for_jax: bool = False) -> dict[str, str]:
+    """The text of each file of helpers that these modules use, with what they need of it."""
+    summaries = {file: summary for file, (summary, _) in HELPER_FILES.items()}
+    users, texts = [*users], dict[str, str]()
+    for file, summary in (summaries | ({"extra_ops": _EXTRA_OPS} if for_jax else {})).items():
+        nodes = [node for text in (*users, *texts.values()) for node in ast.walk(ast.parse(text))]
+        wanted = [
+            *(e.name for n in nodes if getattr(n, "module", "") == file for e in n.names),  # type: ignore[attr-defined]
+            *(n.attr for n in nodes if _is_of_extra_ops(n) and file == "extra_ops"),  # type: ignore[attr-defined]
+        ]
+        if wanted:
+            texts[file] = _runtime_file(file, summary, wanted, for_jax)
     return texts
 
 
-def _definitions(files: Iterable[str]) -> dict[str, str]:
+def _is_of_extra_ops(node: ast.AST) -> bool:
+    return isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "extra_ops"
+
+
+def _runtime_file(file: str, summary: str, wanted: Collection[str], for_jax: bool) -> str:
+    others = definitions_of("extra_ops", for_jax and file != "extra_ops")
+    own = definitions_of(file, for_jax)
+    imported = {name: f"from extra_ops import {name}" for name in others if name not in own}
+    return module(summary, [], "", imported | own, _JAX_IMPORTS * for_jax, wanted)
+
+
+@functools.cache
+def _definitions(files: tuple[str, ...]) -> dict[str, str]:
+    """Functions, classes and constants, each with the comment above it."""
     found = {}
     for name in files:
         text = _without_types(resources.files(runtime).joinpath(f"{name}.py").read_text("utf-8"))
         lines = text.splitlines()
-        for node in (
-            n for n in ast.parse(text).body if isinstance(n, ast.FunctionDef | ast.ClassDef)
-        ):
-            first = min(each.lineno for each in (node, *node.decorator_list))
-            found[node.name] = "\n".join(lines[first - 1 : node.end_lineno])
+        for node in ast.parse(text).body:
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                key, first = node.name, min(each.lineno for each in (node, *node.decorator_list))
+            elif isinstance(node, ast.Assign) and name != "data":
+                key = ast.unparse(node.targets[0])
+                first = node.lineno - lines[node.lineno - 2].startswith("#")
+            else:
+                continue
+            found[key] = "\n".join(lines[first - 1 : node.end_lineno])
     return found
 
 
-def loop_file(users: str) -> str:
+def loop_file(users: str, for_jax: bool = False) -> str:
     """loop.py, with what the text of the port's other files uses of it."""
-    parts = _definitions(f"loop/{name}" for name in _LOOP)
     named = re.findall(r"\b(?:loop\.|from loop import )(\w+)", users)
+    named += ["export_here", "write_ported"] * for_jax  # other processes call these
     summary = (
         "What an Estimator did: the loops, the checkpoints and the exports. Any model can use it."
-        if "training_loop" in named
+        if "Run" in named
         else "The devices, the checkpoints and the command line. Any model can use them."
     )
-    return module(summary, [], "", parts, wanted=named)
+    return _runtime_file("loop", summary, named, for_jax)
 
 
 def _without_types(text: str) -> str:
@@ -163,7 +218,11 @@ def module(
 ) -> str:
     """A module's text. It gets those of the `extra` definitions that it uses, and imports its helpers."""
     imported = {name: f"from {file} import {name}" for name, file in _homes().items()}
-    known = {**helpers(), **imported, **(extra or {})}
+    # Those of `extra` keep their own order, since one may be the base of another.
+    shared = {
+        name: text for name, text in (helpers() | imported).items() if name not in (extra or ())
+    }
+    known = {**shared, **(extra or {})}
     top = "\n".join(first_lines)
     used: set[str] = set()
     todo = [*(_names_in(body) | _names_in(top)), *wanted]

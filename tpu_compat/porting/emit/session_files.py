@@ -125,5 +125,7 @@ class SessionTrainFile(TrainFile):
         return "\n".join([*head, *indented(lines)])
 
     def whole_parity(self, runs: str, has_inputs: bool) -> str:
-        text = modules.render("parity.py", **self._state(), runs=runs, has_inputs=has_inputs)
+        text = modules.render(
+            "parity.py", **self._state(), runs=runs, has_inputs=has_inputs, jax=False
+        )
         return modules.formatted(text)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from tpu_compat.porting.emit.printing import Printer
 from tpu_compat.porting.ir import constants
 from tpu_compat.porting.ir import nodes as ir
@@ -21,14 +23,18 @@ def attribute(state: State, expr: ir.Expr, weights: Weights) -> str | None:
     return None
 
 
-def constructor_lines(state: State, program: Program, printer: Printer) -> list[str]:
+def constructor_lines(
+    state: State, program: Program, printer: Printer, lowered: Callable[[ir.Expr], ir.Expr]
+) -> list[str]:
+    """`lowered` turns TensorFlow's calls into the target's."""
     names, weights = state.attributes, program.weights
     lines = [
-        f"self.{names[name]} = {printer.expression(_variable(name, program))}"
+        f"self.{names[name]} = {printer.expression(lowered(_variable(name, program)))}"
         for name in state.singles
     ]
     for pattern, slots in state.lists.items():
-        made = f"tf.Variable({_like_weight(slots)}, trainable=False)"
+        slot = ir.invoke("tf.Variable", _like_weight(slots), trainable=ir.Lit(False))
+        made = printer.expression(lowered(slot))
         if (cases := frozenset(map(case_of, slots.by_weight))) != weights.cases:
             made += f" if {printer.context.condition(cases, weights.cases)} else None"
         lines.append(
@@ -40,14 +46,13 @@ def constructor_lines(state: State, program: Program, printer: Printer) -> list[
     return lines
 
 
-def _like_weight(slots: Slots) -> str:
-    fill = slots.fill
+def _like_weight(slots: Slots) -> ir.Expr:
+    fill, weight = slots.fill, ir.Name("weight")
     if fill is None:
-        return "tf.identity(weight)"
-    like = f"tf.reduce_sum(weight, {slots.without})" if slots.without else "weight"
-    if fill in (0, 1):
-        return f"tf.{'ones' if fill else 'zeros'}_like({like})"
-    return f"{constants.literal(fill)} * tf.ones_like({like})"
+        return ir.invoke("tf.identity", weight)
+    like = ir.invoke("tf.reduce_sum", weight, ir.Const(slots.without)) if slots.without else weight
+    filled = ir.invoke("tf.zeros_like" if fill == 0 else "tf.ones_like", like)
+    return filled if fill in (0, 1) else ir.operation("*", ir.Lit(fill), filled)
 
 
 def _variable(name: str, program: Program) -> ir.Expr:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 
 from tpu_compat.porting.emit import modules, plan_text, primitives, state
@@ -14,6 +15,7 @@ from tpu_compat.porting.ir.modes import EVAL, TRAIN
 from tpu_compat.porting.ir.program import EVALUATION, LOSS, METRICS, SCHEDULE, Program
 from tpu_compat.porting.ir.weights import STEP, State, pattern_of
 
+_OWN_RATE = re.compile(r"scalar(\(|', )'learning_rate'")
 _PARAMETERS = ("features", "labels", "outputs")
 
 
@@ -85,6 +87,14 @@ class TrainFile:
             return f"compute_loss({', '.join(words.get(w, f'{{{w}}}') for w in self._loss_takes)})"
         return primitives.template(call, self.program.shared)
 
+    def lowered(self, expr: ir.Expr) -> ir.Expr:
+        """In the target's terms."""
+        return expr
+
+    def target_parts(self) -> dict[str, object]:
+        """What the template takes beside."""
+        return {"jax": False}
+
     def text(self) -> str:
         program, plan, loss = self.program, self.program.plan, self._loss()
         body = modules.render(
@@ -103,15 +113,17 @@ class TrainFile:
             one_replica=program.needs_one_replica,
             seed=plan.seed,
             config=plan_text.value(plan.config),
-            options=", ".join(self._options(has_own_rate="scalar('learning_rate'" in step)),
+            options=", ".join(self.options(has_own_rate=bool(_OWN_RATE.search(step)))),
+            **self.target_parts(),
         )
         imports = (
-            "\nimport inputs\nimport loop\nimport serving\nfrom loop import training_loop"
-            "\nfrom model import PREDICTIONS, build_model"
+            "\nimport jax\nimport extra_ops\nimport inputs\nimport loop\nimport serving"
+            "\nfrom loop import training_loop\nfrom model import PREDICTIONS, build_model"
         )
         top = ["FLAGS = argparse.Namespace()", *self.constants.lines()]
         summary = "Trains the model, evaluates it, predicts with it and exports it."
-        backend = '\nos.environ["KERAS_BACKEND"] = "tensorflow"  # whatever keras.json says\n'
+        target = "jax" if program.shared.for_jax else "tensorflow"
+        backend = f'\nos.environ["KERAS_BACKEND"] = "{target}"  # whatever keras.json says\n'
         return modules.module(summary, top, body, program.shared.carried, imports, (), backend)
 
     def _plan(self) -> list[str]:
@@ -124,15 +136,20 @@ class TrainFile:
             ]
         return lines
 
-    def _options(self, has_own_rate: bool) -> list[str]:
+    @property
+    def uneven(self) -> list[str]:
+        program = self.program
+        word = "refuse" if program.sums_by_itself else "copy" * program.plan.by_cores
+        return [f"uneven={word!r}"] * bool(word)
+
+    def options(self, has_own_rate: bool) -> list[str]:
         program, plan = self.program, self.program.plan
-        uneven = "refuse" if program.sums_by_itself else "copy" * plan.by_cores
         return [
             *["evaluator=Evaluator"] * (EVALUATION in program.functions),
             "predictions=PREDICTIONS",
             *["learning_rate=learning_rate"] * (SCHEDULE in program.functions and not has_own_rate),
             *[f"hooks={plan_text.value(plan.hooks)}"] * bool(plan.hooks),
-            *[f"uneven={uneven!r}"] * bool(uneven),
+            *self.uneven * (not program.shared.for_jax),
             *["trains_once=True"] * plan.trains_once,
         ]
 
@@ -173,9 +190,11 @@ class TrainFile:
 
     def _constructor(self) -> str:
         program, function = self.program, Function(self, self.program.trainer)
-        lines = state.constructor_lines(program.trainer, program, function.printer)
+        lines = state.constructor_lines(program.trainer, program, function.printer, self.lowered)
         if STEP in program.order.paths:
-            counter = leaf_text(program.classes, program.classes.root, "model", ir.Var(STEP, True))
+            counter = leaf_text(
+                program.classes, program.classes.root, "model", self.lowered(ir.Var(STEP, True))
+            )
             lines.insert(0, f"self.global_step = {counter}")
         for member, names in program.optimized.items():
             some = program.weights.some(names, program.shared.variables[names[0]].place)
@@ -205,7 +224,7 @@ class TrainFile:
         program, cases = self.program, frozenset([EVAL])
         making, updating, ending = (Function(self, program.evaluator) for _ in range(3))
         updating.uses_model = "model" in self._loss_takes
-        made = state.constructor_lines(program.evaluator, program, making.printer)
+        made = state.constructor_lines(program.evaluator, program, making.printer, self.lowered)
         words = ["features", *["labels=labels"] * takes_labels(program), "training=False"]
         words += ["for_loss=True"] * ("for_loss" in program.classes.definitions[-1].flags)
         forward = f"self.model({', '.join(words)})"
@@ -255,6 +274,7 @@ class TrainFile:
             "parity.py",
             **self._state(),
             runs=None,
+            jax=program.shared.for_jax,
             has_inputs=True,
             evaluator=EVALUATION in program.functions,
             has_schedule=SCHEDULE in program.functions,

@@ -19,7 +19,7 @@ import math
 import os
 import runpy
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +84,7 @@ class Harness:
         run.made = {key: each for key, each in run.made.items() if isinstance(key, str)}
         with (
             seeded_python() as reseed,
-            self._draws.building() if kind != "export" else contextlib.nullcontext(),
+            self._keyed(run) if kind != "export" else contextlib.nullcontext(),
         ):
             reseed()
             result = getattr(self, f"_{kind}")(
@@ -92,6 +92,20 @@ class Harness:
             )
         self._send(found)
         return result
+
+    @contextlib.contextmanager
+    def _keyed(self, run: Any) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._draws.building())
+            if hasattr(run, "devices"):  # a port for JAX
+                from tpu_compat.parity.on_jax.interception import Interception
+
+                interception = Interception(Path.cwd())
+                interception.sites = self._draws
+                stack.enter_context(interception.drawing())
+                # Draws of another size would give other numbers. Padding has a stage of its own.
+                stack.enter_context(patching.scoped(run.devices, "padded", ()))
+            yield
 
     def _short(self, input_fn: Callable[[], Dataset], count: int) -> Dataset:
         with InputConditions().building():
@@ -107,8 +121,9 @@ class Harness:
     ) -> None:
         with patching.scoped(run, "hooks", ()):
             train(given["input_fn"], max_steps=wanted["max_steps"])
-        if saved := run.checkpoints.manager.latest_checkpoint:
-            run.checkpoints.read(saved)
+        manager, on_jax = run.checkpoints.manager, hasattr(run, "devices")
+        if (saved := manager.latest_step() if on_jax else manager.latest_checkpoint) is not None:
+            (run.checkpoints.read_step if on_jax else run.checkpoints.read)(saved)
             trained = {f"model/{each.path}" for each in run.trainer.model.trainable_weights}
             sources, variables = (
                 self._loop.tf1_names()["variables"],

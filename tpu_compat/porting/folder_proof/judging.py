@@ -15,6 +15,7 @@ import tpu_compat
 from tpu_compat import log
 from tpu_compat.parity.judge.ledger import Ledger
 from tpu_compat.parity.judge.survey import SurveyCheck
+from tpu_compat.parity.on_jax import remote
 from tpu_compat.parity.reference import recording
 from tpu_compat.parity.report import Report, Stage
 from tpu_compat.porting.folder_proof import describing, results
@@ -22,7 +23,7 @@ from tpu_compat.porting.ir.plan import Code, Invocation, calls_in
 from tpu_compat.porting.rehearsal import hooks, short_calls
 from tpu_compat.porting.rehearsal.calls import Call
 from tpu_compat.porting.rehearsal.planning import Original
-from tpu_compat.porting.runtime.loop import exporting, run, stopping
+from tpu_compat.porting.runtime.loop import calls, exporting, stopping
 
 _CALLS = "calls"
 
@@ -113,10 +114,9 @@ def _run(folder: Path, jobs: Mapping[str, Any], scratch: Path) -> str | None:
     }
     (scratch / "job.json").write_text(json.dumps(job), "utf-8")
     (scratch / "tpu_compat").symlink_to(Path(tpu_compat.__file__).parent)
-    environment = {
-        k: v for k, v in os.environ.items() if k not in ("TF_USE_LEGACY_KERAS", "TF_CONFIG")
-    }
-    environment |= {"KERAS_BACKEND": "tensorflow", "PYTHONPATH": str(scratch)}
+    is_for_jax = b"\ndef on_jax(" in (folder / "parity.py").read_bytes()
+    environment = remote.environment("jax" if is_for_jax else "tensorflow")
+    environment["PYTHONPATH"] = str(scratch)
     # Not with -m, under which the port's modules would hide others while the harness is imported.
     start = f"import sys; sys.path[0] = sys.path[1]; from {__package__}.harness import main; main()"
     words = [
@@ -141,7 +141,7 @@ def _made(value: Any) -> Any:
     if isinstance(value, Invocation):
         cls = next(
             getattr(each, value.name)
-            for each in (run, stopping, exporting)
+            for each in (calls, stopping, exporting)
             if hasattr(each, value.name)
         )
         return cls(
@@ -167,7 +167,7 @@ def _judge_call(
         )
     keywords = {key: _made(each) for key, each in expected.keywords.items()}
     wanted = describing.of_call(
-        getattr(run.Run, expected.name), [*map(_made, expected.args)], keywords
+        getattr(calls.Calls, expected.name), [*map(_made, expected.args)], keywords
     )
     _judge_entries(ledger, f"call {number}, {expected.name}", wanted, actual["given"])
 

@@ -250,6 +250,7 @@ class Kind(enum.Enum):
     RNN = "a whole RNN"
     COLUMNS = "a layer over feature columns"
     TABLE = "lookup table"
+    DRAWS = "a source of random numbers"
     OPTIMIZER = "optimizer"
     METRIC = "metric"
     CLASS = "an instance of a generated class"

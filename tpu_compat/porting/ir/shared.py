@@ -70,6 +70,7 @@ class SharedState:
     counters: Mapping[str, float] = dataclasses.field(default_factory=dict)
     # Whether to write stock layers and optimizers, and keras.ops.
     uses_keras: bool = True
+    for_jax: bool = False
     variables: dict[str, VariableFacts] = dataclasses.field(default_factory=dict)
     members: dict[Hashable, ir.Member] = dataclasses.field(default_factory=dict)
     # The layer or optimizer that holds a variable.

@@ -42,7 +42,8 @@ def _held_besides(program: Program) -> Iterator[ir.Expr]:
         e for k in (EVALUATION, METRICS) if k in functions for e in ir.walk_block(functions[k])
     ]
     stepped = [each for step in program.step_blocks for each in ir.walk_block(step)]
-    yield from map(ir.MemberRef, dataflow.members([*stepped, *evaluated], ir.Kind.TABLE))
+    kind = ir.Kind.DRAWS if program.shared.for_jax else ir.Kind.TABLE
+    yield from map(ir.MemberRef, dataflow.members([*stepped, *evaluated], kind))
     yield from (
         each for each in evaluated if isinstance(each, ir.Var) and each.name in program.stored
     )

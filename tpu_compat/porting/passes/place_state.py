@@ -54,7 +54,8 @@ def place_state(program: Program) -> None:
         names = (n for each in exprs for n in dataflow.variables(each) if n not in order.paths)
         # The results' order, in which the loss comes first.
         metrics = dataflow.members([*ir.arguments(blocks[1].result)[1:2], *exprs], ir.Kind.METRIC)
-        program.evaluator = _state([*dict.fromkeys(names)], metrics, [], shared)
+        tables = dataflow.members(exprs, ir.Kind.TABLE) if shared.for_jax else []
+        program.evaluator = _state([*dict.fromkeys(names)], metrics + tables, [], shared)
 
 
 def _state(

@@ -13,14 +13,15 @@ _LINEAR = ir.Primitive.DENSIFY, ir.Primitive.USED_ROWS, ir.Primitive.ALL_ROWS
 
 def sum_replicas(program: Program) -> None:
     """It also has each GRADIENT give a list with an entry for every one of program.weights."""
+    for_jax = program.shared.for_jax
     for name, step in zip(program.steps, program.step_blocks):
         is_alone = name in program.methods and not program.methods[name].on_replicas
         codes = [node.code for node in dataflow.all_nodes(step)]
         own_sums = any(ir.calls(each, *_SUMS) or _takes_shares(each) for each in codes)
         program.sums_by_itself |= own_sums
         gradients = [node for node in step.nodes if ir.calls(node.code, ir.Primitive.GRADIENT)]
-        # A Keras optimizer adds up what it is given, which saves a sum of our own.
-        by_optimizer = not own_sums and _go_straight_to_keras(step, gradients)
+        # On TensorFlow, a Keras optimizer adds up what it is given, which saves a sum of our own.
+        by_optimizer = not (own_sums or for_jax) and _go_straight_to_keras(step, gradients)
         for node in gradients:
             _take(node, step, program, by_optimizer and not is_alone)
             if not (own_sums or by_optimizer or is_alone):
@@ -52,7 +53,10 @@ def _take(node: ir.Node, step: ir.Block, program: Program, of_share: bool) -> No
         share = ir.Node(
             ir.invoke(ir.Primitive.SHARE, objective), node.place, "share", cases=node.cases
         )
-        share.comment = "The optimizer adds up the replicas' gradients."
+        adds = "The replicas' gradients are added up."
+        share.comment = (
+            adds if program.shared.for_jax else "The optimizer adds up the replicas' gradients."
+        )
         # It is differentiated too, so it goes up to the loss.
         turns = [step.nodes.index(ref.node) + 1 for ref in dataflow.refs(objective)]
         step.nodes.insert(max(turns, default=step.nodes.index(node)), share)

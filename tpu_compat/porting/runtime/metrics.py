@@ -6,27 +6,28 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
+from keras import ops
 
 from tpu_compat.types import Tensor
 
 
 def weight_of_each(values: Tensor, weights: Any) -> Tensor:
     """One for each of the values, in a row. As in tf.metrics, a last axis of 1 may come or go."""
-    weights = tf.cast(weights, tf.float32)
-    if weights.shape.rank and weights.shape.rank == values.shape.rank + 1:
-        weights = tf.squeeze(weights, -1)
-    elif weights.shape.rank and weights.shape.rank == values.shape.rank - 1:
+    weights = ops.cast(weights, "float32")
+    rank = ops.ndim(weights)
+    if rank and rank == ops.ndim(values) + 1:
+        weights = ops.squeeze(weights, -1)
+    elif rank and rank == ops.ndim(values) - 1:
         weights = weights[..., None]
-    return tf.reshape(tf.broadcast_to(weights, tf.shape(values)), [-1])
+    return ops.reshape(weights * ops.ones_like(values), [-1])
 
 
 class ElementMean(keras.metrics.Mean):
     """tf.metrics.mean. Keras's takes each example's mean first, and a single weight only once."""
 
     def update_state(self, values: Tensor, weights: Any = 1.0) -> None:
-        values = tf.cast(values, tf.float32)
-        super().update_state(tf.reshape(values, [-1]), weight_of_each(values, weights))
+        values = ops.cast(values, "float32")
+        super().update_state(ops.reshape(values, [-1]), weight_of_each(values, weights))
 
 
 class ConfusionCounts(keras.metrics.Metric):
@@ -41,17 +42,19 @@ class ConfusionCounts(keras.metrics.Metric):
         )
 
     def update_state(self, labels: Tensor, predictions: Tensor, weights: Any = 1.0) -> None:
-        predictions = tf.cast(predictions, tf.float32)
+        predictions = ops.cast(predictions, "float32")
         weights = weight_of_each(predictions, weights)
-        is_true = tf.reshape(tf.cast(labels, tf.bool), [-1])
-        is_above = tf.reshape(predictions, [1, -1]) > tf.constant(self.thresholds)[:, None]
+        is_true = ops.reshape(ops.cast(labels, "bool"), [-1])
+        is_above = (
+            ops.reshape(predictions, [1, -1]) > ops.array(self.thresholds, "float32")[:, None]
+        )
         for count, chosen in (
             (self.tp, is_true & is_above),
             (self.fp, ~is_true & is_above),
             (self.tn, ~is_true & ~is_above),
             (self.fn, is_true & ~is_above),
         ):
-            count.assign_add(tf.reduce_sum(tf.cast(chosen, tf.float32) * weights, 1))
+            count.assign_add(ops.sum(ops.cast(chosen, "float32") * weights, 1))
 
 
 class Precision(ConfusionCounts):
@@ -61,17 +64,17 @@ class Precision(ConfusionCounts):
         super().__init__([0.5], **kwargs)
 
     def update_state(self, labels: Tensor, predictions: Tensor, weights: Any = 1.0) -> None:
-        super().update_state(labels, tf.cast(predictions, tf.bool), weights)
+        super().update_state(labels, ops.cast(predictions, "bool"), weights)
 
     def result(self) -> Tensor:
-        return tf.math.divide_no_nan(self.tp[0], self.tp[0] + self.fp[0])
+        return ops.divide_no_nan(self.tp[0], self.tp[0] + self.fp[0])
 
 
 class Recall(Precision):
     """tf.metrics.recall."""
 
     def result(self) -> Tensor:
-        return tf.math.divide_no_nan(self.tp[0], self.tp[0] + self.fn[0])
+        return ops.divide_no_nan(self.tp[0], self.tp[0] + self.fn[0])
 
 
 class AUC(ConfusionCounts):
@@ -88,4 +91,4 @@ class AUC(ConfusionCounts):
             x, y = self.fp / (self.fp + self.tn + 1e-6), recall
         else:
             x, y = recall, (self.tp + 1e-6) / (self.tp + self.fp + 1e-6)
-        return tf.reduce_sum((x[:-1] - x[1:]) * (y[:-1] + y[1:]) / 2)
+        return ops.sum((x[:-1] - x[1:]) * (y[:-1] + y[1:]) / 2)

@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras import ops
 
 from tpu_compat.types import Tensor
 
@@ -30,6 +31,10 @@ class Rows:
         return value if self.rows is None else tf.IndexedSlices(value, self.rows)
 
 
+def densified(gradient: Any) -> Tensor:
+    return tf.convert_to_tensor(gradient)
+
+
 class Tf1Optimizer(keras.optimizers.Optimizer):
     """The base of those that keep a list of slots, in the order of their weights."""
 
@@ -43,7 +48,8 @@ class Tf1Optimizer(keras.optimizers.Optimizer):
 
     def place_of(self, variable: Any) -> int:
         """Under a strategy, update_step is given each replica's copy of a variable."""
-        return self.places[id(tf.distribute.get_strategy().extended.value_container(variable))]
+        own = variable.value if isinstance(variable, keras.Variable) else variable
+        return self.places[id(tf.distribute.get_strategy().extended.value_container(own))]
 
 
 class WeightwiseOptimizer(Tf1Optimizer):
@@ -67,7 +73,7 @@ class WeightwiseOptimizer(Tf1Optimizer):
         ]
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
-        at, rate = self.place_of(variable), tf.identity(learning_rate)
+        at, rate = self.place_of(variable), ops.copy(learning_rate)
         self.update(self.weight_at(at), gradient, rate, *(each[at] for each in self.kept))
 
 
@@ -113,9 +119,9 @@ class Adagrad(Tf1Optimizer):
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
         accumulator = self.accumulators[self.place_of(variable)]
         part = Rows(gradient)
-        total = part.read(accumulator) + tf.square(part.gradient)
+        total = part.read(accumulator) + ops.square(part.gradient)
         self.assign(accumulator, part.like(total))
-        change = learning_rate * part.gradient * tf.math.rsqrt(total)
+        change = learning_rate * part.gradient * ops.rsqrt(total)
         self.assign(variable, part.like(part.read(variable) - change))
 
 
@@ -148,14 +154,14 @@ class RMSProp(Tf1Optimizer):
         at, part = self.place_of(variable), Rows(gradient)
 
         def average(slot: Any, value: Any) -> Tensor:
-            mean = part.read(slot) + (value - part.read(slot)) * (1 - tf.constant(self.rho))
+            mean = part.read(slot) + (value - part.read(slot)) * (1 - ops.array(self.rho))
             self.assign(slot, part.like(mean))
             return mean
 
-        spread = average(self.mean_squares[at], tf.square(part.gradient))
+        spread = average(self.mean_squares[at], ops.square(part.gradient))
         if self.centered:
-            spread -= tf.square(average(self.mean_gradients[at], part.gradient))
-        change = learning_rate * part.gradient / tf.sqrt(spread + self.epsilon)
+            spread -= ops.square(average(self.mean_gradients[at], part.gradient))
+        change = learning_rate * part.gradient / ops.sqrt(spread + self.epsilon)
         change += self.momentum * part.read(self.last_changes[at])
         self.assign(self.last_changes[at], part.like(change))
         self.assign_sub(variable, part.like(change))
@@ -181,12 +187,12 @@ class Adadelta(Tf1Optimizer):
         at, part = self.place_of(variable), Rows(gradient)
 
         def mean_square(slot: Any, value: Tensor) -> Tensor:
-            mean = self.rho * part.read(slot) + (1 - tf.constant(self.rho)) * tf.square(value)
+            mean = self.rho * part.read(slot) + (1 - ops.array(self.rho)) * ops.square(value)
             self.assign(slot, part.like(mean))
             return mean
 
         spread = mean_square(self.of_gradients[at], part.gradient) + self.epsilon
-        change = tf.sqrt(part.read(self.of_changes[at]) + self.epsilon) * tf.math.rsqrt(spread)
+        change = ops.sqrt(part.read(self.of_changes[at]) + self.epsilon) * ops.rsqrt(spread)
         change *= part.gradient
         mean_square(self.of_changes[at], change)
         self.assign_sub(variable, part.like(learning_rate * change))
@@ -220,15 +226,15 @@ class Ftrl(Tf1Optimizer):
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
         at, part = self.place_of(variable), Rows(gradient)
         weight, before = part.read(variable), part.read(self.accumulators[at])
-        total = before + tf.square(part.gradient)
-        old, new = (tf.sqrt(x) if self.power == 0.5 else x**self.power for x in (before, total))
+        total = before + ops.square(part.gradient)
+        old, new = (ops.sqrt(x) if self.power == 0.5 else x**self.power for x in (before, total))
         linear = part.read(self.linears[at])
         linear += part.gradient + 2 * self.shrinkage * weight - (new - old) / learning_rate * weight
         quadratic = (new + self.beta) / learning_rate + 2 * self.l2
-        pull = tf.clip_by_value(linear, -self.l1, self.l1) - linear
+        pull = ops.clip(linear, -self.l1, self.l1) - linear
         self.assign(self.accumulators[at], part.like(total))
         self.assign(self.linears[at], part.like(linear))
-        self.assign(variable, part.like(tf.math.divide_no_nan(pull, quadratic)))
+        self.assign(variable, part.like(ops.divide_no_nan(pull, quadratic)))
 
 
 class LazyAdam(Tf1Optimizer):
@@ -259,20 +265,22 @@ class LazyAdam(Tf1Optimizer):
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
         at, part = self.place_of(variable), Rows(gradient)
-        beta_1, beta_2 = tf.constant(self.beta_1), tf.constant(self.beta_2)
+        beta_1, beta_2 = ops.array(self.beta_1), ops.array(self.beta_2)
         mean = beta_1 * part.read(self.means[at]) + (1 - beta_1) * part.gradient
-        square = beta_2 * part.read(self.mean_squares[at]) + (1 - beta_2) * tf.square(part.gradient)
-        rate = learning_rate * tf.sqrt(1 - self.beta2_power) / (1 - self.beta1_power)
+        square = beta_2 * part.read(self.mean_squares[at]) + (1 - beta_2) * ops.square(
+            part.gradient
+        )
+        rate = learning_rate * ops.sqrt(1 - self.beta2_power) / (1 - self.beta1_power)
         self.assign(self.means[at], part.like(mean))
         self.assign(self.mean_squares[at], part.like(square))
-        self.assign_sub(variable, part.like(rate * mean / (tf.sqrt(square) + self.epsilon)))
+        self.assign_sub(variable, part.like(rate * mean / (ops.sqrt(square) + self.epsilon)))
 
 
 class CountingAdam(LazyAdam):
     """tf.train.AdamOptimizer, for a training in which its steps are not the global step's."""
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
-        super().update_step(tf.convert_to_tensor(gradient), variable, learning_rate)
+        super().update_step(densified(gradient), variable, learning_rate)
 
 
 class RowDecay(Tf1Optimizer):
@@ -288,7 +296,7 @@ class RowDecay(Tf1Optimizer):
     def set_decay(self, share: Any, weights: list[keras.Variable]) -> None:
         """The next step first takes this share off the used rows of these weights."""
         self.share.assign(share)
-        self.decayed = frozenset(self.place_of(weight.value) for weight in weights)
+        self.decayed = frozenset(self.place_of(weight) for weight in weights)
 
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any) -> None:
         if self.place_of(variable) in self.decayed:

@@ -6,14 +6,15 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras import ops
 
 from tpu_compat.types import Tensor
 
 
 def piecewise_constant(step: Tensor, boundaries: list[int], values: list[Any]) -> Tensor:
     """values[i], up to and including the step boundaries[i]."""
-    passed = sum(tf.cast(step > boundary, tf.int32) for boundary in boundaries)
-    return tf.gather(values, passed)
+    passed = sum(ops.cast(step > boundary, "int32") for boundary in boundaries)
+    return ops.stack([ops.cast(each, "float32") for each in values])[passed]
 
 
 def is_named(weight: keras.Variable, *words: str) -> bool:
@@ -53,10 +54,10 @@ def all_rows(gradient: Any) -> tf.IndexedSlices:
 
 def as_images(x: Tensor) -> Tensor:
     """Scaled as TF1's image summary scales them: 0 is black, or grey where some values are negative."""
-    if not x.dtype.is_floating:
+    if "float" not in ops.dtype(x):
         return x
-    scaled = tf.math.divide_no_nan(x, tf.reduce_max(tf.abs(x), [1, 2, 3], keepdims=True))
-    return tf.where(tf.reduce_min(x, [1, 2, 3], keepdims=True) < 0, (scaled + 1) / 2, scaled)
+    scaled = ops.divide_no_nan(x, ops.max(ops.abs(x), (1, 2, 3), keepdims=True))
+    return ops.where(ops.min(x, (1, 2, 3), keepdims=True) < 0, (scaled + 1) / 2, scaled)
 
 
 def log(name: str, value: Tensor) -> None:

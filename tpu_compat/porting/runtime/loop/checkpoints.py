@@ -45,13 +45,25 @@ def load_tf1_checkpoint(trainer: Any, checkpoint: str, whole: bool = True) -> No
     shapes = reader.get_variable_to_shape_map()
     for path, variable in variables_of(trainer).items():
         source, is_weight = sources.get(path, {}), path.startswith("model/")
-        if shapes.get(source.get("name")) == source.get("shape", variable.shape.as_list()):
+        if shapes.get(source.get("name")) == source.get("shape", list(variable.shape)):
             value = reader.get_tensor(source["name"])
             if "corner" in source:  # one part of a partitioned variable
                 value = tf.slice(value, source["corner"], variable.shape)
-            variable.assign(tf.cast(value, variable.dtype))
+            variable.assign(tf.cast(value, variable.dtype).numpy())
         elif is_weight or (whole and source):
             sys.exit(f"{checkpoint} has no {source.get('name', path)} of shape {variable.shape}.")
+
+
+def newest_of_tf1(model_dir: str) -> str | None:
+    newest = tf.train.latest_checkpoint(model_dir)
+    return newest if newest and tf.train.load_checkpoint(newest).has_tensor("global_step") else None
+
+
+def step_of_tf1(checkpoint: str | None) -> int:
+    try:
+        return tf.train.load_variable(checkpoint, "global_step") if checkpoint else -1
+    except (ValueError, tf.errors.OpError) as error:
+        sys.exit(f"{checkpoint} is no TF1 checkpoint with a global step: {error}")
 
 
 def local_files(kind: Any, path: str) -> Any:
@@ -64,20 +76,15 @@ class Checkpoints:
 
     def __init__(self, trainer: Any, model_dir: str, keep: int | None, hours: float | None) -> None:
         self.trainer, self.checkpoint = trainer, trainer.checkpoint()
-        newest = tf.train.latest_checkpoint(model_dir)
-        is_tf1 = newest and tf.train.load_checkpoint(newest).has_tensor("global_step")
-        self.tf1 = newest if is_tf1 else None
-        self.folder = os.path.join(model_dir, "keras") if is_tf1 else model_dir
+        self.tf1 = newest_of_tf1(model_dir)
+        self.folder = os.path.join(model_dir, "keras") if self.tf1 else model_dir
         self.manager = tf.train.CheckpointManager(self.checkpoint, self.folder, keep, hours)
 
     def start(self, flags: argparse.Namespace) -> str:
         """Take the newer of the model_dir's and --tf1_checkpoint, or else the ported one."""
         own, ported = self.manager.latest_checkpoint, str(HERE / "checkpoint" / "training")
-        try:
-            old = flags.tf1_checkpoint or self.tf1
-            old_step = tf.train.load_variable(old, "global_step") if old else -1
-        except (ValueError, tf.errors.OpError) as error:
-            sys.exit(f"{old} is no TF1 checkpoint with a global step: {error}")
+        old = flags.tf1_checkpoint or self.tf1
+        old_step = step_of_tf1(old)
         if own and int(own.rpartition("-")[2]) > old_step:
             return self.read(own)
         if old:
@@ -103,6 +110,9 @@ class Checkpoints:
                 "For a model of other sizes, pass --from_scratch and a new --model_dir."
             )
         return prefix
+
+    def read_step(self, step: int) -> None:
+        self.read(os.path.join(self.folder, f"ckpt-{step}"))
 
     def save(self, step: int) -> None:
         for path, variable in variables_of(self.trainer).items():

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+
+def add_device_flags(add: Callable[..., object]) -> None:
+    add("--tpu", nargs="?", const="local", help="a TPU's name, address, or 'local'")
 
 
 def parse_flags(
@@ -26,7 +30,7 @@ def parse_flags(
     add("--mode", choices=["train", "eval", "predict", "export"], help="make only such calls")
     add("--max_steps", dest="last_step", type=int, help="the global step to end the training at")
     add("--eval_steps", dest="most_batches", type=int, help="batches to evaluate; 0 for none")
-    add("--tpu", nargs="?", const="local", help="a TPU's name, address, or 'local'")
+    add_device_flags(add)
     add("--cpu_replicas", type=int, default=1, help="to try replicas without a TPU")
     start = parser.add_mutually_exclusive_group().add_argument
     start("--from_scratch", action="store_true", help="skip the ported checkpoint")

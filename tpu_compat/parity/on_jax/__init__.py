@@ -1,0 +1,1 @@
+"""The comparison with a port for JAX. A process has one Keras backend, so that runs in its own."""

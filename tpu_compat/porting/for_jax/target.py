@@ -1,0 +1,116 @@
+"""The passes for JAX, and what its files have beside those for TensorFlow."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import tensorflow as tf
+
+from tpu_compat import scopes
+from tpu_compat.frontend.dispatch import options_of
+from tpu_compat.porting import passes
+from tpu_compat.porting.emit import inputs_file, modules
+from tpu_compat.porting.emit.model_file import ModelFile
+from tpu_compat.porting.emit.printing import Printer, indented
+from tpu_compat.porting.emit.train_file import TrainFile
+from tpu_compat.porting.for_jax import lowering
+from tpu_compat.porting.for_jax.host import Host, split_lookups
+from tpu_compat.porting.importing import import_port
+from tpu_compat.porting.ir import nodes as ir
+from tpu_compat.porting.ir.modes import PREDICT
+from tpu_compat.porting.ir.program import Program
+from tpu_compat.porting.rehearsal.planning import Original
+from tpu_compat.types import Nest
+
+# `port` tries in which modes padding changes nothing, and puts those in its place.
+NONE_PADDED = "padded=[]"
+
+
+def passes_in_order(host: Host, order_weights: passes.Pass) -> list[passes.Pass]:
+    """Devices that take the steps of one need no pass for that: JAX divides the work by itself."""
+    before: dict[passes.Pass, list[passes.Pass]] = {
+        passes.split_model: [
+            lowering.give_seeds,
+            split_lookups,
+            host.move,
+            lowering.check_subscripts,
+            lowering.check_gradients,
+        ],
+        order_weights: [lowering.lower_model],
+    }
+    usual = (each for each in passes.in_order(order_weights) if each is not passes.join_replicas)
+    ordered = (own for each in usual for own in (*before.get(each, ()), each))
+    return [lowering.seed_shuffles, *ordered, lowering.lower_training]
+
+
+def model_text(program: Program, host: Host, features: Nest, labels: Nest, folder: Path) -> str:
+    """The model takes what `prepare` gives, so that is written first, and traced."""
+    if host.prepare:
+        text = inputs_text(program, host, with_pipelines=False).replace("\nimport loop\n", "\n")
+        (folder / "inputs.py").write_text(text.replace("loop.Host(", "dict("), "utf-8")
+        with scopes.eager(), scopes.tf2_behavior():
+            prepare = import_port(folder, ["inputs"])[0].on_host()["prepare"]
+            specs = tf.nest.map_structure(tf.type_spec_from_value, (features, labels))
+            traced = tf.function(prepare, autograph=False).get_concrete_function(*specs, True, True)
+        features = {
+            key: each for key, each in traced.structured_outputs.items() if each is not None
+        }
+    return ModelFile(program).text(features, labels)
+
+
+class JaxTrainFile(TrainFile):
+    """train.py, with a function that says how the devices share the work."""
+
+    def __init__(self, program: Program, host: Host, original: Original) -> None:
+        super().__init__(program)
+        self._host, self._replicas = host, options_of(original.source.estimator).replicas or 1
+
+    def lowered(self, expr: ir.Expr) -> ir.Expr:
+        return lowering.lowered(expr)
+
+    def target_parts(self) -> dict[str, object]:
+        # A model that has its batch's size written into it takes the batch that it was read with.
+        is_fixed = self.program.fixed_batch and bool(self.uneven)
+        cores = self._replicas if is_fixed and self._replicas > 1 else 0
+        words = [
+            *self.uneven * (not is_fixed or bool(cores)),
+            *["host=inputs.on_host"] * bool(self._host.prepare or self._host.finish),
+            NONE_PADDED,
+        ]
+        return {"jax": True, "devices": ", ".join(words), "cores": cores}
+
+
+def inputs_text(program: Program, host: Host, with_pipelines: bool = True) -> str:
+    shared = program.shared
+    settings = modules.Constants([*shared.reserved, *shared.carried])
+    lines = inputs_file.pipelines(program, settings) if with_pipelines else []
+    lines += _on_host(program, host, settings)
+    own = modules.definitions_of("layers", False) | modules.definitions_of("inputs", True)
+    return modules.module(
+        inputs_file.SUMMARY,
+        settings.lines(),
+        "\n".join(lines),
+        own | shared.carried,
+        "\nimport loop\nimport vocabularies",
+    )
+
+
+def _on_host(program: Program, host: Host, settings: modules.Constants) -> list[str]:
+    parts = {
+        "prepare": (host.prepare, "features, labels, training, for_loss", program.modes),
+        "finish": (host.finish, "features, outputs", frozenset([PREDICT])),
+    }
+    blocks = [block for block, _, _ in parts.values() if block]
+    if not blocks:
+        return []
+    printer, tables = inputs_file.printer_for(blocks, settings, program.shared)
+    lines, words = [f"{name} = {made}" for name, made in tables.items()], []
+    for name, (block, parameters, cases) in parts.items():
+        if block:
+            given = dict(zip(block.params, parameters.split(", ")))
+            body = Printer(printer.context).function(block, given, cases)
+            lines += ["", f"def {name}({parameters}):", *indented(body), ""]
+            words.append(f"{name}={name}")
+    words += [f"tables=[{', '.join(tables)}]"] * bool(tables)
+    summary = '"""The parts of the model that JAX cannot run. They stay on TensorFlow."""'
+    return ["def on_host():", *indented([summary, *lines, f"return loop.Host({', '.join(words)})"])]

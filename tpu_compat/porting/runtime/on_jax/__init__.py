@@ -1,0 +1,1 @@
+"""What a port for JAX gets beside, or in place of, the rest of `runtime`. Only tests import it."""
