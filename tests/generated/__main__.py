@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from . import mutation, noisy, sessions
-from .judge import BACKENDS, PORT, Judge
+from .judge import BACKENDS, JAX, PORT, JaxJudge, Judge
 from .program import source
 
 MOST_LINES = 4
@@ -37,7 +37,7 @@ def arguments():
         command.add_argument(
             "--backends",
             nargs="*",
-            choices=[*BACKENDS, PORT],
+            choices=[*BACKENDS, PORT, JAX],
             default=BACKENDS,
             help="none fills the cache",
         )
@@ -74,7 +74,10 @@ def main(given):
     counted = collections.defaultdict(list)
     names = map(str, itertools.count(given.first)) if given.command == "run" else given.programs
     of_sessions = sessions.SessionPortJudge if PORT in given.backends else sessions.SessionJudge
-    judge = of_sessions(given.tf1) if given.sessions else Judge(given.tf1, given.backends)
+    if given.sessions or JAX in given.backends:
+        judge = (of_sessions if given.sessions else JaxJudge)(given.tf1)
+    else:
+        judge = Judge(given.tf1, given.backends)
     with judge:
         for name in names:
             kept = sum(len(counted[word]) for word in ("agree", "DIFFER", "not ported"))

@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -16,7 +17,7 @@ from . import compare
 TESTS = Path(__file__).resolve().parents[1]
 CACHE = TESTS.parent / "build" / "generated"
 BACKENDS = ("legacy", "modern")
-PORT = "port"
+PORT, JAX = "port", "jax"
 MOST_SECONDS = 300
 
 
@@ -146,6 +147,25 @@ class Judge(contextlib.AbstractContextManager):
             verdict.unported = " ".join(str(outcome["port"]["said"]).splitlines()[-2:])
             return []
         return compare.gaps_of_port(reference["step 0"], expected, outcome["trained"])
+
+
+class JaxJudge(Judge):
+    """`port --target jax` must prove each program, or refuse it by its file and line."""
+
+    def __init__(self, tf1_python):
+        super().__init__(tf1_python, ["proof"])
+
+    def verdict(self, source, ours=None):
+        try:
+            with tempfile.TemporaryDirectory() as out:
+                words = ["port", "--target", "jax", "--no-flags", "--steps", "4", "--out", out]
+                outcome = self.outcome("proof", source, words=words)["port"]
+        except RunFailed as error:
+            return Verdict(faults=[f"failed:\n{error}"])
+        said = str(outcome["said"]).strip()
+        if refusal := re.search(r"program\.py:\d+: .* cannot be written for JAX", said):
+            return Verdict(unported=refusal.group())
+        return Verdict(faults=[f"jax: {said.splitlines()[-1]}"] if outcome["status"] else [])
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from tpu_compat.porting.ir import dataflow, naming
 from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.modes import EVAL, TRAIN
 from tpu_compat.porting.ir.program import EVALUATION, LOSS, MERGED, METRICS, SCHEDULE, Program
-from tpu_compat.porting.ir.types import PYTHON, TupleType
+from tpu_compat.porting.ir.types import PYTHON, TensorType, TupleType
 
 _PRIMITIVES = {
     ir.Primitive.READ: "ops.copy",
@@ -25,6 +25,8 @@ _PRIMITIVES = {
     ir.Primitive.ALL_REDUCE: "extra_ops.sum_over_replicas",
     ir.Primitive.REPLICA_MEAN: "extra_ops.mean_over_replicas",
 }
+# Under JAX they take no variable.
+_FOR_ARRAYS = [f"ops.{each}" for each in "ones_like zeros_like all any where moments".split()]
 _FORWARD = ir.Primitive.MODEL, ir.Primitive.LOSS
 _DTYPES = frozenset(
     f"tf.{kind}{bits}" for kind in ("float", "int", "uint", "bfloat") for bits in (8, 16, 32, 64)
@@ -136,7 +138,18 @@ def _change(expr: ir.Expr) -> ir.Expr:
         return _primitive(expr)
     if name_of(expr) == KNOWN and not isinstance(expr.args[0], ir.Func):
         return expr.updated(ir.Func(ir.Block([], expr.args[0])))
-    return names.on_jax(expr) or expr
+    own = names.on_jax(expr) or expr
+    if isinstance(own, ir.Invoke) and name_of(own) in _FOR_ARRAYS:
+        return own.updated(*map(_as_array, own.args))
+    return own
+
+
+def _as_array(expr: ir.Expr) -> ir.Expr:
+    if isinstance(expr, ir.Var) or expr == ir.Name("weight"):
+        return ir.Attribute((expr,), "value")
+    is_given = isinstance(expr, ir.Ref) and expr.node.is_parameter and not expr.path
+    may_be_one = is_given and not isinstance(expr.type, TensorType)  # type: ignore[attr-defined]
+    return ir.invoke("ops.convert_to_tensor", expr) if may_be_one else expr
 
 
 def _primitive(call: ir.Invoke) -> ir.Expr:

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import keras
 import numpy as np
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
-from keras import ops
 
 from tpu_compat.porting.runtime.on_jax.arrays import NO_ROW, sizes_of, unsorted_segment_sum
 from tpu_compat.porting.runtime.on_jax.neural import axes_of, l2_loss, maximum, minimum
@@ -19,6 +18,11 @@ from tpu_compat.types import Nest, Tensor
 
 # The name of the mesh's one axis.
 CORES = "cores"
+
+
+def densely(word: str) -> Callable[..., Tensor]:
+    """The operator __WORD__, on the dense tensor."""
+    return lambda *given: getattr(jnp.asarray(given[0]), f"__{word}__")(*arrays_of(given[1:]))
 
 
 @jax.tree_util.register_pytree_node_class
@@ -51,19 +55,10 @@ class IndexedSlices:
     def __jax_array__(self) -> Tensor:
         return unsorted_segment_sum(self.values, self.indices, self.shape[0])
 
-    def __add__(self, other: Any) -> Tensor:
-        return ops.add(self.__jax_array__(), other)
-
-    def __mul__(self, other: Any) -> Tensor:
-        return ops.multiply(self.__jax_array__(), other)
-
-    def __sub__(self, other: Any) -> Tensor:
-        return ops.subtract(self.__jax_array__(), other)
-
-    def __truediv__(self, other: Any) -> Tensor:
-        return ops.divide(self.__jax_array__(), other)
-
-    __radd__, __rmul__ = __add__, __mul__
+    __add__, __sub__, __mul__, __truediv__ = map(densely, ["add", "sub", "mul", "truediv"])
+    __radd__, __rsub__, __rmul__, __rtruediv__ = map(densely, ["radd", "rsub", "rmul", "rtruediv"])
+    __pow__, __neg__, __getitem__ = map(densely, ["pow", "neg", "getitem"])
+    __lt__, __le__, __gt__, __ge__ = map(densely, ["lt", "le", "gt", "ge"])
 
 
 def values_of(gradient: Any) -> Tensor:

@@ -44,7 +44,7 @@ class Tf1Optimizer(keras.optimizers.Optimizer):
         return self.places[id(variable)]
 
     def assign(self, variable: keras.Variable, part: tuple[Any, Tensor]) -> None:
-        variable.assign(ops.where(part[0], part[1], variable))
+        variable.assign(ops.where(part[0], part[1], variable.value))
 
     def assign_sub(self, variable: keras.Variable, part: tuple[Any, Tensor]) -> None:
         self.assign(variable, (part[0], variable - part[1]))
