@@ -106,10 +106,11 @@ class ModelFile:
             for n in b.nodes
             if n.writes and any(isinstance(e, ir.Var) and e.raw for e in ir.walk(n.code))
         ]
-        if not (raw or any(node.writes for node in nested)):
-            return [f"self(FEATURES{labels}, training=True)"]
+        traces = bool(raw or any(node.writes for node in nested))
         if self._shared.for_jax:
-            return [f"extra_ops.first_call(self, features=FEATURES{labels})"]
+            return [f"extra_ops.first_call(self, {'traces=True, ' * traces}features=FEATURES{labels})"]
+        if not traces:
+            return [f"self(FEATURES{labels}, training=True)"]
         given = f"{{'features': FEATURES{labels.replace('labels=', repr('labels') + ': ')}}}"
         return [
             f"specs = keras.tree.map_structure(spec_of, {given})",

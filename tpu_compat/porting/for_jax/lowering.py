@@ -122,6 +122,8 @@ def _change(expr: ir.Expr) -> ir.Expr:
         return ir.Var(expr.name)
     if isinstance(expr, ir.Attribute) and expr.label in ("handle", "value"):
         return expr.args[0]
+    if isinstance(expr, ir.Ref) and ir.Field("value") in expr.path:
+        return ir.Ref(expr.node, expr.path[: expr.path.index(ir.Field("value"))])
     if isinstance(expr, ir.Func) and expr.decorator:
         return dataclasses.replace(expr, decorator="extra_ops.custom_gradient")
     if isinstance(expr, ir.Index) and name_of(expr.args[0]) == "extra_ops.shape_of":
@@ -189,6 +191,7 @@ def _lower(block: ir.Block, counts: ir.Cases = frozenset()) -> None:
         elif what and names.first_without(names.on_jax, node.code):
             raise host.refusal(node, what)
         node.code = lowered(node.code)
+    for node in dataflow.all_nodes(block):
         node.comment = "" if "no function for this op" in node.comment else node.comment
     block.result = block.result and lowered(block.result)
 

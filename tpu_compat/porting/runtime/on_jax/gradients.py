@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -110,44 +111,83 @@ def vjp(forward: Callable[[], Any], weights: Sequence[keras.Variable], objective
 
 
 def as_in_tf1(backward: Callable[[Nest], list[Tensor]], upstream: Nest) -> list[Any]:
-    """JAX ends an embedding's gradient by adding up its rows. This takes them before that step."""
-    traced = jax.make_jaxpr(backward)(upstream)
-    graph, reached = traced.jaxpr, set(map(id, traced.jaxpr.invars))
-    makers = {id(out): step for step in graph.eqns for out in step.outvars}
-    for step in graph.eqns:
-        if not reached.isdisjoint(map(id, step.invars)):
-            reached.update(map(id, step.outvars))
+    traced, given = jax.make_jaxpr(backward)(upstream), jax.tree.leaves(upstream)
+    return Backward(traced, [True] * len(given)).results(traced.jaxpr.outvars, given)
 
-    def lookups(value: Any) -> list[Any] | None:
-        """The rows and ids of each `take` along the first axis, if nothing else adds to it."""
-        step = makers.get(id(value))
-        if step and step.primitive.name in ("add_any", "copy"):
-            parts = [lookups(each) for each in step.invars if id(each) in reached]
-            return None if None in parts else [pair for part in parts for pair in part or ()]
-        if not step or step.params.get("name") != "_take":
+
+class Backward:
+    """A traced backward pass. JAX ends an embedding's gradient by adding up its rows; this stops before.
+
+    `carries` says which of its arguments depend on the objective.
+    """
+
+    def __init__(self, traced: ClosedJaxpr, carries: Sequence[bool]) -> None:
+        self.traced, graph = traced, traced.jaxpr
+        self.reached = {id(each) for each, does in zip(graph.invars, carries, strict=True) if does}
+        self.makers = {id(out): step for step in graph.eqns for out in step.outvars}
+        for step in graph.eqns:
+            if not self.reached.isdisjoint(map(id, step.invars)):
+                self.reached.update(map(id, step.outvars))
+
+    def lookups(self, value: Any) -> list[tuple[list[Any], Callable[..., Any]]] | None:
+        """For each `take` of rows: some values, and a function from those to its rows and ids.
+
+        It is None if anything else adds to the gradient.
+        """
+        step = self.makers.get(id(value))
+        if id(value) not in self.reached or not step:
+            return None if id(value) in self.reached else []
+        if step.primitive.name in ("add_any", "copy"):
+            parts = [self.lookups(each) for each in step.invars]
+            return None if None in parts else [each for part in parts for each in part or ()]
+        if step.primitive.name == "cond":
+            return self.through_cond(step, step.outvars.index(value))
+        if step.params.get("name") != "_take":
             return None
-        last = step.params["jaxpr"].eqns[-1]
+        inner = step.params["jaxpr"].jaxpr
+        last = inner.eqns[-1]
         if getattr(last.params.get("dimension_numbers"), "inserted_window_dims", ()) != (0,):
             return None
-        inner = step.params["jaxpr"].jaxpr.invars
-        return [[step.invars[inner.index(last.invars[at])] for at in (2, 1)]]
+        return [([step.invars[inner.invars.index(last.invars[at])] for at in (2, 1)], lambda *pair: pair)]
 
-    wanted = [(lookups(out) or out) if id(out) in reached else None for out in graph.outvars]
-    outvars, structure = jax.tree.flatten(wanted)
-    pruned = ClosedJaxpr(
-        graph.replace(outvars=outvars, debug_info=graph.debug_info._replace(result_paths=None)),
-        traced.consts,
-    )
-    found = structure.unflatten(jaxpr_as_fun(pruned)(*jax.tree.leaves(upstream)))
+    def through_cond(self, step: Any, at: int) -> Any:
+        """As in TF1, a branch that takes no row lists them all."""
+        carries = [id(each) in self.reached for each in step.invars[1:]]
+        branches = [(Backward(e, carries), e.jaxpr.outvars[at]) for e in step.params["branches"]]
+        if any(branch.lookups(out) is None for branch, out in branches):
+            return None
 
-    def joined(parts: list[Any], shape: tuple[int, ...]) -> IndexedSlices:
-        rows = jnp.concatenate([values.reshape(-1, *shape[1:]) for values, _ in parts])
-        return IndexedSlices(rows, jnp.concatenate([ids.ravel() for _, ids in parts]), shape)
+        def listed(branch: Backward, out: Any, size: int, *given: Tensor) -> tuple[Tensor, Tensor]:
+            found = branch.results([out], given)[0] or all_rows(jnp.zeros(out.aval.shape, out.aval.dtype))
+            lacking = max(size - len(found.indices), 0)
+            rows = jnp.pad(found.values, [(0, lacking)] + [(0, 0)] * (found.values.ndim - 1))
+            return rows, jnp.pad(found.indices, (0, lacking), constant_values=NO_ROW)
 
-    return [
-        joined(each, out.aval.shape) if isinstance(each, list) else each
-        for each, out in zip(found, graph.outvars, strict=True)
-    ]
+        def chosen(index: Tensor, *given: Tensor) -> tuple[Tensor, Tensor]:
+            shapes = [jax.eval_shape(functools.partial(listed, *each, 0), *given) for each in branches]
+            size = max(len(ids) for _, ids in shapes)
+            return jax.lax.switch(index, [functools.partial(listed, *e, size) for e in branches], *given)
+
+        return [(step.invars, chosen)]
+
+    def results(self, outs: Sequence[Any], given: Sequence[Tensor]) -> list[Any]:
+        """Each is dense, IndexedSlices, or None where the objective does not depend on the weight."""
+        plans, graph = [self.lookups(each) for each in outs], self.traced.jaxpr
+        needed = [out if plan is None else [values for values, _ in plan] for out, plan in zip(outs, plans)]
+        outvars, structure = jax.tree.flatten(needed)
+        graph = graph.replace(outvars=outvars, debug_info=graph.debug_info._replace(result_paths=None))
+        found = structure.unflatten(jaxpr_as_fun(ClosedJaxpr(graph, self.traced.consts))(*given))
+
+        def joined(plan: Any, values: Any, shape: tuple[int, ...]) -> IndexedSlices | None:
+            parts = [make(*each) for (_, make), each in zip(plan, values, strict=True)]
+            rows = [each.reshape(-1, *shape[1:]) for each, _ in parts]
+            ids = [each.ravel() for _, each in parts]
+            return IndexedSlices(jnp.concatenate(rows), jnp.concatenate(ids), shape) if parts else None
+
+        return [
+            values if plan is None else joined(plan, values, out.aval.shape)
+            for out, plan, values in zip(outs, plans, found, strict=True)
+        ]
 
 
 @like("unique")

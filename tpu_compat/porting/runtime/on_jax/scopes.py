@@ -115,11 +115,28 @@ def summary(kind: str, tag: str, value: Any, max_outputs: int = 0) -> None:
     Scope.active[-1].summaries[kind, tag, max_outputs] = arrays_of(value)
 
 
-def first_call(model: keras.Model, **given: Nest) -> None:
-    """Make the weights of a model whose branches assign to variables."""
+def first_call(model: keras.Model, traces: bool = False, **given: Nest) -> None:
+    """Make the weights. With `traces`, TensorFlow needs a real trace, since branches assign to some."""
     if on_jax():
-        model(**given, training=True)
-        return
+        return first_call_on_jax(model, given)
+    if not traces:
+        return model(**given, training=True)
     spec, function = of_tensorflow("TensorSpec"), of_tensorflow("function")
     specs = keras.tree.map_structure(lambda each: spec(each.shape, each.dtype), given)
     function(lambda each: model(**each, training=True)).get_concrete_function(specs)
+
+
+def first_call_on_jax(model: keras.Model, given: Nest) -> None:
+    """JAX needs a number for each open size. No weight depends on it, but a model may not take any."""
+
+    def sized(rows: int, length: int, each: keras.KerasTensor) -> keras.KerasTensor:
+        shape = [size or (length if at else rows) for at, size in enumerate(each.shape)]
+        return keras.KerasTensor(shape, each.dtype)
+
+    failures = []
+    for sizes in (8, 16), (12, 3), (480, 256):
+        try:
+            return model(**keras.tree.map_structure(functools.partial(sized, *sizes), given), training=True)
+        except (TypeError, ValueError, RuntimeError) as error:
+            failures.append(error)
+    raise failures[0]
