@@ -20,6 +20,7 @@ _SIZES = {
         "transpose top_k sequence_mask categorical".split(), (1, "perm", "k", "maxlen")
     ),
     **dict.fromkeys("slice scatter_nd unsorted_segment_sum conv2d_transpose".split(), (2,)),
+    "IndexedSlices": (2, "dense_shape"),
     "dropout": ("noise_shape",),
     "TensorArray": ("size",),
 }

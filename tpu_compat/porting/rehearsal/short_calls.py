@@ -88,7 +88,12 @@ def on_legacy(estimator: Estimator, folder: str) -> Iterator[None]:
     replicas = 1 if uses_tpu(estimator) else None
     EstimatorNotes.update(estimator, options=Options("legacy", replicas, jit=False))
     try:
-        with devices.full_float32(), determinism.redirected(estimator, folder):
+        with contextlib.ExitStack() as stack:
+            for config in [estimator._config, estimator._ctx._config] if replicas else ():
+                any_shards = config.tpu_config._replace(num_shards=None)
+                stack.enter_context(patching.scoped(config, "_tpu_config", any_shards))
+            stack.enter_context(devices.full_float32())
+            stack.enter_context(determinism.redirected(estimator, folder))
             yield
     finally:
         EstimatorNotes.update(estimator, options=own)
