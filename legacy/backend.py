@@ -15,7 +15,8 @@ from tpu_compat.capture import tpu_system
 from tpu_compat.capture.tpu_use import uses_tpu
 from tpu_compat.checkpoints import state
 from tpu_compat.errors import UnsupportedError
-from tpu_compat.legacy.stand_in import cores
+from tpu_compat.internals import estimator_lib
+from tpu_compat.legacy.stand_in import cores, replication
 from tpu_compat.options import Options
 from tpu_compat.types import Estimator, InputFn, Nest
 
@@ -99,6 +100,8 @@ class LegacyBackend:
                     stack.enter_context(patching.scoped(config, name, local))
             tpu_system.describe(estimator, self._replicas)
             stack.enter_context(cores.switched_on(self._replicas))
+            check = estimator_lib.tpu_estimator, "_validate_tpu_training_graph"
+            stack.enter_context(patching.intercepted(*check, replication.validate_training_graph))
             yield
 
 

@@ -17,6 +17,8 @@ from tpu_compat.legacy.stand_in.cores import require_cores
 from tpu_compat.legacy.stand_in.specializer import Specializer
 from tpu_compat.types import Graph, Nest, Op, Tensor, Variable
 
+_SUMS = ("tpu_compat", "sums over cores")  # a key that is no text is not saved
+
 
 def replicate(
     computation: Callable[..., Nest],
@@ -65,8 +67,16 @@ def replicate(
         internals.func_graph.func_graph_from_py_func(
             "replica", one_replica, specs, {}, func_graph=body, add_control_dependencies=False
         )
+    if any(node.op == "CrossReplicaSum" for node in walk.all_nodes(body.get_operations())):
+        graph.add_to_collection(_SUMS, True)
     results = _run_replicas(body, given, graph.unique_name(name or "cluster"))
     return [tf.constant(b""), [pack(returned["outputs"], each[:-1], each[-1]) for each in results]]
+
+
+def validate_training_graph(validate: Callable[[Any], None], context: Any) -> None:
+    """After disable_v2_behavior(), TPUEstimator looks for the op that the stand-in has replaced."""
+    if not tf.get_collection(_SUMS):
+        validate(context)
 
 
 def while_loop(

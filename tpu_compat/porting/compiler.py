@@ -20,6 +20,7 @@ from tpu_compat.checkpoints import keras_weights
 from tpu_compat.checkpoints.layouts import Layout
 from tpu_compat.checkpoints.mappings import WeightMapping
 from tpu_compat.errors import ConversionError, abbreviate
+from tpu_compat.frontend.dispatch import options_of
 from tpu_compat.porting import passes, reading, serving
 from tpu_compat.porting.emit import inputs_file, modules, serving_file
 from tpu_compat.porting.emit.model_file import ModelFile
@@ -53,7 +54,9 @@ def write_sources(
             functools.partial(jax_target.passes_in_order, host),
             lambda: jax_target.model_text(program, host, call.features, call.labels, folder),
         )
-        train_file: TrainFile = jax_target.JaxTrainFile(program, host, original)
+        replicas = options_of(original.source.estimator).replicas
+        jax_target.require_open_batch(program, replicas, project.needs_batch_size)
+        train_file: TrainFile = jax_target.JaxTrainFile(program, host)
     else:
         draft.compile(passes.in_order, lambda: ModelFile(program).text(call.features, call.labels))
         train_file = TrainFile(program)

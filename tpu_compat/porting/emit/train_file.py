@@ -117,7 +117,7 @@ class TrainFile:
             **self.target_parts(),
         )
         imports = (
-            "\nimport jax\nimport extra_ops\nimport inputs\nimport loop\nimport serving"
+            "\nimport extra_ops\nimport inputs\nimport loop\nimport serving"
             "\nfrom loop import training_loop\nfrom model import PREDICTIONS, build_model"
         )
         top = ["FLAGS = argparse.Namespace()", *self.constants.lines()]

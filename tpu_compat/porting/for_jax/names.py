@@ -173,6 +173,8 @@ def _keeps_ties(name: str) -> bool:
 
 
 def _update(call: ir.Invoke, function: str, is_sparse: bool) -> ir.Invoke | None:
+    if "delta" in (given := dict(call.keywords)):
+        call = call.updated(delta=None, grad=given["delta"])
     dense = call.updated(indices=None)
     if function not in _extra_ops() or not _fits(dense, _signature(_extra_ops()[function])):
         return None

@@ -7,7 +7,7 @@ from pathlib import Path
 import tensorflow as tf
 
 from tpu_compat import scopes
-from tpu_compat.frontend.dispatch import options_of
+from tpu_compat.errors import ConversionError
 from tpu_compat.porting import passes
 from tpu_compat.porting.emit import inputs_file, modules
 from tpu_compat.porting.emit.model_file import ModelFile
@@ -19,7 +19,6 @@ from tpu_compat.porting.importing import import_port
 from tpu_compat.porting.ir import nodes as ir
 from tpu_compat.porting.ir.modes import PREDICT
 from tpu_compat.porting.ir.program import Program
-from tpu_compat.porting.rehearsal.planning import Original
 from tpu_compat.types import Nest
 
 # `port` tries in which modes padding changes nothing, and puts those in its place.
@@ -61,23 +60,30 @@ def model_text(program: Program, host: Host, features: Nest, labels: Nest, folde
 class JaxTrainFile(TrainFile):
     """train.py, with a function that says how the devices share the work."""
 
-    def __init__(self, program: Program, host: Host, original: Original) -> None:
+    def __init__(self, program: Program, host: Host) -> None:
         super().__init__(program)
-        self._host, self._replicas = host, options_of(original.source.estimator).replicas or 1
+        self._host = host
 
     def lowered(self, expr: ir.Expr) -> ir.Expr:
         return lowering.lowered(expr)
 
     def target_parts(self) -> dict[str, object]:
-        # A model that has its batch's size written into it takes the batch that it was read with.
-        is_fixed = self.program.fixed_batch and bool(self.uneven)
-        cores = self._replicas if is_fixed and self._replicas > 1 else 0
         words = [
-            *self.uneven * (not is_fixed or bool(cores)),
+            *self.uneven * (not self.program.fixed_batch),  # or a core could not take a share
             *["host=inputs.on_host"] * bool(self._host.prepare or self._host.finish),
             NONE_PADDED,
         ]
-        return {"jax": True, "devices": ", ".join(words), "cores": cores}
+        return {"jax": True, "devices": ", ".join(words)}
+
+
+def require_open_batch(program: Program, replicas: int | None, why: str) -> None:
+    """`why` is how the model_fn fails with an open batch size, if it does."""
+    if program.fixed_batch and program.plan.by_cores and (replicas or 1) > 1:
+        raise ConversionError(
+            f"The model needs the size of the whole batch{f', since without it {why}' * bool(why)}. "
+            "So JAX cannot give each core a share. Port it for one replica, and the devices then "
+            "share the steps of one, or switch off what needs that size, such as transpose_input."
+        )
 
 
 def inputs_text(program: Program, host: Host, with_pipelines: bool = True) -> str:

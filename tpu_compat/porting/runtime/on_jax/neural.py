@@ -179,6 +179,14 @@ def moments(x: Tensor, axes: Any, keepdims: bool = False) -> tuple[Tensor, Tenso
     return mean.reshape(variance.shape).astype(x.dtype), variance.astype(x.dtype)
 
 
+@like("nn.batch_normalization")
+def batch_normalization(
+    x: Tensor, mean: Tensor, variance: Tensor, offset: Any, scale: Any, variance_epsilon: float
+) -> Tensor:
+    factor = jax.lax.rsqrt(variance + variance_epsilon) * (1 if scale is None else scale)
+    return x * factor.astype(x.dtype) + ((0 if offset is None else offset) - mean * factor).astype(x.dtype)
+
+
 @like("nn.sigmoid_cross_entropy_with_logits")
 def sigmoid_cross_entropy_with_logits(labels: Tensor, logits: Tensor) -> Tensor:
     return jax.nn.softplus(-logits) + logits * (1 - labels)

@@ -47,8 +47,8 @@ def on_rows(
         each.assign(jnp.where(gradient.used(), scope.get_current_value(each), each.value))
 
 
-def apply_gradient_descent(var: Any, alpha: Any, delta: Tensor) -> None:
-    var.assign_sub(alpha * delta)
+def apply_gradient_descent(var: Any, alpha: Any, grad: Tensor) -> None:
+    var.assign_sub(alpha * grad)
 
 
 def apply_momentum(
@@ -114,8 +114,8 @@ def shrunk(moved: Tensor, rate: Any, l1: Any, l2: Any) -> Tensor:
     return ops.sign(moved) * ops.relu(ops.abs(moved) - rate * l1) / (1 + rate * l2)
 
 
-def apply_proximal_gradient_descent(var: Any, alpha: Any, l1: Any, l2: Any, delta: Tensor) -> None:
-    var.assign(shrunk(var - alpha * delta, alpha, l1, l2))
+def apply_proximal_gradient_descent(var: Any, alpha: Any, l1: Any, l2: Any, grad: Tensor) -> None:
+    var.assign(shrunk(var - alpha * grad, alpha, l1, l2))
 
 
 def apply_proximal_adagrad(var: Any, accum: Any, lr: Any, l1: Any, l2: Any, grad: Tensor) -> None:
