@@ -21,6 +21,7 @@ from tpu_compat.errors import ConversionError
 from tpu_compat.porting import api, compiler
 from tpu_compat.porting.rehearsal.calls import Directions
 
+FOUR = "--cpu_replicas=4"
 HERE = ROOT / "tests" / "on_jax"
 # Its train.py may use neither tpu_compat, nor TensorFlow's tape or variables.
 ALONE = """
@@ -29,11 +30,16 @@ os.environ["KERAS_BACKEND"] = "jax"
 import keras, numpy, tensorflow as tf
 tf.GradientTape = tf.gradients = tf.Variable = None
 sys.modules.update(dict.fromkeys(["tpu_compat", "tf_keras", "tensorflow_estimator"]))
-if "SEED" in os.environ:  # in place of the one that each run draws
-    os.urandom = lambda count, real=os.urandom: real(count) if count != 4 else bytes([7, 0, 0, 0])
-    keras.utils.set_random_seed(7)
-    tf.random.set_seed(None)
 sys.argv, sys.path[0] = sys.argv[1:], "."
+import loop
+def seeded(flags, connect=loop.connect):
+    # All runs draw one seed. Of several hosts only the first does, and must hand it on.
+    if flags.process_id == 0:
+        os.urandom = lambda count, real=os.urandom: bytes([7, 0, 0, 0]) if count == 4 else real(count)
+    connect(flags)
+    if flags.process_id is None:
+        loop.set_seed(7)
+loop.connect = seeded
 runpy.run_path("train.py", run_name="__main__")
 """
 BACK = """
@@ -96,7 +102,9 @@ def test_strings_and_tables_leave_the_model(tmp_path):
 @pytest.mark.slow
 def test_extra_ops_compute_what_tensorflow_does():
     words = "-m pytest -q --noconftest -p no:cacheprovider".split()
-    python(*words, HERE / "extra_ops_checks.py", env={"KERAS_BACKEND": "jax", "JAX_PLATFORMS": "cpu"})
+    python(
+        *words, HERE / "extra_ops_checks.py", env={"KERAS_BACKEND": "jax", "JAX_PLATFORMS": "cpu"}
+    )
 
 
 @pytest.mark.slow
@@ -121,16 +129,27 @@ def test_a_port_takes_the_steps_of_tf_1_15_and_goes_back(tmp_path):
     assert len(expected) == 5 and not differing(recorded("tagger", 0), found, expected)
 
 
+@pytest.mark.slow
+def test_a_tpus_input_may_draw(tmp_path, monkeypatch):
+    """For either target: there the input is built inside the model_fn, and num_shards is not 1."""
+    monkeypatch.setenv("NOISY", "1")
+    options = ["--no-flags", "--replicas", 4, "--steps", 1, "--out", tmp_path / "port"]
+    assert (
+        "trained weights"
+        in command("port", *options, HERE / "cores.py", tmp_path / "unused").stdout
+    )
+
+
 def start(folder, model_dir, *flags):
     clean = {k: v for k, v in os.environ.items() if k != "TF_USE_LEGACY_KERAS"}
     words = [sys.executable, "-c", ALONE, "train.py", f"--model_dir={model_dir}", *flags]
-    return subprocess.Popen(words, cwd=folder, env={**clean, "SEED": "7"}, stderr=subprocess.PIPE, text=True)  # fmt: skip
+    return subprocess.Popen(words, cwd=folder, env=clean, stderr=subprocess.PIPE, text=True)  # fmt: skip
 
 
 def two_hosts(folder):
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    flags = ["--cpu_replicas=2", f"--coordinator={address}", "--num_processes=2"]
+    flags = ["--cpu_replicas=2", f"--coordinator={address}", "--num_processes=2", "--max_steps=80"]
     return [start(folder, "two", *flags, f"--process_id={at}") for at in range(2)]
 
 
@@ -158,31 +177,35 @@ def test_a_tpu_script_on_cores_on_hosts_and_resumed(tmp_path, monkeypatch):
     """One test, so that only one of pytest's workers makes the port."""
     folder, script = tmp_path / "port", [HERE / "cores.py", tmp_path / "unused"]
     options = ["--replicas", 4, "--steps", 2]
-    said = command("port", "--target", "jax", "--no-flags", "--out", folder, *options, *script).stdout
+    said = command(
+        "port", "--target", "jax", "--no-flags", "--out", folder, *options, *script
+    ).stdout
     assert "on 4 replicas" in said.splitlines()[0] and "for 4 TPU cores" in said
     monkeypatch.setenv("RATE", "0.3")
     said = command("parity", "--port", folder / "parity.py", *options, *script, status=1).stdout
     assert re.search(r"forward .* DIFFERENT", said)
 
-    unbroken, stopped = (start(folder, name, "--cpu_replicas=4") for name in ("one", "stopped"))
-    wait_for(folder / "stopped" / "checkpoints" / "500", stopped)
+    unbroken, short = start(folder, "one", FOUR), start(folder, "broken", FOUR, "--max_steps=80")
+    ended(short)
+    after_80 = weights_in(folder / "broken")
+    stopped = start(folder, "broken", FOUR)
+    wait_for(folder / "broken" / "checkpoints" / "105", stopped)
     stopped.send_signal(signal.SIGTERM)
     assert "stopped on a signal" in ended(stopped, 128 + signal.SIGTERM)
-    ended(start(folder, "stopped", "--cpu_replicas=4"))
+    ended(start(folder, "broken", FOUR))
     ended(unbroken)
-    expected = weights_in(folder / "one")
-    np.testing.assert_equal(weights_in(folder / "stopped"), expected)
-    scores = (folder / "stopped" / "eval" / "scores.jsonl").read_text().splitlines()
-    assert [json.loads(each)["global_step"] for each in scores] == [300]
+    np.testing.assert_equal(weights_in(folder / "broken"), weights_in(folder / "one"))
+    scores = (folder / "broken" / "eval" / "scores.jsonl").read_text().splitlines()
+    assert [json.loads(each)["global_step"] for each in scores] == [30]
 
     first, second = two_hosts(folder)
-    wait_for(folder / "two" / "checkpoints" / "500", second)
+    wait_for(folder / "two" / "checkpoints" / "25", second)
     for each in (second, first):
         each.kill()
         each.communicate()
-    assert all("Starting from" in said and "checkpoints/" in said for said in map(ended, two_hosts(folder)))
+    assert all("two/checkpoints/" in said for said in map(ended, two_hosts(folder)))
     for name, value in weights_in(folder / "two").items():
-        np.testing.assert_allclose(value, expected[name], 1e-3, 1e-4, err_msg=name)
+        np.testing.assert_allclose(value, after_80[name], 1e-4, 1e-5, err_msg=name)
 
     wrong = shutil.copytree(folder, tmp_path / "wrong", ignore=shutil.ignore_patterns("one", "two"))
     with np.load(folder / "arrays.npz") as arrays:

@@ -14,6 +14,8 @@ tpu = tf.estimator.tpu
 
 def input_fn(params):
     rows = tf.data.Dataset.from_tensor_slices((ROWS, TARGETS)).shuffle(40).repeat()
+    if os.environ.get("NOISY"):
+        rows = rows.map(lambda row, target: (row, target + tf.random.uniform([])))
     return rows.batch(params["batch_size"], drop_remainder=True)
 
 
@@ -34,9 +36,9 @@ def model_fn(features, labels, mode, params):
 
 tf.disable_v2_behavior()
 config = tpu.RunConfig(
-    tpu.TPUConfig(5, num_shards=4), model_dir=sys.argv[1], save_checkpoints_steps=200
+    tpu.TPUConfig(5, num_shards=4), model_dir=sys.argv[1], save_checkpoints_steps=25
 )
 estimator = tpu.TPUEstimator(model_fn, config=config, train_batch_size=16, eval_batch_size=16)
-estimator.train(input_fn, steps=300)
+estimator.train(input_fn, steps=30)
 estimator.evaluate(input_fn, steps=1)
-estimator.train(input_fn, steps=700)
+estimator.train(input_fn, steps=570)

@@ -14,7 +14,15 @@ from keras import ops
 
 from tpu_compat.porting.ir.naming import snake
 from tpu_compat.porting.runtime import crf
-from tpu_compat.porting.runtime.on_jax import arrays, flow, gradients, layers, neural, preparing, updates
+from tpu_compat.porting.runtime.on_jax import (
+    arrays,
+    flow,
+    gradients,
+    layers,
+    neural,
+    preparing,
+    updates,
+)
 from tpu_compat.porting.runtime.on_jax.scopes import purely
 
 keras.config.set_x64_mode("explicit_x64")
@@ -127,7 +135,11 @@ def test_an_update(name):
     theirs, sparse = getattr(tf.raw_ops, name), "Sparse" in name
     ours = getattr(updates, snake(name[name.index("Apply") :]))
     names = [*inspect.signature(ours).parameters]
-    starts = {n: X if n == "var" else Y * Y + (n == "ms") * 9 for n in names if n not in (*OPTIONS, "grad")}
+    starts = {
+        n: X if n == "var" else Y * Y + (n == "ms") * 9
+        for n in names
+        if n not in (*OPTIONS, "grad")
+    }
     given = {name: OPTIONS[name] for name in names if name in OPTIONS}
     given |= {"grad": Y[:2], "indices": IDS[:2]} if sparse else {"grad": Y}
     old, new = ({n: make(v) for n, v in starts.items()} for make in (tf.Variable, keras.Variable))
@@ -150,7 +162,9 @@ def test_an_embeddings_gradient_lists_each_use():
     table, tied, unused = (keras.Variable(X) for _ in range(3))
 
     def forward():
-        rows = arrays.gather(table, IDS) * Y + arrays.gather(table, IDS[:1]) + arrays.gather(tied, IDS)
+        rows = (
+            arrays.gather(table, IDS) * Y + arrays.gather(table, IDS[:1]) + arrays.gather(tied, IDS)
+        )
         return ops.sum(rows) + ops.sum(tied)
 
     listed, dense, none = gradients_of(forward, table, tied, unused)
@@ -206,15 +220,24 @@ def test_what_jax_would_pass_over_is_an_error(wrong, said):
 
 @pytest.mark.parametrize("combiner", ["sum", "mean", "sqrtn"])
 def test_a_sparse_lookup(combiner):
-    ids = tf.SparseTensor([[0, 0], [0, 1], [0, 2], [2, 0], [2, 1]], np.int64([2, 1, 2, -1, 1]), [3, 3])
+    ids = tf.SparseTensor(
+        [[0, 0], [0, 1], [0, 2], [2, 0], [2, 1]], np.int64([2, 1, 2, -1, 1]), [3, 3]
+    )
     weights = ids.with_values([1.0, 2.0, -0.5, 1.0, 3.0])
     listed = [each.numpy() for each in preparing.padded_ids(ids, weights, True, combiner)]
-    expected = tf.nn.safe_embedding_lookup_sparse(tf.constant(X), ids, weights, combiner, max_norm=1.5)
+    expected = tf.nn.safe_embedding_lookup_sparse(
+        tf.constant(X), ids, weights, combiner, max_norm=1.5
+    )
     assert_same(layers.combined_rows(X, listed, combiner, 1.5), expected)
 
 
 def test_a_crf():
     logits, lengths, moves = RNG.randn(3, 4, 3).astype("float32"), np.int32([4, 1, 3]), X[:, :3]
     tags = RNG.randint(0, 3, (3, 4)).astype("int32")
-    for name, given in ("crf_log_likelihood", (logits, tags, lengths, moves)), ("crf_decode", (logits, moves, lengths)):
-        assert_same(jax.jit(getattr(layers, name))(*given), getattr(crf, name)(*map(tf.constant, given)))
+    for name, given in (
+        ("crf_log_likelihood", (logits, tags, lengths, moves)),
+        ("crf_decode", (logits, moves, lengths)),
+    ):
+        assert_same(
+            jax.jit(getattr(layers, name))(*given), getattr(crf, name)(*map(tf.constant, given))
+        )

@@ -98,6 +98,12 @@ class Sites:
             with tf.variable_creator_scope(create):
                 yield
 
+    @contextlib.contextmanager
+    def resumed(self) -> Iterator[None]:
+        """Inside its `building`, take the ops back from another's that began later."""
+        with scopes.pushed(_building.owners, self):
+            yield
+
     def adopt(self, ops: Iterable[Op]) -> None:
         """Take over those that were imported or copied, by rewiring what reads them."""
         for op in sorted(filter(_lacks_switch, ops), key=internals.graphs.position):

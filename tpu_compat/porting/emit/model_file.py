@@ -108,7 +108,9 @@ class ModelFile:
         ]
         traces = bool(raw or any(node.writes for node in nested))
         if self._shared.for_jax:
-            return [f"extra_ops.first_call(self, {'traces=True, ' * traces}features=FEATURES{labels})"]
+            return [
+                f"extra_ops.first_call(self, {'traces=True, ' * traces}features=FEATURES{labels})"
+            ]
         if not traces:
             return [f"self(FEATURES{labels}, training=True)"]
         given = f"{{'features': FEATURES{labels.replace('labels=', repr('labels') + ': ')}}}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 
 from tpu_compat.porting.for_jax import host, names
 from tpu_compat.porting.for_jax.names import name_of
@@ -27,6 +28,7 @@ _PRIMITIVES = {
 }
 # Under JAX they take no variable.
 _FOR_ARRAYS = [f"ops.{each}" for each in "ones_like zeros_like all any where moments".split()]
+_SHUFFLING = re.compile(r"shuffle|tf\.data\..*(list_files|shuffle_and_repeat|sample_from_datasets)")
 _FORWARD = ir.Primitive.MODEL, ir.Primitive.LOSS
 _DTYPES = frozenset(
     f"tf.{kind}{bits}" for kind in ("float", "int", "uint", "bfloat") for bits in (8, 16, 32, 64)
@@ -50,13 +52,18 @@ def give_seeds(program: Program) -> None:
 
 def seed_shuffles(program: Program) -> None:
     """Those of a whole pipeline, and not those in a function that it maps."""
+
+    def seeded(expr: ir.Expr) -> ir.Expr:
+        expr = ir.with_children(expr, [*map(seeded, ir.children(expr))])
+        word = getattr(getattr(expr, "callee", None), "label", "") or name_of(expr)
+        if not isinstance(expr, ir.Invoke) or not _SHUFFLING.fullmatch(word):
+            return expr
+        given = dict(expr.keywords)
+        is_due = "seed" not in given and getattr(given.get("shuffle"), "value", True) is not False
+        return expr.updated(seed=ir.invoke("loop.shuffle_seed")) if is_due else expr
+
     for node in (n for each in program.plan.pipelines.values() for n in each.block.nodes):
-        word = getattr(getattr(node.code, "callee", None), "label", "") or name_of(node.code)
-        if word.endswith(("shuffle", "list_files")) and not word.startswith("tf.random"):
-            assert isinstance(node.code, ir.Invoke)
-            given = dict(node.code.keywords)
-            if "seed" not in given and given.get("shuffle") != ir.Lit(False):
-                node.code = node.code.updated(seed=ir.invoke("loop.shuffle_seed"))
+        node.code = seeded(node.code)
 
 
 def check_subscripts(program: Program) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import inspect
 import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -104,7 +105,7 @@ def conditions(
     estimator: Estimator, hooks: Sequence[Hook] | None, outcome: Outcome, prefix: str, trains: bool
 ) -> Iterator[list[Hook]]:
     """No shuffles, and the same numbers from every draw of the model. Yields the call's hooks."""
-    draws = SameSites()
+    draws, inputs = SameSites(), InputConditions()
     watcher = _Watcher(outcome, prefix, draws, trains)
 
     base = estimator_lib.estimator.Estimator
@@ -115,6 +116,11 @@ def conditions(
             outcome.spec = call_model_fn(*args, **kwargs)
         return determinism.without_side_effects(outcome.spec)
 
+    def for_tpu(call_input_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """There the input is built inside the model_fn, whose draws would take its own for theirs."""
+        result = call_input_fn(*args, **kwargs)
+        return inputs.draws.resumed()(result) if inspect.isfunction(result) else result
+
     def in_order(enqueue: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         unshuffled = {"shuffle": False, "num_threads": 1, "min_after_dequeue": None, "seed": None}
         return enqueue(*args, **{**kwargs, **unshuffled})
@@ -124,7 +130,8 @@ def conditions(
         patching.scoped(base, "_call_model_fn", call),  # a strategy calls it in other threads
         patching.intercepted(estimator_lib.feeding_functions, "_enqueue_data", in_order),
         determinism.without_host_call() if uses_tpu(estimator) else contextlib.nullcontext(),
-        InputConditions().building(),
+        inputs.building(),
+        patching.intercepted(estimator_lib.tpu_estimator.TPUEstimator, "_call_input_fn", for_tpu),
         seeded_python() as reseed,
     ):
         reseed()

@@ -148,7 +148,12 @@ class Backward:
         last = inner.eqns[-1]
         if getattr(last.params.get("dimension_numbers"), "inserted_window_dims", ()) != (0,):
             return None
-        return [([step.invars[inner.invars.index(last.invars[at])] for at in (2, 1)], lambda *pair: pair)]
+        return [
+            (
+                [step.invars[inner.invars.index(last.invars[at])] for at in (2, 1)],
+                lambda *pair: pair,
+            )
+        ]
 
     def through_cond(self, step: Any, at: int) -> Any:
         """As in TF1, a branch that takes no row lists them all."""
@@ -158,31 +163,44 @@ class Backward:
             return None
 
         def listed(branch: Backward, out: Any, size: int, *given: Tensor) -> tuple[Tensor, Tensor]:
-            found = branch.results([out], given)[0] or all_rows(jnp.zeros(out.aval.shape, out.aval.dtype))
+            found = branch.results([out], given)[0] or all_rows(
+                jnp.zeros(out.aval.shape, out.aval.dtype)
+            )
             lacking = max(size - len(found.indices), 0)
             rows = jnp.pad(found.values, [(0, lacking)] + [(0, 0)] * (found.values.ndim - 1))
             return rows, jnp.pad(found.indices, (0, lacking), constant_values=NO_ROW)
 
         def chosen(index: Tensor, *given: Tensor) -> tuple[Tensor, Tensor]:
-            shapes = [jax.eval_shape(functools.partial(listed, *each, 0), *given) for each in branches]
+            shapes = [
+                jax.eval_shape(functools.partial(listed, *each, 0), *given) for each in branches
+            ]
             size = max(len(ids) for _, ids in shapes)
-            return jax.lax.switch(index, [functools.partial(listed, *e, size) for e in branches], *given)
+            return jax.lax.switch(
+                index, [functools.partial(listed, *e, size) for e in branches], *given
+            )
 
         return [(step.invars, chosen)]
 
     def results(self, outs: Sequence[Any], given: Sequence[Tensor]) -> list[Any]:
         """Each is dense, IndexedSlices, or None where the objective does not depend on the weight."""
         plans, graph = [self.lookups(each) for each in outs], self.traced.jaxpr
-        needed = [out if plan is None else [values for values, _ in plan] for out, plan in zip(outs, plans)]
+        needed = [
+            out if plan is None else [values for values, _ in plan]
+            for out, plan in zip(outs, plans)
+        ]
         outvars, structure = jax.tree.flatten(needed)
-        graph = graph.replace(outvars=outvars, debug_info=graph.debug_info._replace(result_paths=None))
+        graph = graph.replace(
+            outvars=outvars, debug_info=graph.debug_info._replace(result_paths=None)
+        )
         found = structure.unflatten(jaxpr_as_fun(ClosedJaxpr(graph, self.traced.consts))(*given))
 
         def joined(plan: Any, values: Any, shape: tuple[int, ...]) -> IndexedSlices | None:
             parts = [make(*each) for (_, make), each in zip(plan, values, strict=True)]
             rows = [each.reshape(-1, *shape[1:]) for each, _ in parts]
             ids = [each.ravel() for _, each in parts]
-            return IndexedSlices(jnp.concatenate(rows), jnp.concatenate(ids), shape) if parts else None
+            return (
+                IndexedSlices(jnp.concatenate(rows), jnp.concatenate(ids), shape) if parts else None
+            )
 
         return [
             values if plan is None else joined(plan, values, out.aval.shape)

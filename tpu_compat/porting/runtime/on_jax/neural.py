@@ -184,7 +184,9 @@ def batch_normalization(
     x: Tensor, mean: Tensor, variance: Tensor, offset: Any, scale: Any, variance_epsilon: float
 ) -> Tensor:
     factor = jax.lax.rsqrt(variance + variance_epsilon) * (1 if scale is None else scale)
-    return x * factor.astype(x.dtype) + ((0 if offset is None else offset) - mean * factor).astype(x.dtype)
+    return x * factor.astype(x.dtype) + ((0 if offset is None else offset) - mean * factor).astype(
+        x.dtype
+    )
 
 
 @like("nn.sigmoid_cross_entropy_with_logits")

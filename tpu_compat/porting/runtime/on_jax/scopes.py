@@ -136,7 +136,9 @@ def first_call_on_jax(model: keras.Model, given: Nest) -> None:
     failures = []
     for sizes in (8, 16), (12, 3), (480, 256):
         try:
-            return model(**keras.tree.map_structure(functools.partial(sized, *sizes), given), training=True)
+            return model(
+                **keras.tree.map_structure(functools.partial(sized, *sizes), given), training=True
+            )
         except (TypeError, ValueError, RuntimeError) as error:
             failures.append(error)
     raise failures[0]
