@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 import shutil
 import signal
 import socket
@@ -17,6 +18,7 @@ import tensorflow.compat.v1 as tf
 from support import ROOT, WORKLOADS, Spec, command, estimator, python, regression, rows, variables
 from test_workloads import differing, recorded
 
+import tpu_compat
 from tpu_compat.errors import ConversionError
 from tpu_compat.porting import api, compiler
 from tpu_compat.porting.rehearsal.calls import Directions
@@ -73,7 +75,7 @@ def until_large(x, training):
     [
         (lambda x, _: tf.reduce_sum(tf.boolean_mask(dense(x), x > 0)) + x[:, 0], "a shape that depends on data"),
         (lambda x, _: tf.reduce_sum(dense(x)[:, : tf.argmax(x[0], 0, output_type=tf.int32)], 1), "a shape that depends on data"),
-        (lambda x, _: tf.linalg.matvec(x, tf.linalg.inv(tf.get_variable("w", [3, 3]))[0]), "tf.linalg.inv"),
+        (lambda x, _: tf.linalg.matvec(x, tf.math.lgamma(tf.get_variable("w", [3]) + 3)), "tf.math.lgamma"),
         (until_large, "the gradient of a loop that data ends"),
     ],
 )  # fmt: skip
@@ -138,6 +140,25 @@ def test_a_tpus_input_may_draw(tmp_path, monkeypatch):
         "trained weights"
         in command("port", *options, HERE / "cores.py", tmp_path / "unused").stdout
     )
+
+
+@pytest.mark.slow
+def test_a_task_is_ported_and_compared_again(tmp_path):
+    """With a gradient in its loss, and a late change that only the edited port has."""
+
+    def forward(x, training):
+        guess = tf.layers.dense(x, 1, tf.tanh)[:, 0]
+        return guess + tf.reduce_sum(tf.square(tf.gradients(guess, x)[0]), 1) * training
+
+    task = tpu_compat.Task.from_model_fn(regression(forward), rows(), batch_size=8)
+    result = tpu_compat.port(task, tmp_path, steps=2, target="jax")
+    assert result.ok, result.verdict()
+    text = (tmp_path / "train.py").read_text()
+    late = "ops.where((self.global_step > 500) & (self.global_step < 600), 2.0, 1.0) * 0.1"
+    assert text.count("= learning_rate(self.global_step)") == 1
+    (tmp_path / "train.py").write_text(text.replace("= learning_rate(self.global_step)", f"= {late}"))
+    report = tpu_compat.compare(task, runpy.run_path(str(tmp_path / "parity.py"))["port"](task), 2)
+    assert 500 < report.first_difference.global_step < 600
 
 
 def start(folder, model_dir, *flags):

@@ -18,9 +18,14 @@ from pathlib import Path
 import keras
 import numpy as np
 import tensorflow as tf
+from keras import ops
 from tensorflow.core.protobuf import saved_model_pb2
 
 HERE = Path(__file__).parent
+
+
+def add_device_flags(add):
+    add("--tpu", nargs="?", const="local", help="a TPU's name, address, or 'local'")
 
 
 def parse_flags(flags, about, model_dir=(), fixed=()):
@@ -40,7 +45,7 @@ def parse_flags(flags, about, model_dir=(), fixed=()):
     add("--mode", choices=["train", "eval", "predict", "export"], help="make only such calls")
     add("--max_steps", dest="last_step", type=int, help="the global step to end the training at")
     add("--eval_steps", dest="most_batches", type=int, help="batches to evaluate; 0 for none")
-    add("--tpu", nargs="?", const="local", help="a TPU's name, address, or 'local'")
+    add_device_flags(add)
     add("--cpu_replicas", type=int, default=1, help="to try replicas without a TPU")
     start = parser.add_mutually_exclusive_group().add_argument
     start("--from_scratch", action="store_true", help="skip the ported checkpoint")
@@ -246,13 +251,25 @@ def load_tf1_checkpoint(trainer, checkpoint, whole=True):
     shapes = reader.get_variable_to_shape_map()
     for path, variable in variables_of(trainer).items():
         source, is_weight = sources.get(path, {}), path.startswith("model/")
-        if shapes.get(source.get("name")) == source.get("shape", variable.shape.as_list()):
+        if shapes.get(source.get("name")) == source.get("shape", list(variable.shape)):
             value = reader.get_tensor(source["name"])
             if "corner" in source:  # one part of a partitioned variable
                 value = tf.slice(value, source["corner"], variable.shape)
-            variable.assign(tf.cast(value, variable.dtype))
+            variable.assign(tf.cast(value, variable.dtype).numpy())
         elif is_weight or (whole and source):
             sys.exit(f"{checkpoint} has no {source.get('name', path)} of shape {variable.shape}.")
+
+
+def newest_of_tf1(model_dir):
+    newest = tf.train.latest_checkpoint(model_dir)
+    return newest if newest and tf.train.load_checkpoint(newest).has_tensor("global_step") else None
+
+
+def step_of_tf1(checkpoint):
+    try:
+        return tf.train.load_variable(checkpoint, "global_step") if checkpoint else -1
+    except (ValueError, tf.errors.OpError) as error:
+        sys.exit(f"{checkpoint} is no TF1 checkpoint with a global step: {error}")
 
 
 def local_files(kind, path):
@@ -265,20 +282,15 @@ class Checkpoints:
 
     def __init__(self, trainer, model_dir, keep, hours):
         self.trainer, self.checkpoint = trainer, trainer.checkpoint()
-        newest = tf.train.latest_checkpoint(model_dir)
-        is_tf1 = newest and tf.train.load_checkpoint(newest).has_tensor("global_step")
-        self.tf1 = newest if is_tf1 else None
-        self.folder = os.path.join(model_dir, "keras") if is_tf1 else model_dir
+        self.tf1 = newest_of_tf1(model_dir)
+        self.folder = os.path.join(model_dir, "keras") if self.tf1 else model_dir
         self.manager = tf.train.CheckpointManager(self.checkpoint, self.folder, keep, hours)
 
     def start(self, flags):
         """Take the newer of the model_dir's and --tf1_checkpoint, or else the ported one."""
         own, ported = self.manager.latest_checkpoint, str(HERE / "checkpoint" / "training")
-        try:
-            old = flags.tf1_checkpoint or self.tf1
-            old_step = tf.train.load_variable(old, "global_step") if old else -1
-        except (ValueError, tf.errors.OpError) as error:
-            sys.exit(f"{old} is no TF1 checkpoint with a global step: {error}")
+        old = flags.tf1_checkpoint or self.tf1
+        old_step = step_of_tf1(old)
         if own and int(own.rpartition("-")[2]) > old_step:
             return self.read(own)
         if old:
@@ -304,6 +316,9 @@ class Checkpoints:
                 "For a model of other sizes, pass --from_scratch and a new --model_dir."
             )
         return prefix
+
+    def read_step(self, step):
+        self.read(os.path.join(self.folder, f"ckpt-{step}"))
 
     def save(self, step):
         for path, variable in variables_of(self.trainer).items():
@@ -438,6 +453,311 @@ def new_export(folder, save, keep):
     return path
 
 
+def as_json(value):
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else float(value)
+
+
+class RunConfig:
+    """When to save and to report."""
+
+    def __init__(
+        self,
+        save_checkpoints_steps=None,
+        save_checkpoints_secs=None,
+        keep_checkpoint_max=None,
+        keep_checkpoint_every_n_hours=None,
+        log_step_count_steps=100,
+        save_summary_steps=None,
+    ):
+        self.save_checkpoints_steps = save_checkpoints_steps
+        self.save_checkpoints_secs = save_checkpoints_secs
+        self.keep_checkpoint_max = keep_checkpoint_max
+        self.keep_checkpoint_every_n_hours = keep_checkpoint_every_n_hours
+        self.log_step_count_steps = log_step_count_steps
+        self.save_summary_steps = save_summary_steps
+
+
+class Calls:
+    """A trainer and its model_dir, with the calls that an Estimator has. Run takes the steps.
+
+    Attributes:
+      evaluator: makes an Evaluator of the model.
+      predictions: which of the model's outputs `predict` writes.
+      learning_rate: a function of the global step, for TensorBoard.
+      hooks: those that every training has.
+      trains_once: whether the plan has one training, which --max_steps may then make longer.
+    """
+
+    def __init__(
+        self,
+        trainer,
+        checkpoints,
+        flags,
+        config,
+        evaluator=None,
+        predictions=(),
+        learning_rate=None,
+        hooks=(),
+        trains_once=False,
+    ):
+        self.trainer, self.flags, self.config = trainer, flags, config
+        self.evaluator, self.predictions, self.learning_rate = evaluator, predictions, learning_rate
+        self.model_dir, self.hooks, self.trains_once = flags.model_dir, hooks, trains_once
+        self.checkpoints = checkpoints(
+            trainer,
+            self.model_dir,
+            config.keep_checkpoint_max,
+            config.keep_checkpoint_every_n_hours,
+        )
+        start = self.checkpoints.start(flags)
+        print(f"Starting from {start}, at global step {self.step}.", file=sys.stderr)
+        self.writers = {}
+        self.made = {}
+
+    def batches(self, input_fn):
+        """The input of one training, as `steps` takes it."""
+        raise NotImplementedError
+
+    def steps(self, batches, count, summarises):
+        """Advance the global step by `count`. Gives the number of steps, and the last loss."""
+        raise NotImplementedError
+
+    def count(self, evaluator, dataset):
+        """Have the evaluator count all batches."""
+        raise NotImplementedError
+
+    def predicted(self, dataset, keys, prepare):
+        """These outputs of the model, for each batch."""
+        raise NotImplementedError
+
+    def save_model(self, serving, path):
+        raise NotImplementedError
+
+    def agreed(self, *values):
+        """What a clock or a signal decides, as all processes of the run are to take it."""
+        return values
+
+    @property
+    def step(self):
+        return int(self.trainer.global_step.numpy())
+
+    def makes(self, kind):
+        is_wanted = self.flags.mode in (None, kind)
+        return self.made.setdefault(kind, is_wanted)
+
+    def writer(self, folder=""):
+        if folder not in self.writers:
+            with tf.device("/job:localhost"):
+                path = os.path.join(self.model_dir, folder)
+                self.writers[folder] = tf.summary.create_file_writer(path)
+        return self.writers[folder]
+
+    def end_of(self, steps, max_steps):
+        own = self.step + steps if steps else max_steps or math.inf
+        if self.flags.last_step is None:
+            return own
+        return self.flags.last_step if self.trains_once else min(own, self.flags.last_step)
+
+    def train(self, input_fn, steps=None, max_steps=None, hooks=(), after_save=None):
+        """Take so many more `steps`, or go on to `max_steps`, or to the end of the input."""
+        end, hooks, config = (
+            self.end_of(steps, max_steps),
+            [*copy.deepcopy(self.hooks), *hooks],
+            self.config,
+        )
+        if not self.makes("train") or self.step >= end:
+            return
+        batches, most = self.batches(input_fn), 1
+        saving = Every(config.save_checkpoints_steps, config.save_checkpoints_secs)
+        saving.mark(self.step)
+        with deferred_signals() as signals:
+            while True:
+                began, due = time.monotonic(), [each.next_look(self) for each in hooks]
+                taken, loss = self.advance(
+                    batches, min(end, saving.step + saving.steps, *due), most
+                )
+                # A call of about a second leaves time to act on a signal.
+                most = max(1, min(8 * most, 1000, int(taken / (time.monotonic() - began))))
+                if math.isnan(loss):
+                    raise FloatingPointError(f"The loss is NaN at step {self.step}.")
+                stops = any([each.should_stop(self) for each in hooks])
+                most, stops, caught, saves = self.agreed(
+                    most, stops, max(signals, default=0), saving.is_due(self.step)
+                )
+                is_over = not taken or self.step >= end or stops or caught
+                if taken:
+                    self.report(loss, is_over)
+                if is_over:
+                    break
+                if saves:
+                    saving.mark(self.step)
+                    self.checkpoints.save(self.step)
+                    if after_save:
+                        after_save()
+            self.checkpoints.save(self.step)
+        if caught := self.agreed(max(signals, default=0))[0]:
+            print(f"Saved step {self.step}, and stopped on a signal.", file=sys.stderr)
+            sys.exit(128 + caught)
+
+    def advance(self, batches, end, most):
+        """One call of the loop, which ends where a summary or a log line is due."""
+        step, summaries = self.step, self.config.save_summary_steps
+        if summaries and step % summaries == 0:
+            return self.steps(batches, 1, summarises=True)
+        due = (n - step % n for n in (summaries, self.config.log_step_count_steps) if n)
+        return self.steps(batches, max(1, int(min(most, end - step, *due))), summarises=False)
+
+    def report(self, loss, is_last):
+        if is_last or self.step % self.config.log_step_count_steps == 0:
+            print(f"step {self.step}: loss {loss:.6g}")
+            with self.writer().as_default(self.step):
+                tf.summary.scalar("loss", loss)
+                if self.learning_rate:
+                    rate = self.learning_rate(ops.array(self.step, "int64"))
+                    tf.summary.scalar("learning_rate", np.asarray(rate))
+
+    @contextlib.contextmanager
+    def serving_weights(self, checkpoint):
+        """`checkpoint` is the step of an earlier one of this run, or a TF1 checkpoint's path."""
+        variables = [] if checkpoint is None else variables_of(self.trainer).values()
+        current = [(each, each.numpy()) for each in variables]
+        if isinstance(checkpoint, str):
+            load_tf1_checkpoint(self.trainer, checkpoint, whole=False)
+        elif checkpoint is not None:
+            self.checkpoints.read_step(checkpoint)
+        with getattr(self.trainer, "averaged_weights", contextlib.nullcontext)():
+            yield
+        for variable, value in current:
+            variable.assign(value)
+
+    def once(self, kind, work, *key):
+        """Where --mode or --max_steps leaves out the training, a loop would repeat its work."""
+        key = (kind, self.step, *(getattr(each, "func", each) for each in key))
+        if self.makes(kind) and key not in self.made:
+            self.made[key] = work()
+        return self.made.get(key)
+
+    def evaluate(self, input_fn, steps=None, name=None, checkpoint=None):
+        """The metrics of at most so many batches. They also go to eval/ or eval_NAME/."""
+        steps = steps if self.flags.most_batches is None else self.flags.most_batches
+
+        def work():
+            assert self.evaluator
+            with self.serving_weights(checkpoint):
+                evaluator, step = self.evaluator(self.trainer.model), self.step
+                self.count(evaluator, input_fn().take(steps or -1))
+                scores = {key: np.asarray(value)[()] for key, value in evaluator.results().items()}
+            print(", ".join(f"{key} {value}" for key, value in scores.items()))
+            self.record(f"eval_{name}" if name else "eval", scores, step)
+            return {**scores, "global_step": step}
+
+        return None if steps == 0 else self.once("eval", work, input_fn, steps, name, checkpoint)
+
+    def record(self, folder, scores, step):
+        with self.writer(folder).as_default(step):
+            for key, value in scores.items():
+                if np.ndim(value) == 0 and not isinstance(value, bytes):
+                    tf.summary.scalar(key, value)
+        self.writer(folder).flush()
+        with tf.io.gfile.GFile(os.path.join(self.model_dir, folder, "scores.jsonl"), "a") as file:
+            file.write(json.dumps({**scores, "global_step": step}, default=as_json) + "\n")
+
+    def history(self, folder):
+        """The results of each evaluation that went to this folder, those of earlier runs too."""
+        path = os.path.join(self.model_dir, folder, "scores.jsonl")
+        if not tf.io.gfile.exists(path):
+            return []
+        with tf.io.gfile.GFile(path) as file:
+            return [json.loads(line) for line in file if line.endswith("\n")]
+
+    def predict(
+        self,
+        input_fn,
+        keys=None,
+        rows=None,
+        file="predictions.jsonl",
+        prepare=None,
+        checkpoint=None,
+    ):
+        """Write a line of JSON for each example, or for the first `rows`. Returns the path."""
+
+        def examples():
+            for outputs in self.predicted(input_fn(), keys or self.predictions, prepare):
+                columns = {key: np.asarray(value) for key, value in outputs.items()}
+                if len(sizes := {each.shape[:1] for each in columns.values()}) > 1 or () in sizes:
+                    yield columns  # not all have a row for each example
+                else:
+                    yield from (
+                        dict(zip(columns, row, strict=True))
+                        for row in zip(*columns.values(), strict=True)
+                    )
+
+        def work():
+            path = os.path.join(self.model_dir, file)
+            tf.io.gfile.makedirs(self.model_dir)
+            with self.serving_weights(checkpoint), tf.io.gfile.GFile(f"{path}.part", "w") as lines:
+                lines.write("")
+                for each in itertools.islice(examples(), rows):
+                    lines.write(json.dumps(each, default=as_json) + "\n")
+            tf.io.gfile.rename(f"{path}.part", path, overwrite=True)
+            return path
+
+        return self.once("predict", work, file)
+
+    def export(self, serving, folder="export", keep=None, checkpoint=None):
+        """Write a SavedModel to FOLDER/TIMESTAMP, and return its path."""
+
+        def save(path):
+            with self.serving_weights(checkpoint):
+                self.save_model(serving, path)
+
+        base = os.path.join(self.model_dir, folder)
+        return self.once("export", lambda: new_export(base, save, keep), serving, folder)
+
+    def train_and_evaluate(
+        self,
+        train_input,
+        eval_input,
+        max_steps=None,
+        hooks=(),
+        eval_steps=None,
+        name=None,
+        throttle_secs=600,
+        exporters=(),
+    ):
+        """Evaluate and export at a checkpoint, if `throttle_secs` have passed, and at the end."""
+        throttle, end = Every(secs=throttle_secs), self.end_of(None, max_steps)
+
+        def judge():
+            throttle.mark(self.step)
+            scores = self.evaluate(eval_input, eval_steps, name)
+            history = self.history(f"eval_{name}" if name else "eval")
+            for each in exporters:
+                if self.flags.mode or not scores or each.is_due(history, self.step >= end):
+                    self.export(each.serving, os.path.join("export", each.name), each.keep)
+
+        def after_save():
+            if self.agreed(throttle.is_due(self.step))[0]:
+                judge()
+
+        self.train(train_input, None, max_steps, hooks, after_save)
+        if throttle.step != self.step:
+            judge()
+
+    def finish(self):
+        if self.flags.mode and not self.made.get(self.flags.mode):
+            sys.exit(
+                f"The original makes no {self.flags.mode} call. Add one to plan() in train.py."
+            )
+        if self.made.get("train"):
+            tf.io.gfile.makedirs(self.model_dir)
+            self.trainer.model.save_weights(os.path.join(self.model_dir, "final.weights.h5"))
+        for writer in self.writers.values():
+            writer.close()
+
+
 def training_loop(strategy, trainer):
     """A function that advances the global step by `count`. It gives its steps and last loss."""
 
@@ -478,160 +798,35 @@ def with_static_shapes(batch, spec):
     return batch
 
 
-def as_json(value):
-    if isinstance(value, bytes):
-        return value.decode(errors="surrogateescape")
-    return value.tolist() if isinstance(value, np.ndarray | np.generic) else float(value)
-
-
-class RunConfig:
-    """When to save and to report."""
-
-    def __init__(
-        self,
-        save_checkpoints_steps=None,
-        save_checkpoints_secs=None,
-        keep_checkpoint_max=None,
-        keep_checkpoint_every_n_hours=None,
-        log_step_count_steps=100,
-        save_summary_steps=None,
-    ):
-        self.save_checkpoints_steps = save_checkpoints_steps
-        self.save_checkpoints_secs = save_checkpoints_secs
-        self.keep_checkpoint_max = keep_checkpoint_max
-        self.keep_checkpoint_every_n_hours = keep_checkpoint_every_n_hours
-        self.log_step_count_steps = log_step_count_steps
-        self.save_summary_steps = save_summary_steps
-
-
-class Run:
-    """A trainer and its model_dir, with the calls that an Estimator has.
+class Run(Calls):
+    """An Estimator's calls under a tf.distribute strategy. Further options are those of Calls.
 
     Attributes:
       take_steps: what training_loop gives.
-      evaluator: makes an Evaluator of the model.
-      predictions: which of the model's outputs `predict` writes.
-      learning_rate: a function of the global step, for TensorBoard.
-      hooks: those that every training has.
       uneven: for a batch that the replicas cannot share evenly; see `distributed`. With "cut", the
         replicas take the steps of one device, and otherwise those of a TPU's cores.
-      trains_once: whether the plan has one training, which --max_steps may then make longer.
     """
 
-    def __init__(
-        self,
-        strategy,
-        trainer,
-        take_steps,
-        flags,
-        config,
-        evaluator=None,
-        predictions=(),
-        learning_rate=None,
-        hooks=(),
-        uneven="cut",
-        trains_once=False,
-    ):
-        self.strategy, self.trainer, self.take_steps = strategy, trainer, take_steps
-        self.flags, self.config, self.model_dir = flags, config, flags.model_dir
-        self.evaluator, self.predictions, self.learning_rate = evaluator, predictions, learning_rate
-        self.hooks, self.uneven, self.trains_once = hooks, uneven, trains_once
-        self.checkpoints = Checkpoints(
-            trainer,
-            self.model_dir,
-            config.keep_checkpoint_max,
-            config.keep_checkpoint_every_n_hours,
-        )
-        start = self.checkpoints.start(flags)
-        print(f"Starting from {start}, at global step {self.step}.", file=sys.stderr)
+    def __init__(self, strategy, trainer, take_steps, flags, config, uneven="cut", **options):
+        super().__init__(trainer, Checkpoints, flags, config, **options)
+        self.strategy, self.take_steps, self.uneven = strategy, take_steps, uneven
         draw_apart(strategy, trainer.model)
         self.summarising_step = training_loop(strategy, trainer)
         with tf.device("/job:localhost"):
             self.summary_step = tf.Variable(0, dtype=tf.int64)
-        self.writers = {}
-        self.made = {}
 
-    @property
-    def step(self):
-        return int(self.trainer.global_step.numpy())
-
-    def makes(self, kind):
-        is_wanted = self.flags.mode in (None, kind)
-        return self.made.setdefault(kind, is_wanted)
-
-    def writer(self, folder=""):
-        if folder not in self.writers:
-            with tf.device("/job:localhost"):
-                path = os.path.join(self.model_dir, folder)
-                self.writers[folder] = tf.summary.create_file_writer(path)
-        return self.writers[folder]
-
-    def end_of(self, steps, max_steps):
-        own = self.step + steps if steps else max_steps or math.inf
-        if self.flags.last_step is None:
-            return own
-        return self.flags.last_step if self.trains_once else min(own, self.flags.last_step)
-
-    def train(self, input_fn, steps=None, max_steps=None, hooks=(), after_save=None):
-        """Take so many more `steps`, or go on to `max_steps`, or to the end of the input."""
-        end, hooks, config = (
-            self.end_of(steps, max_steps),
-            [*copy.deepcopy(self.hooks), *hooks],
-            self.config,
-        )
-        if not self.makes("train") or self.step >= end:
-            return
+    def batches(self, input_fn):
         self.require_same_steps(input_fn)
-        batches, most = iter(distributed(self.strategy, input_fn, self.uneven)), 1
-        saving = Every(config.save_checkpoints_steps, config.save_checkpoints_secs)
-        saving.mark(self.step)
-        with deferred_signals() as signals:
-            while True:
-                began, due = time.monotonic(), [each.next_look(self) for each in hooks]
-                taken, loss = self.advance(
-                    batches, min(end, saving.step + saving.steps, *due), most
-                )
-                # A call of about a second leaves time to act on a signal.
-                most = max(1, min(8 * most, 1000, int(taken / (time.monotonic() - began))))
-                if math.isnan(loss):
-                    raise FloatingPointError(f"The loss is NaN at step {self.step}.")
-                stops = [each.should_stop(self) for each in hooks]
-                is_over = not taken or self.step >= end or any(stops) or signals
-                if taken:
-                    self.report(loss, is_over)
-                if is_over:
-                    break
-                if saving.is_due(self.step):
-                    saving.mark(self.step)
-                    self.checkpoints.save(self.step)
-                    if after_save:
-                        after_save()
-            self.checkpoints.save(self.step)
-        if signals:
-            print(f"Saved step {self.step}, and stopped on a signal.", file=sys.stderr)
-            sys.exit(128 + signals[0])
+        return iter(distributed(self.strategy, input_fn, self.uneven))
 
-    def advance(self, batches, end, most):
-        """One call of the loop, which ends where a summary or a log line is due."""
-        step, summaries = self.step, self.config.save_summary_steps
-        if summaries and step % summaries == 0:
-            self.summary_step.assign(step + 1)
+    def steps(self, batches, count, summarises):
+        if summarises:
+            self.summary_step.assign(self.step + 1)
             with self.writer().as_default(self.summary_step):
-                taken, loss = self.summarising_step(batches, tf.constant(1))
+                taken, loss = self.summarising_step(batches, tf.constant(count))
         else:
-            due = (n - step % n for n in (summaries, self.config.log_step_count_steps) if n)
-            count = max(1, int(min(most, end - step, *due)))
             taken, loss = self.take_steps(batches, tf.constant(count))
         return int(taken), float(loss)
-
-    def report(self, loss, is_last):
-        if is_last or self.step % self.config.log_step_count_steps == 0:
-            print(f"step {self.step}: loss {loss:.6g}")
-            with self.writer().as_default(self.step):
-                tf.summary.scalar("loss", loss)
-                if self.learning_rate:
-                    rate = self.learning_rate(tf.constant(self.step, tf.int64))
-                    tf.summary.scalar("learning_rate", rate)
 
     def require_same_steps(self, input_fn):
         if self.strategy.num_replicas_in_sync > 1 and self.uneven == "cut":
@@ -652,146 +847,21 @@ class Run:
 
     @contextlib.contextmanager
     def serving_weights(self, checkpoint):
-        """`checkpoint` is the step of an earlier one of this run, or a TF1 checkpoint's path."""
         settle_replicas(self.strategy, self.trainer.model, variables_of(self.trainer).values())
-        variables = [] if checkpoint is None else variables_of(self.trainer).values()
-        current = [(each, each.numpy()) for each in variables]
-        if isinstance(checkpoint, str):
-            load_tf1_checkpoint(self.trainer, checkpoint, whole=False)
-        elif checkpoint is not None:
-            self.checkpoints.read(os.path.join(self.checkpoints.folder, f"ckpt-{checkpoint}"))
-        with getattr(self.trainer, "averaged_weights", contextlib.nullcontext)():
+        with super().serving_weights(checkpoint):
             yield
-        for variable, value in current:
-            variable.assign(value)
 
-    def once(self, kind, work, *key):
-        """Where --mode or --max_steps leaves out the training, a loop would repeat its work."""
-        key = (kind, self.step, *(getattr(each, "func", each) for each in key))
-        if self.makes(kind) and key not in self.made:
-            self.made[key] = work()
-        return self.made.get(key)
+    def count(self, evaluator, dataset):
+        update = tf.function(evaluator.update, reduce_retracing=True)
+        for batch, outputs in self.outputs(evaluator.forward, dataset):
+            update(*features_and_labels(batch), outputs)
 
-    def evaluate(self, input_fn, steps=None, name=None, checkpoint=None):
-        """The metrics of at most so many batches. They also go to eval/ or eval_NAME/."""
-        steps = steps if self.flags.most_batches is None else self.flags.most_batches
-
-        def work():
-            assert self.evaluator
-            with self.serving_weights(checkpoint):
-                evaluator, step = self.evaluator(self.trainer.model), self.step
-                update = tf.function(evaluator.update, reduce_retracing=True)
-                for batch, outputs in self.outputs(evaluator.forward, input_fn().take(steps or -1)):
-                    update(*features_and_labels(batch), outputs)
-                scores = {key: np.asarray(value)[()] for key, value in evaluator.results().items()}
-            print(", ".join(f"{key} {value}" for key, value in scores.items()))
-            self.record(f"eval_{name}" if name else "eval", scores, step)
-            return {**scores, "global_step": step}
-
-        return None if steps == 0 else self.once("eval", work, input_fn, steps, name, checkpoint)
-
-    def record(self, folder, scores, step):
-        with self.writer(folder).as_default(step):
-            for key, value in scores.items():
-                if np.ndim(value) == 0 and not isinstance(value, bytes):
-                    tf.summary.scalar(key, value)
-        self.writer(folder).flush()
-        with tf.io.gfile.GFile(os.path.join(self.model_dir, folder, "scores.jsonl"), "a") as file:
-            file.write(json.dumps({**scores, "global_step": step}, default=as_json) + "\n")
-
-    def history(self, folder):
-        """The results of each evaluation that went to this folder, those of earlier runs too."""
-        path = os.path.join(self.model_dir, folder, "scores.jsonl")
-        if not tf.io.gfile.exists(path):
-            return []
-        with tf.io.gfile.GFile(path) as file:
-            return [json.loads(line) for line in file if line.endswith("\n")]
-
-    def predict(
-        self,
-        input_fn,
-        keys=None,
-        rows=None,
-        file="predictions.jsonl",
-        prepare=None,
-        checkpoint=None,
-    ):
-        """Write a line of JSON for each example, or for the first `rows`. Returns the path."""
-
+    def predicted(self, dataset, keys, prepare):
         def predictions(features, labels):
             outputs = self.trainer.model(prepare(features) if prepare else features, training=False)
-            return {key: outputs[key] for key in keys or self.predictions}
+            return {key: outputs[key] for key in keys}
 
-        def examples():
-            for _, outputs in self.outputs(predictions, input_fn()):
-                columns = {key: np.asarray(value) for key, value in outputs.items()}
-                if len(sizes := {each.shape[:1] for each in columns.values()}) > 1 or () in sizes:
-                    yield columns  # not all have a row for each example
-                else:
-                    yield from (
-                        dict(zip(columns, row, strict=True))
-                        for row in zip(*columns.values(), strict=True)
-                    )
+        return (outputs for _, outputs in self.outputs(predictions, dataset))
 
-        def work():
-            path = os.path.join(self.model_dir, file)
-            tf.io.gfile.makedirs(self.model_dir)
-            with self.serving_weights(checkpoint), tf.io.gfile.GFile(f"{path}.part", "w") as lines:
-                lines.write("")
-                for each in itertools.islice(examples(), rows):
-                    lines.write(json.dumps(each, default=as_json) + "\n")
-            tf.io.gfile.rename(f"{path}.part", path, overwrite=True)
-            return path
-
-        return self.once("predict", work, file)
-
-    def export(self, serving, folder="export", keep=None, checkpoint=None):
-        """Write a SavedModel to FOLDER/TIMESTAMP, and return its path."""
-
-        def save(path):
-            with self.serving_weights(checkpoint):
-                serving().save(self.trainer.model, path)
-
-        base = os.path.join(self.model_dir, folder)
-        return self.once("export", lambda: new_export(base, save, keep), serving, folder)
-
-    def train_and_evaluate(
-        self,
-        train_input,
-        eval_input,
-        max_steps=None,
-        hooks=(),
-        eval_steps=None,
-        name=None,
-        throttle_secs=600,
-        exporters=(),
-    ):
-        """Evaluate and export at a checkpoint, if `throttle_secs` have passed, and at the end."""
-        throttle, end = Every(secs=throttle_secs), self.end_of(None, max_steps)
-
-        def judge():
-            throttle.mark(self.step)
-            scores = self.evaluate(eval_input, eval_steps, name)
-            history = self.history(f"eval_{name}" if name else "eval")
-            for each in exporters:
-                if self.flags.mode or not scores or each.is_due(history, self.step >= end):
-                    self.export(each.serving, os.path.join("export", each.name), each.keep)
-
-        def after_save():
-            if throttle.is_due(self.step):
-                judge()
-
-        self.train(train_input, None, max_steps, hooks, after_save)
-        if throttle.step != self.step:
-            judge()
-
-    def finish(self):
-        if self.flags.mode and not self.made.get(self.flags.mode):
-            sys.exit(
-                f"The original makes no {self.flags.mode} call. Add one to plan() in train.py."
-            )
-        if self.made.get("train"):
-            tf.io.gfile.makedirs(self.model_dir)
-            self.trainer.model.save_weights(os.path.join(self.model_dir, "final.weights.h5"))
-        for writer in self.writers.values():
-            writer.close()
+    def save_model(self, serving, path):
+        serving().save(self.trainer.model, path)

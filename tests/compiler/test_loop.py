@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from tpu_compat.porting.runtime.loop import checkpoints, devices, exporting, run, stopping
+from tpu_compat.porting.runtime.loop import calls, checkpoints, devices, exporting, run, stopping
 
 
 class Trainer:
@@ -77,7 +77,7 @@ def started(tmp_path, monkeypatch):
             trainer,
             run.training_loop(strategy, trainer),
             flags,
-            run.RunConfig(every),
+            calls.RunConfig(every),
             Evaluator,
         )
 

@@ -18,6 +18,7 @@ from tpu_compat.porting.runtime.on_jax import (
     arrays,
     flow,
     gradients,
+    images,
     layers,
     neural,
     preparing,
@@ -62,6 +63,17 @@ CALLS = [
     (arrays.fill, "fill", IDS, lambda f, x: f([2, 1], 7)),
     (arrays.size_of, "size", IDS, lambda f, x: f(x)),
     (arrays.shape_of, "shape", IDS, lambda f, x: f(x)),
+    (arrays.tensor_diag_part, "linalg.tensor_diag_part", X[:, :3], lambda f, x: f(x)),
+    (arrays.diag_part, "linalg.diag_part", X, lambda f, x: f(x)),
+    (arrays.diag, "linalg.diag", X, lambda f, x: f(x)),
+    *(
+        (ours, f"raw_ops.{name}", IMAGES, lambda f, x, way=way: f(images=x, size=[7, 2], **way))
+        for ours, name in [(images.resize_bilinear, "ResizeBilinear"), (images.resize_nearest, "ResizeNearestNeighbor")]
+        for way in ({}, {"align_corners": True}, {"half_pixel_centers": True})
+    ),
+    (images.depth_to_space, "nn.depth_to_space", IMAGES, lambda f, x: f(x, 2)),
+    (images.space_to_depth, "nn.space_to_depth", IMAGES, lambda f, x: f(x[:, :2, :2], 2)),
+    (images.local_response_normalization, "nn.local_response_normalization", IMAGES, lambda f, x: f(x, 1, 2.0, 0.5, 0.75)),
     (neural.maximum, "maximum", TIED, lambda f, x: (f(x, 0.0), f(0.5, x))),
     (neural.minimum, "minimum", TIED, lambda f, x: (f(x, 0.0), f(0.5, x))),
     (neural.absolute, "abs", TIED, lambda f, x: f(x)),

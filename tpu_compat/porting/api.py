@@ -294,7 +294,7 @@ def _attempt_within(
                 model = port_state.write_checkpoint(read, original, task, draft)
             if why := keras_model.why_not_kept(model):
                 shared.gap(Unported("", why))
-            elif why := not job.for_jax and keras_model.why_not_exported(model):
+            elif not job.for_jax and (why := keras_model.why_not_exported(model)):
                 shared.leave(None, f"{why}. `train.py --mode export` goes another way")
             del model
     except crashes.WrittenCodeError as error:

@@ -25,6 +25,7 @@ from tpu_compat.porting import passes, reading, serving
 from tpu_compat.porting.emit import inputs_file, modules, serving_file
 from tpu_compat.porting.emit.model_file import ModelFile
 from tpu_compat.porting.emit.train_file import TrainFile
+from tpu_compat.porting.for_jax import names as jax_names
 from tpu_compat.porting.for_jax import target as jax_target
 from tpu_compat.porting.for_jax.host import Host
 from tpu_compat.porting.importing import import_port
@@ -43,9 +44,9 @@ def write_sources(
 ) -> Project:
     """`script` is the original's name, unless that is a Task."""
     with scopes.building(tf.Graph()):
-        project = reading.read(original, plain)
+        project = reading.read(original, plain, jax_names.on_jax if for_jax else None)
     program, call = project.program, project.training.call
-    plan, host, program.shared.for_jax = program.plan, Host(), for_jax
+    plan, host = program.plan, Host()
     plan.origin, plan.is_whole_script = script, bool(script)
     variables = {variable.op.name: variable for variable, _ in project.training.starts}
     draft = Draft(program, folder, original.rehearsal.copies.folder, variables)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 
@@ -45,7 +45,9 @@ class Project:
     needs_batch_size: str  # how the model_fn fails with an open one, if it does
 
 
-def read(original: Original, plain: bool) -> Project:
+def read(
+    original: Original, plain: bool, runs_on_jax: Callable[[ir.Invoke], object] | None = None
+) -> Project:
     """Read the project. With `plain`, it keeps the batch size, and uses no stock layer, optimizer or keras.ops."""
     original.require_leading_input()
     source, prefix, rehearsal = original.source, original.checkpoint, original.rehearsal
@@ -56,6 +58,7 @@ def read(original: Original, plain: bool) -> Project:
         else {}
     )
     shared = rehearsal.inputs.state(counts, uses_keras=not plain)
+    shared.runs_on_jax = runs_on_jax
     with original.as_at_its_calls():
         traced, needs_batch_size = _trace(source, shared, not plain)
     runs = hooks.earlier_runs(traced[TRAIN].call.spec)

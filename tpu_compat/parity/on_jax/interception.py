@@ -137,13 +137,11 @@ class Interception:
             wins = jax.grad(lambda values: pooled(values).sum())(jax.lax.stop_gradient(x))
             return pooled(x + _called(self._towards_pool, x, wins))
 
-        with contextlib.ExitStack() as stack:
-            for owner, name, handler in [
-                (jax.nn, "relu", relu),
-                (jax.nn, "relu6", relu),
-                (jax.lax, "reduce_window", pool),
-            ]:
-                stack.enter_context(patching.intercepted(owner, name, handler))
+        with (
+            patching.intercepted(jax.nn, "relu", relu),
+            patching.intercepted(jax.nn, "relu6", relu),
+            patching.intercepted(jax.lax, "reduce_window", pool),
+        ):
             yield
 
     def _towards_relu(self, x: np.ndarray) -> np.ndarray:

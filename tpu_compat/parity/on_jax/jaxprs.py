@@ -28,7 +28,8 @@ _LONGEST_CONSTANT = 256
 
 def _nodes(closed: Any, given: Sequence[str], prefix: str, found: list[NodeDef]) -> list[str]:
     """Adds its equations as ops, with those of the functions that it calls. Gives its results' names."""
-    graph, names = getattr(closed, "jaxpr", closed), {}
+    graph = getattr(closed, "jaxpr", closed)
+    names: dict[int, str] = {}
 
     def constant(value: Any) -> str:
         name = f"{prefix}/{len(found)}"

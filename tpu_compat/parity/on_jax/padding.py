@@ -106,7 +106,7 @@ def _compare(port: LoadedPort, mode: str, sides: list[JaxCandidate], batch: Nest
             for n in one["gradients"]
         }
         top = max((peak(each[0]) for each in pairs.values()), default=0.0)
-        if changed := [n for n, pair in pairs.items() if not measure(*pair, stage_peak=top).ok]:
+        if changed := [n for n, (a, b) in pairs.items() if not measure(a, b, stage_peak=top).ok]:
             return f"the gradient of {changed[0]}"
     # With the same gradients, no round-off is magnified. But padding may list a further row as used.
     given = [

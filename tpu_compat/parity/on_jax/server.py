@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import json
 import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 
 from tpu_compat.checkpoints import mappings
 from tpu_compat.errors import TpuCompatError, brief
+from tpu_compat.parity.candidate.protocol import Candidate
 from tpu_compat.parity.judge.comparison import Comparison
 from tpu_compat.parity.judge.ledger import Ledger
 from tpu_compat.parity.on_jax import padding
@@ -69,7 +69,9 @@ def _described(error: Exception, folder: Path) -> str:
 
 def _serve(port: LoadedPort, messages: Iterator[Message], answer: Callable[..., None]) -> None:
     mapping = mappings.read(custom_loop.unnamed(port.task))
-    comparison = Comparison(functools.partial(JaxCandidate, port), mapping, False, True, False)
+    comparison = Comparison(
+        lambda mode: cast(Candidate, JaxCandidate(port, mode)), mapping, False, True, False
+    )
     for message in messages:
         turns = comparison(message)
         if message["kind"] == "late":

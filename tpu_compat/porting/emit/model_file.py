@@ -227,6 +227,8 @@ def _factory(factory: Factory, name: str) -> list[str]:
 def _symbolic(value: Nest) -> str:
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{key!r}: {_symbolic(each)}" for key, each in value.items()) + "}"
+    if value is None:
+        return "None"
     if isinstance(value, list | tuple):
         return "(" + "".join(f"{_symbolic(each)}, " for each in value) + ")"
     if not isinstance(value, tf.Tensor | tf.SparseTensor) or value.shape.rank is None:

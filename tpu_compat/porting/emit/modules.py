@@ -61,7 +61,7 @@ _ON_JAX = {
     "layers": ("layers",),
     "helpers": ("helpers",),
     "loop": ("hosts", "checkpoints", "devices", "run"),
-    "extra_ops": ("scopes", "arrays", "flow", "neural", "gradients", "updates"),
+    "extra_ops": ("scopes", "arrays", "flow", "neural", "images", "gradients", "updates"),
     "inputs": ("preparing",),
 }
 _JAX_IMPORTS = """

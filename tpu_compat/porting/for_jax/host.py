@@ -65,7 +65,7 @@ def obstacle(node: ir.Node, shapes: Shapes | None = None) -> str:
     if not (_is_numeric(node.type) and all(map(_holds_numbers, dataflow.refs(node.code)))):
         return "a string or a sparse tensor"
     if ir.Primitive.INNER_GRADIENT in exprs:
-        return "a gradient inside the model or the loss"
+        return "a gradient inside the loss, of a weight or through dropout or batch norm,"
     return name or next(filter(None, map(name_of, exprs)), "") * (name_of(node.code) in _PREPARING)
 
 
@@ -171,7 +171,7 @@ class Host:
             is_constant = ref.node not in of_batch and getattr(ref.type, "shape", ()) != ()
             if ref.node in scattered or (is_constant and program.plan.by_cores):
                 raise blame(next(n for n in early if n in dataflow.ancestors([ref.node])), shapes)
-            keys[ref] = key = naming.fresh(naming.suggested_name(ref, None), map(str, types))
+            keys[ref] = key = naming.fresh(naming.suggested_name(ref, None), [*map(str, types)])
             kind = ref.type
             types[key] = (
                 dataclasses.replace(kind, is_input=True) if isinstance(kind, TensorType) else kind

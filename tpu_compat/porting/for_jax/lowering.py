@@ -66,6 +66,30 @@ def seed_shuffles(program: Program) -> None:
         node.code = seeded(node.code)
 
 
+def enclose_inner_gradients(program: Program) -> None:
+    """JAX differentiates a function, so what lies between the sources and the objective runs again."""
+    whole = program.functions[MERGED]
+    for node in whole.nodes:
+        if not ir.calls(node.code, ir.Primitive.INNER_GRADIENT):
+            continue
+        ends, given = node.code.args
+        sources = given.args if isinstance(given, ir.List) else (given,)
+        refs = [each for each in sources if isinstance(each, ir.Ref)]
+        users = (n for n in whole.nodes if any(ref in refs for ref in dataflow.refs(n.code)))
+        between = dataflow.descendants(users, whole.nodes)
+        between &= dataflow.ancestors(ref.node for ref in dataflow.refs(ends))
+        if len(refs) < len(sources) or any(map(dataflow.is_pinned, between)):
+            continue  # a second run would draw other numbers, or update a variable twice
+        params = [ir.Node(ir.PARAMETER, node.place, "x", type=each.type) for each in refs]
+        block = dataflow.copied(ir.Block([n for n in whole.nodes if n in between], ends), {})
+        ir.rewrite_block(block, dataflow.replacing(dict(zip(refs, map(ir.Ref, params)))))
+        block.params = params
+        for each in block.nodes:
+            each.cases = node.cases
+        node.code = ir.invoke("extra_ops.inner_gradients", ir.Func(block, "objective"), *refs)
+    dataflow.prune(whole)
+
+
 def check_subscripts(program: Program) -> None:
     """JAX would clamp one that the batch decides, where TF1 failed."""
     whole = program.functions[MERGED]

@@ -26,7 +26,8 @@ greater_equal add subtract multiply divide negative math.ceil math.divide_no_nan
 math.log math.log1p math.log_sigmoid math.reciprocal math.rsqrt math.is_finite=isfinite
 math.is_nan=isnan math.is_inf=isinf nn.elu nn.log_softmax nn.relu nn.relu6 nn.selu nn.softmax
 nn.softplus nn.softsign nn.silu reduce_sum=sum reduce_max=max reduce_min=min reduce_prod=prod
-reduce_all=all reduce_any=any
+reduce_all=all reduce_any=any sinh cosh asin=arcsin acos=arccos atan=arctan atan2=arctan2 math.erfinv
+math.logical_xor linalg.inv linalg.det
 """
 # For these, TensorFlow's can stand for Keras's, but takes more.
 _FROM_OPS = """

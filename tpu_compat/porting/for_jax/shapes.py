@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from tpu_compat.porting.for_jax.names import name_of
 from tpu_compat.porting.ir import dataflow
@@ -20,6 +20,7 @@ _SIZES = {
         "transpose top_k sequence_mask categorical".split(), (1, "perm", "k", "maxlen")
     ),
     **dict.fromkeys("slice scatter_nd unsorted_segment_sum conv2d_transpose".split(), (2,)),
+    **dict.fromkeys(["ResizeBilinear", "ResizeNearestNeighbor"], ("size",)),
     "IndexedSlices": (2, "dense_shape"),
     "dropout": ("noise_shape",),
     "TensorArray": ("size",),
@@ -43,7 +44,7 @@ def _word(expr: ir.Expr) -> str:
     return getattr(callee, "label", "") if is_draw else name_of(expr).rpartition(".")[2]
 
 
-def _given(code: ir.Expr, table: dict[str, tuple[object, ...]]) -> Iterator[ir.Expr]:
+def _given(code: ir.Expr, table: Mapping[str, tuple[object, ...]]) -> Iterator[ir.Expr]:
     for each in ir.walk(code):
         if isinstance(each, ir.Invoke):
             given = [*enumerate(each.args), *each.keywords]

@@ -29,6 +29,7 @@ def passes_in_order(host: Host, order_weights: passes.Pass) -> list[passes.Pass]
     """Devices that take the steps of one need no pass for that: JAX divides the work by itself."""
     before: dict[passes.Pass, list[passes.Pass]] = {
         passes.split_model: [
+            lowering.enclose_inner_gradients,
             lowering.give_seeds,
             split_lookups,
             host.move,
@@ -51,10 +52,18 @@ def model_text(program: Program, host: Host, features: Nest, labels: Nest, folde
             prepare = import_port(folder, ["inputs"])[0].on_host()["prepare"]
             specs = tf.nest.map_structure(tf.type_spec_from_value, (features, labels))
             traced = tf.function(prepare, autograph=False).get_concrete_function(*specs, True, True)
-        features = {
-            key: each for key, each in traced.structured_outputs.items() if each is not None
-        }
-    return ModelFile(program).text(features, labels)
+        features = traced.structured_outputs
+    return ModelFile(program).text(_numeric(features), _numeric(labels))
+
+
+def _numeric(batch: Nest) -> Nest:
+    """What reaches the devices, as loop.numbers_of chooses it."""
+    if isinstance(batch, dict):
+        found = {key: _numeric(each) for key, each in batch.items()}
+        return {key: each for key, each in found.items() if each is not None}
+    if isinstance(batch, tuple | list):
+        return tuple(map(_numeric, batch))
+    return batch if isinstance(batch, tf.Tensor) and batch.dtype != tf.string else None
 
 
 class JaxTrainFile(TrainFile):

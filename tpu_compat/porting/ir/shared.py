@@ -70,7 +70,8 @@ class SharedState:
     counters: Mapping[str, float] = dataclasses.field(default_factory=dict)
     # Whether to write stock layers and optimizers, and keras.ops.
     uses_keras: bool = True
-    for_jax: bool = False
+    # For JAX: whether it has a version of this call of TensorFlow's.
+    runs_on_jax: Callable[[ir.Invoke], object] | None = None
     variables: dict[str, VariableFacts] = dataclasses.field(default_factory=dict)
     members: dict[Hashable, ir.Member] = dataclasses.field(default_factory=dict)
     # The layer or optimizer that holds a variable.
@@ -98,6 +99,10 @@ class SharedState:
     declined: dict[str, None] = dataclasses.field(default_factory=dict)
     _array_names: dict[Hashable, str] = dataclasses.field(default_factory=dict)
     _alike: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+
+    @property
+    def for_jax(self) -> bool:
+        return self.runs_on_jax is not None
 
     def leave(self, place: Place | None, what: str) -> None:
         feature = Unported(located(place) if place else "", what)

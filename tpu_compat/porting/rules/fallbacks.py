@@ -47,6 +47,7 @@ _FUNCTIONS = {
     "TopKV2": "math.top_k sorted",
     "Where": "where",
 }
+_FOR_THE_HOST = ("Sparse", "Where", "Unique", "Ragged", "PyFunc", "EagerPyFunc", "Dense", "If")
 _NEW_AXIS = ir.Const(...), ir.Const(None)
 _PLUMBING = ("Const", "Identity", "ReadVariableOp", "VarHandleOp", "NoOp", "Pack")
 
@@ -68,8 +69,23 @@ def _public(lift: Lifter, call: Call) -> Statement:
     args, keywords = arguments_of(lift, call)
     draws = any(random_ops.holds_stream(op) for op in work)
     prints = any(op.type.startswith("Print") for op in work)
-    return Statement(
-        ir.invoke(call.public.name, *args, **keywords), is_pinned=draws or prints, is_effect=prints
+    kept = ir.invoke(call.public.name, *args, **keywords)
+    if not draws and _is_better_opened_for_jax(lift, kept, work):
+        raise OtherKind("JAX has no such function, and may have its ops")
+    return Statement(kept, is_pinned=draws or prints, is_effect=prints)
+
+
+def _is_better_opened_for_jax(lift: Lifter, call: ir.Invoke, work: list[Op]) -> bool:
+    """Work on strings and on sparse tensors stays on TensorFlow, and so stays whole."""
+    runs_on_jax = lift.shared.runs_on_jax
+    if not runs_on_jax or runs_on_jax(call) or len(work) < 2:
+        return False
+    return not any(op.type.startswith(_FOR_THE_HOST) or _has_strings(op) for op in work)
+
+
+def _has_strings(op: Op) -> bool:
+    return op.type != "Assert" and any(
+        each.dtype == tf.string for each in (*op.inputs, *op.outputs)
     )
 
 

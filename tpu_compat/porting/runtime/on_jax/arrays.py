@@ -247,6 +247,22 @@ def sequence_mask(lengths: Tensor, maxlen: int, dtype: str = "bool") -> Tensor:
     return (jnp.arange(int(maxlen)) < jnp.asarray(lengths)[..., None]).astype(dtype)
 
 
+@like("linalg.tensor_diag_part")
+def tensor_diag_part(input: Tensor) -> Tensor:
+    shape = input.shape[: input.ndim // 2]
+    return jnp.diagonal(input.reshape(math.prod(shape), -1)).reshape(shape)
+
+
+@like("linalg.diag_part")
+def diag_part(input: Tensor) -> Tensor:
+    return jnp.diagonal(input, axis1=-2, axis2=-1)
+
+
+@like("linalg.diag")
+def diag(diagonal: Tensor) -> Tensor:
+    return jnp.where(np.eye(diagonal.shape[-1], dtype=bool), diagonal[..., None], 0)
+
+
 @like("linalg.band_part")
 def band_part(input: Tensor, num_lower: Any, num_upper: Any) -> Tensor:
     below = jnp.arange(input.shape[-2])[:, None] - jnp.arange(input.shape[-1])

@@ -90,7 +90,6 @@ class Checkpoints:
             max_to_keep=keep or None,
             keep_time_interval=datetime.timedelta(hours=hours) if hours else None,
             enable_async_checkpointing=False,
-            cleanup_tmp_directories=True,
         )
         self.manager = ocp.CheckpointManager(self.folder, options=options)
         self.progress = {"call": 0, "began": 0, "batches": 0, "seed": np.random.randint(2**31 - 1)}

@@ -61,7 +61,7 @@ def cond(pred: Tensor, true_fn: Callable[[], Nest], false_fn: Callable[[], Nest]
 class Rowwise:
     """A tf.TensorArray of fixed size. It has no `rows` until the first write shows their shape."""
 
-    def __init__(self, rows: Tensor | None, count: int) -> None:
+    def __init__(self, rows: Any, count: int) -> None:
         self.rows, self.count = rows, count
 
     def tree_flatten(self) -> tuple[Nest, int]:

@@ -14,7 +14,14 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from tpu_compat.porting.runtime.on_jax.arrays import NO_ROW, sizes_of, unsorted_segment_sum
 from tpu_compat.porting.runtime.on_jax.neural import axes_of, l2_loss, maximum, minimum
-from tpu_compat.porting.runtime.on_jax.scopes import Scope, arrays_of, assign_all, like
+from tpu_compat.porting.runtime.on_jax.scopes import (
+    Scope,
+    arrays_of,
+    assign_all,
+    like,
+    of_tensorflow,
+    on_jax,
+)
 from tpu_compat.types import Nest, Tensor
 
 # The name of the mesh's one axis.
@@ -108,6 +115,16 @@ def vjp(forward: Callable[[], Any], weights: Sequence[keras.Variable], objective
         return [by_weight.get(id(each)) if id(each) in wanted else None for each in some]
 
     return *ends, *others, gradients_of
+
+
+def inner_gradients(function: Callable[..., Nest], *sources: Tensor) -> list[Tensor]:
+    """tf.gradients of what `function` makes of the sources. They may be differentiated again."""
+    if on_jax():
+        ends, pull_back = jax.vjp(function, *arrays_of(sources))
+        return list(pull_back(jax.tree.map(jnp.ones_like, ends)))
+    with of_tensorflow("GradientTape")() as tape:
+        tape.watch(sources)
+        return tape.gradient(function(*sources), list(sources))
 
 
 def as_in_tf1(backward: Callable[[Nest], list[Tensor]], upstream: Nest) -> list[Any]:

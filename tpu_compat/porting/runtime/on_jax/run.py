@@ -61,7 +61,8 @@ def predictions_of(forward: Compiled, dataset: Dataset, adapt: Any = None) -> It
         features = features_and_labels(batch)[0]
         batch = adapt(features) if adapt else features, None
         return [
-            devices.host.prepared(batch, "infer", pads) for pads in (0, "infer" in devices.padded)
+            devices.host.prepared(batch, "infer", pads)
+            for pads in (False, "infer" in devices.padded)
         ]
 
     for pair in devices.host.batches(dataset, lambda batch: tuple(both(batch))):

@@ -122,14 +122,16 @@ def first_call(model: keras.Model, traces: bool = False, **given: Nest) -> None:
     if not traces:
         return model(**given, training=True)
     spec, function = of_tensorflow("TensorSpec"), of_tensorflow("function")
-    specs = keras.tree.map_structure(lambda each: spec(each.shape, each.dtype), given)
+    specs = keras.tree.map_structure(lambda x: x if x is None else spec(x.shape, x.dtype), given)
     function(lambda each: model(**each, training=True)).get_concrete_function(specs)
 
 
 def first_call_on_jax(model: keras.Model, given: Nest) -> None:
     """JAX needs a number for each open size. No weight depends on it, but a model may not take any."""
 
-    def sized(rows: int, length: int, each: keras.KerasTensor) -> keras.KerasTensor:
+    def sized(rows: int, length: int, each: Any) -> Any:
+        if each is None:
+            return None
         shape = [size or (length if at else rows) for at, size in enumerate(each.shape)]
         return keras.KerasTensor(shape, each.dtype)
 

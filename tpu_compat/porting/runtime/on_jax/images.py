@@ -1,0 +1,66 @@
+"""TensorFlow's ops on images. TF1 placed its samples otherwise than Keras and JAX do."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tpu_compat.porting.runtime.on_jax.arrays import sizes_of
+from tpu_compat.porting.runtime.on_jax.scopes import like
+from tpu_compat.types import Tensor
+
+
+def sampled_at(old: int, new: int, align_corners: bool, half_pixel_centers: bool) -> np.ndarray:
+    """Where each new pixel lies among the old ones, if a pixel reaches from i to i + 1."""
+    scale = np.float32((old - 1) / (new - 1) if align_corners and new > 1 else old / new)
+    return (np.arange(new, dtype="float32") + np.float32(0.5 * half_pixel_centers)) * scale
+
+
+@like("raw_ops.ResizeNearestNeighbor")
+def resize_nearest(
+    images: Tensor, size: Any, align_corners: bool = False, half_pixel_centers: bool = False
+) -> Tensor:
+    for axis, new in enumerate(sizes_of(size), 1):
+        places = sampled_at(images.shape[axis], new, align_corners, half_pixel_centers)
+        nearest = np.minimum((places + 0.5 * align_corners).astype("int32"), images.shape[axis] - 1)
+        images = jnp.take(images, nearest, axis)
+    return images
+
+
+@like("raw_ops.ResizeBilinear")
+def resize_bilinear(
+    images: Tensor, size: Any, align_corners: bool = False, half_pixel_centers: bool = False
+) -> Tensor:
+    images = images.astype("float32")
+    for axis, new in enumerate(sizes_of(size), 1):
+        places = sampled_at(images.shape[axis], new, align_corners, half_pixel_centers)
+        places = np.clip(places - 0.5 * half_pixel_centers, 0, images.shape[axis] - 1)
+        low, high = (jnp.take(images, f(places).astype("int32"), axis) for f in (np.floor, np.ceil))
+        images = low + (high - low) * (places % 1).reshape(-1, *[1] * (3 - axis))
+    return images
+
+
+@like("nn.depth_to_space")
+def depth_to_space(input: Tensor, block_size: int) -> Tensor:
+    count, rows, columns, _ = input.shape
+    blocks = input.reshape(count, rows, columns, block_size, block_size, -1).swapaxes(2, 3)
+    return blocks.reshape(count, rows * block_size, columns * block_size, -1)
+
+
+@like("nn.space_to_depth")
+def space_to_depth(input: Tensor, block_size: int) -> Tensor:
+    count, rows, columns = len(input), *(each // block_size for each in input.shape[1:3])
+    blocks = input.reshape(count, rows, block_size, columns, block_size, -1).swapaxes(2, 3)
+    return blocks.reshape(count, rows, columns, -1)
+
+
+@like("nn.local_response_normalization")
+def local_response_normalization(
+    input: Tensor, depth_radius: int = 5, bias: float = 1, alpha: float = 1, beta: float = 0.5
+) -> Tensor:
+    window, pads = (1, 1, 1, 2 * depth_radius + 1), [(0, 0)] * 3 + [(depth_radius, depth_radius)]
+    squares = jax.lax.reduce_window(jnp.square(input), 0.0, jax.lax.add, window, (1,) * 4, pads)
+    return input / (bias + alpha * squares) ** beta
