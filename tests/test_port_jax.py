@@ -156,7 +156,9 @@ def test_a_task_is_ported_and_compared_again(tmp_path):
     text = (tmp_path / "train.py").read_text()
     late = "ops.where((self.global_step > 500) & (self.global_step < 600), 2.0, 1.0) * 0.1"
     assert text.count("= learning_rate(self.global_step)") == 1
-    (tmp_path / "train.py").write_text(text.replace("= learning_rate(self.global_step)", f"= {late}"))
+    (tmp_path / "train.py").write_text(
+        text.replace("= learning_rate(self.global_step)", f"= {late}")
+    )
     report = tpu_compat.compare(task, runpy.run_path(str(tmp_path / "parity.py"))["port"](task), 2)
     assert 500 < report.first_difference.global_step < 600
 

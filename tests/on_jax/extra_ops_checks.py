@@ -71,6 +71,11 @@ CALLS = [
         for ours, name in [(images.resize_bilinear, "ResizeBilinear"), (images.resize_nearest, "ResizeNearestNeighbor")]
         for way in ({}, {"align_corners": True}, {"half_pixel_centers": True})
     ),
+    (images.conv2d, "raw_ops.Conv2D", IMAGES, lambda f, x: f(input=x, filter=FILTERS.swapaxes(2, 3), strides=[1, 2, 1, 1], padding="SAME")),
+    (images.depthwise_conv2d, "raw_ops.DepthwiseConv2dNative", IMAGES, lambda f, x: f(input=x, filter=FILTERS.swapaxes(2, 3), strides=[1, 2, 2, 1], padding="SAME")),
+    (images.bias_add, "raw_ops.BiasAdd", IMAGES, lambda f, x: f(value=x, bias=X[:, 0], data_format="NCHW")),
+    (images.max_pool, "raw_ops.MaxPool", IMAGES, lambda f, x: f(input=x, ksize=[1, 2, 2, 1], strides=[1, 2, 2, 1], padding="SAME")),
+    (images.avg_pool, "raw_ops.AvgPool", IMAGES, lambda f, x: f(value=x, ksize=[1, 2, 2, 1], strides=[1, 2, 2, 1], padding="SAME")),
     (images.depth_to_space, "nn.depth_to_space", IMAGES, lambda f, x: f(x, 2)),
     (images.space_to_depth, "nn.space_to_depth", IMAGES, lambda f, x: f(x[:, :2, :2], 2)),
     (images.local_response_normalization, "nn.local_response_normalization", IMAGES, lambda f, x: f(x, 1, 2.0, 0.5, 0.75)),

@@ -13,6 +13,65 @@ from tpu_compat.porting.runtime.on_jax.scopes import like
 from tpu_compat.types import Tensor
 
 
+@like("raw_ops.Conv2D")
+def conv2d(
+    input: Tensor,
+    filter: Tensor,
+    strides: Any,
+    padding: str,
+    data_format: str = "NHWC",
+    dilations: Any = (1, 1, 1, 1),
+) -> Tensor:
+    """For other types than float32, and for channels that come first."""
+    steps, rates = (
+        [each[data_format.index(axis)] for axis in "HW"] for each in (strides, dilations)
+    )
+    layout, groups = (
+        (data_format, "HWIO", data_format),
+        input.shape[data_format.index("C")] // filter.shape[2],
+    )
+    return jax.lax.conv_general_dilated(input, filter, steps, padding, None, rates, layout, groups)
+
+
+@like("raw_ops.DepthwiseConv2dNative")
+def depthwise_conv2d(
+    input: Tensor,
+    filter: Tensor,
+    strides: Any,
+    padding: str,
+    data_format: str = "NHWC",
+    dilations: Any = (1, 1, 1, 1),
+) -> Tensor:
+    return conv2d(
+        input, filter.reshape(*filter.shape[:2], 1, -1), strides, padding, data_format, dilations
+    )
+
+
+@like("raw_ops.BiasAdd")
+def bias_add(value: Tensor, bias: Tensor, data_format: str = "NHWC") -> Tensor:
+    return value + bias.reshape(-1, *[1] * (value.ndim - 2) * (data_format == "NCHW"))
+
+
+@like("raw_ops.MaxPool")
+def max_pool(
+    input: Tensor, ksize: Any, strides: Any, padding: str, data_format: str = "NHWC"
+) -> Tensor:
+    return jax.lax.reduce_window(input, -np.inf, jax.lax.max, ksize, strides, padding)
+
+
+@like("raw_ops.AvgPool")
+def avg_pool(
+    value: Tensor, ksize: Any, strides: Any, padding: str, data_format: str = "NHWC"
+) -> Tensor:
+    """The padding does not count."""
+    wide = value.astype(jnp.promote_types(value.dtype, "float32"))
+    total, count = (
+        jax.lax.reduce_window(each, 0.0, jax.lax.add, ksize, strides, padding)
+        for each in (wide, jnp.ones_like(wide))
+    )
+    return (total / count).astype(value.dtype)
+
+
 def sampled_at(old: int, new: int, align_corners: bool, half_pixel_centers: bool) -> np.ndarray:
     """Where each new pixel lies among the old ones, if a pixel reaches from i to i + 1."""
     scale = np.float32((old - 1) / (new - 1) if align_corners and new > 1 else old / new)
