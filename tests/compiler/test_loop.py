@@ -78,7 +78,7 @@ def started(tmp_path, monkeypatch):
             run.training_loop(strategy, trainer),
             flags,
             calls.RunConfig(every),
-            Evaluator,
+            evaluator=Evaluator,
         )
 
     return start

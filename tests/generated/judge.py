@@ -163,7 +163,8 @@ class JaxJudge(Judge):
         except RunFailed as error:
             return Verdict(faults=[f"failed:\n{error}"])
         said = str(outcome["said"]).strip()
-        if refusal := re.search(r"program\.py:\d+: .* cannot be written for JAX", said):
+        refusal = re.search(r"program\.py:\d+: .* cannot be written for JAX", said)
+        if refusal:
             return Verdict(unported=refusal.group())
         return Verdict(faults=[f"jax: {said.splitlines()[-1]}"] if outcome["status"] else [])
 
