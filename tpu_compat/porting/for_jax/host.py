@@ -26,6 +26,7 @@ _SCATTERING = re.compile(
 )
 _GATHERING = re.compile(r"padded_ids|encoded_columns|.*(to_dense|ToDense|segment_\w+|scatter_nd)")
 _PREPARING = ("padded_ids", "encoded_columns")
+_BARE_COLUMNS = "list"  # what makes the columns, without the layer that had them
 _SUMMARY = re.compile(r"tf\.summary\.\w+|log")
 
 
@@ -159,7 +160,8 @@ class Host:
     ) -> None:
         features, scattered = whole.params[0], _scattered(whole.nodes)
         moved = {*early, *(node for node in scattered if node not in on_device)}
-        nodes = [node for node in whole.nodes if node in dataflow.ancestors(moved)]
+        above = dataflow.ancestors(moved)
+        nodes = [node for node in whole.nodes if node in above]
         rest = [node for node in whole.nodes if node not in moved]
         counted = [node for node in rest if node.cases == {EVAL} and obstacle(node)]
         handed = dataflow.free_refs([node for node in rest if node not in counted], whole.result)
@@ -210,20 +212,15 @@ def _copy(block: ir.Block, taken: dict[ir.Expr, ir.Expr]) -> ir.Block:
 
 
 def _has_state(node: ir.Node) -> bool:
-    """Variables, layers, random numbers or gradients."""
-    parts = (
-        each
-        for each in ir.walk(node.code)
-        if isinstance(each, ir.Var | ir.Primitive | ir.MemberRef)
-    )
-    is_table = (
-        isinstance(e, ir.MemberRef) and e.member.callee == "list" or _is_table(e) for e in parts
-    )
-    return not all(is_table) or dataflow.is_pinned(node) or dataflow.has_effect(node)
+    """Variables, layers, random numbers or gradients. Tables and bare feature columns are none."""
 
+    def is_state(expr: ir.Expr) -> bool:
+        if isinstance(expr, ir.MemberRef):
+            return expr.member.kind is not ir.Kind.TABLE and expr.member.callee != _BARE_COLUMNS
+        return isinstance(expr, ir.Var | ir.Primitive)
 
-def _is_table(expr: ir.Expr) -> bool:
-    return isinstance(expr, ir.MemberRef) and expr.member.kind is ir.Kind.TABLE
+    is_bound = dataflow.is_pinned(node) or dataflow.has_effect(node)
+    return is_bound or any(map(is_state, ir.walk(node.code)))
 
 
 def _scattered(nodes: Iterable[ir.Node]) -> set[ir.Node]:
@@ -315,7 +312,7 @@ def _split_columns(layer: ir.Member, program: Program) -> ir.Member:
             for key, each in zip(taken, tables[:-1])
         )
         layer.args = [ir.listed(sizes)]
-        return ir.Member(ir.Kind.COLUMNS, "list", [ir.listed(made)])
+        return ir.Member(ir.Kind.COLUMNS, _BARE_COLUMNS, [ir.listed(made)])
     places: dict[object, int] = {}
     described: list[ir.Expr] = []
     for at, column in enumerate(made):
@@ -329,4 +326,4 @@ def _split_columns(layer: ir.Member, program: Program) -> ir.Member:
         unusual = {k: v for k in ("combiner", "max_norm") if (v := options[k]).value != v.default}
         described.append(ir.keyed({**own, "initializer": facts.initializer, **unusual}.items()))
     layer.args = [ir.listed(described)]
-    return ir.Member(ir.Kind.COLUMNS, "list", [ir.listed(made)])
+    return ir.Member(ir.Kind.COLUMNS, _BARE_COLUMNS, [ir.listed(made)])
