@@ -126,8 +126,8 @@ def test_a_port_takes_the_steps_of_tf_1_15_and_goes_back(tmp_path):
     assert "over 1 shapes" in refused and "--max_shapes" in refused
     python(*train, cwd=folder)
     python("-c", BACK, cwd=folder)
-    found = variables(folder / "run" / "back")
-    expected = {k: v for k, v in recorded("tagger", 8).items() if k in found and k != "global_step"}
+    found = {k: v for k, v in variables(folder / "run" / "back").items() if k != "global_step"}
+    expected = {k: v for k, v in recorded("tagger", 8).items() if k in found}
     assert len(expected) == 5 and not differing(recorded("tagger", 0), found, expected)
 
 
@@ -161,6 +161,24 @@ def test_a_task_is_ported_and_compared_again(tmp_path):
     )
     report = tpu_compat.compare(task, runpy.run_path(str(tmp_path / "parity.py"))["port"](task), 2)
     assert 500 < report.first_difference.global_step < 600
+
+
+@pytest.mark.slow
+def test_padding_that_changes_a_result_is_left_out_and_caught(tmp_path):
+    def input_fn(params):
+        lengths = tf.data.Dataset.range(1, 4).repeat().map(lambda n: (tf.ones([n]), 2.0))
+        return lengths.padded_batch(2, ([None], []))
+
+    def forward(x, training):
+        return tf.get_variable("w", initializer=1.0) * tf.reduce_mean(x, 1)
+
+    task = tpu_compat.Task.from_model_fn(regression(forward), input_fn, batch_size=2)
+    result = tpu_compat.port(task, tmp_path, steps=1, target="jax")
+    text = (tmp_path / "train.py").read_text()
+    assert result.ok and "padded=[]" in text and "would change the loss" in str(result.leftovers)
+    (tmp_path / "train.py").write_text(text.replace("padded=[]", 'padded=["train"]'))
+    report = tpu_compat.compare(task, tpu_compat.JaxPort(tmp_path), 1)
+    assert (report.first_difference.stage, report.first_difference.name) == ("padding", "the loss")
 
 
 def start(folder, model_dir, *flags):

@@ -123,7 +123,7 @@ class JaxCandidate:
         """`trace` is True for a step whose switches are set as the reference's."""
         port, batch = self._port, self._swapped(given)
         port.interception.sites = self.draws
-        prepared = port.devices.host.prepared(batch, self._mode, self.pads)
+        prepared = self._prepared(batch)
         if self._mode == "train":
             results = self._train(prepared, given, bool(trace))
         else:
@@ -169,6 +169,15 @@ class JaxCandidate:
 
     def close(self) -> None:
         self._values = []
+
+    def _prepared(self, batch: Nest) -> Nest:
+        """Only in a graph is it known which axes vary, and so are to be padded."""
+        prepare = functools.partial(
+            self._port.devices.host.prepared, mode=self._mode, pads=self.pads
+        )
+        if not self.pads:
+            return prepare(batch)
+        return tf.function(lambda each: prepare(each), [self._dataset.element_spec], False)(batch)
 
     def _swapped(self, given: Sequence[Given]) -> Nest:
         """The candidate's batch with the reference's values in it."""
@@ -226,9 +235,7 @@ class JaxCandidate:
 
     def _train(self, prepared: Nest, given: Sequence[Given], switches: bool) -> list[ReplicaStep]:
         port, step = self._port, self._compiled(switches)
-        earlier = tuple(
-            port.devices.host.prepared(each, "train", self.pads) for each in self._earlier
-        )
+        earlier = tuple(map(self._prepared, self._earlier))
         imposed = {
             name: _stacked([each.gradients[name] for each in given]) for name in given[0].gradients
         }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +15,7 @@ from tpu_compat.graph.gradients import variable_of
 from tpu_compat.parity.candidate.protocol import Given, dense
 from tpu_compat.parity.draws import numbers
 from tpu_compat.parity.draws.sites import Site, Sites
+from tpu_compat.parity.judge.phase import Replicas
 from tpu_compat.parity.on_jax.candidate import JaxCandidate
 from tpu_compat.parity.on_jax.loaded import LoadedPort
 from tpu_compat.parity.reference.messages import Arrays
@@ -108,26 +110,36 @@ def _compare(port: LoadedPort, mode: str, sides: list[JaxCandidate], batch: Nest
         top = max((peak(each[0]) for each in pairs.values()), default=0.0)
         if changed := [n for n, (a, b) in pairs.items() if not measure(a, b, stage_peak=top).ok]:
             return f"the gradient of {changed[0]}"
-    # With the same gradients, no round-off is magnified. But padding may list a further row as used.
-    given = [
-        [
-            Given({}, {}, _with_rows(one["gradients"], other["gradients"]))
-            for one, other in zip(exact, listing)
-        ]
-        for listing in (exact, padded)
-    ]
-    (_, one), (_, other) = map(step, sides, given)
+    # With the same gradients, no round-off is magnified.
+    (_, one), (_, other) = (step(side, _handed(exact, exact, None)) for side in sides)
+    if changed := [n for n in names if not measure(one[n], other[n], before[n]).ok]:
+        return changed[0]
+    # Padding is also a use of an embedding's row, and an optimizer may move only the used rows.
+    before = step(sides[0], _handed(exact, padded, 1.0))[1]
+    (_, one), (_, other) = (step(sides[0], _handed(exact, padded, each)) for each in (None, 0.0))
     return next(
         (name for name in names if not measure(one[name], other[name], before[name]).ok), ""
     )
 
 
-def _with_rows(gradients: Any, listing: Any) -> dict[str, list[np.ndarray]]:
-    def extended(parts: list[np.ndarray], other: list[np.ndarray]) -> list[np.ndarray]:
+def _handed(exact: Replicas, padded: Replicas, value: float | None) -> list[Given]:
+    """The exact step's gradients. The rows that padding uses have this value, or are not listed."""
+
+    def listed(name: str, parts: list[np.ndarray]) -> list[np.ndarray]:
         if not parts[1:]:
             return parts
-        more = np.setdiff1d(other[1], parts[1])
-        zeros = np.zeros((len(more), *parts[0].shape[1:]), parts[0].dtype)
-        return [np.concatenate([parts[0], zeros]), np.concatenate([parts[1], more])]
+        uses = [
+            collections.Counter(row for each in side for row in each["gradients"][name][1].tolist())
+            for side in (exact, padded)
+        ]
+        rows = np.array([*(uses[1] - uses[0])], parts[1].dtype)
+        kept = [each[~np.isin(parts[1], rows)] for each in parts]
+        if value is None:
+            return kept
+        values = np.full((len(rows), *parts[0].shape[1:]), value, parts[0].dtype)
+        return [np.concatenate([kept[0], values]), np.concatenate([kept[1], rows])]
 
-    return {name: extended(parts, listing[name]) for name, parts in gradients.items()}
+    return [
+        Given({}, {}, {name: listed(name, parts) for name, parts in each["gradients"].items()})
+        for each in exact
+    ]
