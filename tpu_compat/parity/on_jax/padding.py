@@ -81,7 +81,7 @@ def what_it_changes(port: LoadedPort, mode: str) -> str:
 
 def _compare(port: LoadedPort, mode: str, sides: list[JaxCandidate], batch: Nest) -> str:
     names = [each["name"] for each in sides[0].facts["variables"]]
-    before = {name: sides[0].read(name) for name in names}
+    before: Arrays = {name: sides[0].read(name) for name in names}
     own = [Given({}, {}, {})] * port.replicas
 
     def step(side: JaxCandidate, given: list[Given]) -> tuple[Any, Arrays]:
