@@ -10,8 +10,8 @@ from typing import NamedTuple
 from tpu_compat.modern.xla.compiled_step import Outline
 from tpu_compat.types import ConcreteFunction, Tensor
 
-# Training and evaluating two models in turn. Each holds on to its graph.
-_MOST = 4
+# Training and evaluating two models in turn, without XLA and with it. Each holds on to its graph.
+_MOST = 8
 
 
 class StepIdentity(NamedTuple):

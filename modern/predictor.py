@@ -63,7 +63,7 @@ class Predictor:
         """Only with `has_few_ops` is it worth a trace to find out whether the model is small."""
         self._has_few_ops = has_few_ops
         self._mode = xla_mode(strategy, jit, spec)
-        self._tuner = tuning.ShapeTuner(function, spec, self._mode)
+        self._tuner = tuning.ShapeTuner(function, spec)
         self._steps: dict[tuple[tf.TensorSpec, ...], CompiledStep] = {}
         self._usual: _Tuned | None = None
         if self._mode is XlaMode.PLAIN:
@@ -116,7 +116,7 @@ class Predictor:
     def _step_for(self, spec: Nest) -> CompiledStep:
         leaves = tuple(tf.nest.flatten(spec))
         if leaves not in self._steps:
-            self._steps[leaves] = self._tuner.tuned_for(spec)
+            self._steps[leaves] = self._tuner.tuned_for(spec, self._mode)
         return self._steps[leaves]
 
     def _jobs(self, batches: Iterator[Nest]) -> Iterator[Callable[[], Nest]]:

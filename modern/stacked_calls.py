@@ -21,12 +21,10 @@ from tpu_compat.types import ConcreteFunction, Nest, Op, Tensor
 class StackedCalls:
     """Batches shaped like the first go to a step that is tuned for that shape, others to a plain one."""
 
-    def __init__(self, step: ReplicatedStep, feed: stacks.Stacks) -> None:
-        self._step, self.feed = step, feed
-        self._tuner = tuning.ShapeTuner(
-            step.loss_of_step, feed.spec, tuning.mode_for(step.jit), [INDEX]
-        )
-        self._usual_rows: list[int] | None = None
+    def __init__(
+        self, step: ReplicatedStep, feed: stacks.Stacks, tuner: tuning.ShapeTuner, mode: XlaMode
+    ) -> None:
+        self._step, self.feed, self._tuner, self._mode = step, feed, tuner, mode
 
     @functools.cached_property
     def outline(self) -> Outline:
@@ -42,14 +40,20 @@ class StackedCalls:
 
     @property
     def _form(self) -> Hashable:
-        return repr((self.feed.spec, self.feed.size, self._usual_rows, self._step.jit))
+        return repr((self.feed.spec, self.feed.size, self._usual_rows, self._step.jit, self._mode))
+
+    @property
+    def _usual_rows(self) -> list[int]:
+        if self.feed.first_rows is None:
+            self.feed.current()
+        return self.feed.first_rows or []
 
     @functools.cached_property
     def _compiled(self) -> CompiledStep:
         leaves = tf.nest.flatten(self.feed.spec)
-        for at, rows in zip(self.feed.open, self._usual_rows or ()):
+        for at, rows in zip(self.feed.open, self._usual_rows):
             leaves[at] = tf.TensorSpec([rows, *leaves[at].shape[1:]], leaves[at].dtype)
-        tuned = self._tuner.tuned_for(tf.nest.pack_sequence_as(self.feed.spec, leaves))
+        tuned = self._tuner.tuned_for(tf.nest.pack_sequence_as(self.feed.spec, leaves), self._mode)
         tuned.consider_whole_loop(lambda: self._loop_for(tuned, whole=True))
         return tuned
 
@@ -63,13 +67,13 @@ class StackedCalls:
         rows = [leaves[at].shape[0] for at in self.feed.open]
         return self.outline.mode if self._is_usual(np.array([rows]))[0] else XlaMode.PLAIN
 
-    def run(self, count: int, stop_at: int) -> Outcome:
+    def run(self, count: int, stop_at: int, first_index: int) -> Outcome:
         taken, loss, more = 0, 0.0, True
         while more and taken < count:
             stack = self.feed.current()
             usual = self._is_usual(stack.rows[stack.used : stack.used + count - taken])
             alike = int(np.argmax(usual != usual[0])) or len(usual)
-            bounds = tf.constant([stack.used, alike, taken, stop_at], tf.int64)
+            bounds = tf.constant([stack.used, alike, first_index + taken, stop_at], tf.int64)
             if usual[0]:
                 [end] = self._call_usual_loop([bounds, *self._in_usual_shape(stack)])
             else:
@@ -81,8 +85,6 @@ class StackedCalls:
         return Outcome(taken, loss)
 
     def _is_usual(self, rows: np.ndarray) -> np.ndarray:
-        if self._usual_rows is None:
-            self._usual_rows = rows[0].tolist()
         if not self.feed.open:
             return np.ones(len(rows), bool)
         as_usual = (rows == np.array(self._usual_rows, int)).all(axis=1)

@@ -14,7 +14,7 @@ import tpu_compat  # noqa: E402
 tpu_compat.install()
 
 from tpu_compat import devices, log, options  # noqa: E402
-from tpu_compat.modern import kept_loops  # noqa: E402
+from tpu_compat.modern import kept_loops, loop  # noqa: E402
 from tpu_compat.tf1.names import removed_python_names, wheel_files  # noqa: E402
 
 if wheel_files.root() is None:
@@ -27,9 +27,11 @@ gc.set_threshold(50_000, 20, 100)
 
 
 @pytest.fixture(autouse=True)
-def fresh_process_state(request):
-    # Compiling takes longer than a test's few steps. The tests marked `xla` keep the default.
-    if not request.node.get_closest_marker("xla"):
+def fresh_process_state(request, monkeypatch):
+    # Compiling takes longer than a test's few steps. Those marked `xla` are about a run's later steps.
+    if request.node.get_closest_marker("xla"):
+        monkeypatch.setattr(loop, "PLAIN_STEPS", 0)
+    else:
         options.process_defaults["jit"] = False
     yield
     options.process_defaults.clear()

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import time
+import itertools
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import estimators
 import numpy as np
 import tensorflow.compat.v2 as tf
+import turns
 
 from tpu_compat import internals, scopes
 from tpu_compat.graph import walk
@@ -19,17 +21,18 @@ data, tf1 = estimators.data, estimators.tf
 _HEAVY = ("MatMul", "BatchMatMul", "Einsum", "Conv2D", "DepthwiseConv2d")
 
 
-def steps_a_second(workload: str) -> float:
+def steps_a_second(model: SimpleNamespace) -> float:
     """With XLA or without, whichever is faster."""
-    features, labels = (each[: data.BATCH_SIZES[workload]] for each in data.table(workload))
+    features, labels = (each[: model.batch] for each in data.table(model))
+    turns.wait()
     with scopes.building(tf.Graph()):
         tf1.train.create_global_step()
         given = tf.constant(features), tf.constant(labels)
-        spec = estimators.tf1_models.model_fn(*given, "train", {"workload": workload})
-        ops = list(_heavy_ops(walk.ancestors([spec.train_op])))
+        spec = estimators.tf1_models.model_fn(*given, "train", {"model": model})
+        ops = list(_heavy_ops(model, walk.ancestors([spec.train_op])))
     with scopes.eager():
         inputs = [[_stand_in(op, each, len(labels)) for each in op.inputs] for op in ops]
-        traffic = _traffic(features) if workload == "wide" else lambda: None
+        traffic = _traffic(model, features) if model.name == "wide" else lambda: None
 
         def step(inputs: list[list[Any]]) -> list[Tensor]:
             traffic()
@@ -44,13 +47,13 @@ def steps_a_second(workload: str) -> float:
         )
 
 
-def _heavy_ops(ops: list[Op]) -> Iterator[Op]:
+def _heavy_ops(model: SimpleNamespace, ops: list[Op]) -> Iterator[Op]:
     for op in ops:
         if op.type.startswith(_HEAVY):
             yield op
         elif op.type.endswith("While"):
             body = internals.graphs.body_of(op).get_operations()
-            yield from [*_heavy_ops(body)] * data.LSTM["length"]
+            yield from [*_heavy_ops(model, body)] * model.length
 
 
 def _stand_in(op: Op, tensor: Tensor, rows: int) -> Any:
@@ -59,9 +62,10 @@ def _stand_in(op: Op, tensor: Tensor, rows: int) -> Any:
     return tf.random.normal([size or rows for size in tensor.shape.as_list()])
 
 
-def _traffic(ids: np.ndarray) -> Callable[[], None]:
-    """Adagrad reads and writes each used row of the table, and of its accumulator."""
-    tables = [tf.Variable(tf.zeros([data.WIDE["rows"], data.WIDE["width"]])) for _ in range(2)]
+def _traffic(model: SimpleNamespace, ids: np.ndarray) -> Callable[[], None]:
+    """The optimizer reads and writes each used row of the table, and of its slot."""
+    count = 1 if model.optimizer == "sgd" else 2
+    tables = [tf.Variable(tf.zeros([model.vocabulary, model.width])) for _ in range(count)]
 
     def touch() -> None:
         for table in tables:
@@ -73,9 +77,8 @@ def _traffic(ids: np.ndarray) -> Callable[[], None]:
 def _rate(step: Callable[..., Any], inputs: list[list[Any]]) -> float:
     call = internals.eager.flat_caller(step.get_concrete_function(inputs))
     flat = [each for values in inputs for each in values if tf.is_tensor(each)]
+    stopwatch, calls = turns.Stopwatch(), itertools.count(1)
     call(flat)
-    began, calls = time.perf_counter(), 0
-    while (spent := time.perf_counter() - began) < 1:
+    while not stopwatch.is_done_at(next(calls)):
         call(flat)
-        calls += 1
-    return calls / spent
+    return stopwatch.figures()["rate"]

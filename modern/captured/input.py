@@ -43,7 +43,7 @@ class GraphInput:
 
     def dataset(self, host: int) -> Dataset:
         inputs = self._captured.inputs
-        with tf.init_scope(), scopes.eager():
+        with tf.init_scope(), scopes.eager(), self._runtime.bookkeeping():
             [variant] = self._runtime.run([inputs.datasets[host % len(inputs.datasets)]])
             return internals.datasets.from_variant(variant, inputs.tensors)
 

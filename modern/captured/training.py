@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import types
@@ -18,6 +19,7 @@ from tpu_compat.modern.run import TrainingPlan
 from tpu_compat.types import Graph, Hook, Listener, Tensor
 
 tf1 = tf.compat.v1
+_BYTES_OF_A_NODE = 5000
 
 
 def plan(
@@ -101,9 +103,11 @@ def _write_graph(graph: Graph, config: TrainConfig) -> None:
     """For TensorBoard, and for tools that expect graph.pbtxt."""
     graph_def = graph.as_graph_def(add_shapes=True)
     if config.save_graph:
-        # Printing it in Python, as write_graph would, takes as long as building it did.
+        # write_graph prints in Python, which is slow for many nodes, and faster only for long constants.
+        is_mostly_data = graph_def.ByteSize() > _BYTES_OF_A_NODE * len(graph_def.node)
         printer = types.SimpleNamespace(MessageToString=lambda message, **unused: str(message))
-        with patching.scoped(internals.graph_io, "text_format", printer):
+        in_c = patching.scoped(internals.graph_io, "text_format", printer)
+        with contextlib.nullcontext() if is_mostly_data else in_c:
             internals.graph_io.write_graph(graph_def, config.model_dir, "graph.pbtxt")
     event = tf1.Event(graph_def=graph_def.SerializeToString())
     Events(config.model_dir).writer.add_event(event)

@@ -89,6 +89,7 @@ class Stacks(feeds.Feed):
         self.spec, self.size = spec, size
         leaves = tf.nest.flatten(spec)
         self.open = [at for at, leaf in enumerate(leaves) if not leaf.shape.is_fully_defined()]
+        self.first_rows: list[int] | None = None  # of the first batch, for each open tensor
         self._strategy = strategy
         self._source = source
         self._fetch: Callable[[], list[Tensor]] | None = None
@@ -103,6 +104,8 @@ class Stacks(feeds.Feed):
             self._stack = None
             rows, *tensors = self._fetch_stack()
             self._stack = Stack(tensors, rows.numpy())
+            if self.first_rows is None:
+                self.first_rows = self._stack.rows[0].tolist()
             self._fetched += len(self._stack.rows)
         return self._stack
 

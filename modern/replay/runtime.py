@@ -146,7 +146,7 @@ class GraphRuntime:
 
     @contextlib.contextmanager
     def bookkeeping(self) -> Iterator[None]:
-        """For restoring and saving, which take less time than Grappler would take over them."""
+        """For restoring, saving and making a dataset, which take less time than Grappler would take over them."""
         self._is_bookkeeping = True
         try:
             yield

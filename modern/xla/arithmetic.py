@@ -1,7 +1,7 @@
 """Keeps XLA to the arithmetic that the source spells out.
 
-Left alone, it regroups sums, fuses a product into the next sum without rounding it, and takes a
-variance as E[x²] - E[x]². Each of these can turn a zero or an epsilon into a NaN.
+Left alone, it regroups sums, and fuses a product into the next sum without rounding it. Either can
+turn a zero or an epsilon into a NaN.
 """
 
 from __future__ import annotations
@@ -27,8 +27,6 @@ def copy(op: Op, inputs: list[Tensor], constants: Collection[Op]) -> Sequence[Te
         return _loop(op, inputs)
     if op in constants or not op.outputs or op.outputs[0].dtype != tf.float32:
         return copy_op(op, inputs).outputs
-    if op.type == "FusedBatchNormV3":
-        return _batch_norm(op, *inputs)
     if op.type == "Mean":
         total = tf.reduce_sum(inputs[0], inputs[1], op.get_attr("keep_dims"))
         return [_quotient(total, tf.size(inputs[0]) // tf.maximum(tf.size(total), 1))]
@@ -53,25 +51,6 @@ def _opaque(value: Tensor) -> Tensor:
 def _quotient(dividend: Tensor, divisor: Tensor) -> Tensor:
     """XLA multiplies by the reciprocal, and in single precision floor(82 / 41) is then 1."""
     return tf.cast(tf.cast(dividend, tf.float64) / tf.cast(divisor, tf.float64), tf.float32)
-
-
-def _batch_norm(
-    op: Op, x: Tensor, scale: Tensor, offset: Tensor, mean: Tensor, variance: Tensor
-) -> list[Tensor]:
-    """For NHWC. It takes the mean out first, as TensorFlow's kernel does."""
-    running = [mean, variance]
-    if op.get_attr("is_training"):
-        axes, count = tf.range(tf.rank(x) - 1), tf.size(x) // tf.size(scale)
-        mean = _quotient(tf.reduce_sum(x, axes), count)
-        variance = _quotient(tf.reduce_sum(tf.square(x - mean), axes), count)
-        latest = [mean, variance * _quotient(count, tf.maximum(count - 1, 1))]
-        weight = op.get_attr("exponential_avg_factor")
-        running = [
-            new if weight == 1 else (1 - weight) * old + weight * new
-            for old, new in zip(running, latest)
-        ]
-    y = (x - mean) * (tf.math.rsqrt(variance + op.get_attr("epsilon")) * scale) + offset
-    return [y, *running, mean, variance, tf.zeros([])]
 
 
 def _loop(op: Op, inputs: list[Tensor]) -> Sequence[Tensor]:

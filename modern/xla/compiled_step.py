@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 import functools
 from collections.abc import Callable, Sequence
@@ -10,9 +11,9 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from tpu_compat import internals
-from tpu_compat.graph import digests
+from tpu_compat.graph import digests, random_ops
 from tpu_compat.modern.xla import cpu_policy, rebuild, reuse
-from tpu_compat.modern.xla.regions import SHORT_STEP, StepAnalysis
+from tpu_compat.modern.xla.regions import SHORT_STEP, StepAnalysis, has_large_tensors
 from tpu_compat.types import ConcreteFunction, Nest, Op, Tensor
 
 
@@ -32,6 +33,7 @@ class Outline(NamedTuple):
     compiled_types: frozenset[str]
     has_fixed_shapes: bool
     frees_much: bool  # whether it frees large buffers, which the next step takes again
+    is_seeded: bool  # whether it has a seeded kernel, whose stream another copy would start again
     label_errors: Sequence[str]  # in a whole loop, for each op that checks its labels
 
 
@@ -48,6 +50,15 @@ class CompiledStep:
     def __init__(self, function: Callable[..., Nest], specs: Sequence[Nest], mode: XlaMode) -> None:
         with internals.graphs.compilable_loops():
             self.traced = tf.function(function, autograph=False).get_concrete_function(*specs)
+        self._compile(mode)
+
+    def in_mode(self, mode: XlaMode) -> CompiledStep:
+        """Another, of the same trace."""
+        other = copy.copy(self)
+        other._compile(mode)
+        return other
+
+    def _compile(self, mode: XlaMode) -> None:
         self.regions: list[rebuild.Region] = []
         self.whole_loop: WholeLoop | None = None
         self._asked = mode
@@ -83,13 +94,13 @@ class CompiledStep:
 
     def outline(self) -> Outline:
         checked = self.checked if self.whole_loop else []
-        tuned_in_parts = self._asked is not XlaMode.PLAIN and not self.whole_loop
         return Outline(
             self.mode,
             self.describe(),
             frozenset(self.compiled_types),
             self.has_fixed_shapes,
-            tuned_in_parts and (bool(self.regions) or self.step.has_large_tensors),
+            not self.whole_loop and (bool(self.regions) or has_large_tensors(self.traced)),
+            self.is_seeded,
             [f"{{{{node {op.name}}}}} {rebuild.label_error(op)}" for op in checked],
         )
 
@@ -97,6 +108,10 @@ class CompiledStep:
     def has_fixed_shapes(self) -> bool:
         specs = tf.nest.flatten(self.traced.structured_input_signature)
         return all(spec.shape.is_fully_defined() for spec in specs)
+
+    @functools.cached_property
+    def is_seeded(self) -> bool:
+        return any(map(random_ops.holds_seeded_stream, self.traced.graph.get_operations()))
 
     def consider_whole_loop(self, trace_loop: Callable[[], ConcreteFunction]) -> None:
         """For a small step, the calls of its ops cost more than the ops, so all of it is compiled."""
@@ -135,6 +150,4 @@ class CompiledStep:
             and len(step.eligible) == len(step.needs)
             and not step.has_loops
             and step.count() <= SHORT_STEP
-            # Inside a loop, XLA runs them many times slower.
-            and not any(op.type in cpu_policy.CONVOLUTIONS for op in step.needs)
         )

@@ -1,7 +1,8 @@
 """The ops that XLA may take over on a CPU: it is no slower at them, and means the same by them.
 
 Random draws are not among them, since XLA has other streams. Nor are gathers, scatters and asserts,
-whose errors it would drop, nor 16-bit floats, whose roundings it would skip.
+whose errors it would drop, nor 16-bit floats, whose roundings it would skip. Convolutions, pools and
+batch norm gain nothing by it.
 """
 
 from __future__ import annotations
@@ -21,8 +22,7 @@ PLUMBING = {
     *"Reshape ExpandDims Squeeze ReadVariableOp".split(),
 }
 SHAPES = {"Shape", "ShapeN", "Size", "Rank"}
-CONVOLUTIONS = {"Conv2D", "Conv2DBackpropFilter", "Conv2DBackpropInput"}
-PRODUCTS = {"MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum", *CONVOLUTIONS}
+PRODUCTS = {"MatMul", "BatchMatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum"}
 # Its check of the labels has to be made again around it.
 CHECKED = "SparseSoftmaxCrossEntropyWithLogits"
 
@@ -35,7 +35,7 @@ FLOATS_ONLY = """
     BiasAdd BiasAddGrad Ceil Cos DivNoNan Elu EluGrad Erf Exp Floor IsFinite IsNan L2Loss LeakyRelu
     LeakyReluGrad Log Log1p LogSoftmax Pow RealDiv Reciprocal Relu Relu6 Relu6Grad ReluGrad Rsqrt
     RsqrtGrad Sigmoid SigmoidGrad Sign Sin Softmax SoftmaxCrossEntropyWithLogits Softplus Sqrt
-    SqrtGrad Tanh TanhGrad FusedBatchNormV3 FusedBatchNormGradV3 MaxPool MaxPoolGrad
+    SqrtGrad Tanh TanhGrad
     ResourceApplyAdadelta ResourceApplyAdagrad ResourceApplyAdagradV2 ResourceApplyAdam
     ResourceApplyGradientDescent ResourceApplyKerasMomentum ResourceApplyMomentum
     ResourceApplyRMSProp
@@ -44,8 +44,8 @@ FLOATS_ONLY = """
 CONSTANT_INPUTS = {
     **dict.fromkeys("All Any ArgMax Max Mean Min Sum Prod".split(), (1,)),
     **dict.fromkeys("BroadcastTo ExpandDims Pad Reshape ReverseV2 Tile Transpose".split(), (1,)),
-    **dict.fromkeys(["Conv2DBackpropFilter", "FloorDiv", "FloorMod", "OneHot"], (1,)),
-    **dict.fromkeys(["Conv2DBackpropInput", "Fill", "Split"], (0,)),
+    **dict.fromkeys(["FloorDiv", "FloorMod", "OneHot"], (1,)),
+    **dict.fromkeys(["Fill", "Split"], (0,)),
     "ConcatV2": (-1,),
     "Slice": (1, 2),
     "SplitV": (1, 2),
@@ -57,7 +57,6 @@ ON_CONSTANTS_ONLY = {
     *"BroadcastGradientArgs ConcatOffset DynamicStitch GatherV2 InvertPermutation Range".split()
 }
 TYPES = (tf.float32, tf.int32, tf.int64, tf.bool)
-_BATCH_NORM_SCRATCH = 5
 
 
 def is_constant(op: Op, constants: Collection[Op]) -> bool:
@@ -100,12 +99,7 @@ def is_eligible(op: Op, constants: Collection[Op], eligible: Collection[Op]) -> 
 
 
 def has_shape(tensor: Tensor) -> bool:
-    return tensor.shape.is_fully_defined() or is_scratch(tensor)
-
-
-def is_scratch(tensor: Tensor) -> bool:
-    """Batch norm's last output, which only a GPU fills or reads."""
-    return tensor.op.type == "FusedBatchNormV3" and tensor.value_index == _BATCH_NORM_SCRATCH
+    return bool(tensor.shape.is_fully_defined())
 
 
 def _is_the_usual_kind(op: Op) -> bool:
@@ -119,13 +113,7 @@ def _is_the_usual_kind(op: Op) -> bool:
         return op.inputs[0].shape[1:].is_fully_defined()
     if op.type == "ResourceApplyAdam":
         return not op.get_attr("use_nesterov")
-    if op.type == "Einsum":
-        return _is_plain_product(op)
-    if op.type in CONVOLUTIONS:
-        return _is_plain_convolution(op)
-    if op.type in ("MaxPool", "MaxPoolGrad"):
-        return _tiles_its_input(op)
-    return not op.type.startswith("FusedBatchNorm") or op.get_attr("data_format") == b"NHWC"
+    return op.type != "Einsum" or _is_plain_product(op)
 
 
 def _is_plain_product(op: Op) -> bool:
@@ -142,32 +130,3 @@ def is_fused_anyway(op: Op) -> bool:
 
 def is_convolution(op: Op) -> bool:
     return op.type.startswith(("Conv", "DepthwiseConv"))
-
-
-def _is_plain_convolution(op: Op) -> bool:
-    """Only the kind that was measured to gain. A text CNN's wide kernels ran 70 times slower."""
-    image, kernel = {
-        "Conv2D": (op.inputs[0], op.inputs[1]),
-        "Conv2DBackpropFilter": (op.inputs[0], op.outputs[0]),
-        "Conv2DBackpropInput": (op.outputs[0], op.inputs[1]),
-    }[op.type]
-    return (
-        op.get_attr("data_format") == b"NHWC"
-        and {*op.get_attr("strides"), *op.get_attr("dilations")} == {1}
-        and has_shape(image)
-        and has_shape(kernel)
-        and max(kernel.shape.as_list()[:2]) <= 3
-        and image.shape.as_list()[3] == kernel.shape.as_list()[2]
-    )
-
-
-def _tiles_its_input(op: Op) -> bool:
-    """Pooling in 2x2 windows that do not overlap, for which rebuild.py has a fast gradient."""
-    image = op.inputs[0]
-    return (
-        op.get_attr("data_format") == b"NHWC"
-        and op.get_attr("padding") != b"EXPLICIT"
-        and op.get_attr("ksize") == op.get_attr("strides") == [1, 2, 2, 1]
-        and has_shape(image)
-        and not any(size % 2 for size in image.shape.as_list()[1:3])
-    )

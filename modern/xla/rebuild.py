@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tpu_compat import internals, log
 from tpu_compat.graph.replay import Replay, copy_op
-from tpu_compat.modern.xla import arithmetic, convolutions, cpu_policy, draws, reuse
+from tpu_compat.modern.xla import arithmetic, cpu_policy, draws, reuse
 from tpu_compat.modern.xla.regions import StepAnalysis
 from tpu_compat.types import ConcreteFunction, Nest, Op, Tensor
 
@@ -30,8 +30,7 @@ class Region:
             for tensor in op.inputs
             if tensor.op not in inside and tensor.op not in step.constants
         }
-        self.inputs = [tensor for tensor in taken.values() if not cpu_policy.is_scratch(tensor)]
-        self.inputs.sort(key=lambda tensor: tensor.dtype == tf.resource)
+        self.inputs = sorted(taken.values(), key=lambda tensor: tensor.dtype == tf.resource)
         self.outputs = [
             tensor
             for op in ops
@@ -160,8 +159,6 @@ def copy_for_xla(
             tensor = function.graph.get_tensor_by_name(name)
             if name in step.captured:
                 self[name] = tf.compat.v1.get_default_graph().capture(step.captured[name])
-            elif cpu_policy.is_scratch(tensor):
-                self[name] = tf.zeros([])
             else:
                 for op in cpu_policy.after_its_constants(tensor.op, step.constants, done):
                     build(op)
@@ -171,7 +168,7 @@ def copy_for_xla(
         if op.type in cpu_policy.SHAPES:
             outputs = _known_shapes(op)
         else:
-            outputs = _for_xla(op, [built[tensor.name] for tensor in op.inputs], step)
+            outputs = arithmetic.copy(op, [built[t.name] for t in op.inputs], step.constants)
         built.update(zip((tensor.name for tensor in op.outputs), outputs))
         done.add(op)
 
@@ -180,29 +177,6 @@ def copy_for_xla(
     for op in ops:
         build(op)
     return built
-
-
-def _for_xla(op: Op, inputs: list[Tensor], step: StepAnalysis) -> Sequence[Tensor]:
-    if op in step.constants:  # it may be of any kind, which the rewrites below do not allow for
-        return copy_op(op, inputs).outputs
-    if op.type == "MaxPoolGrad":
-        return [_unpool(*inputs)]
-    return convolutions.as_product(op, inputs) or arithmetic.copy(op, inputs, step.constants)
-
-
-def _unpool(image: Tensor, pooled: Tensor, gradient: Tensor) -> Tensor:
-    """Send each gradient to the first maximum of its 2x2 window. XLA's own way is far slower."""
-    count, height, width, depth = image.shape.as_list()
-    windows = tf.reshape(image, [count, height // 2, 2, width // 2, 2, depth])
-    first = tf.constant(3)
-    for place in (2, 1, 0):
-        first = tf.where(tf.equal(windows[:, :, place // 2, :, place % 2], pooled), place, first)
-    places = tf.constant([0, 1, 2, 3], shape=[2, 1, 2, 1])
-    spread = [count, height // 2, 1, width // 2, 1, depth]
-    routed = tf.where(
-        tf.equal(tf.reshape(first, spread), places), tf.reshape(gradient, spread), 0.0
-    )
-    return tf.reshape(routed, image.shape)
 
 
 def _known_shapes(op: Op) -> Sequence[Tensor]:

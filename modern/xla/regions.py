@@ -67,9 +67,7 @@ class StepAnalysis:
     def _leave_images_together(self) -> None:
         """oneDNN fuses a convolution with what follows it, and taking turns with XLA undoes that."""
         convolutions = [op for op in self.needs if cpu_policy.is_convolution(op)]
-        only_forward = not any("Backprop" in op.type for op in convolutions)  # it then fuses most
-        left = (op for op in convolutions if only_forward or op not in self.eligible)
-        if any(self._sizes[op] >= _LARGE for op in left):
+        if any(self._sizes[op] >= _LARGE for op in convolutions):
             images = {self._sizes[op] for op in convolutions}
             images |= {t.shape.num_elements() or 0 for op in convolutions for t in op.outputs}
             self.eligible -= {op for op in self.eligible if self._sizes[op] in images}
@@ -77,10 +75,6 @@ class StepAnalysis:
     @property
     def has_loops(self) -> bool:
         return any(map(_is_recurrent, self.eligible))
-
-    @property
-    def has_large_tensors(self) -> bool:
-        return any(size >= _LARGE for size in self._sizes.values())
 
     def count(self, ops: Iterable[Op] | None = None) -> int:
         """How many of `ops`, or of all, compute something."""
@@ -170,6 +164,11 @@ class StepAnalysis:
             and not cpu_policy.is_fused_anyway(op)
         ]
         return len(fused) > 1 and sum(fused) >= _WORTH_A_CALL
+
+
+def has_large_tensors(function: ConcreteFunction) -> bool:
+    tensors = (each for op in function.graph.get_operations() for each in op.outputs)
+    return any((each.shape.num_elements() or 0) >= _LARGE for each in tensors)
 
 
 def _is_recurrent(op: Op) -> bool:

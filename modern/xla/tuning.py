@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 
-from tpu_compat.graph import random_ops
+import tensorflow as tf
+
 from tpu_compat.modern.distribute import strategies
 from tpu_compat.modern.input import stacks
 from tpu_compat.modern.xla.compiled_step import CompiledStep, XlaMode
@@ -28,22 +28,22 @@ class ShapeTuner:
     """A function of a batch, tuned for the usual shape. All other shapes share one plain trace."""
 
     def __init__(
-        self,
-        function: Callable[..., Nest],
-        spec: Nest,
-        mode: XlaMode,
-        more_specs: Sequence[Nest] = (),
+        self, function: Callable[..., Nest], spec: Nest, more_specs: Sequence[Nest] = ()
     ) -> None:
-        self._function, self._spec, self._mode, self._more = function, spec, mode, more_specs
+        self._function, self._spec, self._more = function, spec, more_specs
+        self._traced: dict[tuple[tf.TensorSpec, ...], CompiledStep] = {}
 
-    @functools.cached_property
+    @property
     def general(self) -> CompiledStep:
-        return CompiledStep(self._function, [self._spec, *self._more], XlaMode.PLAIN)
+        return self._plain(self._spec)
 
-    def tuned_for(self, usual: Nest) -> CompiledStep:
+    def tuned_for(self, usual: Nest, mode: XlaMode) -> CompiledStep:
         """May be `general` itself: in a second trace, a seeded kernel would start its stream again."""
-        tuned = CompiledStep(self._function, [usual, *self._more], self._mode)
-        ops = tuned.traced.graph.get_operations()
-        if usual != self._spec and any(map(random_ops.holds_seeded_stream, ops)):
-            return self.general
-        return tuned
+        plain = self._plain(usual)
+        return self.general if usual != self._spec and plain.is_seeded else plain.in_mode(mode)
+
+    def _plain(self, spec: Nest) -> CompiledStep:
+        leaves = tuple(tf.nest.flatten(spec))
+        if leaves not in self._traced:
+            self._traced[leaves] = CompiledStep(self._function, [spec, *self._more], XlaMode.PLAIN)
+        return self._traced[leaves]

@@ -32,8 +32,7 @@ _INSIDE = {
 }
 # Inside a loop these are slow, or would need a rewrite or a check that only top-level ops get.
 _INSIDE -= {
-    *cpu_policy.CONVOLUTIONS,
-    *"MaxPool MaxPoolGrad FusedBatchNormV3 FusedBatchNormGradV3 GatherV2 Floor Ceil Einsum".split(),
+    *"GatherV2 Floor Ceil Einsum".split(),
     *(op for op in cpu_policy.OPS if op.startswith(("Assign", "ResourceApply"))),
     cpu_policy.CHECKED,
 }

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable, Generator
 from typing import NamedTuple
 
-from tpu_compat import modern
+from tpu_compat import modern, patching
 from tpu_compat.modern import Callback, GraphRun, LoopCall, TaskRun
 from tpu_compat.parity import arrays
 from tpu_compat.parity.draws.sites import Sites
@@ -43,7 +43,7 @@ class Production:
         watch = self._watched(start, limit=2 * steps if by_value else steps)
         # Two calls, of which the stop cuts the second short. A hook sees a TPU's loop only whole.
         length = 1 if run.for_tpu and run.hooks.given else steps // 2 + 1
-        with tempfile.TemporaryDirectory() as scratch:
+        with tempfile.TemporaryDirectory() as scratch, _compiling_at_once():
             config = modern.TrainConfig(
                 scratch,
                 max_steps=last_step if by_value else None,
@@ -58,7 +58,8 @@ class Production:
 
     def evaluate(self, start: Arrays, steps: int) -> Result:
         watch = self._watched(start, limit=2 * steps)
-        metrics = modern.evaluate(self.run, steps)
+        with _compiling_at_once():
+            metrics = modern.evaluate(self.run, steps)
         return Result(metrics, watch.steps, f"{steps} batches in the evaluation loop")
 
     def predict(self, start: Arrays, steps: int) -> Result:
@@ -71,6 +72,11 @@ class Production:
         watch = _Watch(lambda: self.load(start), self.read, limit)
         attach(self.run, watch)
         return watch
+
+
+def _compiling_at_once() -> contextlib.AbstractContextManager[None]:
+    """As the later steps of a long run are, which the compared steps stand for."""
+    return patching.scoped(modern.loop, "PLAIN_STEPS", 0)
 
 
 def attach(run: GraphRun | TaskRun, callback: Callback) -> None:
