@@ -45,6 +45,7 @@ class Loop:
         with scopes.eager():
             early = Outcome(0, 0.0)
             if self._is_early():
+                self._say(f"no XLA in the first {PLAIN_STEPS} steps")
                 most = min(count, PLAIN_STEPS - self._taken)
                 early = self._run(self._plain, most, min(stop_at, PLAIN_STEPS), 0)
                 self._taken += early.steps
@@ -73,8 +74,11 @@ class Loop:
     def _later(self) -> StackedCalls | FedCalls:
         with scopes.rare_collections():
             outline = self.calls.outline
-        log.once(f"{_ACTIVITIES[self.step.program.mode]} with jit={self.step.jit}: {self.describe()}")
+        self._say(self.describe())
         return self.calls if outline and outline.mode is not XlaMode.PLAIN else self._plain
+
+    def _say(self, how: str) -> None:
+        log.once(f"{_ACTIVITIES[self.step.program.mode]} with jit={self.step.jit}: {how}")
 
     def _run(
         self, calls: StackedCalls | FedCalls, count: int, stop_at: int, first_index: int

@@ -19,7 +19,7 @@ from tpu_compat.capture.model_fn import ModelFnCall
 from tpu_compat.capture.modes import ModelSource, capture_mode, placeholder_like
 from tpu_compat.capture.tpu_use import on_cpu, runs_on_tpu
 from tpu_compat.errors import TpuCompatError
-from tpu_compat.graph import walk
+from tpu_compat.graph import pipelines, walk
 from tpu_compat.graph.hooks import hooks_with_effects
 from tpu_compat.graph.lineage import named_leaves
 from tpu_compat.internals import estimator_lib
@@ -177,15 +177,22 @@ def lift_input(
             written = rules.datasets.from_arrays(lift, arrays) if arrays else lift.argument(dataset)
         except table.Declined:
             raise refusal(place, f"the input is a {type(dataset).__name__}") from None
-        return lift.finish(
-            written if is_dataset else _mapped(lift, written, graph, pulls[0][1], result)
-        )
+        written = written if is_dataset else _mapped(lift, written, graph, pulls[0][1], result)
+        if dataset is not None and _gains_by_prefetching(internals.datasets.variant_of(dataset)):
+            written = ir.method(written, "prefetch", ir.Const(2))
+        return lift.finish(written)
 
     block = lifted(build, shared)
     seed_inputs.keep_in_step(block)
     if (seed := estimator.config.tf_random_seed) is not None:
         seed_inputs.seed_apart(block, seed)
     return Pipeline(block, origin, mode), features, labels
+
+
+def _gains_by_prefetching(dataset: Tensor) -> bool:
+    """Unless it does so already, or someone could tell that it was read ahead."""
+    has_one = any(op.type == "PrefetchDataset" for op in walk.ancestors([dataset]))
+    return not has_one and pipelines.may_read_ahead([dataset])
 
 
 def _fed_by(hooks: Sequence[Hook]) -> dict[TensorKey, np.ndarray]:

@@ -23,6 +23,7 @@ _IMPORTS = """
 import argparse
 import contextlib
 import copy
+import ctypes
 import dataclasses
 import functools
 import glob
@@ -30,6 +31,7 @@ import itertools
 import json
 import math
 import os
+import platform
 import re
 import signal
 import sys
@@ -55,7 +57,7 @@ HELPER_FILES = {
         ("losses", "metrics", "training", "replicas", "optimizers", "sessions"),
     ),
 }
-_LOOP = ("flags", "devices", "checkpoints", "stopping", "exporting", "calls", "run", "own_loop")
+_LOOP = ("flags", "devices", "checkpoints", "stopping", "exporting", "speed", "calls", "run", "own_loop")
 # For JAX, the definitions of these modules of runtime.on_jax come on top, and replace any of their names.
 _ON_JAX = {
     "layers": ("layers",),

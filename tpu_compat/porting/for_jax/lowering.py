@@ -243,6 +243,12 @@ def lower_training(program: Program) -> None:
         """Devices that take the steps of one have one gradient already."""
         return expr.args[0] if ir.calls(expr, ir.Primitive.REPLICA_MEAN) and not by_cores else expr
 
+    def exact(expr: ir.Expr) -> ir.Expr:
+        is_quotient = isinstance(expr, ir.Operator) and expr.label == "/"
+        return ir.invoke("extra_ops.quotient", *ir.children(expr)) if is_quotient else expr
+
+    if SCHEDULE in program.functions:
+        ir.rewrite_block(program.functions[SCHEDULE], exact)
     for step in program.step_blocks:
         ir.rewrite_block(step, alone)
         _with_vjp(step, program)

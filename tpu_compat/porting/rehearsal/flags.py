@@ -19,6 +19,7 @@ from tpu_compat.internals import estimator_lib
 # train.py's own.
 _TAKEN = {"mode", "model_dir", "tpu", "cpu_replicas", "from_scratch", "tf1_checkpoint", "help"}
 _TAKEN |= {"last_step", "most_batches", "coordinator", "num_processes", "process_id", "max_shapes"}
+_TAKEN |= {"no_jit"}
 _LIBRARIES = ("absl", "tensorflow", "tpu_compat", "tf_slim")
 
 

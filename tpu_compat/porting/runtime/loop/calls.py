@@ -20,6 +20,7 @@ from keras import ops
 
 from tpu_compat.porting.runtime.loop.checkpoints import load_tf1_checkpoint, variables_of
 from tpu_compat.porting.runtime.loop.exporting import new_export
+from tpu_compat.porting.runtime.loop.speed import keep_freed_memory
 from tpu_compat.porting.runtime.loop.stopping import Every, deferred_signals
 from tpu_compat.types import Dataset, Nest, Tensor
 
@@ -65,6 +66,8 @@ class Calls:
       trains_once: whether the plan has one training, which --max_steps may then make longer.
     """
 
+    nan_hint = ""
+
     def __init__(
         self,
         trainer: Any,
@@ -88,6 +91,7 @@ class Calls:
         )
         start = self.checkpoints.start(flags)
         print(f"Starting from {start}, at global step {self.step}.", file=sys.stderr)
+        keep_freed_memory()
         self.writers: dict[str, Any] = {}
         self.made: dict[Any, Any] = {}
 
@@ -165,7 +169,7 @@ class Calls:
                 # A call of about a second leaves time to act on a signal.
                 most = max(1, min(8 * most, 1000, int(taken / (time.monotonic() - began))))
                 if math.isnan(loss):
-                    raise FloatingPointError(f"The loss is NaN at step {self.step}.")
+                    raise FloatingPointError(f"The loss is NaN at step {self.step}.{self.nan_hint}")
                 stops = any([each.should_stop(self) for each in hooks])
                 most, stops, caught, saves = self.agreed(
                     most, stops, max(signals, default=0), saving.is_due(self.step)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 def add_device_flags(add: Callable[..., object]) -> None:
     add("--tpu", nargs="?", const="local", help="a TPU's name, address, or 'local'")
+    add("--no_jit", action="store_true", help="compile nothing with XLA, which a TPU cannot do")
 
 
 def parse_flags(
@@ -50,5 +51,7 @@ def parse_flags(
             sys.exit(
                 f"{flag} is fixed in this port. Leave it out, or port the script with that value."
             )
+    if flags.tpu and getattr(flags, "no_jit", False):
+        parser.error("A TPU runs only what XLA has compiled. Drop --no_jit, or --tpu.")
     if unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")

@@ -19,11 +19,16 @@ from tpu_compat.porting.runtime.loop.devices import (
     features_and_labels,
     settle_replicas,
 )
+from tpu_compat.porting.runtime.loop.speed import faster_step
 from tpu_compat.types import Dataset, Nest, Strategy, Tensor
 
 
-def training_loop(strategy: Strategy, trainer: Any) -> Callable[..., Any]:
-    """A function that advances the global step by `count`. It gives its steps and last loss."""
+def training_loop(strategy: Strategy, trainer: Any, compiles: bool = False) -> Callable[..., Any]:
+    """A function that advances the global step by `count`. It gives its steps and last loss.
+
+    With `compiles`, XLA takes a step on one CPU that gains by it.
+    """
+    is_one_cpu = strategy is tf.distribute.get_strategy() and not tf.config.get_visible_devices("GPU")
 
     def step() -> Tensor:
         return tf.cast(trainer.global_step, tf.int64)
@@ -31,6 +36,8 @@ def training_loop(strategy: Strategy, trainer: Any) -> Callable[..., Any]:
     def run(method: Callable[..., Any], batch: Any, spec: Nest) -> Any:
         given = features_and_labels(with_static_shapes(batch.get_value(), spec))
         with tf.name_scope(""):  # or the tag of each summary would begin with "while/"
+            if compiles and is_one_cpu:
+                return faster_step(method, *given)
             return strategy.run(method, given)
 
     @tf.function
@@ -70,6 +77,8 @@ class Run(Calls):
       uneven: for a batch that the replicas cannot share evenly; see `distributed`. With "cut", the
         replicas take the steps of one device, and otherwise those of a TPU's cores.
     """
+
+    nan_hint = " Under XLA, a label that is out of range gives that too. --no_jit would name it."
 
     def __init__(
         self,

@@ -42,6 +42,11 @@ def checked_index(index: Any, x: Tensor, axis: int) -> Tensor:
     return checked_ids(index, x.shape[axis], -x.shape[axis]) if on_jax() else index
 
 
+def quotient(x: Any, y: Any) -> Any:
+    """x / y. XLA would multiply by 1 / y, and 82 / 41 would then be less than 2."""
+    return x / (jax.lax.optimization_barrier(y) if isinstance(x, jax.core.Tracer) else y)
+
+
 class Embedding(keras.layers.Embedding):
     """Keras's, for ids that are checked."""
 
