@@ -140,10 +140,14 @@ class FedCalls:
             return StepResult(take(self._feed.next(), index))
 
         def steps_in_a_loop(count: Tensor, stop_at: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
-            end = repeat(lambda at: one_step(first + at), count, stop_at, self._step.program.global_step)
+            end = repeat(
+                lambda at: one_step(first + at), count, stop_at, self._step.program.global_step
+            )
             return end.steps, end.loss
 
-        return tf.function(steps_in_a_loop, autograph=False).get_concrete_function(INDEX, INDEX, INDEX)
+        return tf.function(steps_in_a_loop, autograph=False).get_concrete_function(
+            INDEX, INDEX, INDEX
+        )
 
     def prepare(self) -> None:
         _ = self.traced

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tpu_compat import internals
 from tpu_compat.modern import kept_loops
 from tpu_compat.modern.input import stacks
-from tpu_compat.modern.repeat import INDEX, Outcome, StepResult, repeat
+from tpu_compat.modern.repeat import Outcome, StepResult, repeat
 from tpu_compat.modern.step import ReplicatedStep
 from tpu_compat.modern.xla import rebuild, tuning
 from tpu_compat.modern.xla.compiled_step import CompiledStep, Outline, XlaMode

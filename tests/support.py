@@ -241,3 +241,17 @@ def judged_by_tf1(name):
     """The function `result` of a program in tests/programs, and what it gave on TF 1.15."""
     stored = json.loads((ROOT / "tests" / "stored" / f"{name}-tf1.15.json").read_text())
     return runpy.run_path(str(ROOT / "tests" / "programs" / f"{name}.py"))["result"], stored
+
+
+def under_xla(op_type, change):
+    """Plants a fault: `change` is given the first input of each such op that XLA compiles."""
+    from tpu_compat.modern.xla import arithmetic
+
+    copy = arithmetic.copy
+
+    def changed(op, inputs, constants):
+        return copy(
+            op, [change(inputs[0]), *inputs[1:]] if op.type == op_type else inputs, constants
+        )
+
+    return compiling_with(arithmetic=mock.Mock(copy=changed))

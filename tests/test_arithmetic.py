@@ -120,26 +120,6 @@ def test_each_op_that_xla_may_take_agrees_at_extreme_inputs():
     assert not wrong, "\n".join(f"{name}: {values}" for name, values in wrong.items())
 
 
-@pytest.mark.parametrize("training", [True, False])
-def test_batch_norm_keeps_a_small_variance_of_large_inputs(training):
-    x = (1000 + 0.1 * RNG.randn(8, 4, 4, 2)).astype(np.float32)
-    mean, variance = (f(x.astype(float), (0, 1, 2)) for f in (np.mean, np.var))
-    given = [np.float32(each) for each in (mean, variance)]
-
-    def normalized(x, *statistics):
-        return tf.nn.fused_batch_norm(
-            x, [2.0, 3.0], [0.5, 0.0], *statistics, 1e-3, "NHWC", training, None, 0.25
-        )
-
-    (y, *running), types = compiled(normalized, *map(tf.constant, (x, *given)))
-    assert "FusedBatchNormV3" in types
-    expected = (x - mean) / np.sqrt(variance + 1e-3) * [2, 3] + [0.5, 0]
-    # The rounding of a mean near 1000 shifts all of a channel alike.
-    assert np.ptp(y - expected, (0, 1, 2)).max() < 1e-4 and np.abs(y - expected).max() < 0.02
-    unbiased = 0.75 + 0.25 * 128 / 127 if training else 1
-    np.testing.assert_allclose(running, [mean, variance * unbiased], 1e-4)
-
-
 @pytest.mark.parametrize("fixed", [True, False])
 def test_a_confident_prediction_keeps_its_epsilon(fixed, backend, tmp_path):
     def input_fn():

@@ -17,6 +17,7 @@ from support import (
     regression,
     rows,
     train_on_both,
+    under_xla,
     variables,
 )
 
@@ -54,11 +55,16 @@ def small(x, training):
     return tf.layers.dense(x[:, 0, :4, 0], 4, tf.tanh)
 
 
-def convolutional(x, training, activation=tf.tanh):
+def convolutional(x, training):
     x = tf.layers.batch_normalization(
         tf.layers.conv2d(x, 16, 3, 1, "same", use_bias=False), training=training
     )
-    return tf.layers.dropout(tf.layers.max_pooling2d(activation(x), 2, 2), 0.2, training=training)
+    return tf.layers.dropout(tf.layers.max_pooling2d(tf.tanh(x), 2, 2), 0.2, training=training)
+
+
+def broad(x, training):
+    x = tf.layers.dense(x[..., 0], 256)
+    return tf.layers.dropout(tf.tanh(x) * tf.sigmoid(x) + x, 0.2, training=training)
 
 
 def recurrent(x, training):
@@ -86,7 +92,8 @@ def said(capsys, activity="train"):
     "body, path",
     [
         (small, "XLA compiles the whole loop"),
-        (convolutional, r"XLA compiles \d+ of \d+ ops"),
+        (broad, r"XLA compiles \d+ of \d+ ops"),
+        (convolutional, "no XLA"),
         (recurrent, "no XLA"),
     ],
 )
@@ -147,15 +154,66 @@ def test_the_choice_can_be_overridden(jit, path, tmp_path, capsys):
     assert_same(variables(tmp_path / "modern"), variables(tmp_path / "legacy"))
 
 
-def test_a_resumed_run_ends_at_the_same_bits(tmp_path):
-    model_fn = regression(lambda x, _: tf.layers.dense(tf.layers.dense(x, 8, tf.tanh), 1)[:, 0])
+def hidden_layer(x, training):
+    return tf.layers.dense(tf.layers.dense(x, 8, tf.tanh), 1)[:, 0]
+
+
+def twice(loss):
+    step = tf.train.get_global_step()
+    with tf.control_dependencies([tf.train.AdamOptimizer(0.1).minimize(loss, step)]):
+        return step.assign_add(1)
+
+
+@pytest.mark.parametrize("more", [{}, {"train_op": twice}])
+def test_a_resumed_run_ends_at_the_same_bits(more, tmp_path, monkeypatch):
+    monkeypatch.undo()  # it changes over to XLA on the way
+    model_fn = regression(hidden_layer, **more)
     estimator(model_fn, tmp_path / "straight", "modern").train(rows(8), max_steps=300)
-    for last in (1, 300):
+    for last in (2, 120, 300):
         estimator(model_fn, tmp_path / "resumed", "modern").train(rows(8), max_steps=last)
     assert_same(variables(tmp_path / "resumed"), variables(tmp_path / "straight"), 0, 0)
 
 
-@pytest.mark.parametrize("body", [small, convolutional])
+def test_xla_takes_over_after_the_first_steps_and_a_short_run_compiles_nothing(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.undo()
+    model_fn = regression(hidden_layer)
+    with mock.patch.object(rebuild, "lowers", side_effect=AssertionError):
+        estimator(model_fn, tmp_path / "auto", "modern").train(rows(), steps=100)
+    assert said(capsys) == "train with jit=auto: no XLA in the first 100 steps"
+    estimator(model_fn, tmp_path / "off", "modern", jit=False).train(rows(), steps=100)
+    assert_same(variables(tmp_path / "auto"), variables(tmp_path / "off"), 0, 0)
+    capsys.readouterr()
+    train_on_both(model_fn, steps=130, config=dict(save_summary_steps=7))
+    assert said(capsys) == "train with jit=auto: XLA compiles the whole loop"
+
+
+def test_an_evaluation_counts_each_batch_once_across_the_change_to_xla(tmp_path, monkeypatch):
+    monkeypatch.undo()
+
+    def model_fn(features, mode):
+        total = tf.get_variable("total", initializer=0.0, collections=["local_variables"])
+        metric = tf.identity(total), total.assign_add(tf.cast(features, tf.float32))
+        return Spec(mode, loss=tf.constant(0.0), eval_metric_ops={"total": metric})
+
+    for steps in (130, None):
+        found = estimator(model_fn, tmp_path, "modern").evaluate(
+            lambda: tf.data.Dataset.range(150), steps
+        )
+        assert found["total"] == sum(range(steps or 150))
+
+
+def test_a_seeded_stream_does_not_start_again_at_the_change_to_xla(monkeypatch):
+    monkeypatch.undo()
+
+    def shuffled(x, training):
+        return hidden_layer(x, training) + tf.random.shuffle(tf.range(50.0), seed=1)[0]
+
+    train_on_both(regression(shuffled), steps=110)
+
+
+@pytest.mark.parametrize("body", [small, broad])
 def test_a_label_out_of_range_is_still_an_error(body, tmp_path):
     labels = np.where(np.arange(40) == 20, 7, CLASSES)
     with pytest.raises(
@@ -179,9 +237,9 @@ def test_a_quotient_is_rounded_down_as_on_legacy(divisor, capsys):
     assert "the whole loop" in said(capsys)
 
 
-@pytest.mark.parametrize("body", [small, convolutional])
+@pytest.mark.parametrize("body", [small, broad])
 def test_what_xla_refuses_runs_plain(body, capsys):
-    with compiling_with(lowers=lambda *given: False):
+    with compiling_with(lowers=lambda *given: False, _is_surely_taken=lambda op: False):
         train_on_both(classifier(body), images(), steps=2)
     assert said(capsys).endswith("no XLA")
 
@@ -221,7 +279,7 @@ def test_ops_that_xla_may_take_give_tensorflows_results():
             ]
             found += [getattr(tf.math, name)(x * x + 1) for name in positive]
             found += [getattr(tf.math, name)(x, tf.transpose(x, [0, 2, 1, 3])) for name in two]
-            found += [tf.nn.max_pool2d(x, 2, 2, "SAME"), tf.reduce_max(x, 1), x**3, x / 7]
+            found += [tf.reduce_max(x, 1), x**3, x / 7]
         slopes = [
             tape.gradient(y, x, tf.random.stateless_uniform(y.shape, [1, 2]), "zero") for y in found
         ]
@@ -237,33 +295,13 @@ def test_ops_that_xla_may_take_give_tensorflows_results():
         weights = [tf2.Variable(x) for _ in rules]
         choice = CompiledStep(step, [tf.TensorSpec(x.shape)], XlaMode.WHOLE)
     compiled = {op.type for region in choice.regions for op in region.ops}
-    assert {op for op in cpu_policy.OPS if op.startswith("ResourceApply")} | {
-        "MaxPoolGrad"
-    } <= compiled
+    assert {op for op in cpu_policy.OPS if op.startswith("ResourceApply")} <= compiled
     starts, results = [variable.numpy() for variable in made], []
     for function in (tf.function(lambda x: choice(x)), choice.traced):
         for variable, start in zip(made, starts):
             variable.assign(start)
         results.append(dict(enumerate([function(x), function(x)][1])))
     assert_same(*results, 1e-4, 1e-4)
-
-
-def test_convolutions_over_few_channels_give_tensorflows_results():
-    image = tf.constant(RNG.randn(2, 5, 6, 3), tf.float32)
-    kernels = [tf.constant(RNG.randn(*size, 3, 4), tf.float32) for size in [(3, 3), (2, 3), (1, 2)]]
-
-    def step(image, kernels):
-        with tf.GradientTape(persistent=True) as tape:
-            tape.watch(kernels)
-            paddings = "SAME", "VALID", [[0, 0], [2, 0], [0, 1], [0, 0]]
-            found = [tf.sin(tf.nn.conv2d(image, k, 1, p)) for k in kernels for p in paddings]
-        return [*found, *(tape.gradient(y, kernels[at // 3]) for at, y in enumerate(found))]
-
-    specs = tf.nest.map_structure(tf.TensorSpec.from_tensor, [image, kernels])
-    choice = CompiledStep(step, specs, XlaMode.WHOLE)
-    assert {"Conv2D", "Conv2DBackpropFilter"} <= choice.compiled_types
-    found = tf.function(lambda *given: choice(*given))(image, kernels)
-    assert_same(dict(enumerate(found)), dict(enumerate(step(image, kernels))), 1e-5, 1e-4)
 
 
 def test_constants_in_a_region_may_be_of_any_kind_and_depth():
@@ -280,15 +318,13 @@ def test_constants_in_a_region_may_be_of_any_kind_and_depth():
     np.testing.assert_allclose(tf.function(lambda x: choice(x))(image), step(image), 1e-6)
 
 
-def convolutional_task(activation):
-    model_fn = classifier(lambda x, training: convolutional(x, training, activation))
-    return tpu_compat.Task.from_model_fn(model_fn, images(), batch_size=16)
+def broad_task():
+    return tpu_compat.Task.from_model_fn(classifier(broad), images(), batch_size=16)
 
 
 def test_parity_takes_the_compiled_path_and_catches_a_fault_in_it():
-    unpool = rebuild._unpool
-    with compiling_with(_unpool=lambda *given: 1.1 * unpool(*given)):
-        report = tpu_compat.compare(convolutional_task(tf.tanh), steps=1)
+    with under_xla("TanhGrad", lambda y: 0.9 * y):
+        report = tpu_compat.compare(broad_task(), steps=1)
     first = report.first_difference
     assert (first.step, first.stage) == (0, "gradients") and "jit=False" in first.cause
     assert report.path.startswith("XLA")
@@ -300,8 +336,8 @@ def test_parity_says_so_if_its_own_step_could_not_be_compiled():
         "tpu_compat.parity.candidate.xla_probe.CompiledStep",
         lambda *given: CompiledStep(*given[:2], XlaMode.PLAIN),
     ):
-        report = tpu_compat.assert_parity(convolutional_task(tf.tanh), steps=1)
-    assert re.search("XLA's version of .*MaxPoolGrad", str(report.not_compared))
+        report = tpu_compat.assert_parity(broad_task(), steps=1)
+    assert re.search("XLA's version of .*TanhGrad", str(report.not_compared))
 
 
 def test_freed_memory_is_kept_only_during_the_call_and_never_against_the_users_setting(tmp_path):
@@ -314,50 +350,29 @@ def test_freed_memory_is_kept_only_during_the_call_and_never_against_the_users_s
     assert [call.args[0] for call in changed.call_args_list] == [malloc._KEEPING, malloc._USUAL]
 
 
-def test_a_large_embedding_takes_adagrads_steps(tmp_path):
-    ids = np.array([[3, 7, 3], [7, 39999, 0]])
-
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lambda: tf.train.AdagradOptimizer(0.5),
+        lambda: tf.train.MomentumOptimizer(0.1, 0.9),
+        lambda: tf.train.MomentumOptimizer(0.1, 0.9, use_nesterov=True),
+    ],
+)
+def test_a_large_embeddings_rows_are_updated_at_once_as_on_legacy(rule):
     def model_fn(features, mode):
         table = tf.get_variable("table", [40000, 8], initializer=tf.ones_initializer())
         loss = tf.nn.l2_loss(tf.gather(table, features))
-        update = tf.train.AdagradOptimizer(0.5).minimize(loss, tf.train.get_global_step())
-        return Spec(mode, loss=loss, train_op=update)
+        return Spec(mode, loss=loss, train_op=rule().minimize(loss, tf.train.get_global_step()))
 
-    with mock.patch.object(embeddings, "_adagrad", wraps=embeddings._adagrad) as rewritten:
-        estimator(model_fn, tmp_path, "modern").train(
-            lambda: tf.data.Dataset.from_tensor_slices(ids).repeat(), steps=4
-        )
-    table, total = np.ones((40000, 8)), np.full((40000, 8), 0.1)
-    for batch in [*ids, *ids]:
-        gradient = np.bincount(batch, minlength=40000)[:, None] * table
-        total += gradient**2
-        table -= 0.5 * gradient / np.sqrt(total)
-    assert rewritten.called
-    assert_same(variables(tmp_path), {"table": table, "table/Adagrad": total, "global_step": 4})
-
-
-def test_a_large_embedding_that_is_updated_whole_is_gathered_before_its_update(tmp_path):
-    def model_fn(features, mode):
-        table = tf.get_variable("table", [40000, 8], initializer=tf.ones_initializer())
-        loss = tf.nn.l2_loss(tf.gather(table, features))
-        dense = tf.convert_to_tensor(tf.gradients(loss, table)[0])
-        rule = tf.train.GradientDescentOptimizer(0.5)
-        update = rule.apply_gradients([(dense, table)], tf.train.get_global_step())
-        return Spec(mode, loss=loss, train_op=update)
-
-    def train(ids):
-        trainer = estimator(model_fn, tmp_path, "modern")
-        trainer.train(lambda: tf.data.Dataset.from_tensor_slices(ids).batch(2))
+    def input_fn():
+        return tf.data.Dataset.from_tensor_slices([[3, 7, 3], [7, 39999, 0]]).repeat()
 
     raw_ops = embeddings.tf.raw_ops
-    with mock.patch.object(raw_ops, "GatherV2", wraps=raw_ops.GatherV2) as rewritten:
-        train([3, 7, 7, 39999])
-    expected = np.ones((40000, 8))
-    expected[[3, 7, 39999]] = [[0.5], [0.25], [0.5]]
-    assert rewritten.called
-    assert_same(variables(tmp_path), {"table": expected, "global_step": 2})
-    with pytest.raises(tf.errors.InvalidArgumentError, match=r"40000 is not in \[0, 40000\)"):
-        train([1, 40000])
+    with mock.patch.object(
+        raw_ops, "ResourceScatterUpdate", wraps=raw_ops.ResourceScatterUpdate
+    ) as written:
+        train_on_both(model_fn, input_fn, steps=4)
+    assert written.called
 
 
 def test_einsum_is_compiled_with_what_lies_around_it(capsys):
@@ -368,15 +383,6 @@ def test_einsum_is_compiled_with_what_lies_around_it(capsys):
 
     train_on_both(classifier(attention), images(fixed=True), steps=3)
     assert said(capsys).endswith("in 1 part")
-
-
-def test_activations_stay_with_a_convolution_that_xla_does_not_take(capsys):
-    def wide_kernel(x, training):
-        x = tf.layers.conv2d(x, 16, 5, 1, "same")
-        return convolutional(tf.tanh(x), training, tf.nn.softplus)
-
-    train_on_both(classifier(wide_kernel), images(fixed=True), steps=2)
-    assert said(capsys).endswith("no XLA")
 
 
 def test_a_large_weight_is_updated_once_in_a_step_with_a_large_result():

@@ -7,12 +7,11 @@ import pytest
 import tensorflow.compat.v1 as tf
 import tf_keras
 from models import original, port
-from support import compiling_with, regression, rows
+from support import regression, rows, under_xla
 
 import tpu_compat
 from tpu_compat.modern import predictor, stacked_calls
 from tpu_compat.modern.repeat import NEVER
-from tpu_compat.modern.xla import rebuild
 
 
 def task(input_fn=None, **parts):
@@ -113,16 +112,6 @@ ONE_UNIT_AT_ZERO = np.float32([[0, 1], [0, -1], [0, 2]])
 def at_the_switch(x, training):
     weights = tf.get_variable("w", initializer=ONE_UNIT_AT_ZERO)
     return tf.reduce_sum(tf.nn.relu(tf.matmul(x, weights)), 1)
-
-
-def under_xla(op_type, change):
-    for_xla = rebuild._for_xla
-
-    def changed(op, inputs, step):
-        first, *others = inputs or [None]
-        return for_xla(op, [change(first), *others] if op.type == op_type else inputs, step)
-
-    return compiling_with(_for_xla=changed)
 
 
 @pytest.mark.xla

@@ -2,6 +2,7 @@
 
 import io
 import json
+import types
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from support import QUICKSTART, ROOT, command, first_request, model_fn_of, tf1_p
 
 import tpu_compat
 from tpu_compat.errors import ComparisonError, InputFileError
+from tpu_compat.parity import progress
 from tpu_compat.parity.reference import curves, recording
 from tpu_compat.parity.report import Difference, Report
 from tpu_compat.parity.tolerance import measure
@@ -134,6 +136,31 @@ def test_tolerance():
     assert not measure(np.arange(3), np.array([0, 1, 3])).ok
     half = tf.bfloat16.as_numpy_dtype
     assert measure(ones.astype(half), (ones * 1.01).astype(half)).ok
+
+
+@pytest.mark.parametrize("scale", [1e-42, 1e-30, 1e-10, 1, 1e20, 1e37])
+def test_single_precision_measures_as_double_precision_does(scale):
+    rng = np.random.RandomState(0)
+    start = np.float32(scale * rng.randn(70000))
+    end = np.float32(start + 0.01 * scale * rng.randn(70000))
+    found = np.float32(end + 1e-6 * scale * rng.randn(70000))
+    change = np.abs(end.astype(float) - start)
+    allowed = 1e-4 * (change + 0.1 * change.max()) + 4 * 1.2e-7 * np.abs(end.astype(float))
+    expected = (np.abs(found.astype(float) - end) / allowed).max()
+    assert measure(end, found, start).excess == pytest.approx(expected, 1e-5)
+
+
+def test_progress_gives_the_time_that_the_other_steps_will_take(monkeypatch, capsys):
+    now = [0]
+    monkeypatch.setattr(progress, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
+    sink = progress.Progress(lambda message: None, steps=20)
+    sink({"kind": "phase", "mode": "train"})
+    for now[0] in (60, 66, 72):
+        sink({"kind": "step"})
+    assert capsys.readouterr().err.splitlines()[1:] == [
+        "tpu_compat: compared 1 of 20 steps of training",
+        "tpu_compat: compared 3 of 20 steps of training; the others will take about 2 min",
+    ]
 
 
 def test_curves_part_at_the_exact_step():

@@ -36,8 +36,10 @@ from support import (
 import tpu_compat
 from tpu_compat import Task, import_port
 from tpu_compat.errors import CompilerCrashError, ConversionError, InputFileError
+from tpu_compat.parity import arrays
 from tpu_compat.porting import keras_model
 from tpu_compat.porting.api import port
+from tpu_compat.porting.emit import modules
 from tpu_compat.porting.ir.nodes import invoke
 from tpu_compat.porting.lifting import table
 from tpu_compat.porting.port_state import load_task
@@ -470,3 +472,37 @@ def test_a_penalty_on_the_gradients_of_the_weights(tmp_path):
 
     result = port(task_of(model_fn), tmp_path, steps=2)
     assert result.ok and not result.fallback, result.verdict()
+
+
+def test_a_model_whose_variables_wait_on_disk_is_proven_and_a_fault_in_it_is_not(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(arrays, "ROOM", 1 << 12)
+
+    def wide(x, training):
+        return tf.layers.dense(tf.layers.dense(x, 30000, tf.tanh), 1)[:, 0] / 100
+
+    def momentum(loss):
+        return tf.train.MomentumOptimizer(0.1, 0.9).minimize(loss, tf.train.get_global_step())
+
+    task = task_of(regression(wide, momentum))
+    result = port(task, tmp_path, steps=3)
+    assert result.ok and max(result.report.drift) < 1e-6
+    assert "XLA compiles train.py's step" in result.report.summary()
+    script = tmp_path / "train.py"
+    script.write_text(script.read_text().replace("momentum=0.9", "momentum=0.89"))
+    first = tpu_compat.compare(task, load_task(tmp_path, 8), steps=3, jit=False).first_difference
+    assert (first.step, first.stage) == (1, "update")
+
+
+@pytest.mark.slow
+def test_a_step_that_fails_under_xla_is_written_to_run_without_it(tmp_path, monkeypatch):
+    loop_file = modules.loop_file
+
+    def with_a_fault(*given):
+        return loop_file(*given).replace("step(*batch)", "step(2 * batch[0], batch[1])")
+
+    monkeypatch.setattr(modules, "loop_file", with_a_fault)
+    result = port(task_of(regression()), tmp_path, steps=1)
+    assert result.ok and "XLA compiles" not in result.report.summary()
+    assert "compiles=False" in (tmp_path / "train.py").read_text()

@@ -18,13 +18,13 @@ def load_array(name):
 def train_input():
     """From quickstart.py: input_fn, as it builds for training."""
     rows = tf.data.Dataset.from_tensor_slices((load_array("tensors"), load_array("tensors_2")))
-    return rows.shuffle(512, seed=1).repeat().batch(BATCH_SIZE, drop_remainder=True)
+    return rows.shuffle(512, seed=1).repeat().batch(BATCH_SIZE, drop_remainder=True).prefetch(2)
 
 
 def eval_input():
     """From quickstart.py: held_out, as it builds for evaluation."""
     rows = tf.data.Dataset.from_tensor_slices((load_array("tensors_3"), load_array("tensors_4")))
-    return rows.batch(BATCH_SIZE, drop_remainder=True)
+    return rows.batch(BATCH_SIZE, drop_remainder=True).prefetch(2)
 
 
 def predict_input():

@@ -3,11 +3,13 @@
 import argparse
 import contextlib
 import copy
+import ctypes
 import functools
 import itertools
 import json
 import math
 import os
+import platform
 import re
 import signal
 import sys
@@ -26,6 +28,7 @@ HERE = Path(__file__).parent
 
 def add_device_flags(add):
     add("--tpu", nargs="?", const="local", help="a TPU's name, address, or 'local'")
+    add("--no_jit", action="store_true", help="compile nothing with XLA, which a TPU cannot do")
 
 
 def parse_flags(flags, about, model_dir=(), fixed=()):
@@ -65,6 +68,8 @@ def parse_flags(flags, about, model_dir=(), fixed=()):
             sys.exit(
                 f"{flag} is fixed in this port. Leave it out, or port the script with that value."
             )
+    if flags.tpu and getattr(flags, "no_jit", False):
+        parser.error("A TPU runs only what XLA has compiled. Drop --no_jit, or --tpu.")
     if unknown:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
 
@@ -453,6 +458,66 @@ def new_export(folder, save, keep):
     return path
 
 
+# With other ops, XLA is slower on a CPU, drops a check of an index, or may turn rounding into a jump.
+XLA_OPS = """
+Abs Add AddN AddV2 AssignAddVariableOp AssignSubVariableOp AssignVariableOp BatchMatMulV2 BiasAdd
+BiasAddGrad BroadcastGradientArgs BroadcastTo Cast ConcatOffset ConcatV2 Const Conv2D
+Conv2DBackpropFilter Conv2DBackpropInput DivNoNan DynamicStitch Einsum Elu EluGrad Equal Exp ExpandDims
+Fill FloorDiv FloorMod Greater GreaterEqual Identity IdentityN InvertPermutation IsFinite L2Loss
+LeakyRelu LeakyReluGrad Less LessEqual Log1p LogSoftmax LogicalAnd LogicalNot LogicalOr MatMul Max
+Maximum Mean Min Minimum Mul Neg NoOp NotEqual OneHot OnesLike Pack Placeholder Pow Prod Range
+ReadVariableOp RealDiv Relu Relu6 Relu6Grad ReluGrad Reshape Rsqrt RsqrtGrad Select SelectV2 Shape
+ShapeN Sigmoid SigmoidGrad Sign Size Slice Softmax SoftmaxCrossEntropyWithLogits
+SparseSoftmaxCrossEntropyWithLogits Split SplitV Sqrt SqrtGrad Square SquaredDifference Squeeze
+StopGradient StridedSlice StridedSliceGrad Sub Sum Tanh TanhGrad Tile Transpose Unpack ZerosLike
+""".split()
+
+COMPILING = "XLA compiles the training step."
+
+
+def suits_xla(op):
+    types = [each.dtype for each in (*op.inputs, *op.outputs) if each.dtype != tf.resource]
+    if op.type not in XLA_OPS or not {*types} <= {tf.float32, tf.int32, tf.int64, tf.bool}:
+        return False
+    if op.type == "Conv2D":  # only a short one along a sequence
+        is_plain = {*op.get_attr("strides"), *op.get_attr("dilations")} == {1}
+        return is_plain and op.inputs[0].shape[1] == 1 and op.inputs[1].shape[1] <= 7
+    rounds = op.type.startswith("Floor") or op.type == "Cast" and types[1].is_integer
+    return not (rounds and types[0].is_floating)
+
+
+def gains_by_xla(step):
+    """XLA compiles anew for each shape, and would clamp a slice, so the data may decide neither."""
+    of_data = set()
+    for op in step.graph.get_operations():
+        given = [each for each in op.inputs if each.op in of_data]
+        if op.type == "Placeholder" or given and op.type not in ("Shape", "ShapeN", "Size"):
+            of_data.add(op)
+            is_fixed = all(each.shape.is_fully_defined() for each in op.outputs)
+            may_decide = not given or any(each.dtype.is_integer for each in given)
+            if may_decide and ("Slice" in op.type or not is_fixed):
+                return False
+    return all(map(suits_xla, step.graph.get_operations()))
+
+
+def faster_step(method, features, labels):
+    """Takes the step on one device, and compiles it if it gains by that."""
+    step = tf.function(method).get_concrete_function(features, labels)
+    if not gains_by_xla(step):
+        return step(features, labels)
+    print(COMPILING, "--no_jit turns that off.", file=sys.stderr)
+    return tf.function(lambda *batch: step(*batch), jit_compile=True)(features, labels)
+
+
+def keep_freed_memory():
+    """Otherwise glibc hands large tensors back after each step, and the next must fault them in."""
+    is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not is_tuned:
+        mmap_max, trim_threshold, top_pad = -4, -1, -2
+        for setting, value in ((mmap_max, 0), (trim_threshold, 1 << 30), (top_pad, 64 << 20)):
+            ctypes.CDLL(None).mallopt(setting, value)
+
+
 def as_json(value):
     if isinstance(value, bytes):
         return value.decode(errors="surrogateescape")
@@ -490,6 +555,8 @@ class Calls:
       trains_once: whether the plan has one training, which --max_steps may then make longer.
     """
 
+    nan_hint = ""
+
     def __init__(
         self,
         trainer,
@@ -513,6 +580,7 @@ class Calls:
         )
         start = self.checkpoints.start(flags)
         print(f"Starting from {start}, at global step {self.step}.", file=sys.stderr)
+        keep_freed_memory()
         self.writers = {}
         self.made = {}
 
@@ -581,7 +649,7 @@ class Calls:
                 # A call of about a second leaves time to act on a signal.
                 most = max(1, min(8 * most, 1000, int(taken / (time.monotonic() - began))))
                 if math.isnan(loss):
-                    raise FloatingPointError(f"The loss is NaN at step {self.step}.")
+                    raise FloatingPointError(f"The loss is NaN at step {self.step}.{self.nan_hint}")
                 stops = any([each.should_stop(self) for each in hooks])
                 most, stops, caught, saves = self.agreed(
                     most, stops, max(signals, default=0), saving.is_due(self.step)
@@ -758,8 +826,14 @@ class Calls:
             writer.close()
 
 
-def training_loop(strategy, trainer):
-    """A function that advances the global step by `count`. It gives its steps and last loss."""
+def training_loop(strategy, trainer, compiles=False):
+    """A function that advances the global step by `count`. It gives its steps and last loss.
+
+    With `compiles`, XLA takes a step on one CPU that gains by it.
+    """
+    is_one_cpu = strategy is tf.distribute.get_strategy() and not tf.config.get_visible_devices(
+        "GPU"
+    )
 
     def step():
         return tf.cast(trainer.global_step, tf.int64)
@@ -767,6 +841,8 @@ def training_loop(strategy, trainer):
     def run(method, batch, spec):
         given = features_and_labels(with_static_shapes(batch.get_value(), spec))
         with tf.name_scope(""):  # or the tag of each summary would begin with "while/"
+            if compiles and is_one_cpu:
+                return faster_step(method, *given)
             return strategy.run(method, given)
 
     @tf.function
@@ -806,6 +882,8 @@ class Run(Calls):
       uneven: for a batch that the replicas cannot share evenly; see `distributed`. With "cut", the
         replicas take the steps of one device, and otherwise those of a TPU's cores.
     """
+
+    nan_hint = " Under XLA, a label that is out of range gives that too. --no_jit would name it."
 
     def __init__(self, strategy, trainer, take_steps, flags, config, uneven="cut", **options):
         super().__init__(trainer, Checkpoints, flags, config, **options)

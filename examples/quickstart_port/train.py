@@ -98,10 +98,11 @@ def main():
     with strategy.scope():
         trainer = Trainer(build_model())
     config = loop.RunConfig(save_checkpoints_secs=600, keep_checkpoint_max=5)
+    take_steps = training_loop(strategy, trainer, compiles=not FLAGS.no_jit)
     run = loop.Run(
         strategy,
         trainer,
-        training_loop(strategy, trainer),
+        take_steps,
         FLAGS,
         config,
         evaluator=Evaluator,

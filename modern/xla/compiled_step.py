@@ -50,15 +50,15 @@ class CompiledStep:
     def __init__(self, function: Callable[..., Nest], specs: Sequence[Nest], mode: XlaMode) -> None:
         with internals.graphs.compilable_loops():
             self.traced = tf.function(function, autograph=False).get_concrete_function(*specs)
-        self._compile(mode)
+        self.compile(mode)
 
     def in_mode(self, mode: XlaMode) -> CompiledStep:
         """Another, of the same trace."""
         other = copy.copy(self)
-        other._compile(mode)
+        other.compile(mode)
         return other
 
-    def _compile(self, mode: XlaMode) -> None:
+    def compile(self, mode: XlaMode) -> None:
         self.regions: list[rebuild.Region] = []
         self.whole_loop: WholeLoop | None = None
         self._asked = mode

@@ -1,17 +1,19 @@
-"""Has glibc keep freed memory while a compiled step runs.
+"""Has glibc keep freed memory while large tensors come and go.
 
-XLA allocates one large scratch buffer at each call. By default glibc hands it back to the kernel
-afterwards, and faulting its pages in again can take as long as the step.
+By default glibc hands a large buffer back to the kernel, and faulting its pages in again can take as
+long as the step that uses it.
 """
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import os
 import platform
+from collections.abc import Iterator
 
 # mallopt's parameters.
-_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -2, -3, -4
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -2, -3, -4, -8
 _KEEPING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: 1 << 30, _TOP_PAD: 64 << 20}
 # Any mallopt call stops glibc from adjusting its thresholds, so these are where it would end up.
 _USUAL = {
@@ -20,7 +22,24 @@ _USUAL = {
     _TRIM_THRESHOLD: 64 << 20,
     _TOP_PAD: 128 << 10,
 }
-_keeping = False
+# Threads share one heap, which never shrinks, since each would otherwise keep gigabytes of its own.
+_REUSING = {**_KEEPING, _TRIM_THRESHOLD: -1, _ARENA_MAX: 1}
+_keeping = _held = False
+
+
+@contextlib.contextmanager
+def reusing_memory() -> Iterator[None]:
+    """For a comparison, in which one copy of a model after another takes the same room."""
+    global _keeping, _held
+    was_held, _held = _held, True
+    if _is_ours_to_tune():
+        _keeping = True
+        _set(_REUSING)
+    try:
+        yield
+    finally:
+        _held = was_held
+        release()
 
 
 def keep_freed() -> None:
@@ -32,7 +51,7 @@ def keep_freed() -> None:
 
 def release() -> None:
     global _keeping
-    if _keeping:
+    if _keeping and not _held:
         _keeping = False
         _set(_USUAL)
         ctypes.CDLL(None).malloc_trim(0)

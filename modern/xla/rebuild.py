@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tpu_compat import internals, log
-from tpu_compat.graph.replay import Replay, copy_op
+from tpu_compat.graph.replay import Replay
 from tpu_compat.modern.xla import arithmetic, cpu_policy, draws, reuse
 from tpu_compat.modern.xla.regions import StepAnalysis
 from tpu_compat.types import ConcreteFunction, Nest, Op, Tensor

@@ -66,12 +66,13 @@ def test_an_optimizer_takes_tf1s_steps_on_dense_and_sparse_gradients(name, drawn
     np.testing.assert_allclose([w.numpy() for w in ours], [w.numpy() for w in theirs], 1e-4, 1e-6)
 
 
-def test_batch_norm_has_the_fused_kernels_values_gradients_and_statistics():
+@pytest.mark.parametrize("more_axes", [(), (1,)])  # TensorFlow's kernel takes only images
+def test_batch_norm_has_the_fused_kernels_values_gradients_and_statistics(more_axes):
     x, layer = tf.constant(VALUES[:, None]), layers.FusedBatchNormalization(momentum=0.0)
     with tf.GradientTape(persistent=True) as tape:
         tape.watch(x)
         old, *statistics = tf1.nn.fused_batch_norm(x, [1.0, 1.0], [0.0, 0.0], epsilon=1e-3)
-        new = layer(x, training=True)
+        new = tf.reshape(layer(tf.reshape(x, (*more_axes, *x.shape)), training=True), x.shape)
         losses = [tf.reduce_sum(tf.sin(each)) for each in (new, old)]
     np.testing.assert_allclose(new, old, atol=1e-5)
     np.testing.assert_allclose(*(tape.gradient(each, x) for each in losses), atol=1e-5)

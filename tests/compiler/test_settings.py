@@ -7,7 +7,7 @@ import types
 
 import pytest
 
-from tpu_compat.porting.settings import fitting
+from tpu_compat.porting.settings import fitting, search
 from tpu_compat.porting.settings.search import Search
 
 RUNS = [{"a": 6, "b": 4, "r": 0.1}, {"a": 7, "b": 6, "r": 0.07}, {"a": 34, "b": 11, "r": 0.3}]
@@ -46,7 +46,7 @@ def test_a_formula_that_stood_still_is_moved_before_its_setting_is_offered(tmp_p
     write_warm_up(first, tmp_path)
     settings = types.SimpleNamespace(values=first, variable=["steps"], params=set())
 
-    def again(changes, folder):
+    def again(changes, folder, only_data):
         return write_warm_up(first | changes, folder) | first | changes
 
     Search(tmp_path, settings, ["int(steps * 0.002)"], [], again, tmp_path / "more").wire(
@@ -136,7 +136,7 @@ def test_a_setting_is_offered_only_where_it_changes_all_that_it_changed(tmp_path
         settings,
         [],
         [],
-        lambda changes, folder: write(FIRST | changes, folder),
+        lambda changes, folder, only_data: write(FIRST | changes, folder),
         tmp_path / "more",
     )
     offered = search.wire([*FIRST], [], set())
@@ -158,3 +158,22 @@ def test_a_setting_is_offered_only_where_it_changes_all_that_it_changed(tmp_path
     assert (
         "capped" not in model.__init__.__code__.co_varnames[: model.__init__.__code__.co_argcount]
     )
+
+
+@pytest.mark.parametrize("of_data", [{"batch"}, {"width", "steps"}, None])
+def test_settings_that_change_the_prepared_data_are_found_without_writing_ports(of_data, tmp_path):
+    """With None, the script prepares other data in each run."""
+    names, written = ["width", "scale", "batch", "steps"], []
+
+    def again(changes, folder, only_data):
+        if of_data is None or of_data & changes.keys():
+            (folder / search.OTHER_DATA).touch()
+        elif not only_data:
+            written.append(write(FIRST | changes, folder))
+        return FIRST | changes
+
+    write(FIRST, tmp_path)
+    settings = types.SimpleNamespace(values=FIRST, variable=names, params=set())
+    offered = Search(tmp_path, settings, [], [], again, tmp_path / "more").wire(names, [], set())
+    assert {*offered.unwired} == (of_data or {*names}) == {*names} - offered.defaults.keys()
+    assert len(written) == (2 if of_data else 0)

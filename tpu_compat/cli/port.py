@@ -37,7 +37,7 @@ def main(arguments: argparse.Namespace) -> int:
 def _run(arguments: argparse.Namespace, folder: Path) -> int:
     shown = arguments.out
     # The script's own output would get mixed into the report.
-    with contextlib.redirect_stdout(sys.stderr):
+    with contextlib.redirect_stdout(sys.stderr), quiet.logging_to_a_file(folder):
         result = _port(arguments, folder)
     from tpu_compat.porting.folders import DATA
 

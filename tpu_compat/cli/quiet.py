@@ -1,10 +1,12 @@
-"""Hides TensorFlow's start-up lines, and its notices that TF1 is deprecated. --verbose shows them.
+"""Hides TensorFlow's start-up lines, its notices that TF1 is deprecated, and a script's own logging.
 
-Nothing here imports TensorFlow, or has it look for GPUs, before the command itself does.
+--verbose shows them. Nothing here imports TensorFlow, or has it look for GPUs, before the command
+itself does.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -14,10 +16,12 @@ import re
 import sys
 import tempfile
 import warnings
+import zlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from tpu_compat import internals, log, patching
+from tpu_compat import cache, internals, log, patching
 from tpu_compat.types import Op
 
 # A record of TensorFlow's C++ log, with the lines that may follow it.
@@ -30,6 +34,7 @@ _START_UP = re.compile(
     re.MULTILINE,
 )
 _KERAS_NOTICE = r"(?s)`[\w.]+` (is deprecated|will be removed)"
+_LAST_LINES = 15
 _on = False
 
 
@@ -70,6 +75,36 @@ def starting_up() -> Iterator[None]:
             os.dup2(stderr.fileno(), 2)
             held.seek(0)
             stderr.write(_START_UP.sub(b"", held.read()))
+
+
+@contextlib.contextmanager
+def logging_to_a_file(port: Path) -> Iterator[None]:
+    """All but our own lines. The file is in the cache, since a port's folder gets shared."""
+    path = cache.entry("logs") / f"{port.name}-{zlib.crc32(os.fsencode(port)):08x}.log"
+    file = None
+    if _on and sys.stderr is sys.__stderr__:
+        with contextlib.suppress(OSError):  # without a cache, it is all shown
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            file = path.open("w+", errors="replace")
+    if file is None:
+        yield
+        return
+    log.logger.info(f"what the script prints goes to {path}. --verbose shows it here")
+    sys.stderr.flush()
+    with file, os.fdopen(os.dup(1), "w") as stdout, os.fdopen(os.dup(2), "w") as stderr:
+        os.dup2(file.fileno(), 1), os.dup2(file.fileno(), 2)
+        try:
+            with patching.scoped(log, "terminal", stderr):
+                yield
+        except Exception:  # a script that gives up has usually said why
+            sys.stderr.flush()
+            with path.open(errors="replace") as said:
+                stderr.writelines(collections.deque(said, _LAST_LINES))
+            raise
+        finally:
+            for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
+                stream.flush()
+            os.dup2(stdout.fileno(), 1), os.dup2(stderr.fileno(), 2)
 
 
 @functools.cache

@@ -6,6 +6,7 @@ A server imports TensorFlow once, and forks for each request. Requests and answe
 from __future__ import annotations
 
 import argparse
+import gc
 import json
 import os
 import subprocess
@@ -69,6 +70,10 @@ def serve() -> None:
     quiet.begin(verbose=False)
     quiet.load_tensorflow()
     from tpu_compat.porting import api
+    from tpu_compat.porting.emit import modules
+
+    modules.definitions_of("loop", False), modules.reserved()  # each fork then has them
+    gc.freeze()
 
     def answer(arguments: argparse.Namespace, wanted: Mapping[str, Any]) -> object:
         try:

@@ -114,7 +114,7 @@ def compare(
             elif old:
                 flags = {**fixed, "steps": count, "checkpoint": prefix, "tf1": None}
                 with old.recording(**flags) as pipe:
-                    wiring.play(pipe, comparison)
+                    wiring.play(pipe, comparison, count)
             else:
                 plan = Plan("train", count, prefix, start_step, planned_steps, for_port=is_port)
                 plan = dataclasses.replace(plan, is_native=reference.model_fn is None)

@@ -5,6 +5,7 @@ This module also runs on Python 3.7, for the recorder.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import tempfile
 import weakref
@@ -13,9 +14,23 @@ from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
-# So many bytes of one set of variables stay in memory, or are fetched at once.
+# So many bytes of one set of variables stay in memory.
 ROOM = 64 << 20
+_FETCHED = 4 * ROOM  # at once. A Session prepares its graph anew for each group.
 _Base = Mapping[str, Any] if TYPE_CHECKING else Mapping  # Python 3.7 cannot subscript it
+# Writing over a file's cached pages is several times faster than getting new ones.
+_spare_files: list[list[IO[bytes]]] = []
+
+
+@contextlib.contextmanager
+def reusing_files() -> Iterator[None]:
+    """Meanwhile, `stored` writes over the files of copies that are gone."""
+    _spare_files.append([])
+    try:
+        yield
+    finally:
+        for file in _spare_files.pop():
+            file.close()
 
 
 class Computed(_Base):  # type: ignore[valid-type, misc]
@@ -42,12 +57,12 @@ class Computed(_Base):  # type: ignore[valid-type, misc]
 def in_groups(
     tensors: Mapping[str, Any], fetch: Callable[[list[str]], Mapping[str, Any]]
 ) -> Mapping[str, Any]:
-    """The tensors' values, of which `fetch` is asked for ROOM at a time, as they are read."""
+    """The tensors' values, of which `fetch` is asked for a group at a time, as they are read."""
     groups: dict[str, int] = {}
     total = 0
     for name, tensor in tensors.items():
         total += (tensor.shape.num_elements() or 0) * 4
-        groups[name] = total // ROOM
+        groups[name] = total // _FETCHED
 
     @functools.lru_cache(maxsize=1)
     def fetched(group: int) -> Mapping[str, Any]:
@@ -69,7 +84,7 @@ def stored(values: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
         if array.nbytes <= max(room, 1 << 10) or array.dtype.hasobject:
             kept[name], room = value, room - array.nbytes
             continue
-        file = file or tempfile.TemporaryFile()
+        file = file or _empty_file()
         places[name] = file.tell(), array.shape, array.dtype
         file.write(np.ravel(array).view(np.uint8).data)
     if file is None:
@@ -85,8 +100,21 @@ def stored(values: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
         return array
 
     copy = Computed(values.keys(), read)
-    weakref.finalize(copy, file.close)
+    weakref.finalize(copy, _give_up, file)
     return copy
+
+
+def _empty_file() -> IO[bytes]:
+    file = _spare_files[-1].pop() if _spare_files and _spare_files[-1] else tempfile.TemporaryFile()
+    file.seek(0)
+    return file
+
+
+def _give_up(file: IO[bytes]) -> None:
+    if _spare_files:
+        _spare_files[-1].append(file)
+    else:
+        file.close()
 
 
 def stored_lists(values: Mapping[str, Sequence[np.ndarray]]) -> Mapping[str, list[np.ndarray]]:

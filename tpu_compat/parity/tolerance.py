@@ -19,6 +19,7 @@ PRECISION = {
 # Round-off in a sum scales with its largest terms, not with the element that comes out.
 _OF_TENSOR, _OF_STAGE = 0.1, 0.01
 _ULPS = 4
+_SINGLE_RANGE = 1e-30, 1e30  # beyond it, an allowance could underflow or overflow
 _CHUNK = 1 << 15  # elements. The temporaries then fit into the processor's cache.
 
 
@@ -37,7 +38,7 @@ class Gap:
 
 def peak(array: ArrayLike) -> float:
     array = np.asarray(array)
-    if array.dtype.name not in PRECISION or not array.size:
+    if not array.size or array.dtype.kind != "f" and array.dtype.name not in PRECISION:
         return 0.0
     top = float(np.abs(array).max() if array.dtype.kind == "c" else max(array.max(), -array.min()))
     return top if np.isfinite(top) else float(np.abs(array[np.isfinite(array)]).max(initial=0))
@@ -77,29 +78,37 @@ def measure(
     ]  # NaN is unequal to itself, so it stays
     if not unsettled:
         return Gap(0, 0)
-    wide = np.complex128 if reference.dtype.kind == "c" else np.float64
 
     def change(piece: slice) -> np.ndarray:
-        return expected[piece].astype(wide) - (0 if base is None else base[piece].astype(wide))
+        own = expected[piece].astype(wide, copy=False)
+        return own if base is None else own - base[piece].astype(wide, copy=False)
 
-    floor = _OF_TENSOR * max(peak(change(piece)) for piece in pieces) + _OF_STAGE * stage_peak
+    # Single precision is several times faster, and near values have an exact difference in it.
+    is_single = all(each is None or each.dtype == np.float32 for each in (expected, actual, base))
+    double = np.complex128 if reference.dtype.kind == "c" else np.float64
+    for wide in [*[np.float32] * is_single, double]:  # noqa: B007
+        with np.errstate(invalid="ignore", over="ignore"):
+            floor = _OF_TENSOR * max(peak(change(each)) for each in pieces) + _OF_STAGE * stage_peak
+        if _SINGLE_RANGE[0] < floor < _SINGLE_RANGE[1]:
+            break
     worst, largest, where = 0.0, 0.0, 0
     for piece in unsettled:
-        expected_part, actual_part = expected[piece].astype(wide), actual[piece].astype(wide)
-        with np.errstate(invalid="ignore", divide="ignore"):
+        expected_part, actual_part = (e[piece].astype(wide, copy=False) for e in (expected, actual))
+        with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
             error = np.abs(expected_part - actual_part)
             allowed = relative * (np.abs(change(piece)) + floor)
             allowed += _ULPS * epsilon * np.abs(expected_part)
             excess = error / allowed
-        if np.isnan(excess.max()):  # equal infinities, zeros without an allowance, or a real NaN
+        if np.isnan(top := excess.max()):  # equal infinities, zeros without an allowance, or a NaN
             same = expected_part == actual_part
             error, excess = (
                 np.nan_to_num(np.where(same, 0, each), nan=np.inf, posinf=np.inf)
                 for each in (error, excess)
             )
+            top = excess.max()
         largest = max(largest, float(error.max()))
-        if excess.max() > worst:
-            worst, where = float(excess.max()), piece.start + int(excess.argmax())
+        if top > worst:
+            worst, where = float(top), piece.start + int(excess.argmax())
     return _gap(reference, actual, where, worst, largest)
 
 

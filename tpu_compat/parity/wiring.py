@@ -7,13 +7,15 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tpu_compat import devices
+from tpu_compat import devices, modern
 from tpu_compat.capture.notes import EstimatorNotes
 from tpu_compat.errors import InputFileError
 from tpu_compat.graph.hooks import hooks_with_effects
 from tpu_compat.options import Options
+from tpu_compat.parity import arrays
 from tpu_compat.parity.candidate.captured import GraphCandidate
 from tpu_compat.parity.candidate.protocol import Candidate
+from tpu_compat.parity.progress import Progress
 from tpu_compat.parity.reference import recorder, recording
 from tpu_compat.parity.reference.input_survey import Starting
 from tpu_compat.parity.reference.messages import Sink
@@ -29,8 +31,8 @@ def record_on_legacy(
     own = EstimatorNotes.of(estimator).options
     EstimatorNotes.update(estimator, options=Options("legacy", options.replicas, jit=False))
     try:
-        with devices.full_float32():
-            recorder.record(estimator, input_fn, plan, sink)
+        with devices.full_float32(), modern.reusing_memory(), arrays.reusing_files():
+            recorder.record(estimator, input_fn, plan, Progress(sink, plan.steps))
     finally:
         EstimatorNotes.update(estimator, options=own)
 
@@ -55,14 +57,17 @@ def shares_streams(options: Options) -> bool:
     return (options.replicas or 1) == 1 and options.strategy is None and options.jit is not True
 
 
-def play(source: Any, sink: Sink) -> None:
+def play(source: Any, sink: Sink, steps: int | None = None) -> None:
     """Hand `sink` the messages of a recording, given by its path or as an open pipe."""
+    sink = Progress(sink, steps)
     is_path = not hasattr(source, "read")
     if is_path and not os.path.isfile(source):
         raise InputFileError(f"There is no recording at {source}. Make one with `parity --record`.")
     with (
         open(source, "rb") if is_path else contextlib.nullcontext(source) as file,
         devices.full_float32(),
+        modern.reusing_memory(),
+        arrays.reusing_files(),
     ):
         for message in recording.read(
             file, os.fspath(source) if is_path else "from the old interpreter"

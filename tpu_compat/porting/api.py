@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import functools
+import gc
 import os
 import re
 import tempfile
@@ -13,7 +15,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from tpu_compat import devices, internals, log, scopes
+from tpu_compat import devices, internals, log, modern, scopes
 from tpu_compat.checkpoints import state
 from tpu_compat.errors import ConversionError, brief
 from tpu_compat.frontend.dispatch import options_of
@@ -25,7 +27,15 @@ from tpu_compat.parity.elsewhere import Elsewhere
 from tpu_compat.parity.on_jax.remote import JaxPort, JaxProcess, require_jax
 from tpu_compat.parity.reference import recording
 from tpu_compat.parity.report import STAGES, Report, terminal
-from tpu_compat.porting import compiler, crashes, folders, keras_model, port_state, proof
+from tpu_compat.porting import (
+    compiler,
+    crashes,
+    data_files,
+    folders,
+    keras_model,
+    port_state,
+    proof,
+)
 from tpu_compat.porting.emit import modules
 from tpu_compat.porting.folder_proof import judging
 from tpu_compat.porting.ir.plan import Invocation, Loop
@@ -34,7 +44,7 @@ from tpu_compat.porting.ir.shared import Unported
 from tpu_compat.porting.rehearsal.calls import Directions
 from tpu_compat.porting.rehearsal.planning import Original
 from tpu_compat.porting.rehearsal.running import rehearse
-from tpu_compat.porting.settings.search import Offered, Search
+from tpu_compat.porting.settings.search import OTHER_DATA, Offered, Search
 from tpu_compat.task.definition import Task
 from tpu_compat.task.model_fns import as_input_fn
 from tpu_compat.task.requests import batch_size_of
@@ -171,7 +181,7 @@ def rehearsed(
     script: Callable[[], object], directions: Directions
 ) -> Iterator[tuple[Original, Path]]:
     """Yields the script's record and a scratch folder. Afterwards, nothing is left of its run."""
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, scopes.rare_collections():
         try:
             rehearsal = rehearse(script, directions, os.path.join(scratch, "rehearsal"))
             with scopes.detached(), scopes.tf2_behavior(), internals.graphs.with_tf2_tensors():
@@ -188,30 +198,55 @@ def run(job: Job, folder: Path) -> Port:
         )
     with rehearsed(job.script, job.directions) as (original, scratch):
         original.require_leading_input()
-        attempt = best_of(functools.partial(_attempt, job, original), scratch)
+        with modern.reusing_memory():
+            attempt = best_of(functools.partial(_attempt, job, original), scratch)
+            gc.collect()  # train.py runs next, and needs the room
         guard.leave_no_trace(str(scratch))
         result = attempt.port
         if result.ok and result.report is not None:
-            judging.judge(original, result.folder, result.report, attempt.statements)
+            result.report = _judge_folder(
+                original, result.folder, result.report, attempt.statements
+            )
         _write_readme(job, original, attempt)
         with guard.paused():
             folders.replace(folder, result.folder)
     return dataclasses.replace(result, folder=folder)
 
 
+def _judge_folder(
+    original: Original, folder: Path, steps: Report, planned: list[Invocation | Loop]
+) -> Report:
+    """`steps` with the folder's stages. A step that fails them under XLA is written to run without it."""
+    report = copy.deepcopy(steps)
+    if judging.judge(original, folder, report, planned) and not report.ok:
+        log.logger.info("it fails that under XLA, and so will not compile its step")
+        script = folder / "train.py"
+        text = script.read_text("utf-8").replace("compiles=not FLAGS.no_jit", "compiles=False")
+        script.write_text(text, "utf-8")
+        judging.judge(original, folder, report := steps, planned)
+    return report
+
+
 def redraft(
     script: Callable[[], object], directions: Directions, wanted: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Write the source that the script gives with other settings. Returns those that are plain values."""
+    """Write the source that the script gives with other settings. Returns those that are plain values.
+
+    It writes none if the script prepares other data than the first draft has, or if only that is asked.
+    """
     with open(wanted["results"], "rb") as file:
         message: Any = next(recording.read(file, "of the rehearsal"))
     directions = dataclasses.replace(
         directions, changes=wanted["changes"], results=message["results"]
     )
+    folder = Path(wanted["folder"])
     with rehearsed(script, directions) as (original, _), guard.paused():
-        compiler.write_sources(
-            original, Path(wanted["folder"]), wanted["plain"], wanted["origin"], wanted["for_jax"]
-        )
+        if not data_files.is_among(original.rehearsal.copies.folder, Path(wanted["data"])):
+            (folder / OTHER_DATA).touch()
+        elif not wanted["only_data"]:
+            compiler.write_sources(
+                original, folder, wanted["plain"], wanted["origin"], wanted["for_jax"]
+            )
     return {
         k: v for k, v in original.rehearsal.settings.values.items() if type(v) in (int, float, str)
     }
@@ -312,6 +347,7 @@ def _attempt_within(
     outside = [each for each in shared.files if each not in original.rehearsal.copies.sources]
     attempt = _Attempt(result, program.plan.statements, offered, _on_replicas(program), outside)
     del read, program, shared  # a large model is about to be loaded several times more
+    gc.collect()
     if failures:
         return attempt
     try:
@@ -333,9 +369,12 @@ def _offer_settings(
         message: Any = {"kind": "end", "results": rehearsal.results}
         recording.Writer(file)(message)
 
-    def again(changes: Mapping[str, Any], folder: Path) -> Mapping[str, Any] | None:
+    def again(
+        changes: Mapping[str, Any], folder: Path, only_data: bool
+    ) -> Mapping[str, Any] | None:
         assert job.in_new_process
         wanted = {"changes": changes, "folder": str(folder), "plain": plain, "origin": job.origin}
+        wanted |= {"data": str(draft / "data"), "only_data": only_data}
         return job.in_new_process({**wanted, "results": str(results), "for_jax": job.for_jax})
 
     assert stage

@@ -55,6 +55,12 @@ def is_same(one: Path, other: Path) -> bool:
     return not one.exists() and not other.exists()
 
 
+def is_among(part: Path, whole: Path) -> bool:
+    """Whether each file below `part` is the same below `whole`."""
+    files = (each for each in part.rglob("*") if each.is_file())
+    return all(is_same(each, whole / each.relative_to(part)) for each in files)
+
+
 def _hold_same_examples(one: Path, other: Path) -> bool:
     """Each process writes the features of a tf.Example in another order."""
     if one.stat().st_size != other.stat().st_size:

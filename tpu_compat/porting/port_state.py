@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import json
 import runpy
 from collections.abc import Callable, Mapping
@@ -94,6 +95,7 @@ def write_values(
     first.model.save_weights(weights)
     first.trainer.checkpoint().write(prefix)
     del first
+    gc.collect()  # a Keras model is full of cycles, and its twin needs the room
     second = build(1)
     _spoil(second.variables)
     second.model.load_weights(weights)

@@ -33,7 +33,7 @@ def compare(
         if elsewhere:
             elsewhere = elsewhere.at(original.leading.kind)
             with elsewhere.recording(steps=steps, checkpoint=original.checkpoint) as pipe:
-                wiring.play(pipe, comparison)
+                wiring.play(pipe, comparison, steps)
         else:
             wiring.record_on_legacy(source.estimator, source.input_fn, plan, options, comparison)
     report = comparison.report()

@@ -64,6 +64,21 @@ def is_sampler(kind: str) -> bool:
 def floats(kind: str, key: Key, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
     """A draw of one of FLOAT_KINDS. An element depends on its place in the flat array alone."""
     count = int(np.prod(shape))
+    if key != FIXED or count < 2:
+        return _floats(kind, key, count, dtype).reshape(shape)
+    # Each initialiser of a model gets the same ones.
+    known = _longest_fixed(kind, np.dtype(dtype))
+    if len(known[0]) < count:
+        known[0] = _floats(kind, key, count, dtype)
+    return known[0][:count].reshape(shape).copy()
+
+
+@functools.lru_cache(maxsize=None)  # noqa: UP033
+def _longest_fixed(kind: str, dtype: np.dtype) -> list[np.ndarray]:
+    return [np.zeros(0, dtype)]
+
+
+def _floats(kind: str, key: Key, count: int, dtype: np.dtype) -> np.ndarray:
     if kind == UNIFORM:
         steps = 2.0 ** _MANTISSA[np.dtype(dtype).name]
         values = np.floor(_uniform(key, count) * steps) / steps
@@ -72,7 +87,7 @@ def floats(kind: str, key: Key, shape: Sequence[int], dtype: np.dtype) -> np.nda
     else:
         values = _normal(key, count + count // 10 + 64)  # 4.6% lie beyond two
         values = values[np.abs(values) < 2][:count]
-    return values.astype(dtype).reshape(shape)
+    return values.astype(dtype)
 
 
 def like(real: np.ndarray, kind: str, key: Key, arguments: Sequence[np.ndarray]) -> np.ndarray:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import re
-import time
 from collections.abc import Callable
 
 import tensorflow as tf
 
-from tpu_compat import log, scopes
+from tpu_compat import scopes
 from tpu_compat.checkpoints.mappings import WeightMapping
 from tpu_compat.errors import ComparisonError, PairingError, brief
 from tpu_compat.parity import arrays
@@ -23,9 +22,7 @@ from tpu_compat.parity.report import Report
 
 _STAGE_OF = {"train": "forward", "eval": "metrics", "infer": "predictions"}
 _LABEL_OF = {"eval": "EVAL", "infer": "PREDICT"}
-_ACTIVITY_OF = {"train": "training", "eval": "evaluation", "infer": "prediction"}
 _TRAINED = ("start", "forward", "loss", "gradients", "update", "state", "late steps")
-_SECONDS_BETWEEN_LINES = 10
 # The first TensorFlow without Estimator. From it on, the reference runs on our legacy backend.
 _CURRENT = (2, 16)
 
@@ -50,7 +47,7 @@ class Comparison:
         self._ledger = Ledger(Report())
         self._phase: Phase | None = None
         self._modes: list[str] = []
-        self._said_at, self._any_step = 0.0, False
+        self._any_step = False
 
     def __call__(self, message: Message) -> list[Turn] | None:
         if message["kind"] == "late":
@@ -108,8 +105,6 @@ class Comparison:
         elif kind == "step" and phase:
             phase.step(message)
             self._any_step = True
-            if time.monotonic() >= self._said_at + _SECONDS_BETWEEN_LINES:
-                self._say(f"compared {phase.steps} steps of {_ACTIVITY_OF[self._mode]}")
         elif kind == "large step" and self._is_port and isinstance(phase, TrainingPhase):
             phase.large_step(message)
         elif kind == "initialisers" and isinstance(phase, TrainingPhase):
@@ -136,7 +131,6 @@ class Comparison:
     def _begin_phase(self, message: Message) -> None:
         self._mode = mode = message["mode"]
         self._modes.append(mode)
-        self._say(f"comparing {_ACTIVITY_OF[mode]}")
         kind = TrainingPhase if mode == "train" else Phase
         settings = Settings(
             self._mapping,
@@ -150,10 +144,6 @@ class Comparison:
         if self._served:
             restored, facts = self._phase.first_values, self._phase.candidate.facts
             self._served.judge(self._ledger, _STAGE_OF[mode], restored, facts)
-
-    def _say(self, progress: str) -> None:
-        log.logger.info(progress)
-        self._said_at = time.monotonic()
 
     def _finish_phase(self) -> None:
         if isinstance(self._phase, TrainingPhase):

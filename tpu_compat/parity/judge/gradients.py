@@ -91,7 +91,7 @@ class GradientCheck:
             return
         gaps, by_xla = gradient_gaps(pairs, self._coarsest), False
         rerun = self._reruns.nudged(step, paired)
-        noise += reruns.only_noise(pairs, gaps, rerun)
+        noise += [] if _agree(gaps) else reruns.only_noise(pairs, gaps, rerun)
         if noise:
             ledger.note(reruns.NOISE.format(noise[0]))
             pairs = arrays.Computed(

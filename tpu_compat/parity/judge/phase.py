@@ -106,13 +106,16 @@ class Phase:
         return arrays.Computed(pairs, translated)
 
     def read_back(self, candidate: Candidate, reference: Arrays) -> Arrays:
-        """The candidate's values, under its own names and in the reference's units."""
+        """The candidate's values, under its own names and in the reference's units.
+
+        They share its variables' memory, until those are written.
+        """
 
         def read(name: str) -> np.ndarray:
             value = candidate.read(name)
             return value / self._unit(reference) if self._converts(name) else value
 
-        return arrays.stored(arrays.Computed(self.variables.pairs, read))
+        return {name: read(name) for name in self.variables.pairs}
 
     def _converts(self, name: str) -> bool:
         source = self.variables.pairs[name]

@@ -40,7 +40,7 @@ class TrainingPhase(Phase):
     ) -> None:
         super().__init__(ledger, message, make, settings)
         self._offloader = Offloader(self.candidate)
-        self._offloader.offload()
+        self._offloader.offload(self.variables.pairs)
         self._free = make()
         # Estimator would end a training to the present global step after this many steps.
         self._steps_to_get_here = 0
@@ -74,7 +74,8 @@ class TrainingPhase(Phase):
         replicas, after = message["replicas"], message["variables"]
         self._begin_step(message, self.steps, self._before)
         own = self.inputs.own_batches(replicas)
-        self._offloader.offload()
+        # A graph's hooks have run by now, and may have changed variables.
+        self._offloader.offload(() if self.candidate.is_graph else self.variables.pairs)
         if own is None:
             return
         self._free_offloader.reload()
@@ -93,6 +94,8 @@ class TrainingPhase(Phase):
         self.draws.extend_script(self._free.drawn())
         self._free_offloader.offload()
         self._offloader.reload()
+        if not self.candidate.is_graph:
+            self.candidate.load(self.translate(self._before))
         step = self._compare(message, self._before, is_late=False)
         self._note_progress(step, float(np.reshape(free["loss"], ())))
         self.steps += 1
@@ -142,7 +145,7 @@ class TrainingPhase(Phase):
             self.draws.judge_loops(self.ledger, len(replicas))
             self._judge_loss(step)
             self._gradients.judge(step)
-        self._offloader.offload()
+        self._offloader.offload(self.variables.pairs)
         self._judge_variables_after(step, is_late)
         self._clipping_seen |= all(map(update_causes.has_clipped, step.sides))
         return step
@@ -157,7 +160,7 @@ class TrainingPhase(Phase):
         if not self.candidate.step_again(self._given_with_gradients([replica]))[0]["gradients"]:
             return
         own = self.read_back(self.candidate, after)
-        self._offloader.offload()
+        self._offloader.offload(self.variables.pairs)
         self._clipping_seen = True
         raw, kept = replica["norms"]
         clips = "does not clip" if kept > 0.999 * raw else f"clips to {kept:.4g}"
@@ -203,6 +206,7 @@ class TrainingPhase(Phase):
             arrays.Computed(names * (steps == self.steps), self._free_offloader.read)
         )
         self._before = {}
+        self._free_offloader.close()
         candidate.close()
         self._free.close()
 

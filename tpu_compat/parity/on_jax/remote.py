@@ -108,8 +108,6 @@ class RemoteComparison:
         self._report: Report | None = None
 
     def __call__(self, message: Message) -> list[Turn] | None:
-        if message["kind"] == "phase":
-            log.logger.info(f"comparing the mode {message['mode']}, under JAX")
         self._process.send(message)
         if message["kind"] == "end":
             found = self._process.answer()

@@ -62,18 +62,23 @@ class Initialisers:
           twin: another build of the same model.
         """
         origins, patterned = {}, {}
-        for name, value in self.values(keyed=False).items():
+        values = self.values(keyed=False)
+        for name in values:
             draws = self._draws[name]
             origins[name] = DRAWN if draws else CONSTANT
             # The graph has a seed, so a fresh Session draws what the training's drew.
             repeats = all(
                 random_ops.is_seeded(op.node_def) or "Stateless" in op.type for op in draws
             )
+            if draws and (first is None or not repeats):
+                continue
+            value = values[name]
             if first is not None and repeats and not _is_close(value, first[name]):
                 origins[name] = LOADED
             elif (
                 not draws
                 and np.asarray(value).dtype.kind == "f"
+                and np.any(value)
                 and not np.isin(value, (0, 1)).all()
             ):
                 patterned[name] = np.ravel(value)[:64].copy()
@@ -98,7 +103,7 @@ def of(graph: Graph, variables: Mapping[str, Variable]) -> Iterator[Initialisers
 def _is_close(one: np.ndarray, other: np.ndarray) -> bool:
     if np.shape(one) != np.shape(other) or np.asarray(one).dtype.kind != "f":
         return np.array_equal(one, other)
-    return np.allclose(one, other, 1e-4, 1e-7, equal_nan=True)
+    return np.array_equal(one, other) or np.allclose(one, other, 1e-4, 1e-7, equal_nan=True)
 
 
 def _keyed(op: Op) -> np.ndarray:

@@ -6,11 +6,11 @@ import ast
 import functools
 import re
 import subprocess
-import sys
 from collections.abc import Collection, Iterable, Mapping
 from importlib import resources
 
 import jinja2
+from ruff.__main__ import find_ruff_bin
 
 from tpu_compat.errors import ConversionError
 from tpu_compat.porting import runtime
@@ -57,7 +57,17 @@ HELPER_FILES = {
         ("losses", "metrics", "training", "replicas", "optimizers", "sessions"),
     ),
 }
-_LOOP = ("flags", "devices", "checkpoints", "stopping", "exporting", "speed", "calls", "run", "own_loop")
+_LOOP = (
+    "flags",
+    "devices",
+    "checkpoints",
+    "stopping",
+    "exporting",
+    "speed",
+    "calls",
+    "run",
+    "own_loop",
+)
 # For JAX, the definitions of these modules of runtime.on_jax come on top, and replace any of their names.
 _ON_JAX = {
     "layers": ("layers",),
@@ -132,7 +142,8 @@ def helper_files(users: Iterable[str], for_jax: bool = False) -> dict[str, str]:
     summaries = {file: summary for file, (summary, _) in HELPER_FILES.items()}
     users, texts = [*users], dict[str, str]()
     for file, summary in (summaries | ({"extra_ops": _EXTRA_OPS} if for_jax else {})).items():
-        nodes = [node for text in (*users, *texts.values()) for node in ast.walk(ast.parse(text))]
+        named = (text for text in (*users, *texts.values()) if file in text)
+        nodes = [node for text in named for node in ast.walk(ast.parse(text))]
         wanted = [
             *(e.name for n in nodes if getattr(n, "module", "") == file for e in n.names),  # type: ignore[attr-defined]
             *(n.attr for n in nodes if _is_of_extra_ops(n) and file == "extra_ops"),  # type: ignore[attr-defined]
@@ -205,6 +216,7 @@ def reserved() -> frozenset[str]:
     return frozenset([*helpers(), *_FIXED]) - {"inputs"}
 
 
+@functools.lru_cache(maxsize=512)
 def _names_in(text: str) -> set[str]:
     return {node.id for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Name)}
 
@@ -249,7 +261,7 @@ def module(
 
 def formatted(text: str) -> str:
     for command in (["check", "--select=F401,I", "--fix-only", _OWN_MODULES], ["format"]):
-        words = [sys.executable, "-m", "ruff", *command, *_RUFF, "--no-cache", "-"]
+        words = [find_ruff_bin(), *command, *_RUFF, "--no-cache", "-"]
         done = subprocess.run(words, input=text, capture_output=True, encoding="utf-8")
         if done.returncode:
             raise ConversionError(f"ruff could not format the port: {done.stderr.strip()}")

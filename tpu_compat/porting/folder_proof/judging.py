@@ -23,15 +23,18 @@ from tpu_compat.porting.ir.plan import Code, Invocation, calls_in
 from tpu_compat.porting.rehearsal import hooks, short_calls
 from tpu_compat.porting.rehearsal.calls import Call
 from tpu_compat.porting.rehearsal.planning import Original
-from tpu_compat.porting.runtime.loop import calls, exporting, stopping
+from tpu_compat.porting.runtime.loop import calls, exporting, speed, stopping
 
 _CALLS = "calls"
 
 
 def judge(
     original: Original, folder: Path, report: Report, planned: Sequence[Any] | None = None
-) -> None:
-    """Adds the folder's stages to the report. `planned` are the statements, if not the original's."""
+) -> bool:
+    """Adds the folder's stages to the report, and returns whether XLA compiled its training step.
+
+    `planned` are the statements, if not the original's.
+    """
     log.logger.info("running the port's train.py on a shortened plan")
     expected = [*calls_in([*(planned or original.statements)])]
     statements = original.rehearsal.statements
@@ -57,10 +60,13 @@ def judge(
     if planned and len(planned) > len(original.statements):
         jobs[f"{len(expected) - 1}/0"] = {"kind": "export"}  # a Task has none to compare it with
     with tempfile.TemporaryDirectory() as scratch:
-        if failure := _run(folder, jobs, Path(scratch)):
-            return ledger.fail(
-                _CALLS, "train.py", f"it fails with {failure}", "it does not run by itself"
-            )
+        done = _run(folder, jobs, Path(scratch))
+        if compiles := speed.COMPILING in done.stderr:
+            ledger.note("XLA compiles train.py's step. Only its trained weights were compared so")
+        if done.returncode:
+            failure = f"it fails with {_error_of(done)}"
+            ledger.fail(_CALLS, "train.py", failure, "it does not run by itself")
+            return compiles
         made, places = [], set()
         with open(Path(scratch, "report"), "rb") as file:
             message: Any
@@ -86,6 +92,7 @@ def judge(
             and not Path(scratch, "run", "final.weights.h5").exists()
         ):
             ledger.fail(_CALLS, "final.weights.h5", "the port does not write it")
+    return compiles
 
 
 def _job(call: Call) -> dict[str, Any]:
@@ -105,8 +112,7 @@ def _absolute(path: str) -> str:
     return path if "://" in path else os.path.abspath(path)
 
 
-def _run(folder: Path, jobs: Mapping[str, Any], scratch: Path) -> str | None:
-    """Returns its error."""
+def _run(folder: Path, jobs: Mapping[str, Any], scratch: Path) -> subprocess.CompletedProcess[str]:
     job = {
         "calls": jobs,
         "batches": short_calls.BATCHES,
@@ -130,8 +136,10 @@ def _run(folder: Path, jobs: Mapping[str, Any], scratch: Path) -> str | None:
         words, cwd=folder, env=environment, capture_output=True, text=True, errors="replace"
     )
     log.logger.debug(done.stderr)
-    if not done.returncode:
-        return None
+    return done
+
+
+def _error_of(done: subprocess.CompletedProcess[str]) -> str:
     lines = done.stderr.strip().splitlines() or [f"status {done.returncode}"]
     return next((line.strip() for line in reversed(lines) if "Error" in line), lines[-1])[:300]
 

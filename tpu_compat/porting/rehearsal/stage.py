@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import math
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -16,12 +17,17 @@ from tpu_compat.options import whole_steps
 from tpu_compat.types import RunConfig, StrPath
 
 _MOST_SHOWN = 200
+_MOST_SKETCHED = 1 << 24  # elements
 
 
 class Stage:
     """Its global step is where the whole calls would have ended. Its weights took only a few steps."""
 
-    def __init__(self, folder: str, model_dir: str, start: str | None) -> None:
+    def __init__(
+        self, folder: str, model_dir: str, start: str | None, is_sketch: bool = False
+    ) -> None:
+        """`is_sketch`: nothing will run, so a large model's checkpoints need only their counters."""
+        self._is_sketch = is_sketch
         self.folder, self.model_dir, self.start = folder, _normal(model_dir), start
         self.weights, self.step = start, state.global_step(start)
         self._steps = {start: self.step}  # of each checkpoint that the script may have seen
@@ -51,7 +57,9 @@ class Stage:
         """It is written only when it is asked for, since most calls of a long loop are not made."""
         if self.weights and not self._newest:
             self._newest = os.path.join(self.folder, f"model.ckpt-{self.step}")
-            values = state.read(self.weights, state.shapes(self.weights))
+            sizes = {name: math.prod(shape) for name, shape in state.shapes(self.weights).items()}
+            is_whole = not self._is_sketch or sum(sizes.values()) <= _MOST_SKETCHED
+            values = state.read(self.weights, [n for n in sizes if is_whole or sizes[n] == 1])
             taken = int(values.get("global_step", self.step))
             for name in filter(counters.is_beta_power, values):  # Adam's own count of steps
                 values[name] = values[name] ** np.float32((self.step + 1) / (taken + 1))

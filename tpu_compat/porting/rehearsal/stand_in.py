@@ -131,7 +131,10 @@ class StandIn:
             given = directions.checkpoint
             start = state.locate(given) if given else state.trained(estimator.model_dir)
             self._run.stage = Stage(
-                os.path.join(self._run.folder, "run"), estimator.model_dir, start
+                os.path.join(self._run.folder, "run"),
+                estimator.model_dir,
+                start,
+                directions.results is not None,
             )
         if not (self._run.stage.is_for(estimator.model_dir) or checkpoint):
             self._run.shared.gap(

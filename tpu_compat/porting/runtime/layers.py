@@ -27,7 +27,9 @@ class FusedBatchNormalization(keras.layers.BatchNormalization):
         if keras.backend.backend() == "tensorflow" and len(x.shape) == 4:
             import tensorflow  # for its kernel, which takes fewer passes over the images
 
-            return tensorflow.compat.v1.nn.fused_batch_norm(x, gamma, beta, epsilon=self.epsilon)
+            return tensorflow.raw_ops.FusedBatchNormV3(
+                x=x, scale=gamma, offset=beta, mean=[], variance=[], epsilon=self.epsilon
+            )[:3]
         rows = ops.reshape(x, [-1, x.shape[-1]])
         count = ops.cast(ops.shape(rows)[0], rows.dtype)
         mean = ops.sum(rows, 0) / count

@@ -13,6 +13,7 @@ import glob
 import itertools
 import os
 import shutil
+import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,9 @@ from tpu_compat.porting.settings import fitting, wiring
 from tpu_compat.porting.settings.literals import Draft
 
 # Writes the port for these changes into that folder, and returns the settings that the script then had.
-Redraft = Callable[[Mapping[str, Any], Path], Mapping[str, Any] | None]
+# It leaves only OTHER_DATA if the script prepares other data, and can be told to look no further.
+Redraft = Callable[[Mapping[str, Any], Path, bool], Mapping[str, Any] | None]
+OTHER_DATA = "other-data"
 _LARGEST_COPY = 64 << 20
 
 
@@ -73,6 +76,8 @@ class Search:
         self._runs: list[_Run] = []
         self._unwired: list[str] = []
         self._derived: set[str] = set()  # the params that follow from a flag
+        self._has_other_data = False  # the last draft
+        self._seconds = 0.0  # that the slowest took
         self._numbers = itertools.count()
 
     def wire(self, names: Sequence[str], model_dir: Sequence[str], copied: set[str]) -> Offered:
@@ -113,12 +118,44 @@ class Search:
         tries = [] if not names or (will_fail and names[1:]) else self._other_values(names, turn)
         if not names or any(map(self._passes, tries)):
             return True
-        if len(names) == 1 or not self._repeats:
+        is_in_data = tries and names[1:] and self._has_other_data and not self._changes_data({})
+        if is_in_data and (found := self._of_data(names, turn)):
+            self._give_up(found)
+            self._try([name for name in names if name not in found], turn)
+        elif len(names) == 1 or not self._repeats:
             self._give_up(names)
         else:
             half = len(names) // 2
             self._try(names[half:], turn, will_fail=self._try(names[:half], turn))
         return False
+
+    def _of_data(self, names: Sequence[str], turn: int) -> list[str]:
+        """Those that change the prepared data, as they do together. That shows without the model."""
+        if len(names) == 1:
+            tries = [*self._other_values(names, turn)][1:]
+            return [*names] if all(map(self._changes_data, tries)) else []
+        halves = names[: len(names) // 2], names[len(names) // 2 :]
+        guilty = (e for e in halves if self._changes_data(next(self._other_values(e, turn))))
+        return [name for each in guilty for name in self._of_data(each, turn)]
+
+    def _changes_data(self, changes: Mapping[str, Any]) -> bool:
+        shutil.rmtree(self._write(changes, only_data=True)[0])
+        return self._has_other_data
+
+    def _write(
+        self, changes: Mapping[str, Any], only_data: bool
+    ) -> tuple[Path, Mapping[str, Any] | None]:
+        """The folder, and the settings that the script had, unless it failed."""
+        what = "running the script again" if only_data else "porting it again"
+        other = f", with another {abbreviate(changes, 4)}" * bool(changes)
+        is_long = self._seconds > 5 and not only_data
+        log.logger.info(what + other + f" ({log.about(self._seconds)})" * is_long)
+        folder, began = self._scratch / f"draft-{next(self._numbers)}", time.monotonic()
+        folder.mkdir(parents=True)
+        had = self._redraft(changes, folder, only_data)
+        self._seconds = max(self._seconds, time.monotonic() - began)
+        self._has_other_data = (folder / OTHER_DATA).exists()
+        return folder, had
 
     def _move(self, formula: ast.expr) -> None:
         """One such as int(0.1 * steps) may have stood still so far, and with it a literal that it decides."""
@@ -147,13 +184,8 @@ class Search:
         return False
 
     def _passes(self, changes: Mapping[str, Any]) -> bool:
-        log.logger.info(
-            "porting it again" + f", with another {abbreviate(changes, 4)}" * bool(changes)
-        )
-        folder, own = self._scratch / f"draft-{next(self._numbers)}", self._settings.values
-        folder.mkdir(parents=True)
-        had = self._redraft(changes, folder)
-        other = None if had is None else Draft(folder)
+        (folder, had), own = self._write(changes, only_data=False), self._settings.values
+        other = None if had is None or self._has_other_data else Draft(folder)
         run = _Run(changes, other.values) if other and other.is_like(self._draft) else None
         shutil.rmtree(folder)
         self._derived |= {

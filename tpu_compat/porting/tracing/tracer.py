@@ -64,7 +64,9 @@ class Tracer:
         self._of_modules, self.is_paused = of_modules, False
         self.trace = Trace(Scope("model_fn", "", 0, None))
         self._watched, self._public = watched, public_names.by_code()
-        self._kinds: dict[types.CodeType, str] = {}
+        # By identity, since hashing a code object goes through all of it, at each call.
+        self._kinds: dict[int, str] = {}
+        self._known: list[types.CodeType] = []
         self._lines: dict[str, dict[int, Statement]] = {}
         self._running: list[_Running] = []
         self._call: Call | None = None
@@ -126,11 +128,14 @@ class Tracer:
         return running.place
 
     def _on_call(self, frame: Any, event: str, _: object) -> Callable[..., Any] | None:
-        if frame.f_code.co_name == "<module>" and is_installed(frame.f_code.co_filename):
+        code = frame.f_code
+        if (kind := self._kinds.get(id(code))) == "":
+            return None
+        if code.co_name == "<module>" and is_installed(code.co_filename):
             return self._pass_over(frame)
-        kind = self._kinds.get(frame.f_code)
         if kind is None:
-            kind = self._kinds[frame.f_code] = self._kind_of(frame)
+            kind = self._kinds[id(code)] = self._kind_of(frame)
+            self._known.append(code)
         if not kind:
             return None
         if kind is _PROJECT:

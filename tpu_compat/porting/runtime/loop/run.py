@@ -28,7 +28,9 @@ def training_loop(strategy: Strategy, trainer: Any, compiles: bool = False) -> C
 
     With `compiles`, XLA takes a step on one CPU that gains by it.
     """
-    is_one_cpu = strategy is tf.distribute.get_strategy() and not tf.config.get_visible_devices("GPU")
+    is_one_cpu = strategy is tf.distribute.get_strategy() and not tf.config.get_visible_devices(
+        "GPU"
+    )
 
     def step() -> Tensor:
         return tf.cast(trainer.global_step, tf.int64)
