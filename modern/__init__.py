@@ -19,7 +19,6 @@ from tpu_compat.modern.native.custom_run import CustomRun, run_class
 from tpu_compat.modern.native.run import Pass, TaskRun
 from tpu_compat.modern.replay.runtime import GraphRuntime
 from tpu_compat.modern.xla.compiled_step import CompiledStep, XlaMode
-from tpu_compat.modern.xla.malloc import reusing_memory
 
 __all__ = [
     "Callback",
@@ -34,7 +33,6 @@ __all__ = [
     "Pass",
     "StepsPerCall",
     "TaskRun",
-    "reusing_memory",
     "run_class",
     "TrainConfig",
     "XlaMode",

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
+from tpu_compat import malloc
 from tpu_compat.modern.config import StepsPerCall
 from tpu_compat.modern.repeat import NEVER
-from tpu_compat.modern.xla import malloc
 from tpu_compat.types import Nest
 
 

@@ -7,13 +7,13 @@ import math
 
 import tensorflow as tf
 
-from tpu_compat import log, scopes
+from tpu_compat import log, malloc, scopes
 from tpu_compat.modern.input.feeds import Feed
 from tpu_compat.modern.input.stacks import Stacks
 from tpu_compat.modern.repeat import INDEX, NEVER, Outcome, StepResult, repeat
 from tpu_compat.modern.stacked_calls import StackedCalls
 from tpu_compat.modern.step import ReplicatedStep
-from tpu_compat.modern.xla import malloc, tuning
+from tpu_compat.modern.xla import tuning
 from tpu_compat.modern.xla.compiled_step import CompiledStep, Outline, XlaMode
 from tpu_compat.types import ConcreteFunction, Nest, Tensor
 

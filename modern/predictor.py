@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tpu_compat import internals, log, scopes
+from tpu_compat import internals, log, malloc, scopes
 from tpu_compat.modern import read_ahead
-from tpu_compat.modern.xla import large_results, malloc, rebuild, tuning
+from tpu_compat.modern.xla import large_results, rebuild, tuning
 from tpu_compat.modern.xla.compiled_step import CompiledStep, XlaMode
 from tpu_compat.types import ConcreteFunction, Dataset, Jit, Nest, Strategy, Tensor
 

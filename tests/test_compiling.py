@@ -22,8 +22,9 @@ from support import (
 )
 
 import tpu_compat
+from tpu_compat import malloc
 from tpu_compat.modern.replay import embeddings
-from tpu_compat.modern.xla import cpu_policy, malloc, rebuild, while_loops
+from tpu_compat.modern.xla import cpu_policy, rebuild, while_loops
 from tpu_compat.modern.xla.compiled_step import CompiledStep, XlaMode
 
 pytestmark = pytest.mark.xla

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import shutil
 from unittest import mock
 
 import numpy as np
@@ -53,8 +52,12 @@ def test_a_pipeline_with_effects_or_state_is_not_read_ahead(backend, tmp_path):
 
 
 def test_no_shortcut_changes_what_tf_1_15_gives(backend, tmp_path):
-    """At the default jit."""
-    program = shutil.copy(ROOT / "tests" / "programs" / "shortcuts.py", tmp_path)
+    """At the default jit, with XLA from the first step, as in a training that is resumed."""
+    text = (ROOT / "tests" / "programs" / "shortcuts.py").read_text()
+    program = write(
+        tmp_path / "shortcuts.py",
+        f"import tpu_compat.modern.loop as loop; loop.PLAIN_STEPS = 0\n{text}",
+    )
     done = command("run", "--backend", backend, program, tmp_path / "found")
     assert backend == "legacy" or "XLA compiles" in done.stderr
     assert_same(json.loads((tmp_path / "found").read_text()), judged_by_tf1("shortcuts")[1])

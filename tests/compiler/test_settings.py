@@ -177,3 +177,19 @@ def test_settings_that_change_the_prepared_data_are_found_without_writing_ports(
     offered = Search(tmp_path, settings, [], [], again, tmp_path / "more").wire(names, [], set())
     assert {*offered.unwired} == (of_data or {*names}) == {*names} - offered.defaults.keys()
     assert len(written) == (2 if of_data else 0)
+
+
+def test_other_values_leave_a_small_count_above_one(tmp_path):
+    def again(changes, folder, only_data=False):
+        now = FIRST | changes
+        count = int(40 * now["scale"] / now["batch"])
+        steps = count if count > 1 else "None"
+        return write(now | {"steps": steps}, folder) | now
+
+    again({}, tmp_path)
+    names = ["batch", "scale"]
+    settings = types.SimpleNamespace(values=FIRST, variable=names, params=set())
+    searching = Search(
+        tmp_path, settings, ["int(40 * scale / batch)"], [], again, tmp_path / "more"
+    )
+    assert {*searching.wire(names, [], set()).defaults} == {*names}

@@ -8,7 +8,7 @@ import json
 import sys
 from collections.abc import Sequence
 
-from tpu_compat import __version__, scripts
+from tpu_compat import __version__, malloc, scripts
 from tpu_compat.cli import quiet
 from tpu_compat.errors import TpuCompatError, UnsupportedError
 
@@ -35,6 +35,8 @@ def main(words: Sequence[str] | None = None) -> int:
             hint = ". The word after --json is the file to write" if took_it else ""
             parser.error(f"{arguments.command} needs a script, or -m and a module{hint}")
     quiet.begin(arguments.verbose)
+    if arguments.command in ("parity", "port"):
+        malloc.share_one_heap()
     try:
         _refuse_on_windows(arguments)
         return importlib.import_module(f"tpu_compat.cli.{arguments.command}").main(arguments)
@@ -165,7 +167,7 @@ def _parser() -> argparse.ArgumentParser:
             "--verbose",
             action="store_true",
             help="show TensorFlow's start-up lines and deprecation notices, our debug lines, and "
-            "under `port`, why a call became raw ops",
+            "under `port`, the script's own output and why a call became raw ops",
         )
     for sub in (parity, port):
         sub.add_argument(

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tpu_compat import devices, modern
+from tpu_compat import devices, malloc
 from tpu_compat.capture.notes import EstimatorNotes
 from tpu_compat.errors import InputFileError
 from tpu_compat.graph.hooks import hooks_with_effects
@@ -31,7 +31,7 @@ def record_on_legacy(
     own = EstimatorNotes.of(estimator).options
     EstimatorNotes.update(estimator, options=Options("legacy", options.replicas, jit=False))
     try:
-        with devices.full_float32(), modern.reusing_memory(), arrays.reusing_files():
+        with devices.full_float32(), malloc.reusing_memory(), arrays.reusing_files():
             recorder.record(estimator, input_fn, plan, Progress(sink, plan.steps))
     finally:
         EstimatorNotes.update(estimator, options=own)
@@ -66,7 +66,7 @@ def play(source: Any, sink: Sink, steps: int | None = None) -> None:
     with (
         open(source, "rb") if is_path else contextlib.nullcontext(source) as file,
         devices.full_float32(),
-        modern.reusing_memory(),
+        malloc.reusing_memory(),
         arrays.reusing_files(),
     ):
         for message in recording.read(

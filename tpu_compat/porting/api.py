@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
-from tpu_compat import devices, internals, log, modern, scopes
+from tpu_compat import devices, internals, log, malloc, scopes
 from tpu_compat.checkpoints import state
 from tpu_compat.errors import ConversionError, brief
 from tpu_compat.frontend.dispatch import options_of
@@ -196,9 +196,10 @@ def run(job: Job, folder: Path) -> Port:
         log.logger.info(
             "running the script with its calls cut short. What it prints comes of a few steps"
         )
-    with rehearsed(job.script, job.directions) as (original, scratch):
-        original.require_leading_input()
-        with modern.reusing_memory():
+    with contextlib.ExitStack() as stack:
+        with malloc.reusing_memory():
+            original, scratch = stack.enter_context(rehearsed(job.script, job.directions))
+            original.require_leading_input()
             attempt = best_of(functools.partial(_attempt, job, original), scratch)
             gc.collect()  # train.py runs next, and needs the room
         guard.leave_no_trace(str(scratch))

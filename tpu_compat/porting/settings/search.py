@@ -198,9 +198,19 @@ class Search:
 
     def _other_values(self, names: Sequence[str], turn: int) -> Iterator[dict[str, Any]]:
         """No two change by the same factor. A size that must stay a multiple of something is multiplied."""
-        yield {name: self._other(name, at + 1, turn) for at, name in enumerate(names)}
+        changes = {name: self._other(name, at + 1, turn) for at, name in enumerate(names)}
+        numbers = (name for name in names if not isinstance(changes[name], str))
+        scaled = itertools.product((4, 40), sorted(numbers, key=lambda name: changes[name] < 1))
+        larger = (changes | {name: changes[name] * factor} for factor, name in scaled)
+        yield next(filter(self._keeps_counts, itertools.chain([changes], larger)), changes)
         if len(names) == 1 and type(value := self._first[names[0]]) is int and value:
             yield {names[0]: value * (turn + 1)}
+
+    def _keeps_counts(self, changes: Mapping[str, Any]) -> bool:
+        """Whether none of the script's counts falls to 1 or 0, for which other code is written."""
+        formulas = [ast.parse(each, mode="eval").body for each in self._authors]
+        pairs = ([value_of(e, self._first | {**c}) for c in ({}, changes)] for e in formulas)
+        return not any(type(old) is int and old > 1 and (new or 0) <= 1 for old, new in pairs)
 
     def _other(self, name: str, rank: int, turn: int) -> Any:
         """In the second turn a count goes far, past any rounding. A model that large might not fit."""

@@ -12,6 +12,8 @@ import os
 import platform
 from collections.abc import Iterator
 
+from tpu_compat import patching
+
 # mallopt's parameters.
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -2, -3, -4, -8
 _KEEPING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: 1 << 30, _TOP_PAD: 64 << 20}
@@ -22,9 +24,16 @@ _USUAL = {
     _TRIM_THRESHOLD: 64 << 20,
     _TOP_PAD: 128 << 10,
 }
-# Threads share one heap, which never shrinks, since each would otherwise keep gigabytes of its own.
-_REUSING = {**_KEEPING, _TRIM_THRESHOLD: -1, _ARENA_MAX: 1}
+_REUSING = {**_KEEPING, _TRIM_THRESHOLD: -1}
+_SYSTEM_ALLOCATOR = "TF_ONEDNN_USE_SYSTEM_ALLOCATOR"
 _keeping = _held = False
+
+
+def share_one_heap() -> None:
+    """Or oneDNN and each thread would keep gigabytes that NumPy cannot use. Call it before they start."""
+    if _is_ours_to_tune() and _SYSTEM_ALLOCATOR not in os.environ:
+        patching.permanent_item(os.environ, _SYSTEM_ALLOCATOR, "1")
+        _set({_ARENA_MAX: 1})
 
 
 @contextlib.contextmanager
