@@ -458,16 +458,16 @@ def new_export(folder, save, keep):
     return path
 
 
-# With other ops, XLA is slower on a CPU, drops a check of an index, or may turn rounding into a jump.
+# With other ops, XLA is slower on a CPU, drops a check of an index, or may magnify its rounding.
 XLA_OPS = """
 Abs Add AddN AddV2 AssignAddVariableOp AssignSubVariableOp AssignVariableOp BatchMatMulV2 BiasAdd
 BiasAddGrad BroadcastGradientArgs BroadcastTo Cast ConcatOffset ConcatV2 Const Conv2D
-Conv2DBackpropFilter Conv2DBackpropInput DivNoNan DynamicStitch Einsum Elu EluGrad Equal Exp ExpandDims
-Fill FloorDiv FloorMod Greater GreaterEqual Identity IdentityN InvertPermutation IsFinite L2Loss
-LeakyRelu LeakyReluGrad Less LessEqual Log1p LogSoftmax LogicalAnd LogicalNot LogicalOr MatMul Max
-Maximum Mean Min Minimum Mul Neg NoOp NotEqual OneHot OnesLike Pack Placeholder Pow Prod Range
-ReadVariableOp RealDiv Relu Relu6 Relu6Grad ReluGrad Reshape Rsqrt RsqrtGrad Select SelectV2 Shape
-ShapeN Sigmoid SigmoidGrad Sign Size Slice Softmax SoftmaxCrossEntropyWithLogits
+Conv2DBackpropFilter Conv2DBackpropInput DivNoNan DynamicStitch Einsum Elu EluGrad Equal Exp
+ExpandDims Fill FloorDiv FloorMod Greater GreaterEqual Identity IdentityN InvertPermutation IsFinite
+L2Loss LeakyRelu LeakyReluGrad Less LessEqual Log1p LogSoftmax LogicalAnd LogicalNot LogicalOr
+MatMul Max Maximum Mean Min Minimum Mul Neg NoOp NotEqual OneHot OnesLike Pack Placeholder Pow Prod
+Range ReadVariableOp RealDiv Relu Relu6 Relu6Grad ReluGrad Reshape Rsqrt RsqrtGrad Select SelectV2
+Shape ShapeN Sigmoid SigmoidGrad Sign Size Slice Softmax SoftmaxCrossEntropyWithLogits
 SparseSoftmaxCrossEntropyWithLogits Split SplitV Sqrt SqrtGrad Square SquaredDifference Squeeze
 StopGradient StridedSlice StridedSliceGrad Sub Sum Tanh TanhGrad Tile Transpose Unpack ZerosLike
 """.split()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -86,6 +87,7 @@ def measure(
     # Single precision is several times faster, and near values have an exact difference in it.
     is_single = all(each is None or each.dtype == np.float32 for each in (expected, actual, base))
     double = np.complex128 if reference.dtype.kind == "c" else np.float64
+    wide: Any
     for wide in [*[np.float32] * is_single, double]:  # noqa: B007
         with np.errstate(invalid="ignore", over="ignore"):
             floor = _OF_TENSOR * max(peak(change(each)) for each in pieces) + _OF_STAGE * stage_peak

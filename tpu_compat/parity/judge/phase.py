@@ -167,6 +167,7 @@ class Phase:
         for _ in range(_PAIRING_ROUNDS):
             if not (undo and self.draws.learn(candidate.drawn())):
                 break
+            del results  # its gradients may be large
             undo()
             candidate.draws.use(self.draws.choices)
             results = candidate.step_again(given(), candidate.xla.tracers.get(candidate.xla.mode))

@@ -86,18 +86,18 @@ class TrainingPhase(Phase):
         if not self.steps:
             self.inputs.judge_shuffling()
             self.judge_variables()
-        [free, *_] = self.keyed_step(
+        free_loss = self.keyed_step(
             self._free,
             lambda: [*map(self.given, replicas)],
             lambda: self._free.load(self.translate(self._before)),
-        )
+        )[0]["loss"]
         self.draws.extend_script(self._free.drawn())
         self._free_offloader.offload()
         self._offloader.reload()
         if not self.candidate.is_graph:
             self.candidate.load(self.translate(self._before))
         step = self._compare(message, self._before, is_late=False)
-        self._note_progress(step, float(np.reshape(free["loss"], ())))
+        self._note_progress(step, float(np.reshape(free_loss, ())))
         self.steps += 1
         if after["global_step"] != self._before["global_step"]:
             self._steps_to_get_here = self.steps

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tpu_compat.types import ConcreteFunction, Nest, Op
 
-# With other ops, XLA is slower on a CPU, drops a check of an index, or may turn rounding into a jump.
+# With other ops, XLA is slower on a CPU, drops a check of an index, or may magnify its rounding.
 XLA_OPS = """
 Abs Add AddN AddV2 AssignAddVariableOp AssignSubVariableOp AssignVariableOp BatchMatMulV2 BiasAdd
 BiasAddGrad BroadcastGradientArgs BroadcastTo Cast ConcatOffset ConcatV2 Const Conv2D
