@@ -39,9 +39,11 @@ def plainly(program, model_dir):
 
 
 def on_backend(backend, program, model_dir):
+    """These programs are short, so modern changes over to XLA after two steps."""
     from tpu_compat.cli.main import main
 
-    with contextlib.redirect_stderr(io.StringIO()) as said:
+    early = mock.patch("tpu_compat.modern.loop.PLAIN_STEPS", 2)
+    with early, contextlib.redirect_stderr(io.StringIO()) as said:
         status = main(["run", "--backend", backend, program, model_dir])
     if status:
         raise RuntimeError(said.getvalue()[-550:])
