@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import nbformat
 import pytest
@@ -106,7 +107,9 @@ def test_files_come_back_after_a_kill(owned, name, monkeypatch):
     before = contents(owned)
     words = [sys.executable, "-m", "tpu_compat", *name.split(), DESTROYER, owned, "hang"]
     with subprocess.Popen(words, stderr=subprocess.PIPE, start_new_session=True) as process:
-        assert b"damaged\n" in process.stderr
+        while not (owned / "hangs").exists():
+            assert process.poll() is None
+            time.sleep(0.05)
         assert damaged(owned, before) == {*before}
         os.killpg(process.pid, signal.SIGKILL)
         process.stderr.read()  # ends with the process that restores, which has it too

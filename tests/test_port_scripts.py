@@ -1,10 +1,12 @@
 """`port` on whole scripts: their calls, exports, flags and hooks, and the proof of the folder."""
 
 import json
+import re
 import runpy
 import shutil
 import subprocess
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -293,3 +295,16 @@ def test_loops_that_go_by_the_global_step_and_by_the_files_of_the_model_dir(tmp_
     for folder in ("eval", "eval_each"):
         lines = (tmp_path / "port" / "run" / folder / "scores.jsonl").read_text().splitlines()
         assert [json.loads(each)["global_step"] for each in lines] == [3, 6, 9]
+
+
+@pytest.mark.parametrize("verbose", [False, True])
+def test_what_a_script_prints_goes_to_a_file_and_its_last_lines_explain_a_failure(
+    verbose, tmp_path
+):
+    text = "import os, sys\nfor i in range(99): os.write(2, b'line %d\\n' % i)\nprint('why')\nsys.exit(3)"
+    script = write(tmp_path / "loud.py", text)
+    done = command("port", *["--verbose"] * verbose, "--out", tmp_path / "p", script, status=2)
+    assert "line 98\nwhy\n" in done.stderr and ("line 0\n" in done.stderr) == verbose
+    if not verbose:
+        log = Path(re.search(r"goes to (.*\.log)\.", done.stderr)[1])
+        assert "line 0\n" in log.read_text()

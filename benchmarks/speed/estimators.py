@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import shutil
 import sys
 import tempfile
 from types import SimpleNamespace
@@ -78,6 +79,7 @@ class Contestant:
         )
         result = tpu_compat.port(task, folder, steps=2, target=target)
         if not result.ok:
+            shutil.rmtree(folder)
             raise RuntimeError(result.verdict())
 
     def _batches(self, params: dict[str, Any]) -> Any:

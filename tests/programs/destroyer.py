@@ -85,7 +85,7 @@ if __name__ == "__main__":
     for name, damage in WAYS.items():
         damage(name)
     if "hang" in sys.argv:
-        print("damaged", file=sys.stderr, flush=True)
+        open("hangs", "w").close()
         time.sleep(600)
     rows = np.eye(4, dtype="f")
     tf.estimator.Estimator(model_fn).train(

@@ -249,7 +249,9 @@ def _own_vault() -> Iterator[Path]:
         folder = Path(tempfile.mkdtemp(prefix="tpu-compat-kept-"))
     # In a session of its own, it outlives a kill of the whole group.
     command = [sys.executable, "-I", "-S", vault.__file__, str(folder)]
-    keeper = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+    keeper = subprocess.Popen(
+        command, stdin=subprocess.PIPE, stderr=log.terminal, start_new_session=True
+    )
     os.environ[VARIABLE] = str(folder)
     try:
         yield folder
