@@ -35,8 +35,8 @@ class Loop:
                 return StackedCalls(step, feed, tuner, mode)
             return FedCalls(step, feed, spec, tuner if is_tunable else None, mode)
 
-        self._plain = calls(XlaMode.PLAIN)
-        self.calls = calls(XlaMode.PARTS) if step.jit == "auto" and is_tunable else self._plain
+        self._plain, mode = calls(XlaMode.PLAIN), tuning.mode_for(step.jit)
+        self.calls = calls(mode) if is_tunable and mode is not XlaMode.PLAIN else self._plain
         self._prepared: list[StackedCalls | FedCalls] = []
         self._taken = 0
 

@@ -163,6 +163,11 @@ def test_progress_gives_the_time_that_the_other_steps_will_take(monkeypatch, cap
     ]
 
 
+def test_progress_of_a_recording_does_not_speak_of_comparing(capsys):
+    progress.Progress(lambda message: None, compares=False)({"kind": "phase", "mode": "eval"})
+    assert capsys.readouterr().err == "tpu_compat: recording evaluation\n"
+
+
 def test_curves_part_at_the_exact_step():
     curve = curves.sample(lambda step: 0.1 if step < 42_000 else 0.01, 0, 10**6)
     assert curves.first_parting(curve, lambda step: 0.1 if step < 42_001 else 0.01)[0] == 42_000

@@ -505,4 +505,4 @@ def test_a_step_that_fails_under_xla_is_written_to_run_without_it(tmp_path, monk
     monkeypatch.setattr(modules, "loop_file", with_a_fault)
     result = port(task_of(regression()), tmp_path, steps=1)
     assert result.ok and "XLA compiles" not in result.report.summary()
-    assert "compiles=False" in (tmp_path / "train.py").read_text()
+    assert all("compiles=False" in (tmp_path / n).read_text() for n in ("train.py", "README.md"))

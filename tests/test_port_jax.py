@@ -20,7 +20,8 @@ from test_workloads import differing, recorded
 
 import tpu_compat
 from tpu_compat.errors import ConversionError
-from tpu_compat.porting import api, compiler
+from tpu_compat.porting import compiler
+from tpu_compat.porting.job import rehearsed
 from tpu_compat.porting.rehearsal.calls import Directions
 
 FOUR = "--cpu_replicas=4"
@@ -55,7 +56,7 @@ tpu_compat.save_tf1_weights(built, "run/back", mapping="mapping.json")
 def written(model_fn, folder, input_fn=None):
     made = estimator(model_fn, folder / "run", "legacy")
     (folder / "port").mkdir()
-    with api.rehearsed(lambda: made.train(input_fn or rows()), Directions()) as (original, _):
+    with rehearsed(lambda: made.train(input_fn or rows()), Directions()) as (original, _):
         compiler.write_sources(original, folder / "port", False, "", for_jax=True)
     return {each.stem: each.read_text() for each in (folder / "port").glob("*.py")}
 
@@ -230,7 +231,7 @@ def test_a_tpu_script_on_cores_on_hosts_and_resumed(tmp_path, monkeypatch):
     ended(short)
     after_80 = weights_in(folder / "broken")
     stopped = start(folder, "broken", FOUR)
-    wait_for(folder / "broken" / "checkpoints" / "105", stopped)
+    wait_for(folder / "broken" / "checkpoints" / "115", stopped)
     stopped.send_signal(signal.SIGTERM)
     assert "stopped on a signal" in ended(stopped, 128 + signal.SIGTERM)
     ended(start(folder, "broken", FOUR))

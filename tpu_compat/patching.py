@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, MutableMapping
 from typing import Any
@@ -61,6 +62,17 @@ def permanent_item(owner: MutableMapping[str, Any], key: str, value: object) -> 
     with _lock:
         owner[key] = value
         _permanent.append(Patch(owner, key, value, True))
+
+
+@contextlib.contextmanager
+def tracing_hook(function: Callable[..., Any] | None) -> Iterator[None]:
+    """This thread's `sys.settrace`, for a while."""
+    earlier = sys.gettrace()
+    sys.settrace(function)
+    try:
+        yield
+    finally:
+        sys.settrace(earlier)
 
 
 def prepend(owner: list[Any], value: object) -> None:

@@ -53,12 +53,13 @@ def _written(name):
     from tpu_compat.cli.main import main
     from tpu_compat.keeping import guard
     from tpu_compat.porting import api, compiler
+    from tpu_compat.porting.job import Port, rehearsed
 
     def write(job, folder):
         folder.mkdir()
-        with api.rehearsed(job.script, job.directions) as (original, _), guard.paused():
+        with rehearsed(job.script, job.directions) as (original, _), guard.paused():
             compiler.write_sources(original, folder, name.startswith("plain-"), job.origin)
-        return api.Port(folder, None, [], [])
+        return Port(folder, None, [], [])
 
     with tempfile.TemporaryDirectory() as scratch, mock.patch.object(api, "run", write):
         folder, said = Path(scratch), io.StringIO()

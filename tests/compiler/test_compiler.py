@@ -10,7 +10,7 @@ import tensorflow.compat.v1 as tf
 from support import ROOT, Spec, descend, estimator, regression, rows, write
 
 from tpu_compat import scopes
-from tpu_compat.porting import api, compiler, reading
+from tpu_compat.porting import compiler, job, reading
 from tpu_compat.porting.emit.train_file import TrainFile
 from tpu_compat.porting.ir.dump import dump, dump_block
 from tpu_compat.porting.ir.nodes import Const, invoke
@@ -25,7 +25,7 @@ THOROUGH = bool(os.environ.get("TPU_COMPAT_THOROUGH"))
 
 def rehearsed(model_fn, folder):
     made = estimator(model_fn, folder / "run", "legacy")
-    return api.rehearsed(lambda: made.train(rows()), Directions())
+    return job.rehearsed(lambda: made.train(rows()), Directions())
 
 
 def written(model_fn, folder):
@@ -161,9 +161,22 @@ def test_the_columns_of_a_row_are_named_by_their_keys(tmp_path):
         return tf.data.Dataset.from_tensors("1,2,3").map(parse).repeat().batch(8)
 
     made = estimator(regression(), tmp_path / "run", "legacy")
-    with api.rehearsed(lambda: made.train(input_fn), Directions()) as (original, _):
+    with job.rehearsed(lambda: made.train(input_fn), Directions()) as (original, _):
         compiler.write_sources(original, tmp_path, False, "")
     assert "age, height, y = tf.io.decode_csv" in (tmp_path / "inputs.py").read_text()
+
+
+@pytest.mark.parametrize("has_effect", [False, True])
+def test_an_effect_after_get_next_is_not_read_ahead(tmp_path, has_effect):
+    def input_fn(params):
+        x, y = tf.data.make_one_shot_iterator(rows()(params)).get_next()
+        with tf.control_dependencies([tf.print(y)] if has_effect else []):
+            return x * 2, y
+
+    made = estimator(regression(), tmp_path / "run", "legacy")
+    with job.rehearsed(lambda: made.train(input_fn), Directions()) as (original, _):
+        compiler.write_sources(original, tmp_path, False, "")
+    assert (".prefetch(" in (tmp_path / "inputs.py").read_text()) != has_effect
 
 
 def test_a_package_outside_the_environment_is_not_the_authors_source(tmp_path, monkeypatch):

@@ -97,6 +97,16 @@ def test_a_training_ends_at_its_step_or_with_its_input_and_is_resumed(started):
     assert (made.step, weight(made), started().step, weight(started())) == (9, 9, 9, 9)
 
 
+def test_a_training_that_goes_on_counts_from_its_first_step(started):
+    """As a JAX run's does. Once it has had its steps, it takes no more."""
+    made = started()
+    made.train(ones(), steps=3)
+    made.first_step = lambda: 1
+    for _ in range(2):
+        made.train(ones(), hooks=[stopping.StopAtStep(num_steps=4)])
+        assert made.step == 5
+
+
 def test_a_step_that_counts_twice_does_not_overshoot(started):
     made = started(stride=2)
     made.train(ones(), max_steps=300)

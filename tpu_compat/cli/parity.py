@@ -187,13 +187,13 @@ def _says(path: Path, mark: str) -> bool:
 
 def _with_its_folder(arguments: argparse.Namespace, compare: Callable[[Request], Report]) -> Report:
     quiet.load_tensorflow()
-    from tpu_compat.porting import api
+    from tpu_compat.porting import job
     from tpu_compat.porting.folder_proof import judging
 
     directions = script.directions(arguments)
     with (
         script.protected(),
-        api.rehearsed(lambda: script.run(arguments), directions) as (original, scratch),
+        job.rehearsed(lambda: script.run(arguments), directions) as (original, scratch),
     ):
         arguments.at = original.leading.kind
         with original.as_at_its_calls():

@@ -19,7 +19,7 @@ from tpu_compat.parity.elsewhere import Elsewhere
 from tpu_compat.scripts import RUN
 
 if TYPE_CHECKING:
-    from tpu_compat.porting.api import Port
+    from tpu_compat.porting.job import Port
 
 PROVEN, UNPROVEN, NOT_WRITTEN = 0, 1, 2
 

@@ -69,7 +69,7 @@ def serve() -> None:
     os.dup2(2, 1)
     quiet.begin(verbose=False)
     quiet.load_tensorflow()
-    from tpu_compat.porting import api
+    from tpu_compat.porting import redrafting
     from tpu_compat.porting.emit import modules
 
     modules.definitions_of("loop", False), modules.reserved()  # each fork then has them
@@ -78,7 +78,7 @@ def serve() -> None:
     def answer(arguments: argparse.Namespace, wanted: Mapping[str, Any]) -> object:
         try:
             with script.protected():
-                return api.redraft(
+                return redrafting.redraft(
                     lambda: script.run(arguments), script.directions(arguments), wanted
                 )
         except BaseException:

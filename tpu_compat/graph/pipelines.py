@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tpu_compat import internals
 from tpu_compat.graph import walk
-from tpu_compat.types import Dataset, Tensor
+from tpu_compat.types import Dataset, Op, Tensor
 
 # Ops that have an effect, or read something that may change.
 _OBSERVABLE = re.compile(
@@ -62,7 +62,11 @@ def as_written(dataset: Dataset) -> Dataset:
 
 def has_effects(variant: Tensor) -> bool:
     """Whether a dataset in a graph has effects, or reads state."""
-    return any(_OBSERVABLE.search(node.op) for node in walk.all_nodes(walk.ancestors([variant])))
+    return any_observable(walk.ancestors([variant]))
+
+
+def any_observable(ops: Iterable[Op]) -> bool:
+    return any(_OBSERVABLE.search(node.op) for node in walk.all_nodes(ops))
 
 
 def may_read_ahead(variants: Iterable[Tensor]) -> bool:
@@ -74,7 +78,6 @@ def is_observable(dataset: Dataset) -> bool:
     if internals.datasets.is_opaque(dataset):
         return True
     graphs = internals.datasets.function_graphs(dataset)
-    nodes = (node for graph in graphs for node in walk.all_nodes(graph.get_operations()))
-    return any(_OBSERVABLE.search(node.op) for node in nodes) or any(
+    return any_observable(op for graph in graphs for op in graph.get_operations()) or any(
         map(is_observable, internals.datasets.sources_of(dataset))
     )

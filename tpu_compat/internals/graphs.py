@@ -6,7 +6,6 @@ This module also runs on Python 3.7 with TF 1.15, for the parity recorder.
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -390,13 +389,9 @@ def showing_new_ops(watcher: Callable[[Op], None]) -> AbstractContextManager[Non
 
     def create_and_show(create: Callable[..., Op], *args: Any, **kwargs: Any) -> Op:
         # Under a tracing hook Python is several times slower, and this is most of what it runs.
-        hook = sys.gettrace()
-        sys.settrace(None)
-        try:
+        with patching.tracing_hook(None):
             op = create(*args, **kwargs)
             watcher(op)
-        finally:
-            sys.settrace(hook)
         return op
 
     return patching.intercepted(tf.Graph, "_create_op_internal", create_and_show)

@@ -15,6 +15,7 @@ from tpu_compat.options import Options
 from tpu_compat.parity import arrays
 from tpu_compat.parity.candidate.captured import GraphCandidate
 from tpu_compat.parity.candidate.protocol import Candidate
+from tpu_compat.parity.judge.comparison import Comparison
 from tpu_compat.parity.progress import Progress
 from tpu_compat.parity.reference import recorder, recording
 from tpu_compat.parity.reference.input_survey import Starting
@@ -32,7 +33,8 @@ def record_on_legacy(
     EstimatorNotes.update(estimator, options=Options("legacy", options.replicas, jit=False))
     try:
         with devices.full_float32(), malloc.reusing_memory(), arrays.reusing_files():
-            recorder.record(estimator, input_fn, plan, Progress(sink, plan.steps))
+            progress = Progress(sink, plan.steps, compares=isinstance(sink, Comparison))
+            recorder.record(estimator, input_fn, plan, progress)
     finally:
         EstimatorNotes.update(estimator, options=own)
 

@@ -36,7 +36,7 @@ from tpu_compat.porting.passes import seed_inputs
 from tpu_compat.porting.tracing import functions
 from tpu_compat.porting.tracing.records import Body, Call, Trace, key_of
 from tpu_compat.porting.tracing.tracer import Tracer
-from tpu_compat.types import Estimator, Graph, Hook, InputFn, Nest, Tensor, Variable
+from tpu_compat.types import Dataset, Estimator, Graph, Hook, InputFn, Nest, Op, Tensor, Variable
 
 
 @dataclasses.dataclass
@@ -178,7 +178,7 @@ def lift_input(
         except table.Declined:
             raise refusal(place, f"the input is a {type(dataset).__name__}") from None
         written = written if is_dataset else _mapped(lift, written, graph, pulls[0][1], result)
-        if dataset is not None and _gains_by_prefetching(internals.datasets.variant_of(dataset)):
+        if dataset is not None and _gains_by_prefetching(dataset, trace.ops):
             written = ir.method(written, "prefetch", ir.Const(2))
         return lift.finish(written)
 
@@ -189,10 +189,15 @@ def lift_input(
     return Pipeline(block, origin, mode), features, labels
 
 
-def _gains_by_prefetching(dataset: Tensor) -> bool:
-    """Unless it does so already, or someone could tell that it was read ahead."""
-    has_one = any(op.type == "PrefetchDataset" for op in walk.ancestors([dataset]))
-    return not has_one and pipelines.may_read_ahead([dataset])
+def _gains_by_prefetching(dataset: Dataset, ops: Sequence[Op]) -> bool:
+    """Unless it does so already, or someone could tell that it was read ahead.
+
+    `ops` are all of the input_fn's, since what follows get_next becomes a part of the pipeline.
+    """
+    before = walk.ancestors([internals.datasets.variant_of(dataset)])
+    has_one = any(op.type == "PrefetchDataset" for op in before)
+    others = (op for op in ops if "Iterator" not in op.type)
+    return not has_one and not pipelines.any_observable([*before, *others])
 
 
 def _fed_by(hooks: Sequence[Hook]) -> dict[TensorKey, np.ndarray]:

@@ -17,13 +17,13 @@ from tpu_compat import log, scopes
 from tpu_compat.errors import brief
 from tpu_compat.keeping import guard
 from tpu_compat.parity.sessions import runs
-from tpu_compat.porting import api, crashes, folders, keras_model, passes, port_state
-from tpu_compat.porting.api import Port, as_text
+from tpu_compat.porting import attempts, crashes, folders, keras_model, passes, port_state
 from tpu_compat.porting.compiler import Draft
 from tpu_compat.porting.data_files import Copies
 from tpu_compat.porting.emit import inputs_file, modules
 from tpu_compat.porting.emit.session_files import SessionModelFile, SessionTrainFile
 from tpu_compat.porting.ir.shared import SharedState, Unported, refusal
+from tpu_compat.porting.job import Port, as_text
 from tpu_compat.porting.sessions import pipelines, proof, replacements, watching
 from tpu_compat.porting.sessions.reading import Reader
 from tpu_compat.porting.sessions.signatures import Signature
@@ -57,7 +57,7 @@ def run(job: Job, folder: Path) -> Port:
             log.logger.info("running the script again, to read its graph")
             seen = watching.watch(job.script, job.recording)
             with proof.as_tf2():
-                attempt = api.best_of(functools.partial(_attempt, job, seen), Path(scratch))
+                attempt = attempts.best_of(functools.partial(_attempt, job, seen), Path(scratch))
         finally:
             guard.leave_no_trace(scratch)
         result = attempt.port
@@ -93,7 +93,7 @@ def _attempt(job: Job, seen: Seen, draft: Path, fallback: str) -> _Attempt:
     result = Port(draft, None, [*failures, *gaps], [*gaps, *map(str, shared.unported)])
     result.declined, result.runs_alone = [*shared.declined], bool(facts["has_plan"])
     if fallback:
-        result.fallback = f"{api.cost_of_plain(draft)}, because the readable one {fallback}"
+        result.fallback = f"{attempts.cost_of_plain(draft)}, because the readable one {fallback}"
     try:
         result.report = None if failures else proof.compare(job.recording, draft)
     except Exception as error:

@@ -74,7 +74,7 @@ class Tracer:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        with internals.graphs.showing_new_ops(self._note_op), _hook(self._on_call):
+        with internals.graphs.showing_new_ops(self._note_op), patching.tracing_hook(self._on_call):
             yield
 
     @contextlib.contextmanager
@@ -83,7 +83,7 @@ class Tracer:
         if sys.gettrace() != self._on_call:
             yield
             return
-        with _hook(None), patching.scoped(self, "is_paused", True):
+        with patching.tracing_hook(None), patching.scoped(self, "is_paused", True):
             yield
 
     @contextlib.contextmanager
@@ -91,7 +91,7 @@ class Tracer:
         """Record a call that is intercepted. Of an `opaque` one, only the ops are noted."""
         call = self._open(name, arguments)
         try:
-            with _hook(None) if opaque else contextlib.nullcontext():
+            with patching.tracing_hook(None) if opaque else contextlib.nullcontext():
                 yield call
         finally:
             self._close(call)
@@ -309,16 +309,6 @@ def name_of(function: object) -> str:
         if name.isidentifier() and is_projects(getattr(function, "__globals__", {}))
         else ""
     )
-
-
-@contextlib.contextmanager
-def _hook(function: Callable[..., Any] | None) -> Iterator[None]:
-    earlier = sys.gettrace()
-    sys.settrace(function)
-    try:
-        yield
-    finally:
-        sys.settrace(earlier)
 
 
 def _frozen(value: object) -> object:

@@ -54,7 +54,7 @@ class StopAtStep:
     def next_look(self, run: Any) -> float:
         """The global step at which to ask `should_stop`, at the latest."""
         if self.last_step is None:
-            self.last_step = run.step + self.num_steps
+            self.last_step = run.first_step() + self.num_steps
         return self.last_step
 
     def should_stop(self, run: Any) -> bool:

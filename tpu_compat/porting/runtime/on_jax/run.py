@@ -124,8 +124,10 @@ class Run(Calls):
         if self.calls > self.progress["call"]:
             self.progress.update(call=self.calls, began=self.step, batches=0)
         if self.calls == self.progress["call"]:
-            end = self.progress["began"] + steps if steps else max_steps
-            super().train(input_fn, None, end, hooks, after_save)
+            super().train(input_fn, steps, max_steps, hooks, after_save)
+
+    def first_step(self) -> int:
+        return self.progress["began"]
 
     def batches(self, input_fn: Callable[[], Dataset]) -> int:
         """Gives the number of those that were used before."""
