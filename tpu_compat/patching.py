@@ -75,6 +75,22 @@ def tracing_hook(function: Callable[..., Any] | None) -> Iterator[None]:
         sys.settrace(earlier)
 
 
+def untraced(owner: object, name: str) -> contextlib.AbstractContextManager[None]:
+    """For a while, a function runs without its thread's tracing hook, and so at its usual speed."""
+    function = getattr(owner, name)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        hook = sys.gettrace()
+        sys.settrace(None)  # tracing_hook would itself be traced
+        try:
+            return function(*args, **kwargs)
+        finally:
+            sys.settrace(hook)
+
+    return scoped(owner, name, call)
+
+
 def prepend(owner: list[Any], value: object) -> None:
     with _lock:
         owner.insert(0, value)

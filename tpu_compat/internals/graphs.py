@@ -397,6 +397,16 @@ def showing_new_ops(watcher: Callable[[Op], None]) -> AbstractContextManager[Non
     return patching.intercepted(tf.Graph, "_create_op_internal", create_and_show)
 
 
+@contextlib.contextmanager
+def with_untraced_checks() -> Iterator[None]:
+    """These build no op, and yet make most of the calls that a tracing hook would see."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(patching.untraced(internals.ops, "executing_eagerly_outside_functions"))
+        for name in ("_SatisfiesTypeConstraint", "_ExtractAttrProto", "_GetOpDef"):
+            stack.enter_context(patching.untraced(internals.op_def_library, name))
+        yield
+
+
 def intercept_custom_gradients(handler: Callable[..., Any]) -> AbstractContextManager[None]:
     """Hand `handler` the function of a tf.custom_gradient, its arguments and its keywords."""
     return patching.intercepted(internals.custom_gradient, "_graph_mode_decorator", handler)

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-import gc
 import json
 import runpy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -39,10 +37,9 @@ def load_task(folder: Path, batch_size: int) -> Task:
 
 
 def write_checkpoint(project: Project, original: Original, task: Task, folder: Path) -> KerasModel:
-    """The original's state, as the port's own. It is read back into a second model, which is returned."""
-    port = write_values(
-        functools.partial(custom_loop.build, task), values_of(project, original), folder
-    )
+    """The original's state, as the port's own. Returns a model that holds it."""
+    values, port = values_of(project, original), custom_loop.build(task, seed=0)
+    write_values(port, values, folder)
     write_names(tf1_paths(port, variables_of(port.trainer)), project, original, folder)
     return port.model
 
@@ -81,29 +78,22 @@ def values_of(project: Project, original: Original) -> dict[str, np.ndarray]:
     return read_state(built, names, [], start, serves=False)[0]
 
 
-def write_values(
-    build: Callable[[int], custom_loop.Built], values: Mapping[str, Any], folder: Path
-) -> custom_loop.Built:
-    """`build` takes a seed. Returns a second port, which has read them back."""
+def write_values(port: custom_loop.Built, values: Mapping[str, Any], folder: Path) -> None:
+    """Stores them in both of the port's formats, and reads each back."""
     prefix, weights = (
         str(folder / CHECKPOINT / "training"),
         folder / CHECKPOINT / "model.weights.h5",
     )
-    first = build(0)
-    first.load({name: values[name] for name in first.variables if name in values})
+    port.load({name: values[name] for name in port.variables if name in values})
     weights.parent.mkdir()
-    first.model.save_weights(weights)
-    first.trainer.checkpoint().write(prefix)
-    del first
-    gc.collect()  # a Keras model is full of cycles, and its twin needs the room
-    second = build(1)
-    _spoil(second.variables)
-    second.model.load_weights(weights)
-    require_equal(second.weights, values, weights.name)
-    _spoil(second.variables)
-    second.trainer.checkpoint().read(prefix).assert_consumed()
-    require_equal(second.variables, values, "checkpoint")
-    return second
+    port.model.save_weights(weights)
+    port.trainer.checkpoint().write(prefix)
+    _spoil(port.variables)
+    port.model.load_weights(weights)
+    require_equal(port.weights, values, weights.name)
+    _spoil(port.variables)
+    port.trainer.checkpoint().read(prefix).assert_consumed()
+    require_equal(port.variables, values, "checkpoint")
 
 
 def tf1_paths(port: custom_loop.Built, variables: Mapping[str, Variable]) -> dict[str, str]:

@@ -83,10 +83,11 @@ def _attempt(job: Job, seen: Seen, draft: Path, fallback: str) -> _Attempt:
     try:
         with crashes.reported(draft):
             port = proof.Port(draft)
-            model = port_state.write_values(port.build, seen.first, draft).model
+            port_state.write_values(built := port.build(0), seen.first, draft)
+            model = built.model
             if why := keras_model.why_not_kept(model):
                 shared.gap(Unported("", why))
-            del model, port
+            del model, built, port
     except crashes.WrittenCodeError as error:
         failures.append(str(error))
     gaps = [*map(str, shared.gaps)]

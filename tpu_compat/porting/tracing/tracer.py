@@ -74,7 +74,11 @@ class Tracer:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        with internals.graphs.showing_new_ops(self._note_op), patching.tracing_hook(self._on_call):
+        with (
+            internals.graphs.showing_new_ops(self._note_op),
+            internals.graphs.with_untraced_checks(),
+            patching.tracing_hook(self._on_call),
+        ):
             yield
 
     @contextlib.contextmanager
