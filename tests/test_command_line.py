@@ -1,5 +1,6 @@
 """Whole processes. Each costs an import of TensorFlow, so one test checks several things."""
 
+import platform
 import shutil
 import subprocess
 
@@ -127,3 +128,17 @@ def test_tf_1_15_continues_a_modern_run(tmp_path):
     done = subprocess.run(words, capture_output=True, text=True, check=True)
     assert "step 7: loss" in done.stdout
     assert saved_steps(tmp_path) == [0, 5, 7]
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the settings are glibc's")
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_parity_starts_again_with_glibcs_settings_unless_other_code_ran_first(tmp_path, is_wrapped):
+    script = """
+        import os
+        print("seen", b"tcache" in open("/proc/self/environ", "rb").read(), "GLIBC_TUNABLES" in os.environ, flush=True)
+        os._exit(0)
+    """
+    wrapper = "import tpu_compat.__main__"
+    start = ["-c", wrapper] if is_wrapped else ["-m", "tpu_compat"]
+    done = python(*start, "parity", write(tmp_path / "train.py", script))
+    assert f"seen {not is_wrapped} False" in done.stdout + done.stderr

@@ -10,6 +10,7 @@ import contextlib
 import ctypes
 import os
 import platform
+import sys
 from collections.abc import Iterator
 
 from tpu_compat import patching
@@ -26,7 +27,24 @@ _USUAL = {
 }
 _REUSING = {**_KEEPING, _TRIM_THRESHOLD: -1}
 _SYSTEM_ALLOCATOR = "TF_ONEDNN_USE_SYSTEM_ALLOCATOR"
+_NO_CACHE = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
 _keeping = _held = False
+
+
+def restart_without_caches() -> None:
+    """Starts this process's command again, since glibc reads these settings only then.
+
+    Aligning a tensor leaves crumbs beside it. While glibc caches those, the tensor's room does not
+    merge with its neighbours', and is too small for the next one of its size. A third is lost so.
+    """
+    if os.environ.get("GLIBC_TUNABLES") == _NO_CACHE:
+        del os.environ["GLIBC_TUNABLES"]  # the script's own processes keep glibc's defaults
+    elif _is_ours_to_tune():
+        os.execve(
+            sys.executable,
+            [sys.executable, *sys.orig_argv[1:]],
+            {**os.environ, "GLIBC_TUNABLES": _NO_CACHE},
+        )
 
 
 def share_one_heap() -> None:

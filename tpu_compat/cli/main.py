@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import importlib
 import json
+import os
 import sys
 from collections.abc import Sequence
 
@@ -34,9 +35,11 @@ def main(words: Sequence[str] | None = None) -> int:
             took_it = getattr(arguments, "json", None) not in (None, "-")
             hint = ". The word after --json is the file to write" if took_it else ""
             parser.error(f"{arguments.command} needs a script, or -m and a module{hint}")
-    quiet.begin(arguments.verbose)
     if arguments.command in ("parity", "port"):
+        if words is None and _is_the_program():
+            malloc.restart_without_caches()
         malloc.share_one_heap()
+    quiet.begin(arguments.verbose)
     try:
         _refuse_on_windows(arguments)
         return importlib.import_module(f"tpu_compat.cli.{arguments.command}").main(arguments)
@@ -45,6 +48,13 @@ def main(words: Sequence[str] | None = None) -> int:
 
         report(error)
         return 1 if arguments.command == "run" else 2
+
+
+def _is_the_program() -> bool:
+    """Whether nothing else has run in this process, as it would have under a debugger or a wrapper."""
+    started = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
+    is_script = started[1:] == sys.argv[:1] and os.path.basename(sys.argv[0]) == "tpu-compat"
+    return is_script or started[1:] == ["-m", "tpu_compat"]
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -72,10 +72,10 @@ class TrainingPhase(Phase):
     def step(self, message: Message) -> None:
         message = relaid(message, self.variables.view)
         replicas, after = message["replicas"], message["variables"]
-        self._begin_step(message, self.steps, self._before)
+        # A graph's hooks run as it takes its batch, and may read and change variables.
+        self._begin_step(message, self.steps, self._before, loads=self.candidate.is_graph)
         own = self.inputs.own_batches(replicas)
-        # A graph's hooks have run by now, and may have changed variables.
-        self._offloader.offload(() if self.candidate.is_graph else self.variables.pairs)
+        self._offloader.offload()
         if own is None:
             return
         self._free_offloader.reload()
@@ -118,10 +118,13 @@ class TrainingPhase(Phase):
         self._compare(message, before, is_late=True)
         self.late_steps.took(at, agreed=not self.ledger.has_parted)
 
-    def _begin_step(self, message: Message, number: int, before: Arrays) -> None:
+    def _begin_step(
+        self, message: Message, number: int, before: Arrays, loads: bool = True
+    ) -> None:
         self.ledger.step, self.ledger.global_step = number, int(before["global_step"])
-        self._offloader.reload()
-        self.candidate.load(self.translate(before))
+        if loads:
+            self._offloader.reload()
+            self.candidate.load(self.translate(before))
         self.draws.expect(message)
         self.candidate.draws.use(self.draws.choices)
 
