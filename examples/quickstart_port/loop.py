@@ -611,6 +611,10 @@ class Calls:
     def step(self):
         return int(self.trainer.global_step.numpy())
 
+    def first_step(self):
+        """The global step from which a training counts its steps. Ask before it takes any."""
+        return self.step
+
     def makes(self, kind):
         is_wanted = self.flags.mode in (None, kind)
         return self.made.setdefault(kind, is_wanted)
@@ -623,7 +627,7 @@ class Calls:
         return self.writers[folder]
 
     def end_of(self, steps, max_steps):
-        own = self.step + steps if steps else max_steps or math.inf
+        own = self.first_step() + steps if steps else max_steps or math.inf
         if self.flags.last_step is None:
             return own
         return self.flags.last_step if self.trains_once else min(own, self.flags.last_step)
@@ -636,6 +640,9 @@ class Calls:
             self.config,
         )
         if not self.makes("train") or self.step >= end:
+            return
+        is_resumed = self.step > self.first_step()
+        if is_resumed and self.agreed(any([each.should_stop(self) for each in hooks]))[0]:
             return
         batches, most = self.batches(input_fn), 1
         saving = Every(config.save_checkpoints_steps, config.save_checkpoints_secs)
