@@ -99,15 +99,20 @@ class Loop:
 
     def xla_mode(self, batch: Nest) -> XlaMode:
         """How much of the step on `batch` jit="auto" gives to XLA."""
-        return self.calls.xla_mode(batch)
+        return self.calls.xla_mode(batch) if self._tuned else XlaMode.PLAIN
 
     def compiled_types(self) -> set[str]:
         """The ops that jit="auto" gives to XLA."""
-        return set(self.calls.outline.compiled_types) if self.calls.outline else set()
+        return set(self._tuned.compiled_types) if self._tuned else set()
+
+    @property
+    def _tuned(self) -> Outline | None:
+        """None, without the cost of a trace, where XLA has no say."""
+        return None if self.calls is self._plain else self.calls.outline
 
     def describe(self) -> str:
-        if self.calls.outline and self.step.jit == "auto":
-            return self.calls.outline.description
+        if self._tuned:
+            return self._tuned.description
         return tuning.describe_untuned(self.step.strategy, self.step.jit)
 
 
