@@ -179,6 +179,34 @@ def test_an_effect_after_get_next_is_not_read_ahead(tmp_path, has_effect):
     assert (".prefetch(" in (tmp_path / "inputs.py").read_text()) != has_effect
 
 
+def test_trainings_that_share_a_stopping_hook_share_it_in_the_port(tmp_path):
+    made, ends = estimator(regression(), tmp_path / "run", "legacy"), []
+
+    def script():
+        stop = tf.train.StopAtStepHook(num_steps=30)
+        for _ in range(3):
+            made.train(rows(), hooks=[stop, tf.train.StopAtStepHook(num_steps=40)])
+            ends.append(made.evaluate(rows(), steps=1)["global_step"])
+
+    with job.rehearsed(script, Directions()) as (original, _):
+        compiler.write_sources(original, tmp_path, False, "")
+    assert ends == [30, 31, 32]  # as on TF 1.15
+    text = (tmp_path / "train.py").read_text()
+    assert "stop = loop.StopAtStep(num_steps=30)\n    for _ in range(3):" in text
+    assert "hooks=[stop, loop.StopAtStep(num_steps=40)]" in text
+
+
+def test_a_stopping_hook_that_each_spec_shares_is_a_gap(tmp_path):
+    stop, plain = tf.train.StopAtStepHook(num_steps=30), regression()
+
+    def model_fn(features, labels, mode, params):
+        return plain(features, labels, mode, params)._replace(training_hooks=[stop])
+
+    made = estimator(model_fn, tmp_path / "run", "legacy")
+    with job.rehearsed(lambda: made.train(rows()).train(rows()), Directions()) as (original, _):
+        assert "one stopping hook" in str(original.rehearsal.shared.gaps)
+
+
 def test_a_package_outside_the_environment_is_not_the_authors_source(tmp_path, monkeypatch):
     for at, folder in enumerate(["project", ".local/lib/site-packages"]):
         module = types.ModuleType(f"planted_{at}")

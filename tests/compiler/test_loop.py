@@ -107,6 +107,13 @@ def test_a_training_that_goes_on_counts_from_its_first_step(started):
         assert made.step == 5
 
 
+def test_a_shared_hook_that_has_stopped_leaves_each_later_training_one_step(started):
+    made, stop = started(), stopping.StopAtStep(num_steps=4)
+    for step in (4, 5, 6):  # as on TF 1.15
+        made.train(ones(), hooks=[stop])
+        assert made.step == step
+
+
 def test_a_step_that_counts_twice_does_not_overshoot(started):
     made = started(stride=2)
     made.train(ones(), max_steps=300)

@@ -41,5 +41,6 @@ config = tpu.RunConfig(
 estimator = tpu.TPUEstimator(model_fn, config=config, train_batch_size=16, eval_batch_size=16)
 estimator.train(input_fn, steps=30)
 estimator.evaluate(input_fn, steps=1)
-estimator.train(input_fn, steps=60)
-estimator.train(input_fn, steps=900, hooks=[tf.train.StopAtStepHook(510)])
+stop = tf.train.StopAtStepHook(570)
+estimator.train(input_fn, steps=60, hooks=[stop])
+estimator.train(input_fn, steps=900, hooks=[stop])

@@ -7,7 +7,13 @@ from typing import Any
 
 from tpu_compat.porting.emit.printing import indented
 from tpu_compat.porting.ir import constants, naming
-from tpu_compat.porting.ir.plan import Code, Invocation, Loop
+from tpu_compat.porting.ir.plan import Code, Invocation, Loop, calls_in
+
+
+def shared_hooks(statements: list[Invocation | Loop]) -> list[str]:
+    """The lines that make the hooks whose state passes from one training to the next."""
+    hooks = (hook for call in calls_in(statements) for hook in call.keywords.get("hooks", ()))
+    return [*dict.fromkeys(f"{e.variable} = loop.{_call(e)}" for e in hooks if e.variable)]
 
 
 def lines(statements: Sequence[Invocation | Loop], rises: bool = False) -> list[str]:
@@ -31,7 +37,7 @@ def lines(statements: Sequence[Invocation | Loop], rises: bool = False) -> list[
 
 def value(given: Any) -> str:
     if isinstance(given, Invocation):
-        return f"loop.{_call(given)}"
+        return given.variable or f"loop.{_call(given)}"
     if isinstance(given, list):
         return f"[{', '.join(map(value, given))}]"
     return (

@@ -128,7 +128,7 @@ class TrainFile:
 
     def _plan(self) -> list[str]:
         plan = self.program.plan
-        lines = plan_text.lines(plan.statements)
+        lines = [*plan_text.shared_hooks(plan.statements), *plan_text.lines(plan.statements)]
         if plan.servings and not any("serving." in each for each in lines):
             lines += [
                 'if FLAGS.mode == "export":  # the original has none',

@@ -21,6 +21,7 @@ class Invocation:
     args: tuple[Any, ...] = ()
     keywords: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     missing: str = ""  # why the port lacks it, if it does
+    variable: str = ""  # the name of an object that is made once, for several calls
 
     def updated(self, **keywords: Any) -> Invocation:
         return dataclasses.replace(self, keywords={**self.keywords, **keywords})

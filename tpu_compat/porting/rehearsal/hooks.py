@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import ast
+import collections
 import contextlib
+import dataclasses
 import inspect
 import operator
 import os
 import re
 import types
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 
@@ -36,8 +38,25 @@ def of_spec(spec: EstimatorSpec) -> list[Hook]:
     return [hook for name in spec._fields if "hooks" in name for hook in getattr(spec, name) or ()]
 
 
-def stopping(hooks: Sequence[Hook]) -> list[Invocation]:
-    return [each for hook in hooks if (each := _stopping(hook))]
+def stopping(hooks: Sequence[Hook], variables: Mapping[int, str] | None = None) -> list[Invocation]:
+    """`variables` are those that `shared` gives."""
+    return [
+        dataclasses.replace(each, variable=(variables or {}).get(id(hook), ""))
+        for hook in hooks
+        if (each := _stopping(hook))
+    ]
+
+
+def shared(trainings: Iterable[Sequence[Hook]]) -> dict[int, str]:
+    """A name, by its id, for each stopping hook that takes a count or a timer into a later training."""
+    counts = collections.Counter(
+        id(hook)
+        for hooks in trainings
+        for hook in hooks
+        if (each := _stopping(hook)) and "last_step" not in each.keywords
+    )
+    again = (key for key, count in counts.items() if count > 1)
+    return {key: "stop" + f"_{at + 1}" * bool(at) for at, key in enumerate(again)}
 
 
 def _stopping(hook: Hook) -> Invocation | None:

@@ -59,6 +59,7 @@ class Original:
         leading.reach.restore()
         self._choose_inputs()
         self._files: dict[object, str] = {}
+        self._shared_hooks = hooks.shared(each.hooks for each in calls if each.kind == "train")
         plan = self._rolled()
         self.statements, self.turns = plan.statements, plan.turns
         self._note_gaps()
@@ -177,7 +178,7 @@ class Original:
 
     def _keywords(self, call: Call) -> dict[str, Any]:
         if call.kind == "train":
-            return {**call.keywords, "hooks": hooks.stopping(call.hooks)}
+            return {**call.keywords, "hooks": hooks.stopping(call.hooks, self._shared_hooks)}
         if call.kind != "predict" or not call.input:
             return call.keywords
         key = call.function, repr(call.keywords)
@@ -201,6 +202,10 @@ class Original:
                 if changed := _changed(earlier.outcome.end, later.outcome.start):
                     what = f"a hook sets {abbreviate(changed, 3)} anew at each training, and the port does so once"
                     shared.gap(Unported(later.site.where, what))
+        specs = (each.outcome.spec for each in trainings if each.outcome and each.outcome.spec)
+        if hooks.shared(map(hooks.of_spec, specs)):
+            what = "the model_fn gives every training one stopping hook, and the port gives each its own"
+            shared.gap(Unported(self.leading.site.where, what))
         shared.unported += self.rehearsal.source.around()
 
     def require_leading_input(self) -> None:

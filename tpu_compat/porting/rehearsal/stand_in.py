@@ -56,6 +56,7 @@ class StandIn:
         self.is_busy = False  # with a call, whose own inner calls are left alone
         self._made: collections.Counter[str] = collections.Counter()
         self._models: dict[object, object] = {}  # a digest of the step, by what the model_fn saw
+        self._last_steps: dict[Hook, int] = {}  # a StopAtStepHook counts from its first training
         self._waits = 0
 
     @contextlib.contextmanager
@@ -223,7 +224,7 @@ class StandIn:
         self._take_input(call, hooks)
         self._require_same_model(call)
         call.keywords.update(steps=whole_steps(steps), max_steps=whole_steps(max_steps))
-        now, end = self._run.stage.step, _end_of(call, self._run.stage.step)
+        now, end = self._run.stage.step, self._end_of(call, self._run.stage.step)
         if self._is_real(call):
             # One that has nothing left to do takes its steps all the same, which are then dropped.
             limit = end if end and end > now else None
@@ -247,6 +248,18 @@ class StandIn:
         call.hooks = [*call.hooks, *(saving_listeners or ())]
         self._record(call)
         return estimator
+
+    def _end_of(self, call: Call, now: int) -> int | None:
+        """The global step at which the whole training would end, unless its input does so first."""
+        end = now + steps if (steps := call.keywords["steps"]) else call.keywords["max_steps"]
+        for hook in call.hooks if end is None or end > now else ():
+            for stop in hooks.stopping([hook]):
+                last = stop.keywords.get("last_step")
+                if count := stop.keywords.get("num_steps"):
+                    last = self._last_steps.setdefault(hook, now + count)
+                if last is not None:  # a hook is first asked after a step
+                    end = max(now + 1, min(last, end or last))
+        return end
 
     def _where_input_ends(self, call: Call, now: int, end: int | None) -> int | None:
         """A `while` loop may go by the global step, which a short input keeps below the call's limit."""
@@ -425,18 +438,6 @@ class StandIn:
                         estimator.export_saved_model(estimator.model_dir, receiver_fn, assets)
                     )
         return metrics, exports
-
-
-def _end_of(call: Call, now: int) -> int | None:
-    """The global step at which the whole training would end, unless its input does so first."""
-    limits = [(call.keywords["steps"], call.keywords["max_steps"])]
-    limits += [
-        (e.keywords.get("num_steps"), e.keywords.get("last_step"))
-        for e in hooks.stopping(call.hooks)
-    ]
-    return min(
-        (now + steps if steps else last for steps, last in limits if steps or last), default=None
-    )
 
 
 def _rows(batch: Nest) -> list[Nest]:

@@ -76,8 +76,8 @@ class Checkpoints:
     """Those of a model_dir, in its checkpoints/. With several hosts, all must see that folder.
 
     Attributes:
-      progress: which `call` of train was the last, at which step it `began`, how many `batches` it
-        has used, and the `seed` of the run's shuffles.
+      progress: which `call` of train was the last, how many `batches` it has used, at which step
+        each call `began`, and the `seed` of the run's shuffles.
     """
 
     def __init__(self, trainer: Any, model_dir: str, keep: int | None, hours: float | None) -> None:
@@ -92,7 +92,8 @@ class Checkpoints:
             enable_async_checkpointing=False,
         )
         self.manager = ocp.CheckpointManager(self.folder, options=options)
-        self.progress = {"call": 0, "began": 0, "batches": 0, "seed": np.random.randint(2**31 - 1)}
+        seed = np.random.randint(2**31 - 1)
+        self.progress: dict[str, Any] = {"call": 0, "began": [0], "batches": 0, "seed": seed}
         self.saved: Any = None
 
     def start(self, flags: argparse.Namespace) -> str:
@@ -100,7 +101,7 @@ class Checkpoints:
         own, old = self.manager.latest_step(), flags.tf1_checkpoint or self.tf1
         old_step = step_of_tf1(old)
         if own is not None and own > old_step:
-            self.progress = {key: int(each) for key, each in self.read_step(own).items()}
+            self.progress = {key: each.tolist() for key, each in self.read_step(own).items()}
             self.saved = own, dict(self.progress)
             return os.path.join(self.folder, str(own))
         if old:
@@ -122,7 +123,8 @@ class Checkpoints:
     def save(self, step: int) -> None:
         if self.saved == (step, self.progress):
             return
-        stored = to_store(state_of(self.trainer), progress=dict(self.progress))
+        progress = {key: np.array(each) for key, each in self.progress.items()}
+        stored = to_store(state_of(self.trainer), progress=progress)
         for path, value in stored.item["variables"].items():
             if (value != value).any():
                 raise FloatingPointError(f"{path} is NaN at step {step}, and so is not saved.")

@@ -122,17 +122,21 @@ class Run(Calls):
     ) -> None:
         self.calls += 1
         if self.calls > self.progress["call"]:
-            self.progress.update(call=self.calls, began=self.step, batches=0)
+            began = [*self.progress["began"][: self.calls], self.step]
+            self.progress.update(call=self.calls, began=began, batches=0)
         if self.calls == self.progress["call"]:
             super().train(input_fn, steps, max_steps, hooks, after_save)
+        elif self.first_step() < self.end_of(steps, max_steps):
+            for each in hooks:  # a later call may share one, which still counts from here
+                each.next_look(self)
 
     def first_step(self) -> int:
-        return self.progress["began"]
+        return self.progress["began"][self.calls]
 
     def batches(self, input_fn: Callable[[], Dataset]) -> int:
         """Gives the number of those that were used before."""
         SHUFFLING.append(
-            np.random.default_rng([self.progress[k] for k in ("seed", "call", "began")])
+            np.random.default_rng([self.progress["seed"], self.calls, self.first_step()])
         )
         try:
             self.training.begin(
