@@ -58,6 +58,29 @@ def clip_beside_the_update_of_a_resource(x, y):
     return loss, tf.group(descend(loss), clip(w))
 
 
+def clip_built_after(then, x, y, **keywords):
+    w, loss = regression(x, y, **keywords)
+    with tf.control_dependencies([descend(loss)]):
+        later = then(w)
+    return loss, tf.group(later, clip(w))
+
+
+@step
+def clip_beside_an_update_and_its_decay(x, y):
+    return clip_built_after(lambda w: tf.assign_sub(w, 0.1 * w), x, y)
+
+
+@step
+def clip_beside_an_update_and_its_decay_of_a_resource(x, y):
+    return clip_built_after(lambda w: tf.assign_sub(w, 0.1 * w), x, y, use_resource=True)
+
+
+@step
+def clip_beside_an_update_and_its_copy_of_a_resource(x, y):
+    copy = variable("copy", [0, 0, 0], trainable=False)
+    return clip_built_after(lambda w: tf.assign(copy, 2 * w), x, y, use_resource=True)
+
+
 @step
 def clip_after_the_update(x, y):
     w, loss = regression(x, y)

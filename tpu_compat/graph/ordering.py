@@ -36,12 +36,15 @@ def order_accesses(roots: Iterable[Element], batch: Iterable[Tensor] = ()) -> No
     if _follow_finished_writes(step, races):
         step = _Step(roots, batch)
     pulls = [op for op in step.order if op.type.startswith(walk.INPUT_OPS) and _is_top_level(op)]
-    later_reads = []
-    for variable, writes in step.writes.items():
-        reads = step.reads[variable] + _loose_reads(variable, step.reads[variable])
+    # These edges come first, or a read that follows a late write could hold back an early one.
+    for writes in step.writes.values():
         for index, write in enumerate(writes):
             for earlier in pulls + writes[index - 1 : index]:
                 step.edges.add(earlier, write)
+    later_reads = []
+    for variable, writes in step.writes.items():
+        reads = step.reads[variable] + _loose_reads(variable, step.reads[variable])
+        for write in writes:
             for read in reads:
                 if position(read) < position(write):
                     step.edges.add(read, write)
