@@ -196,6 +196,23 @@ def test_trainings_that_share_a_stopping_hook_share_it_in_the_port(tmp_path):
     assert "hooks=[stop, loop.StopAtStep(num_steps=40)]" in text
 
 
+def test_a_loop_is_seen_as_one_in_a_project_of_many_files(tmp_path, monkeypatch):
+    for at in range(600):
+        module = types.ModuleType(f"planted_{at}")
+        module.__file__ = str(write(tmp_path / f"planted_{at}.py", f"NUMBER = {at}"))
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+    made = estimator(regression(), tmp_path / "run", "legacy")
+
+    def script():
+        for _ in range(3):
+            made.train(rows(), steps=5)
+            made.evaluate(rows(), steps=1)
+
+    with job.rehearsed(script, Directions()) as (original, _):
+        [rolled] = original.statements
+    assert rolled.count == 3
+
+
 def test_a_stopping_hook_that_each_spec_shares_is_a_gap(tmp_path):
     stop, plain = tf.train.StopAtStepHook(num_steps=30), regression()
 

@@ -39,10 +39,11 @@ class Statement:
 
 
 def tree_of(file: str) -> ast.Module:
+    """Always the same tree for the same text, since callers tell statements apart by identity."""
     return _parsed("".join(linecache.getlines(file)))
 
 
-@functools.lru_cache(maxsize=256)
+@functools.cache
 def _parsed(text: str) -> ast.Module:
     try:
         return ast.parse(text)
