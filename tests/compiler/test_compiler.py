@@ -213,6 +213,23 @@ def test_a_loop_is_seen_as_one_in_a_project_of_many_files(tmp_path, monkeypatch)
     assert rolled.count == 3
 
 
+@pytest.mark.parametrize("passes", [1, 2])
+def test_a_loop_that_is_left_in_its_first_pass_is_a_gap(tmp_path, passes):
+    made, losses = estimator(regression(), tmp_path / "run", "legacy"), []
+
+    def script():
+        stop = tf.train.StopAtStepHook(num_steps=30)
+        for _ in range(5):
+            made.train(rows(), hooks=[stop])
+            losses.append(made.evaluate(rows(), steps=1)["loss"])
+            if len(losses) == passes:
+                break
+
+    with job.rehearsed(script, Directions()) as (original, _):
+        assert original.statements[0].count == 5
+        assert ("left in its first pass" in str(original.rehearsal.shared.gaps)) == (passes == 1)
+
+
 def test_a_stopping_hook_that_each_spec_shares_is_a_gap(tmp_path):
     stop, plain = tf.train.StopAtStepHook(num_steps=30), regression()
 

@@ -21,8 +21,9 @@ from tpu_compat.parity.report import Report
 from tpu_compat.porting import attempts, folders
 from tpu_compat.porting.emit import modules
 from tpu_compat.porting.folder_proof import judging
+from tpu_compat.porting.ir.naming import as_markdown
 from tpu_compat.porting.ir.plan import Invocation, Loop
-from tpu_compat.porting.job import Job, Port, as_text, rehearsed
+from tpu_compat.porting.job import Job, Port, rehearsed
 from tpu_compat.porting.rehearsal.calls import Directions
 from tpu_compat.porting.rehearsal.planning import Original
 from tpu_compat.task.definition import Task
@@ -137,19 +138,19 @@ def _write_readme(job: Job, original: Original, attempt: attempts.Attempt) -> No
     result = attempt.port
     text = modules.render(
         "README.md",
-        origin=as_text(job.origin),
+        origin=as_markdown(job.origin),
         jax=job.for_jax,
         start="the original's state" if original.checkpoint else "the original's initial values",
         data=[name for name in folders.DATA if (result.folder / name).exists()],
         proven=result.ok,
-        verdict=as_text(result.verdict()),
+        verdict=as_markdown(result.verdict()),
         table=result.report.summary() if result.report is not None else "",
         command=job.command,
-        leftovers=map(as_text, result.leftovers),
+        leftovers=map(as_markdown, result.leftovers),
         replicas=attempt.replicas,
         flags=result.flags,
         unwired=attempt.offered.unwired,
         modules=[each.stem for each in result.folder.glob("*.py")],
-        files=map(as_text, attempt.files),
+        files=map(as_markdown, attempt.files),
     )
     (result.folder / "README.md").write_text(text, "utf-8")

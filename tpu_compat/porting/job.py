@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -96,8 +95,3 @@ def rehearsed(
                 yield Original(rehearsal), Path(scratch)
         finally:
             guard.leave_no_trace(scratch)
-
-
-def as_text(text: str) -> str:
-    """Markdown shows it as it is."""
-    return re.sub(r"([\\`*<>\[\]|#&])", r"\\\1", " ".join(text.split()))

@@ -52,6 +52,11 @@ def as_prose(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9 _.,:;/()<>=+'-]", "?", text)
 
 
+def as_markdown(text: str) -> str:
+    """For a README, which shows it as it is."""
+    return re.sub(r"([\\`*<>\[\]|#&])", r"\\\1", " ".join(text.split()))
+
+
 def author_name(ref: ir.Ref, scope: Scope | None, anywhere: bool = False) -> str | None:
     """What the author called it in `scope`, or with `anywhere`, as near to that as can be."""
     own = [(s, name) for path, s, name in ref.node.names if path == ref.path and name != "_"]

@@ -38,25 +38,27 @@ def of_spec(spec: EstimatorSpec) -> list[Hook]:
     return [hook for name in spec._fields if "hooks" in name for hook in getattr(spec, name) or ()]
 
 
-def stopping(hooks: Sequence[Hook], variables: Mapping[int, str] | None = None) -> list[Invocation]:
+def stopping(
+    hooks: Sequence[Hook], variables: Mapping[Hook, str] | None = None
+) -> list[Invocation]:
     """`variables` are those that `shared` gives."""
     return [
-        dataclasses.replace(each, variable=(variables or {}).get(id(hook), ""))
+        dataclasses.replace(each, variable=(variables or {}).get(hook, ""))
         for hook in hooks
         if (each := _stopping(hook))
     ]
 
 
-def shared(trainings: Iterable[Sequence[Hook]]) -> dict[int, str]:
-    """A name, by its id, for each stopping hook that takes a count or a timer into a later training."""
+def shared(trainings: Iterable[Sequence[Hook]]) -> dict[Hook, str]:
+    """A name for each stopping hook that takes a count or a timer into a later training."""
     counts = collections.Counter(
-        id(hook)
+        hook
         for hooks in trainings
         for hook in hooks
         if (each := _stopping(hook)) and "last_step" not in each.keywords
     )
-    again = (key for key, count in counts.items() if count > 1)
-    return {key: "stop" + f"_{at + 1}" * bool(at) for at, key in enumerate(again)}
+    again = (hook for hook, count in counts.items() if count > 1)
+    return {hook: "stop" + f"_{at + 1}" * bool(at) for at, hook in enumerate(again)}
 
 
 def _stopping(hook: Hook) -> Invocation | None:

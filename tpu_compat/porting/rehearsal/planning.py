@@ -145,10 +145,14 @@ class Original:
             )
         plan = rolling.rolled(placed, {each for each in cut_short if each})
         endless = (each.site.loop for each in rehearsal.calls if each.has_unknown_end)
-        unknown = [*plan.unknown, *filter(None, endless)]
-        for loop in dict.fromkeys(unknown):
+        doubts = dict.fromkeys(
+            plan.seen_once, "this loop was left in its first pass, so the later ones were not seen"
+        ) | dict.fromkeys(
+            [*plan.unknown, *filter(None, endless)], "the number of this loop's passes is not known"
+        )
+        for loop, what in doubts.items():
             level = next(each for each in loops[loop].levels if loop in each.path)
-            shared.gap(Unported(level.where(loop), "the number of this loop's passes is not known"))
+            shared.gap(Unported(level.where(loop), what))
         return plan
 
     def _invocation(self, statement: Statement) -> Invocation:

@@ -21,6 +21,8 @@ class Rolled:
     statements: list[Invocation | Loop] = dataclasses.field(default_factory=list)
     turns: list[int] = dataclasses.field(default_factory=list)
     unknown: list[ast.stmt] = dataclasses.field(default_factory=list)  # loops of no known length
+    # Loops that were left in the first of several passes, which cannot show how passes differ.
+    seen_once: list[ast.stmt] = dataclasses.field(default_factory=list)
 
 
 def rolled(calls: Sequence[Placed], cut_short: Collection[ast.stmt]) -> Rolled:
@@ -38,6 +40,7 @@ def rolled(calls: Sequence[Placed], cut_short: Collection[ast.stmt]) -> Rolled:
             is_regular = isinstance(first, Loop) and first.count + len(found[1:2]) == site.passes
             if isinstance(first, Loop) and is_regular and site.bound and not first.ends:
                 found = [dataclasses.replace(first, count=site.bound)]
+                plan.seen_once += [loop] * (site.passes == 1)
             else:
                 plan.unknown.append(loop)
         plan.turns += range(turn, turn + len(group))

@@ -22,8 +22,9 @@ from tpu_compat.porting.compiler import Draft
 from tpu_compat.porting.data_files import Copies
 from tpu_compat.porting.emit import inputs_file, modules
 from tpu_compat.porting.emit.session_files import SessionModelFile, SessionTrainFile
+from tpu_compat.porting.ir.naming import as_markdown
 from tpu_compat.porting.ir.shared import SharedState, Unported, refusal
-from tpu_compat.porting.job import Port, as_text
+from tpu_compat.porting.job import Port
 from tpu_compat.porting.sessions import pipelines, proof, replacements, watching
 from tpu_compat.porting.sessions.reading import Reader
 from tpu_compat.porting.sessions.signatures import Signature
@@ -102,7 +103,7 @@ def _attempt(job: Job, seen: Seen, draft: Path, fallback: str) -> _Attempt:
         result.doubts.append(
             str(crashes.marked(error, draft) or f"it could not be compared: {brief(error)}")
         )
-    files = [as_text(each) for each in shared.files if each not in copies.sources]
+    files = [as_markdown(each) for each in shared.files if each not in copies.sources]
     return _Attempt(result, {**facts, "files": files})
 
 
@@ -144,7 +145,7 @@ def _write_sources(
         "replicas": replicas,
         "replacements": replacements.of_script(seen, reader.signatures, inputs),
         "names": [
-            f"In {as_text(', '.join(files))}, {advice}."
+            f"In {as_markdown(', '.join(files))}, {advice}."
             for advice, files in replacements.names_that_stay(seen).items()
         ],
     }
@@ -205,14 +206,14 @@ def _write_readme(job: Job, attempt: _Attempt) -> None:
     text = modules.render(
         "session_README.md",
         **attempt.facts,
-        origin=as_text(job.origin),
+        origin=as_markdown(job.origin),
         folder=repr(job.shown),
         data=[name for name in folders.DATA if (result.folder / name).exists()],
         modules=[each.stem for each in result.folder.glob("*.py")],
         proven=result.ok,
-        verdict=as_text(result.verdict()),
+        verdict=as_markdown(result.verdict()),
         table=result.report.summary() if result.report is not None else "",
         command=job.command,
-        leftovers=map(as_text, result.leftovers),
+        leftovers=map(as_markdown, result.leftovers),
     )
     (result.folder / "README.md").write_text(text, "utf-8")
